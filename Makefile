@@ -1,0 +1,25 @@
+BIN := .venv/bin
+NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NATS_SERVER
+
+.PHONY: demo test lint lock
+
+demo: .venv/.installed
+	@$(NATS) && $(BIN)/perdure demo
+
+test: lint
+	$(NATS) && $(BIN)/pytest -n 3
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs uv. The lock names versions only, so it works with any package index.
+lock:
+	uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o requirements.lock
+
+.venv/.installed: requirements.lock pyproject.toml
+	sh scripts/venv.sh
+	touch $@

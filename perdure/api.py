@@ -1,0 +1,76 @@
+"""The public names. Import them from `perdure`."""
+
+from perdure.app import App
+from perdure_agent.agent import Agent
+from perdure_agent.claude import Claude
+from perdure_agent.hooks import (
+    ModelStep,
+    ToolCall,
+    TurnConfig,
+    TurnEnd,
+    TurnInfo,
+    WorkflowReport,
+    has_tool_call,
+    step_count_is,
+)
+from perdure_agent.mcp import MCPServer
+from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
+from perdure_shared.client.client import Client
+from perdure_shared.context import Context
+from perdure_shared.errors import (
+    ApprovalRejected,
+    NonRetryable,
+    PerdureError,
+    PromptAborted,
+    PromptError,
+    PromptFailed,
+    PromptInvalid,
+    PromptSkipped,
+    PromptTimeout,
+    RunFailed,
+    StepFailed,
+    WaitTimeout,
+)
+from perdure_shared.retry import Retry
+from perdure_shared.usage import Budget, Price, Usage
+from perdure_workflow.step import Step
+from perdure_workflow.workflow import workflow
+
+__all__ = [
+    "Agent",
+    "App",
+    "ApprovalRejected",
+    "Budget",
+    "Claude",
+    "Client",
+    "Context",
+    "MCPServer",
+    "Model",
+    "ModelError",
+    "ModelReply",
+    "ModelRequest",
+    "ModelStep",
+    "NonRetryable",
+    "PerdureError",
+    "Price",
+    "PromptAborted",
+    "PromptError",
+    "PromptFailed",
+    "PromptInvalid",
+    "PromptSkipped",
+    "PromptTimeout",
+    "Retry",
+    "RunFailed",
+    "Step",
+    "StepFailed",
+    "ToolCall",
+    "TurnConfig",
+    "TurnEnd",
+    "TurnInfo",
+    "Usage",
+    "WaitTimeout",
+    "WorkflowReport",
+    "has_tool_call",
+    "step_count_is",
+    "workflow",
+]

@@ -1,0 +1,35 @@
+"""An app: the agents and workflows that a deployment serves."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from perdure_agent.agent import Agent
+from perdure_agent.tools import AgentTool
+from perdure_shared.errors import Refusal
+from perdure_workflow.workflow import Workflow
+
+Named = TypeVar("Named", Agent, Workflow[Any])
+
+
+class App:
+    def __init__(self, *, agents: Iterable[Agent] = (), workflows: Iterable[Workflow[Any]] = ()) -> None:
+        self.agents = _by_name(agents, Agent, "agents", "an Agent")
+        self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
+
+    def agents_elsewhere(self) -> set[str]:
+        """Agents that this app calls on and does not serve. Another deployment must, or their prompts wait."""
+        named = {workflow.agent for workflow in self.workflows.values() if workflow.agent}
+        named |= {
+            it.agent for agent in self.agents.values() for it in agent.tools.values() if isinstance(it, AgentTool)
+        }
+        return named - self.agents.keys()
+
+
+def _by_name(items: Iterable[Named], cls: type[Named], field: str, expected: str) -> dict[str, Named]:
+    named: dict[str, Named] = {}
+    for item in items:
+        if not isinstance(item, cls):
+            raise Refusal("invalid", f"{field}: {item!r:.80} is not {expected}")
+        if named.setdefault(item.name, item) is not item:
+            raise Refusal("invalid", f"{field}: two are named {item.name!r}")
+    return named

@@ -1,0 +1,67 @@
+"""Commands that talk to an agent."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure.cli.arguments import JSON_HELP, AsJson, find_kind, read_json, with_wire
+
+if TYPE_CHECKING:
+    from perdure_shared.client.wire import Wire
+
+commands = typer.Typer()
+
+Conversation = Annotated[str | None, typer.Option("--conversation", "-c", help="Default: a new one.")]
+
+
+@commands.command()
+def submit(
+    agent: str,
+    prompt: str,
+    conversation: Conversation = None,
+    schema: Annotated[str | None, typer.Option(help=f"The answer's JSON Schema: {JSON_HELP}")] = None,
+    idempotency_key: str | None = None,
+    metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the turn to end, and print its answer.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a prompt to an agent."""
+    from perdure.cli.terminal import print_json, print_value, say
+    from perdure_shared.client.submission import SubmissionHandle
+    from perdure_shared.subjects import Address
+    from perdure_shared.values import codec, digest
+
+    body = {
+        "prompt": prompt,
+        "output_schema": read_json(schema, "schema"),
+        "idempotency_key": idempotency_key,
+        "metadata": read_json(metadata, "metadata"),
+    }
+
+    async def run(wire: "Wire") -> None:
+        # A key holds within one conversation, so a repeat must find the same one.
+        fresh = wire.chance.new_id() if idempotency_key is None else digest(idempotency_key)
+        address = Address(await find_kind(wire, agent, "agent"), agent, fresh if conversation is None else conversation)
+        receipt = await wire.command("agent", agent, "submit", body | {"conversation": address.id})
+        receipt["conversation"] = address.id
+        if wait:
+            result = await SubmissionHandle(
+                wire, address, receipt["submission_id"], codec(Any), duplicate=False
+            ).result()
+            return (
+                print_json(receipt | {"status": "completed"} | vars(result)) if as_json else print_value(result.output)
+            )
+        if as_json:
+            return print_json(receipt)
+        done = "already submitted" if receipt["duplicate"] else "submitted"
+        say(f"{done} {receipt['submission_id']} to {agent} {address.id}")
+
+    with_wire(run)
+
+
+@commands.command()
+def chat(agent: str, conversation: Conversation = None) -> None:
+    """Talk to an agent, and watch its replies stream."""
+    from perdure.cli.chat import run_chat
+
+    with_wire(lambda wire: run_chat(wire, agent, conversation))

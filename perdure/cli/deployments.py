@@ -1,0 +1,52 @@
+"""Commands that run services."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+commands = typer.Typer()
+
+AppReference = Annotated[str, typer.Argument(metavar="APP", help="module:attribute or file.py:attribute")]
+
+
+class ServiceName(StrEnum):
+    agent = "agent"
+    workflow = "workflow"
+    notifier = "notifier"
+
+
+@commands.command()
+def demo() -> None:
+    """Watch a workflow survive a crash. Needs no setup."""
+    import asyncio
+
+    from perdure.demo.report import run_demo
+
+    try:
+        asyncio.run(run_demo())
+    except asyncio.CancelledError:
+        raise typer.Exit(143) from None
+
+
+@commands.command()
+def dev(app: AppReference) -> None:
+    """Run nats-server and every service, with data in .perdure/."""
+    import asyncio
+    from contextlib import suppress
+
+    from perdure.dev import run_dev
+
+    with suppress(KeyboardInterrupt, asyncio.CancelledError):
+        asyncio.run(run_dev(app))
+
+
+@commands.command()
+def serve(service: ServiceName, app: AppReference) -> None:
+    """Run one service."""
+    from perdure import serving
+    from perdure.loading import load_app
+    from perdure_shared.settings import Settings
+
+    settings = Settings.load()
+    serving.serve(service.value, load_app(app), settings)

@@ -1,0 +1,30 @@
+"""`perdure`."""
+
+import sys
+
+import typer
+
+from perdure.cli import conversations, deployments, runs
+
+cli = typer.Typer(
+    help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (deployments, runs, conversations):
+    cli.add_typer(group.commands)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="perdure")
+    except Exception as error:
+        from perdure.cli.terminal import print_error
+        from perdure_shared.errors import PerdureError
+
+        if not isinstance(error, PerdureError):
+            raise
+        print_error(error, as_json="--json" in sys.argv)
+        sys.exit(1)

@@ -1,0 +1,175 @@
+"""Commands about runs and approvals."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure.cli.arguments import JSON_HELP, AsJson, Reason, find_kind, read_json, with_wire
+
+if TYPE_CHECKING:
+    from perdure_shared.client.wire import Wire
+
+commands = typer.Typer()
+
+
+@commands.command()
+def start(
+    workflow: str,
+    input_argument: Annotated[str | None, typer.Argument(metavar="[INPUT]", help="The same as --input.")] = None,
+    input: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
+    id: Annotated[str | None, typer.Option(help="Starting an id again gives the same run.")] = None,
+    metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the run to end, and print its result.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a run of a workflow."""
+    from perdure.cli.terminal import print_json, print_value, say
+    from perdure_shared.client.run import RunHandle
+    from perdure_shared.values import codec
+
+    if input is not None and input_argument is not None:
+        raise typer.BadParameter("give the input once")
+    value = read_json(input_argument if input is None else input, "input")
+    body = {"id": id, "input": value, "metadata": read_json(metadata, "metadata")}
+
+    async def run(wire: "Wire") -> None:
+        receipt = await wire.command(await find_kind(wire, workflow, "workflow"), workflow, "start", body)
+        if wait:
+            output = await RunHandle(wire, workflow, receipt["id"], codec(Any), duplicate=False).result()
+            return print_json(receipt | {"status": "completed", "output": output}) if as_json else print_value(output)
+        if as_json:
+            return print_json(receipt)
+        say(f"{'already started' if receipt['duplicate'] else 'started'} {workflow} {receipt['id']}")
+
+    with_wire(run)
+
+
+@commands.command()
+def show(
+    name: Annotated[str, typer.Argument(help="A workflow or an agent.")],
+    id: Annotated[str, typer.Argument(help="One of its runs or conversations.")],
+    agent: Annotated[bool, typer.Option("--agent", help="NAME is the agent, if a workflow has that name too.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Include leases and timers.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run or a conversation, and its timeline."""
+    from perdure.cli import timeline
+    from perdure.cli.terminal import print_json
+    from perdure_shared.subjects import Address
+
+    async def run(wire: "Wire") -> None:
+        address = Address(
+            await (find_kind(wire, name, "agent") if agent else find_kind(wire, name, "workflow", "agent")), name, id
+        )
+        commits = await timeline.fetch(wire, address)
+        if address.kind == "workflow":
+            status = await wire.query("workflow", name, "status", {"id": id})
+        else:
+            status = await wire.query("agent", name, "state", {"conversation": id})
+        if as_json:
+            return print_json(status | {"commits": commits})
+        timeline.print_summary(address, status)
+        timeline.print_timeline(commits, everything=everything)
+
+    with_wire(run)
+
+
+def _send(workflow: str, verb: str, body: dict[str, Any], as_json: bool, done: str) -> None:
+    from perdure.cli.terminal import print_json, say
+
+    async def run(wire: "Wire") -> dict[str, Any]:
+        return await wire.command(await find_kind(wire, workflow, "workflow"), workflow, verb, body)
+
+    receipt = with_wire(run)
+    print_json(receipt) if as_json else say(f"{done} {workflow} {body['id']}")
+
+
+@commands.command()
+def signal(
+    workflow: str,
+    id: str,
+    name: str,
+    payload_argument: Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="The same as --payload.")] = None,
+    payload: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
+    idempotency_key: str | None = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a signal to a run."""
+    if payload is not None and payload_argument is not None:
+        raise typer.BadParameter("give the payload once")
+    value = read_json(payload_argument if payload is None else payload, "payload")
+    body = {"id": id, "name": name, "payload": value, "idempotency_key": idempotency_key}
+    _send(workflow, "signal", body, as_json, "signalled")
+
+
+@commands.command()
+def pause(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Let a run's current step finish, and begin no other."""
+    _send(workflow, "pause", {"id": id, "reason": reason}, as_json, "paused")
+
+
+@commands.command()
+def resume(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Resume a paused run, or try a stalled one again."""
+    _send(workflow, "resume", {"id": id, "reason": reason}, as_json, "resumed")
+
+
+@commands.command()
+def restart(
+    workflow: str,
+    id: str,
+    from_step: Annotated[str | None, typer.Option(help="Keep the results from before this step.")] = None,
+    reason: Reason = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a run again, from the top or from a step."""
+    _send(workflow, "restart", {"id": id, "from_step": from_step, "reason": reason}, as_json, "restarted")
+
+
+@commands.command()
+def cancel(
+    name: Annotated[str, typer.Argument(help="A workflow or an agent.")],
+    id: Annotated[str, typer.Argument(help="One of its runs or conversations.")],
+    submission: Annotated[str | None, typer.Argument(help="For an agent: which submission.")] = None,
+    reason: Reason = None,
+    as_json: AsJson = False,
+) -> None:
+    """Cancel a run, or a submission."""
+    from perdure.cli.terminal import print_json, say
+
+    async def run(wire: "Wire") -> dict[str, Any]:
+        if submission is None:
+            return await wire.command(
+                await find_kind(wire, name, "workflow"), name, "cancel", {"id": id, "reason": reason}
+            )
+        body = {"conversation": id, "submission_id": submission}
+        # A mistyped id would be taken for a cancel that overtook its submit, and leave the real one running.
+        await wire.query(await find_kind(wire, name, "agent"), name, "status", body)
+        return await wire.command("agent", name, "cancel", body | {"reason": reason})
+
+    receipt = with_wire(run)
+    state = "undoing its steps" if receipt["status"] == "running" else receipt["status"]
+    print_json(receipt) if as_json else say(f"{name} {submission or id} is {state}")
+
+
+def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str) -> None:
+    from perdure.cli.terminal import print_json, say
+    from perdure_shared.messages import approval_owner
+
+    owner = approval_owner(approval)
+    receipt = with_wire(
+        lambda wire: wire.command(owner.kind, owner.name, verb, {"approval": approval, "reason": reason})
+    )
+    print_json(receipt) if as_json else say(f"already {done}" if receipt["duplicate"] else done)
+
+
+@commands.command()
+def approve(approval: str, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Approve, by the id that `approvals` or `show` gives."""
+    _decide("approve", approval, reason, as_json, "approved")
+
+
+@commands.command()
+def reject(approval: str, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Reject, by the id that `approvals` or `show` gives."""
+    _decide("reject", approval, reason, as_json, "rejected")

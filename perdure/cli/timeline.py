@@ -1,0 +1,94 @@
+"""Commits as a story that a person can read."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from perdure.cli.terminal import brief, print_table, print_value, say
+from perdure_shared.client.wire import Wire
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json
+
+Stored = dict[str, Json]
+
+_MACHINERY = {"woken", "leased", "idled", "timer_set", "timer_fired", "configured"}
+
+
+async def fetch(wire: Wire, address: Address) -> list[Stored]:
+    commits: list[Stored] = []
+    body, after = {"id" if address.kind == "workflow" else "conversation": address.id}, 0
+    while after is not None:
+        page = await wire.query(address.kind, address.name, "commits", body | {"after": after})
+        commits, after = commits + page["commits"], page["next"]
+    return commits
+
+
+def print_summary(address: Address, status: Stored) -> None:
+    state = status.get("status") or ("running" if status["running"] else "idle")
+    say(f"{address.name} {address.id}: {state}", "bold")
+    if error := status.get("error"):
+        say(_error(error, width=2_000))
+    if status.get("output") is not None or status.get("state"):
+        print_value(status.get("output", status.get("state")))
+    for approval in status.get("approvals", ()):
+        say(f"waits for approval of {approval['summary']}: perdure approve {approval['id']}")
+    if any((usage := status["usage"]).values()):
+        say(
+            "tokens: "
+            + ", ".join(f"{count:,} {name.removesuffix('_tokens')}" for name, count in usage.items() if count)
+        )
+    say()
+
+
+def print_timeline(commits: Sequence[Stored], *, everything: bool = False, with_source: bool = False) -> None:
+    rows = []
+    for commit in commits:
+        time = datetime.fromisoformat(commit["at"]).astimezone()
+        when = time.strftime("%H:%M:%S.%f" if with_source else "%Y-%m-%d %H:%M:%S.%f")[:-3]
+        source = [commit["aggregate"].partition(".")[0]] if with_source else []
+        for event in commit["events"]:
+            if everything or event["type"] not in _MACHINERY:
+                sender = commit["by"]["sender"]
+                by = "" if sender.startswith("_") else f" (by {commit['by']['principal']})"
+                rows.append([when, *source, event["type"], (_details(event) + by).strip()])
+    print_table([""] * (3 + with_source), rows)
+
+
+def _error(error: Stored, width: int = 200) -> str:
+    return f"{error.get('type') or error['code']}: {brief(error['message'], width)}"
+
+
+def _details(event: Stored) -> str:
+    if "stored" in event:
+        return f"({event['stored']['size']:,} bytes, in the payload store)"
+    match event["type"]:
+        case "submitted" | "messages_added":
+            return _content(event["messages"][-1]["content"])
+        case "replied":
+            return _content(event["content"])
+        case "asked" | "recalled":
+            return " ".join(event["to"][field] for field in ("kind", "name", "id"))
+        case "taken_over":
+            return "its last holder fell silent"
+    words = [brief(event[field], 60) for field in _NAMES if event.get(field) is not None]
+    words += [brief(event[field]) for field in _VALUES if event.get(field) is not None]
+    if event.get("error"):
+        words.append(_error(event["error"]))
+    words += [f"{label} {event[field][:19]}Z" for field, label in _TIMES.items() if field in event]
+    return "  ".join(words)
+
+
+_NAMES = ("step", "name", "summary", "workflow", "hook", "from_step", "kind")
+_VALUES = ("input", "output", "payload", "data", "text", "reason")
+_TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
+
+
+def _content(content: str | list[Stored]) -> str:
+    if isinstance(content, str):
+        return brief(content)
+    parts = []
+    for block in content:
+        if block["type"] == "tool_use":
+            parts.append(f"{block['name']}({brief(block['input'], 60)})")
+        else:
+            parts.append(brief(block["text"]) if block["type"] == "text" else f"[{block['type']}]")
+    return " ".join(parts)

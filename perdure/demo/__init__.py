@@ -1,0 +1,1 @@
+"""`perdure demo`: the examples, run as real processes and crashed on purpose."""

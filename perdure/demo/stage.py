@@ -1,0 +1,75 @@
+"""What a demo runs on: a throwaway deployment, and a client of it."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from perdure.cli.terminal import say
+from perdure.local import SERVICES, LocalDeployment, cancel_on_termination, find_nats_server
+from perdure_shared.client.client import Client
+from perdure_shared.errors import Refusal, Unavailable
+from perdure_shared.settings import Settings
+
+T = TypeVar("T")
+
+_PACKAGE = Path(__file__).parent.parent
+_PATIENCE_SECONDS = 300
+
+
+def example(name: str) -> Path:
+    """Inside the package when it is installed, and beside it in a checkout."""
+    installed = _PACKAGE / "examples" / name
+    return installed if installed.is_dir() else _PACKAGE.parent / "examples" / name
+
+
+@dataclass
+class Stage:
+    deployment: LocalDeployment
+    app: str
+
+    def client(self, sender: str) -> Client:
+        return Client(self.deployment.url, sender=sender, namespace="perdure")
+
+    async def crash(self, service: str) -> None:
+        child = next(child for child in self.deployment.children if child.name == service)
+        await child.stop(grace=0)
+        say(f"Killed the {service} service (pid {child.process.pid}) with SIGKILL.", "bold red")
+        successor = await self.deployment.start_service(service, self.app)
+        say(f"Started another (pid {successor.process.pid}). It takes over once the lease runs out.")
+
+
+@asynccontextmanager
+async def stage(app: str, env: Mapping[str, str]) -> AsyncIterator[Stage]:
+    program = find_nats_server(Settings.load().nats_server)
+    cancel_on_termination()
+    with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
+        own = {"PERDURE_LEASE": "2", "PERDURE_NAMESPACE": "perdure", "DEMO_FOLDER": folder}
+        deployment = LocalDeployment(Path(folder), own | dict(env))
+        try:
+            await deployment.start_nats(program)
+            await deployment.start_services(app, [name for name in SERVICES if name != "console"])
+            say("Started " + ", ".join(f"{it.name} (pid {it.process.pid})" for it in deployment.children) + ".")
+            yield Stage(deployment, app)
+        finally:
+            await deployment.stop(grace=0)
+
+
+def has_claude() -> bool:
+    return bool(os.environ.get("ANTHROPIC_API_KEY"))
+
+
+async def until(look: Callable[[], Awaitable[T | None]]) -> T:
+    for _ in range(_PATIENCE_SECONDS * 20):
+        try:
+            if found := await look():
+                return found
+        except Refusal as refusal:
+            if refusal.code != "not_found":
+                raise
+        await asyncio.sleep(0.05)
+    raise Unavailable(f"the demo made no progress for {_PATIENCE_SECONDS} s")

@@ -1,0 +1,54 @@
+"""Finds the `App` that a command line names."""
+
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from perdure.app import App
+from perdure_shared.errors import Refusal
+
+
+def load_app(reference: str) -> App:
+    """`module:attribute` or `file.py:attribute`."""
+    source, _, attribute = reference.rpartition(":")
+    if not source or not attribute.isidentifier():
+        raise Refusal("invalid", f"APP must be module:attribute or file.py:attribute, not {reference!r}")
+    module = _import(source)
+    app = getattr(module, attribute, None)
+    if not isinstance(app, App):
+        apps = [name for name, value in vars(module).items() if isinstance(value, App)]
+        hint = f"; did you mean {source}:{apps[0]}?" if apps else ""
+        raise Refusal("invalid", f"APP: {source} has no App named {attribute!r}{hint}")
+    return app
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source).resolve() if source.endswith(".py") else None
+    if path is not None and not path.is_file():
+        raise Refusal("invalid", f"APP: there is no file {source}")
+    sys.path[:0] = [str(path.parent), str(Path.cwd())] if path else [str(Path.cwd())]
+    try:
+        return _import_file(path) if path else importlib.import_module(source)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+        where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+        raise Refusal("invalid", f"APP: cannot import {source}: {type(error).__name__}: {error}{where}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name, so that its neighbours can import it, unless a module already has that name."""
+    taken = sys.modules.get(path.stem)
+    if taken is not None and getattr(taken, "__file__", None) == str(path):
+        return taken
+    spec = importlib.util.spec_from_file_location(path.stem if taken is None else f"{path.stem}_app", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_users(filename: str) -> bool:
+    ours = any(part.startswith("perdure") for part in Path(filename).parts[-3:-1])
+    return not (ours or filename.startswith(("<", sys.prefix, sys.base_prefix)))

@@ -1,0 +1,58 @@
+"""Builds one service of an app, and runs it."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from perdure.app import App
+from perdure_shared.ports import World
+from perdure_shared.service import Service
+from perdure_shared.settings import Settings
+
+logger = logging.getLogger("perdure")
+
+T = TypeVar("T")
+
+
+def build_service(name: str, app: App, world: World) -> Service:
+    """Each is imported only by the process that runs it."""
+    if name == "agent":
+        from perdure_agent.service import AgentService
+
+        return AgentService(world, app.agents.values())
+    if name == "workflow":
+        from perdure_workflow.service import WorkflowService
+
+        return WorkflowService(world, app.workflows.values())
+    from perdure_notifier.service import NotifierService
+
+    return NotifierService(world)
+
+
+def serve(name: str, app: App, settings: Settings) -> None:
+    from perdure_shared.jetstream.host import Host
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(settings.log_level.upper())
+    if name == "workflow":
+        for agent in sorted(app.agents_elsewhere()):
+            logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
+
+    def ready() -> None:
+        gc.freeze()  # all that was imported stays for good, so collections need not walk it
+        print(f"perdure {name} ready on {settings.printable_url}", flush=True)
+
+    async def run() -> None:
+        await Host(name, settings, lambda world: build_service(name, app, world), ready).run()
+
+    run_loop(run())
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)

@@ -1,0 +1,1 @@
+"""The agent service: conversations, turns, tools and models."""

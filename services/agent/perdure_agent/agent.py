@@ -1,0 +1,151 @@
+"""An agent: its instructions, model, tools and hooks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ParamSpec, TypeVar, overload
+
+from perdure_agent import hooks
+from perdure_agent.mcp import MCPServer
+from perdure_agent.model import Model
+from perdure_agent.tools import AgentTool, FunctionTool, Tool
+from perdure_shared import functions
+from perdure_shared.durations import Duration, seconds
+from perdure_shared.errors import Refusal
+from perdure_shared.retry import Retry
+from perdure_shared.subjects import check_name
+from perdure_shared.usage import Budget
+from perdure_shared.values import Json, to_json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[[Any], Any])
+
+_TOOL_TIMEOUT = "2 min"
+
+
+class Agent:
+    """`model` is a Claude model's name (default: `PERDURE_MODEL`), or any `Model`."""
+
+    def __init__(
+        self,
+        name: str,
+        instructions: str = "",
+        *,
+        description: str = "",
+        model: Model | str | None = None,
+        fallback: Model | str | None = None,
+        tools: Iterable["Callable[..., Any] | Tool | Agent | MCPServer"] = (),
+        max_steps: int = 10,
+        max_tokens: int = 16_000,
+        stop_when: hooks.StopWhen = None,
+        budget: Budget | int | None = None,
+        retry: Retry = Retry(retries=6, delay=1, max_delay=60),
+        options: Mapping[str, Json] | None = None,
+        compact_at: int | None = 150_000,
+        tool_result_limit: int = 50_000,
+    ) -> None:
+        self.name = check_name(name, "agent")
+        self.instructions = instructions
+        self.description = description
+        self.model = model
+        self.fallback = fallback
+        self.max_steps = hooks.positive(max_steps, "max_steps")
+        self.max_tokens = hooks.positive(max_tokens, "max_tokens")
+        self.stop_when = hooks.conditions(stop_when)
+        self.budgets = Budget.of(budget)
+        self.retry = retry
+        self.options: dict[str, Json] = to_json(options or {}, "options")
+        self.compact_at = compact_at and hooks.positive(compact_at, "compact_at")
+        self.tool_result_limit = hooks.positive(tool_result_limit, "tool_result_limit")
+        self.tools: dict[str, Tool] = {}
+        self.mcp_servers: list[MCPServer] = []
+        self.hooks: dict[str, functions.Function] = {}
+        for tool in tools:
+            if isinstance(tool, MCPServer):
+                self.mcp_servers.append(tool)
+            elif isinstance(tool, Tool | Agent):
+                add_tool(self.tools, tool.as_tool() if isinstance(tool, Agent) else tool, self.name)
+            else:
+                self.tool(tool)
+
+    @overload
+    def tool(self, fn: Callable[P, R], /) -> FunctionTool[P, R]: ...
+
+    @overload
+    def tool(
+        self, /, *, name: str | None = None, description: str | None = None, timeout: Duration = ...
+    ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+
+    def tool(
+        self,
+        fn: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: Duration = _TOOL_TIMEOUT,
+    ) -> Any:
+        """A function that only reads, so is safe to run again. Its schema comes from its signature and docstring."""
+
+        def define(fn: Callable[P, R]) -> FunctionTool[P, R]:
+            tool = FunctionTool(fn, name, description, seconds(timeout, "timeout"))
+            add_tool(self.tools, tool, self.name)
+            return tool
+
+        return define if fn is None else define(fn)
+
+    def as_tool(self, *, name: str | None = None, description: str | None = None, output: Any = None) -> Tool:
+        """This agent as another's tool. Its answer is text, or of type `output`."""
+        about = description or self.description or f"Hand a task to the agent {self.name!r}, and get its answer."
+        return AgentTool.of(self.name, name or self.name, about, output)
+
+    def before_turn(self, fn: F) -> F:
+        """Given a `TurnInfo`. May return a `TurnConfig`."""
+        return self._hook("before_turn", fn)
+
+    def before_step(self, fn: F) -> F:
+        """Given a `ModelStep`, before each model call."""
+        return self._hook("before_step", fn)
+
+    def after_step(self, fn: F) -> F:
+        """Given a `ModelStep`, once its tool calls have returned."""
+        return self._hook("after_step", fn)
+
+    def before_tool_call(self, fn: F) -> F:
+        """Given a `ToolCall`. May return its `block`, `rewrite` or `substitute`."""
+        return self._hook("before_tool_call", fn)
+
+    def after_tool_call(self, fn: F) -> F:
+        """Given a `ToolCall` with its `output` or `error`."""
+        return self._hook("after_tool_call", fn)
+
+    def on_turn_end(self, fn: F) -> F:
+        """Given a `TurnEnd`, however a turn that began has ended."""
+        return self._hook("on_turn_end", fn)
+
+    def on_workflow_progress(self, fn: F) -> F:
+        """Given a `WorkflowReport`, as are the three below."""
+        return self._hook("on_workflow_progress", fn)
+
+    def on_workflow_event(self, fn: F) -> F:
+        return self._hook("on_workflow_event", fn)
+
+    def on_workflow_complete(self, fn: F) -> F:
+        return self._hook("on_workflow_complete", fn)
+
+    def on_workflow_error(self, fn: F) -> F:
+        return self._hook("on_workflow_error", fn)
+
+    def _hook(self, name: str, fn: F) -> F:
+        parameters = functions.signature_of(fn).parameters
+        if not parameters or any(it.default is it.empty and it.kind != it.VAR_KEYWORD for it in parameters[1:]):
+            raise Refusal("invalid", f"agent {self.name!r}: {name} must be a function of one argument")
+        if name in self.hooks:
+            raise Refusal("invalid", f"agent {self.name!r} already has a {name} hook")
+        self.hooks[name] = fn
+        return fn
+
+
+def add_tool(tools: dict[str, Tool], tool: Tool, agent: str) -> None:
+    if tool.name in tools:
+        raise Refusal("invalid", f"agent {agent!r} has two tools named {tool.name!r}")
+    tools[tool.name] = tool

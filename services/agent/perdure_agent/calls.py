@@ -1,0 +1,138 @@
+"""Runs the tool calls of one reply, concurrently. Whatever goes wrong becomes a result that the model can read."""
+
+import asyncio
+from datetime import timedelta
+
+from perdure_agent import follow_up, hooks
+from perdure_agent.output import OUTPUT_TOOL
+from perdure_agent.scope import HookFailed, TurnScope
+from perdure_agent.tools import AgentTool, Tool
+from perdure_agent.turn import Call, Turn
+from perdure_shared import functions, limits
+from perdure_shared.context import Context
+from perdure_shared.errors import Failure, PerdureError, Refusal
+from perdure_shared.events import conversations as events
+from perdure_shared.events.common import Asked
+from perdure_shared.messages import Place, errand_fields
+from perdure_shared.values import Json, dumps, to_json
+
+_STREAMED_INPUT_BYTES = 16 * 1024
+
+
+async def run_calls(scope: TurnScope, turn: Turn) -> None:
+    """Returns when each call has its result, or waits for something outside this process."""
+    running: dict[str, asyncio.Task[None]] = {}
+    changed = asyncio.Event()
+    try:
+        with scope.lease.entry.listening(changed.set):
+            while True:
+                changed.clear()
+                for call_id in [call_id for call_id, task in running.items() if task.done()]:
+                    running.pop(call_id).result()
+                for call in turn.open_calls:
+                    if not (call.waits or call.id in running or len(running) >= limits.TOOLS_AT_ONCE):
+                        running[call.id] = asyncio.create_task(CallRunner(scope, turn, call).run())
+                        running[call.id].add_done_callback(lambda _: changed.set())
+                if not running:
+                    return
+                await changed.wait()
+    finally:
+        for task in running.values():
+            task.cancel()
+
+
+class CallRunner:
+    def __init__(self, scope: TurnScope, turn: Turn, call: Call) -> None:
+        self._scope = scope
+        self._turn = turn
+        self._call = call
+        self._input = call.input
+
+    async def run(self) -> None:
+        scope, call = self._scope, self._call
+        if call.name == OUTPUT_TOOL and self._turn.output_mode == "tool":
+            checked = follow_up.check_output_call(scope.submission, call)
+            return await scope.commit(lambda: [checked])
+        if call.asked is None:
+            input = call.input if len(dumps(call.input)) <= _STREAMED_INPUT_BYTES else None
+            scope.stream.write("tool_call", step=len(self._turn.steps), call_id=call.id, name=call.name, input=input)
+        try:
+            result = await self._result()
+        except HookFailed as failed:  # a guard that breaks must not let the call through
+            result = self._returned(error=failed.failure)
+        except PerdureError as error:
+            code = "invalid_input" if error.code == "invalid" else error.code
+            result = self._returned(error=Failure(code=code, message=error.message))
+        if result is not None:
+            await scope.commit(lambda: [result])
+            scope.stream.write("tool_result", call_id=call.id, name=call.name, is_error=result.error is not None)
+            await scope.tell_hook("after_tool_call", lambda: hooks.tool_call_info(call, scope.info))
+
+    async def _result(self) -> events.ToolReturned | None:
+        scope, call, turn = self._scope, self._call, self._turn
+        if call.answer is not None:
+            return self._returned(call.answer.output, call.answer.error)
+        if call.began:
+            message = "the call was cut off, and was not repeated: whether it took effect is unknown"
+            raise PerdureError(message, code="in_doubt")
+        if turn.stopping or turn.steps[-1].stop_reason != "tool_use":
+            raise PerdureError("the turn is stopping, so this call was not run", code="not_run")
+        offered = [tool["name"] for tool in turn.settings.tools]
+        tool = scope.served.tools.get(call.name) if call.name in offered else None
+        if tool is None:
+            raise PerdureError(f"there is no such tool; the tools are: {', '.join(offered)}", code="unknown_tool")
+        decision = await scope.ask_hook("before_tool_call", lambda: hooks.tool_call_info(call, scope.info))
+        if decision is not None and not isinstance(decision, hooks.ToolDecision):
+            raise HookFailed("before_tool_call", TypeError("return None, or call.block(), rewrite() or substitute()"))
+        if decision is not None and decision.kind == "block":
+            raise PerdureError(to_json(str(decision.value), "the reason"), code="blocked")
+        if decision is not None and decision.kind == "substitute":
+            return self._stored(decision.value)
+        if decision is not None:
+            self._input = to_json(decision.value, "input")
+        return await (self._delegate(tool) if isinstance(tool, AgentTool) else self._invoke(tool))
+
+    async def _delegate(self, tool: AgentTool) -> None:
+        scope, submitted = self._scope, self._scope.submission.submitted
+        assert submitted is not None
+        asked = Asked(
+            ref=self._call.ref,
+            to=Place(kind="agent", name=tool.agent, id=self._call.ref),
+            body=tool.submit_body(self._input) | errand_fields(scope.budgets_left(), submitted.depth),
+            principal=submitted.principal,
+        )
+        await scope.commit(lambda: [asked])
+
+    async def _invoke(self, tool: Tool) -> events.ToolReturned:
+        scope, call, lease = self._scope, self._call, self._scope.lease
+        invocation = tool.bind(self._input)
+        if not tool.repeatable:
+            await scope.commit(lambda: [events.ToolBegan(submission_id=scope.submission.id, call_id=call.id)])
+        await scope.confirm()
+        deadline = lease.now() + timedelta(seconds=tool.timeout)
+        context = Context(call.ref[1:], call.interruptions + 1, deadline, scope.submission.principal, scope)
+
+        async def invoke() -> object:
+            return await invocation(context)
+
+        with lease.timing(tool.timeout):
+            value, error, timed_out = await functions.attempt(invoke(), tool.timeout)
+        if timed_out:
+            doubt = "" if tool.repeatable else "; whether it took effect is unknown"
+            return self._returned(error=Failure(code="tool_timeout", message=f"{error}{doubt}"))
+        return self._stored(value) if error is None else self._returned(error=Failure.of(error))
+
+    def _stored(self, value: object) -> events.ToolReturned:
+        try:
+            return self._returned(to_json(value, f"the result of tool {self._call.name!r}"))
+        except Refusal as refusal:
+            return self._returned(error=Failure(code=refusal.code, message=refusal.message))
+
+    def _returned(self, output: Json = None, error: Failure | None = None) -> events.ToolReturned:
+        return events.ToolReturned(
+            submission_id=self._scope.submission.id,
+            call_id=self._call.id,
+            output=output,
+            error=error,
+            input=None if self._input is self._call.input else self._input,
+        )

@@ -1,0 +1,166 @@
+"""What an agent's hooks are given, what they may return, and its stop conditions."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from perdure_agent.model import Model
+from perdure_agent.turn import Call, Submission, TurnStep
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.messages import ChatMessage
+from perdure_shared.usage import Usage
+from perdure_shared.values import Json
+from perdure_shared.views import text_of
+
+
+@dataclass(frozen=True)
+class TurnInfo:
+    agent: str
+    conversation: str
+    submission_id: str
+    principal: str
+    source: str
+    messages: list[ChatMessage]
+    metadata: dict[str, Json]
+    state: dict[str, Json]
+
+    @property
+    def text(self) -> str:
+        """The user's last message."""
+        content = self.messages[-1].content
+        return content if isinstance(content, str) else text_of(content)
+
+
+@dataclass(frozen=True)
+class ToolDecision:
+    kind: Literal["block", "rewrite", "substitute"]
+    value: Any
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`before_tool_call` returns None to allow it, or what one of these methods gives."""
+
+    id: str
+    name: str
+    input: dict[str, Json]
+    turn: TurnInfo = field(repr=False)
+    output: Json = None
+    error: Failure | None = None
+
+    def block(self, reason: str) -> ToolDecision:
+        return ToolDecision("block", reason)
+
+    def rewrite(self, /, **changes: object) -> ToolDecision:
+        return ToolDecision("rewrite", self.input | changes)
+
+    def substitute(self, output: object) -> ToolDecision:
+        return ToolDecision("substitute", output)
+
+
+@dataclass(frozen=True)
+class ModelStep:
+    """One model call, counted from 1, with its tool calls. `before_step` sees only `number` and `turn`."""
+
+    number: int
+    turn: TurnInfo = field(repr=False)
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    stop_reason: str | None = None
+    usage: Usage = field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    turn: TurnInfo
+    status: str
+    output: Json
+    stop_reason: str | None
+    error: Failure | None
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class WorkflowReport:
+    """`data` is the progress, the event or the run's result. `state` is the conversation's, as of this report."""
+
+    workflow: str
+    run_id: str
+    conversation: str
+    data: Json
+    error: Failure | None
+    state: dict[str, Json]
+
+
+StopCondition = Callable[[Sequence[ModelStep]], Any]
+StopWhen = StopCondition | Sequence[StopCondition] | None
+
+
+@dataclass(frozen=True)
+class NamedCondition:
+    """A condition that is plain data, so the log can keep it."""
+
+    name: Literal["has_tool_call", "step_count_is"]
+    argument: Any
+
+    def __call__(self, steps: Sequence[ModelStep]) -> bool:
+        if self.name == "step_count_is":
+            return bool(len(steps) >= self.argument)
+        return any(call.name == self.argument for call in steps[-1].tool_calls)
+
+
+def has_tool_call(name: str) -> StopCondition:
+    """Stop once this tool has been called and has run."""
+    return NamedCondition("has_tool_call", getattr(name, "name", name))
+
+
+def step_count_is(count: int) -> StopCondition:
+    return NamedCondition("step_count_is", positive(count, "step_count_is"))
+
+
+def conditions(stop_when: StopWhen) -> list[StopCondition]:
+    listed = [] if stop_when is None else [stop_when] if callable(stop_when) else list(stop_when)
+    if not all(map(callable, listed)):
+        raise Refusal("invalid", "stop_when: give a condition, or a list of them")
+    return listed
+
+
+def positive(number: int, field: str) -> int:
+    if not isinstance(number, int) or isinstance(number, bool) or number < 1:
+        raise Refusal("invalid", f"{field}: {number!r:.80} must be a whole number of 1 or more")
+    return number
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnConfig:
+    """What `before_turn` changes for one turn. Its stop conditions add to the agent's."""
+
+    model: Model | str | None = None
+    instructions: str | None = None
+    active_tools: Sequence[str] | None = None
+    max_steps: int | None = None
+    max_tokens: int | None = None
+    stop_when: StopWhen = None
+    options: Mapping[str, Json] | None = None
+
+
+def turn_info(agent: str, conversation: str, submission: Submission, state: dict[str, Json]) -> TurnInfo:
+    """Copies throughout: a hook must not be able to change what the log holds."""
+    submitted = submission.submitted
+    assert submitted is not None
+    messages, metadata, state = copy.deepcopy((submitted.messages, submitted.metadata or {}, state))
+    return TurnInfo(
+        agent, conversation, submission.id, submitted.principal, submitted.source, messages, metadata, state
+    )
+
+
+def tool_call_info(call: Call, turn: TurnInfo) -> ToolCall:
+    result = call.result
+    input, output = copy.deepcopy((result.input or call.input, result.output) if result else (call.input, None))
+    return ToolCall(call.id, call.name, input, turn, output, result.error if result else None)
+
+
+def step_info(step: TurnStep, turn: TurnInfo) -> ModelStep:
+    calls = [tool_call_info(call, turn) for call in step.calls]
+    return ModelStep(step.number, turn, step.text, calls, step.stop_reason, step.usage)

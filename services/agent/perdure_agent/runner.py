@@ -1,0 +1,216 @@
+"""Runs one turn: model, tools, model. Each reply and result is committed, so a turn resumes where it died."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+from perdure_agent import compaction, follow_up, hooks
+from perdure_agent.calls import run_calls
+from perdure_agent.model import Emit, Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
+from perdure_agent.turn import KEPT_REPLIES, Turn
+from perdure_shared import usage
+from perdure_shared.client.targets import inside_turn
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.values import to_json
+from perdure_shared.views import text_of
+
+
+class TurnRunner:
+    def __init__(self, scope: TurnScope) -> None:
+        self._scope = scope
+        self._submission = scope.submission
+        self._conversation = scope.conversation
+        self._config: hooks.TurnConfig | None = None
+        self._maybe_streamed = scope.submission.turn is not None  # part of the next reply, by an earlier attempt
+
+    async def run(self) -> None:
+        """Returns when the turn has ended or waits, or when the service is shutting down."""
+        scope = self._scope
+        inside_turn.set(self._conversation.address)
+        try:
+            try:
+                await self._drive()
+            except HookFailed as failed:
+                await self._fail(failed.failure)
+            except Refusal as refusal:
+                if refusal.code == "corrupt":
+                    raise
+                await self._fail(Failure(code=refusal.code, message=refusal.message))
+        except TurnOver:
+            pass
+        finally:
+            scope.stream.close()
+
+    async def _drive(self) -> None:
+        scope, submission = self._scope, self._submission
+        turn = submission.turn or await self._start()
+        scope.stream.write("status", status="running")
+        while not scope.lease.closing and self._conversation.next_up(scope.lease.now()) is submission:
+            if turn.open_calls:
+                await run_calls(scope, turn)
+            elif turn.needs_reply or not await self._follow_up(turn):
+                await self._call_model(turn)
+        if submission.status(scope.lease.now()) == "waiting":
+            scope.stream.write("status", status="waiting")
+        await scope.stream.flush()
+
+    async def _start(self) -> Turn:
+        scope, submission, served = self._scope, self._submission, self._scope.served
+        config = await self._configure()
+        model = served.connect(config.model) if config.model else served.model
+        settings = served.turn_settings(config, model)
+        has_code = any(not isinstance(it, hooks.NamedCondition) for it in hooks.conditions(config.stop_when))
+        started = events.TurnStarted(
+            submission_id=submission.id,
+            output_mode=served.output_mode(model, submission.schema),
+            end_hook="on_turn_end" in scope.agent.hooks or None,
+            hook_code=has_code or not isinstance(config.model, str | None) or None,
+        )
+        configured = events.Configured(settings=settings)
+        await scope.commit(lambda: [started] if settings == self._conversation.settings else [configured, started])
+        assert submission.turn is not None
+        return submission.turn
+
+    async def _configure(self) -> hooks.TurnConfig:
+        """On resume `before_turn` runs again only for what the log cannot keep: functions, and a model object."""
+        turn = self._submission.turn
+        if self._config is None and (turn is None or turn.hook_code):
+            self._config = await self._scope.ask_hook("before_turn", lambda: self._scope.info)
+            if not isinstance(self._config, hooks.TurnConfig | None):
+                raise HookFailed("before_turn", TypeError("return a TurnConfig, or None"))
+        self._config = self._config or hooks.TurnConfig()
+        return self._config
+
+    async def _follow_up(self, turn: Turn) -> bool:
+        scope = self._scope
+        await scope.tell_hook("after_step", lambda: hooks.step_info(turn.steps[-1], scope.info))
+        stop = await self._stop_reason(turn) if turn.steps[-1].calls else None
+        return await self._conclude(lambda: follow_up.after_step(self._conversation, self._submission, stop))
+
+    async def _stop_reason(self, turn: Turn) -> str | None:
+        scope = self._scope
+        given = [*scope.agent.stop_when, *hooks.conditions((await self._configure()).stop_when)]
+        functions = [condition for condition in given if not isinstance(condition, hooks.NamedCondition)]
+        if not (functions or turn.settings.stop_when):
+            return None
+        info = scope.info
+        steps = [hooks.step_info(step, info) for step in turn.steps]
+        if any(hooks.NamedCondition(name, argument)(steps) for name, argument in turn.settings.stop_when):
+            return "stop_condition"
+        for condition in functions:
+            if await run_user_code(scope.lease, "stop_when", condition, steps):
+                return "stop_condition"
+        return None
+
+    async def _conclude(self, decide: Callable[[], list[Event]]) -> bool:
+        """If this ends the conversation's last work, it goes idle in the same commit."""
+        conversation, submission = self._conversation, self._submission
+        if not (decided := decide()):
+            return False
+        version = conversation.commits
+
+        def with_rest() -> list[Event]:
+            final = decided if conversation.commits == version else decide()
+            ends_turn = isinstance(final[-1], events.SubmissionEnded) and submission is conversation.active
+            return [*final, *conversation.rest(None)] if ends_turn and conversation.is_done_after(submission) else final
+
+        await self._scope.stream.flush()
+        await self._scope.commit(with_rest)
+        return True
+
+    async def _fail(self, error: Failure, *, withdrawn: bool = False) -> None:
+        more = {"withdrawn": withdrawn or None}
+        await self._conclude(lambda: self._conversation.end(self._submission, events.Errored, error, **more))
+
+    async def _call_model(self, turn: Turn) -> None:
+        scope = self._scope
+        for budget in scope.budgets_left():
+            if objection := budget.objection(turn.model):
+                return await self._fail(objection)
+        chosen = (await self._configure()).model
+        named = chosen if chosen is not None and getattr(chosen, "name", None) == turn.model else turn.model
+        model = scope.served.connect(named)
+        try:
+            if compaction.is_due(self._conversation.transcript, turn):
+                await self._compact(turn, model)
+            else:
+                await self._get_reply(turn, model)
+        except ModelError as error:
+            await self._record_failure(turn, error)
+
+    async def _get_reply(self, turn: Turn, model: Model) -> None:
+        scope, number = self._scope, len(turn.steps) + 1
+        await scope.ask_hook("before_step", lambda: hooks.ModelStep(number, scope.info))
+        if self._maybe_streamed:
+            scope.stream.write("discard", step=number)
+        self._maybe_streamed = True
+        request = self._conversation.request(self._submission)
+        reply = await self._ask(model, request, lambda kind, text: scope.stream.write_text(kind, number, text))
+        if reply.stop_reason not in KEPT_REPLIES:
+            scope.stream.write("discard", step=number)
+        replied = events.Replied(submission_id=self._submission.id, model=turn.model, **vars(reply))
+        await scope.stream.flush()
+        await scope.commit(lambda: [replied])
+        self._maybe_streamed = False
+
+    async def _compact(self, turn: Turn, model: Model) -> None:
+        transcript = self._conversation.transcript
+        if (upto := compaction.cut(transcript, turn)) is None:
+            raise ModelError("the input alone is larger than the model's context window", code="context_overflow")
+        reply = await self._ask(model, compaction.request(transcript, turn, upto), lambda kind, text: None)
+        if not (summary := text_of(reply.content).strip()):
+            raise ModelError("the model gave no summary", code="provider_error", transient=True, usage=reply.usage)
+        compacted = events.Compacted(
+            submission_id=self._submission.id,
+            summary=summary,
+            upto=upto,
+            forced=turn.must_compact,
+            model=turn.model,
+            usage=reply.usage,
+        )
+        await self._scope.commit(lambda: [compacted])
+
+    async def _ask(self, model: Model, request: ModelRequest, emit: Emit) -> ModelReply:
+        await self._scope.confirm()
+        try:
+            reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
+            content = to_json(reply.content, "the model's reply")
+            ids = [block["id"] for block in content if block["type"] == "tool_use" and _is_call(block)]
+            text_of(content)
+        except (ModelError, Refusal):
+            raise
+        except Exception as error:
+            raise ModelError(str(Failure.of(error)), code="provider_error") from error
+        if len(set(ids)) != sum(block["type"] == "tool_use" for block in content):
+            raise ModelError(
+                "the reply has a malformed tool call", code="provider_error", transient=True, usage=reply.usage
+            )
+        return replace(reply, content=content)
+
+    async def _record_failure(self, turn: Turn, error: ModelError) -> None:
+        scope, served, submission = self._scope, self._scope.served, self._submission
+        pause = scope.agent.retry.pause_after(turn.failures + 1, error, scope.lease.world.chance)
+        fallback = None
+        if served.fallback is not None and served.fallback.name != turn.model:
+            mode = served.output_mode(served.fallback, submission.schema)
+            fallback = events.Adjusted(submission_id=submission.id, model=served.fallback.name, output_mode=mode)
+        recorded, fatal = follow_up.after_failure(submission, error, scope.lease.now(), pause, fallback)
+        await scope.stream.flush()
+        if fatal is None:
+            return await scope.commit(lambda: recorded)
+        # Input that the provider cannot read would fail every later turn too.
+        withdrawn = not turn.steps and fatal.code in ("invalid_request", "context_overflow")
+        spend = usage.combine(submission.spend, {turn.model: error.usage} if error.usage else None)
+        ended = submission.ended(events.Errored, fatal, withdrawn=withdrawn or None).model_copy(
+            update={"usage": spend or None}
+        )
+        await self._conclude(lambda: [*recorded, ended])
+
+
+def _is_call(block: dict[str, object]) -> bool:
+    return (
+        isinstance(block.get("id"), str) and isinstance(block.get("name"), str) and isinstance(block.get("input"), dict)
+    )

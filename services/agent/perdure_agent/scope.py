@@ -1,0 +1,105 @@
+"""What the parts of one running turn share: its lease, its hooks and its stream."""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from perdure_agent import hooks
+from perdure_agent.chunks import ChunkWriter
+from perdure_agent.conversation import Conversation
+from perdure_agent.served import ServedAgent
+from perdure_agent.turn import Submission
+from perdure_shared import functions, limits
+from perdure_shared.errors import Failure, PerdureError
+from perdure_shared.events.common import Asked
+from perdure_shared.events.event import Event
+from perdure_shared.lease import Lease
+from perdure_shared.messages import Origin
+from perdure_shared.usage import Budget
+from perdure_shared.values import Json
+
+logger = logging.getLogger("perdure")
+
+
+class TurnOver(Exception):
+    """Someone else ended the submission."""
+
+
+class HookFailed(PerdureError):
+    code = "hook_failed"
+
+    def __init__(self, name: str, error: BaseException) -> None:
+        cause = Failure.of(error)
+        super().__init__(f"{name}: {cause.message}")
+        self.failure = cause.model_copy(update={"code": self.code, "message": self.message})
+
+
+async def run_user_code(lease: Lease[Conversation], name: str, fn: functions.Function, argument: object) -> Any:
+    await lease.confirm()
+    with lease.timing(limits.HOOK_SECONDS):
+        value, error, _ = await functions.attempt(functions.call(fn, [argument]), limits.HOOK_SECONDS)
+    if error is not None:
+        raise HookFailed(name, error)
+    return value
+
+
+class TurnScope:
+    def __init__(
+        self, served: ServedAgent, lease: Lease[Conversation], submission: Submission, stream: ChunkWriter
+    ) -> None:
+        self.served = served
+        self.agent = served.agent
+        self.lease = lease
+        self.conversation = lease.aggregate
+        self.submission = submission
+        self.stream = stream
+
+    @property
+    def info(self) -> hooks.TurnInfo:
+        return hooks.turn_info(self.agent.name, self.conversation.id, self.submission, self.conversation.reports.state)
+
+    async def commit(self, decide: Callable[[], Sequence[Event]]) -> None:
+        def while_it_lasts() -> Sequence[Event]:
+            self._must_last()
+            return decide()
+
+        await self.lease.commit(while_it_lasts)
+
+    async def confirm(self) -> None:
+        await self.lease.confirm()
+        self._must_last()
+
+    def _must_last(self) -> None:
+        if self.submission.end is not None:
+            raise TurnOver
+
+    async def ask_hook(self, name: str, argument: Callable[[], object]) -> Any:
+        fn = self.agent.hooks.get(name)
+        return None if fn is None else await run_user_code(self.lease, name, fn, argument())
+
+    async def tell_hook(self, name: str, argument: Callable[[], object]) -> None:
+        """For a hook that only watches, and so cannot fail the turn."""
+        try:
+            await self.ask_hook(name, argument)
+        except HookFailed as failed:
+            logger.error("%s: %s\n%s", self.conversation.address, failed, failed.failure.traceback)
+
+    def budgets_left(self) -> list[Budget]:
+        submission = self.submission
+        assert submission.submitted is not None
+        own = [it.less(submission.spend if it.per == "turn" else self.conversation.spend) for it in self.agent.budgets]
+        return [*own, *(budget.less(submission.spend) for budget in submission.submitted.budgets or ())]
+
+    # For a tool's Context
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(agent=self.agent.name, conversation=self.conversation.id)
+
+    @property
+    def state(self) -> dict[str, Json]:
+        return copy.deepcopy(self.conversation.reports.state)
+
+    async def ask_once(self, asked: Asked) -> None:
+        await self.commit(lambda: [] if asked.ref in self.conversation.asked_once else [asked])

@@ -1,0 +1,80 @@
+"""An agent as a running service has it: with its models connected and its MCP tools listed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from perdure_agent import hooks
+from perdure_agent.agent import Agent, add_tool
+from perdure_agent.claude import Claude
+from perdure_agent.model import Model
+from perdure_agent.tools import Tool
+from perdure_shared.errors import Refusal
+from perdure_shared.events.conversations import OutputMode, TurnSettings
+from perdure_shared.settings import Settings
+from perdure_shared.values import Json, to_json
+
+_RESERVED_OPTIONS = {"model", "messages", "system", "max_tokens", "stream"}
+_MODELS = 64
+
+
+class ServedAgent:
+    def __init__(self, agent: Agent, settings: Settings, shared_client: Callable[[], Any]) -> None:
+        self.agent = agent
+        self.tools: dict[str, Tool] = dict(agent.tools)
+        self._settings = settings
+        self._shared_client = shared_client
+        self._models: dict[str, Model] = {}
+        self.model = self.connect(agent.model or settings.model)
+        self.fallback = None if agent.fallback is None else self.connect(agent.fallback)
+
+    async def start(self) -> None:
+        for server in self.agent.mcp_servers:
+            for tool in await server.tools():
+                add_tool(self.tools, tool, self.agent.name)
+        self.turn_settings(hooks.TurnConfig(), self.model)
+
+    async def stop(self) -> None:
+        for server in self.agent.mcp_servers:
+            await server.close()
+
+    def connect(self, model: Model | str) -> Model:
+        """A name that the agent has no model for means that Claude model, through the same client as its own."""
+        if isinstance(model, str):
+            own = next(iter(self._models.values()), None)
+            model = self._models.get(model) or (own.renamed(model) if isinstance(own, Claude) else Claude(model))
+        if isinstance(model, Claude) and not model.has_client:
+            model.use(self._shared_client())
+        if len(self._models) < _MODELS:
+            self._models.setdefault(model.name, model)
+        return model
+
+    def output_mode(self, model: Model, schema: dict[str, Json] | None) -> OutputMode | None:
+        if schema is None:
+            return None
+        return "native" if self._settings.structured_output == "auto" and model.can_enforce(schema) else "tool"
+
+    def turn_settings(self, config: hooks.TurnConfig, model: Model) -> TurnSettings:
+        agent = self.agent
+        names = (
+            self.tools.keys()
+            if config.active_tools is None
+            else {getattr(it, "name", it) for it in config.active_tools}
+        )
+        if unknown := names - self.tools.keys():
+            raise Refusal("invalid", f"active_tools: agent {agent.name!r} has no tool {min(unknown)!r}")
+        options = agent.options | (to_json(config.options, "options") if config.options else {})
+        if reserved := _RESERVED_OPTIONS & options.keys():
+            raise Refusal("invalid", f"options: {min(reserved)!r} is set by the agent itself")
+        instructions = agent.instructions if config.instructions is None else config.instructions
+        stop_when = [*agent.stop_when, *hooks.conditions(config.stop_when)]
+        return TurnSettings(
+            model=model.name,
+            instructions=to_json(instructions, "instructions"),
+            tools=[tool.definition for name, tool in self.tools.items() if name in names],
+            max_steps=agent.max_steps if config.max_steps is None else hooks.positive(config.max_steps, "max_steps"),
+            max_tokens=hooks.positive(config.max_tokens or agent.max_tokens, "max_tokens"),
+            stop_when=[(it.name, it.argument) for it in stop_when if isinstance(it, hooks.NamedCondition)],
+            tool_result_limit=agent.tool_result_limit,
+            compact_at=agent.compact_at,
+            options=options,
+        )

@@ -1,0 +1,148 @@
+"""A conversation's history. It only grows; what the model is shown is a view of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from perdure_agent.model import Block
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.messages import ChatMessage
+from perdure_shared.values import Json, dumps
+from perdure_shared.views import HistoryMessage
+
+_THINKING = ("thinking", "redacted_thinking")
+_FIELDS: dict[str, dict[str, type]] = {
+    "text": {"text": str},
+    "image": {"source": dict},
+    "document": {"source": dict},
+    "tool_use": {"id": str, "name": str, "input": dict},
+    "tool_result": {"tool_use_id": str},
+}
+_ROLES = {"image": "user", "document": "user", "tool_result": "user", "tool_use": "assistant"}
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    role: Literal["user", "assistant"]
+    content: list[Block]
+    source: str
+    at: datetime
+    submission_id: str | None = None
+    limit: int | None = None  # how many characters of a tool's result the model is shown
+    hidden: bool = False
+
+    @property
+    def thinks(self) -> bool:
+        return any(block["type"] in _THINKING for block in self.content)
+
+    def shown(self, *, thinking: bool) -> list[Block]:
+        if self.limit is not None:
+            return [block | {"content": shorten(block["content"], self.limit)} for block in self.content]
+        return [
+            block
+            for block in self.content
+            if (thinking or block["type"] not in _THINKING) and (block["type"] != "text" or block["text"].strip())
+        ]
+
+    def view(self) -> HistoryMessage:
+        return HistoryMessage(
+            role=self.role, content=self.content, source=self.source, submission_id=self.submission_id, at=self.at
+        )
+
+
+@dataclass
+class Transcript:
+    entries: list[Entry] = field(default_factory=list)
+    summary: str | None = None
+    summarized: int = 0
+    kept: list[Entry] = field(default_factory=list)  # shown word for word, though the summary covers them
+    thinking_from: int = 0
+    tokens: int = 0  # the size of the context when `measured` entries were in it
+    measured: int = 0
+
+    def prefix_changed(self) -> None:
+        """Thinking blocks are bound to all that preceded them, so those so far can no longer be sent."""
+        self.thinking_from = len(self.entries)
+
+    def compact(self, summary: str, upto: int, kept: list[Entry]) -> None:
+        self.summary, self.summarized, self.kept = summary, upto, kept
+        self.tokens, self.measured = 0, len(self.entries)
+        self.prefix_changed()
+
+    def estimated_tokens(self) -> int:
+        """What the last reply reported, and a cautious guess for the text that has come since."""
+        blocks = (block for entry in self.entries[self.measured :] for block in entry.shown(thinking=False))
+        return self.tokens + sum(len(str(block.get("text") or block.get("content") or "")) for block in blocks) // 3
+
+    def messages(self, upto: int | None = None) -> list[dict[str, Json]]:
+        parts: list[tuple[str, list[Block]]] = []
+        if self.summary is not None:
+            parts.append(("user", [text_block(f"A summary of the conversation so far:\n\n{self.summary}")]))
+        parts += [(entry.role, entry.shown(thinking=False)) for entry in self.kept if not entry.hidden]
+        for index, entry in enumerate(self.entries[self.summarized : upto], self.summarized):
+            if not entry.hidden:
+                parts.append((entry.role, entry.shown(thinking=index >= self.thinking_from)))
+        messages: list[dict[str, Json]] = []
+        for role, blocks in parts:
+            if blocks and messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": blocks})
+        if messages and messages[0]["role"] == "assistant":
+            messages.insert(0, {"role": "user", "content": [text_block("(The conversation begins.)")]})
+        return messages
+
+
+def text_block(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+def blocks_of(message: ChatMessage) -> list[Block]:
+    return [text_block(message.content)] if isinstance(message.content, str) else message.content
+
+
+def result_block(call_id: str, output: Json, error: Failure | None) -> Block:
+    block = {"type": "tool_result", "tool_use_id": call_id}
+    if error is not None:
+        details = error.model_dump(include={"code", "type", "message"}, exclude_none=True) | (output or {})
+        return block | {"content": dumps({"error": details}).decode(), "is_error": True}
+    return block | {"content": output if isinstance(output, str) and output.strip() else dumps(output).decode()}
+
+
+def shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    head, tail = limit * 3 // 4, limit // 4
+    return f"{text[:head]}\n[... {len(text) - head - tail:,} characters left out ...]\n{text[len(text) - tail :]}"
+
+
+def check_messages(messages: Sequence[ChatMessage], field: str) -> None:
+    """A malformed message would make the provider refuse every later turn, so it is refused here."""
+    unanswered: set[str] = set()
+    for index, message in enumerate(messages):
+        where, blocks = field if field == "prompt" else f"{field}.{index}", blocks_of(message)
+        for block in blocks:
+            _check_block(block, message.role, where)
+        if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
+            raise Refusal("invalid", f"{where}: is empty")
+        results = [block.get("tool_use_id") for block in blocks if block["type"] == "tool_result"]
+        leading = [block.get("tool_use_id") for block in blocks[: len(results)]]
+        if set(results) != unanswered or len(results) != len(unanswered) or results != leading:
+            raise Refusal("invalid", f"{where}: must begin with one tool_result for each tool_use just before it")
+        unanswered = {block["id"] for block in blocks if block["type"] == "tool_use"}
+    if unanswered:
+        raise Refusal("invalid", f"{field}: the last tool_use has no tool_result")
+
+
+def _check_block(block: Block, role: str, where: str) -> None:
+    kind = block.get("type")
+    if not isinstance(kind, str) or kind not in _FIELDS:
+        raise Refusal("invalid", f"{where}: a block's type must be one of {', '.join(_FIELDS)}")
+    if _ROLES.get(kind, role) != role:
+        raise Refusal("invalid", f"{where}: only a message of the {_ROLES[kind]} may hold a block of type {kind}")
+    for name, expected in _FIELDS[kind].items():
+        if not isinstance(block.get(name), expected):
+            raise Refusal("invalid", f"{where}: a block of type {kind} needs {name!r}")
+    if "cache_control" in block:
+        raise Refusal("invalid", f"{where}: leave out cache_control; caching is automatic")

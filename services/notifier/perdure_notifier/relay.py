@@ -1,0 +1,61 @@
+"""Reads the log, and acknowledges each commit only once the commands that follow from it are stored."""
+
+import logging
+
+from perdure_notifier.routes import RELAYED, Outgoing, route
+from perdure_notifier.timers import Timers
+from perdure_shared import commits, limits
+from perdure_shared.consumer import Consumer
+from perdure_shared.errors import Corrupt, Unavailable
+from perdure_shared.events.common import TimerSet
+from perdure_shared.ports import Delivery, Queue, World
+from perdure_shared.repository import set_aside
+from perdure_shared.subjects import NOTIFIER, Address
+from perdure_shared.values import dumps
+
+logger = logging.getLogger("perdure")
+
+
+class Relay:
+    def __init__(self, world: World, timers: Timers) -> None:
+        self._world = world
+        self._timers = timers
+        queue = Queue(world.subjects.stream("LOG"), "notifier", world.subjects.log(">"))
+        self.consumer = Consumer(world, queue, limits.RELAYS_IN_FLIGHT, self._handle)
+
+    async def _handle(self, delivery: Delivery) -> None:
+        topics = delivery.headers.get(commits.EVENTS_HEADER, "").split(",")
+        if not RELAYED.isdisjoint(topics):
+            try:
+                await self._relay(delivery)
+            except Unavailable as error:
+                logger.debug("commit on %s will be relayed later: %s", delivery.subject, error)
+                return await delivery.nak(min(0.1 * 2 ** min(delivery.count, 10), 30))
+            except Exception as error:  # it stays on the consumer: a newer version or a mended store may read it
+                key = delivery.subject.split(".", 2)[2]
+                reason = error.message if isinstance(error, Corrupt) else repr(error)
+                await set_aside(self._world, key, f"cannot relay a commit of {key}: {reason}")
+                return await delivery.nak(min(60 * delivery.count, 3_600))
+        await delivery.ack()
+
+    async def _relay(self, delivery: Delivery) -> None:
+        commit = commits.decode(delivery.data)
+        source = Address.parse(commit.aggregate)
+        if delivery.subject != self._world.subjects.log(commit.aggregate):
+            raise Corrupt(f"it belongs to {commit.aggregate}")
+        for number, event in enumerate(await commits.events_of(commit, source, self._world.payloads), 1):
+            if isinstance(event, TimerSet):
+                await self._timers.file(source, event.due)
+            for outgoing in route(source, event):
+                await send(self._world, outgoing, request_id=f"{commit.id}-{number}-{outgoing.verb}")
+
+
+async def send(world: World, outgoing: Outgoing, request_id: str) -> None:
+    body = {name: value for name, value in outgoing.body.items() if value is not None}
+    data, headers = dumps({"request_id": request_id, **body}), {}
+    if len(data) > world.bus.max_bytes:
+        name = commits.payload_name(outgoing.to.key, commits.sha256(data))
+        await world.payloads.put(name, data)
+        data, headers = b"", {commits.PAYLOAD_HEADER: name}
+    subject = world.subjects.command(NOTIFIER, outgoing.to.kind, outgoing.to.name, outgoing.verb)
+    await world.bus.store(subject, data, headers)

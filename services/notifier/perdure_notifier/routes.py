@@ -1,0 +1,74 @@
+"""Which commands follow from which event. Each event carries all that is needed, so the notifier keeps no state."""
+
+from typing import NamedTuple
+
+from perdure_shared.events import common, conversations, runs
+from perdure_shared.events.event import Ended, Event
+from perdure_shared.messages import Origin, ReplyTo
+from perdure_shared.subjects import NOTIFIER, Address
+from perdure_shared.values import Json
+
+RELAYED = frozenset(
+    {"asked", "recalled", "refused", "reported", "timer_set", "completed", "errored", "cancelled", "aborted", "skipped"}
+)
+
+
+class Outgoing(NamedTuple):
+    to: Address
+    verb: str
+    body: dict[str, Json]
+
+
+def route(source: Address, event: Event) -> list[Outgoing]:
+    """In the order in which they must be stored."""
+    body: dict[str, Json]
+    match event:
+        case common.Asked():
+            return [_ask(source, event)]
+        case common.Recalled(to=to) if to.kind == "agent":
+            body = {"conversation": to.id, "submission_id": event.ref, "reason": event.reason}
+            return [Outgoing(to.address, "cancel", body)]
+        case common.Recalled(to=to):
+            return [Outgoing(to.address, "cancel", {"id": to.id, "reason": event.reason})]
+        case common.Refused(reply_to=ReplyTo() as waiter):
+            return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": event.error})]
+        case common.Refused(origin=Origin() as origin):
+            # Generation 0: a run that never began has no order to keep.
+            to_origin = runs.Addressee(origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1)
+            return [_report(source, to_origin, {"kind": "error", "error": event.error})]
+        case runs.Reported(to=runs.Addressee() as addressee):
+            body = {"kind": event.kind, "data": event.data, "mode": event.mode, "error": event.error}
+            return [_report(source, addressee, body)]
+        case runs.RunEnded(report_to=runs.Addressee() as addressee):
+            body = {"kind": "error" if event.error else "complete", "data": event.output, "error": event.error}
+            return [*_resolve(event), _report(source, addressee, body)]
+        case conversations.SubmissionEnded(reply_to=ReplyTo()):
+            body = {"conversation": source.id, "submission_id": event.submission_id}
+            return [*_resolve(event), Outgoing(source, "notified", body)]
+        case Ended():
+            return _resolve(event)
+    return []
+
+
+def _ask(source: Address, event: common.Asked) -> Outgoing:
+    body = event.body | {"on_behalf_of": event.principal}
+    if event.awaited:
+        body["reply_to"] = source._asdict() | {"ref": event.ref}
+    if event.to.kind == "agent":
+        return Outgoing(event.to.address, "submit", body | {"conversation": event.to.id, "submission_id": event.ref})
+    return Outgoing(event.to.address, "start", body | {"id": event.to.id})
+
+
+def _resolve(event: Ended) -> list[Outgoing]:
+    if (waiter := event.reply_to) is None:
+        return []
+    body = {"id": waiter.id, "ref": waiter.ref, "output": event.output, "error": event.error, "usage": event.usage}
+    return [Outgoing(waiter.address, "resolve", body)]
+
+
+def _report(source: Address, to: runs.Addressee, body: dict[str, Json]) -> Outgoing:
+    place = {"workflow": source.name, "run_id": source.id, "generation": to.generation, "number": to.number}
+    conversation = Address("agent", to.origin.agent, to.origin.conversation)
+    return Outgoing(
+        conversation, "report", {"conversation": conversation.id, "on_behalf_of": to.principal, **place, **body}
+    )

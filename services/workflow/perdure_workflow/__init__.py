@@ -1,0 +1,1 @@
+"""The workflow service: runs, their steps, and replay."""

@@ -1,0 +1,86 @@
+"""One attempt of a step's function, from its call to the event that records it."""
+
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+
+from perdure_shared import functions
+from perdure_shared.context import Context
+from perdure_shared.errors import Failure, NonRetryable, Refusal
+from perdure_shared.events import runs
+from perdure_shared.events.common import Asked
+from perdure_shared.events.event import Event
+from perdure_shared.lease import Lease
+from perdure_shared.messages import Origin
+from perdure_shared.values import Json
+from perdure_workflow.history import StepRecord
+from perdure_workflow.requests import Call
+from perdure_workflow.run import Run
+
+logger = logging.getLogger("perdure")
+
+
+@dataclass
+class Attempt:
+    lease: Lease[Run]
+    call: Call
+    record: StepRecord
+    result: Event | None = None
+
+    @property
+    def wanted(self) -> bool:
+        """Not abandoned, and not of an older generation."""
+        return self.lease.aggregate.history.open.get(self.record.id) is self.record
+
+    @property
+    def must_finish(self) -> bool:
+        """A thread cannot be interrupted, so its effect may yet happen and need undoing."""
+        return self.call.kind == "undo" or (self.record.undoable and not functions.signature_of(self.call.fn).is_async)
+
+    async def run(self) -> None:
+        lease, call, run = self.lease, self.call, self.lease.aggregate
+        await lease.confirm()
+        if not self.wanted or (run.unwinding and call.kind != "undo"):
+            self.result = runs.StepAbandoned(step=call.id)
+            return
+        deadline = lease.now() + timedelta(seconds=call.timeout)
+        context = Context(run.ref(call.id)[1:], self.record.attempts, deadline, run.owner or "", self)
+        with lease.timing(call.timeout):
+            value, error, _ = await functions.attempt(functions.call(call.fn, call.args, None, context), call.timeout)
+        if error is None:
+            try:
+                what = f"the result of step {call.id!r}"
+                output = call.output.pin(call.output.encode(value, what), what)
+                self.result = runs.StepCompleted(step=call.id, output=output)
+                return
+            except Refusal as refusal:  # running it again would repeat its effect, to no purpose
+                error = NonRetryable(refusal.message, code=refusal.code)
+        self.result = self._failed(error)
+
+    def _failed(self, error: BaseException) -> Event:
+        try:
+            pause = self.call.retry.pause_after(self.record.failures + 1, error, self.lease.world.chance)
+        except Exception:
+            logger.exception("the backoff function of step %r failed, so the step is not retried", self.call.id)
+            pause = None
+        retry_at = None if pause is None else self.lease.now() + timedelta(seconds=pause)
+        return runs.StepFailed(step=self.call.id, error=Failure.of(error), retry_at=retry_at)
+
+    # For its Context
+
+    @property
+    def origin(self) -> Origin | None:
+        start = self.lease.aggregate.start
+        return start.origin if start else None
+
+    @property
+    def state(self) -> dict[str, Json]:
+        return {}
+
+    async def ask_once(self, asked: Asked) -> None:
+        def decide() -> list[Event]:
+            if not self.wanted:
+                raise NonRetryable(f"step {self.call.id!r} has ended")
+            return [] if asked.ref in self.lease.aggregate.asked_once else [asked]
+
+        await self.lease.commit(decide)

@@ -1,0 +1,214 @@
+"""A workflow's code, run from the top and fed recorded outcomes one at a time, in log order.
+
+When the outcomes run out the code is parked, not unwound. It can be dropped at any moment, and built again from the
+history. It records nothing itself: it only collects what the code asks for.
+"""
+
+import asyncio
+import contextvars
+import heapq
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from perdure_shared import limits
+from perdure_shared.errors import Failure, NonRetryable, Refusal
+from perdure_shared.events import runs
+from perdure_workflow.history import StepRecord, step_id
+from perdure_workflow.loop import RunLoop, Spinning
+from perdure_workflow.requests import Ask, Call, Note, Request
+from perdure_workflow.run import Run
+
+_OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
+_REMEDY = "Deploy the old code again, guard the change with step.patched(), or restart the run"
+
+
+class Execution:
+    def __init__(self, run: Run, main: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
+        assert run.start is not None
+        self.run = run
+        self.history = run.history
+        self.loop = RunLoop(run.start.timestamp.timestamp(), self._start_timer)  # type: ignore[abstract]
+        self.waiting: dict[str, tuple[Request, asyncio.Future[Any]]] = {}
+        self.unstarted: dict[str, Request] = {}
+        self.given_up: dict[str, None] = {}
+        self.undoable: dict[str, Call] = {}
+        self.misfit: Failure | None = None
+        self.amendment: runs.AnswerChecked | None = None
+        self.error: Failure | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self._main = main
+        self._occurrences: Counter[tuple[str, str | None]] = Counter()
+        self._claimed: set[str] = set()
+        self._patches: dict[str, bool] = {}
+        self._abandoned: list[str] = []
+        self._ready: list[int] = []
+        self._outcomes_known = 0
+        self._records_matched = 0
+        self._dropped = False
+
+    @property
+    def current(self) -> bool:
+        """The code has seen all that the run's history holds."""
+        return self.history is self.run.history and self._outcomes_known == len(self.history.outcomes)
+
+    async def advance(self) -> None:
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def outside_any_task() -> None:
+            if not done.done():
+                try:
+                    self._advance()
+                    done.set_result(None)
+                except Exception as error:
+                    done.set_exception(error)
+
+        asyncio.get_running_loop().call_soon(outside_any_task)
+        await done
+
+    def drop(self) -> None:
+        self._dropped = True
+        asyncio.get_running_loop().call_soon(self.loop.discard)
+
+    # For the code
+
+    def request(self, name: str, key: str | None, request: Request) -> asyncio.Future[Any]:
+        if self._dropped:  # raising would let a catch-all loop spin
+            return self.loop.create_future()
+        self.check_caller()
+        self._occurrences[name, key] += 1
+        request.id = step_id(name, key, self._occurrences[name, key])
+        return self._register(request)
+
+    def check_caller(self) -> None:
+        if asyncio._get_running_loop() is not self.loop and not self._dropped:
+            raise NonRetryable(
+                f"a step was called inside a step of {self.run.address}; only the workflow's own code may call steps",
+                code="nested_step",
+            )
+
+    def patched(self, name: str) -> bool:
+        """True unless the history goes on from here without the patch's marker."""
+        self.check_caller()
+        if name not in self._patches:
+            marker = f"{step_id(name, None, 1)}#patch"
+            self._patches[name] = marker in self.history.steps or self._first_unclaimed() is None
+            if self._patches[name] and marker not in self.history.steps:
+                self.unstarted[marker] = Note(id=marker, kind="patch")
+        return self._patches[name]
+
+    def _register(self, request: Request) -> asyncio.Future[Any]:
+        future = self.loop.create_future()
+        record = self.history.steps.get(request.id)
+        if record is None and len(self._claimed) >= limits.STEPS_PER_RUN:
+            raise Refusal("too_large", f"a run may have {limits.STEPS_PER_RUN:,} steps; hand the rest to a child")
+        self._claimed.add(request.id)
+        if record is None and request.kind == "report" and self._first_unclaimed() is not None:
+            future.set_result(None)  # added by a deploy, at a point that this run has passed
+            return future
+        if record is None:
+            self.unstarted[request.id] = request
+        elif record.kind != request.kind:
+            self._does_not_fit(record.id, f"was a {record.kind}, and the code now makes it a {request.kind}")
+        elif record.position is not None:
+            heapq.heappush(self._ready, record.position)
+        elif record.status == "abandoned":
+            self._abandoned.append(record.id)
+        if isinstance(request, Call) and request.undo is not None:
+            self.undoable[request.id] = request
+        self.waiting[request.id] = request, future
+        future.add_done_callback(lambda _: self._give_up(request.id))
+        return future
+
+    def _give_up(self, step: str) -> None:
+        if self.waiting.pop(step, None) is not None:
+            self.unstarted.pop(step, None)
+            self.given_up[step] = None
+
+    def _start_timer(self, seconds: float) -> asyncio.Future[Any]:
+        return self.request("asyncio timer", None, Request(kind="sleep", timeout=seconds))
+
+    # Replay
+
+    def _advance(self) -> None:
+        if self._dropped:
+            return
+        outcomes = self.history.outcomes
+        for record in outcomes[self._outcomes_known :]:
+            if record.id in self.waiting and record.position is not None:
+                heapq.heappush(self._ready, record.position)
+        self._outcomes_known, self.amendment = len(outcomes), None
+        if self.task is None:
+            self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
+        try:
+            self.loop.settle()
+            while self._ready and self.misfit is None and self._hand_over(outcomes[self._ready[0]]):
+                self.loop.settle()
+        except Spinning as error:
+            self.error = Failure.of(error)
+        if self.amendment is None and self.misfit is None:
+            self._check_fit()
+
+    def _hand_over(self, record: StepRecord) -> bool:
+        request, future = self.waiting.get(record.id, (None, None))
+        if request is not None and future is not None:
+            self.amendment = self._amend(request, record)
+            if self.amendment is not None:
+                return False
+            assert record.ended_at is not None
+            self.loop.now = max(self.loop.now, record.ended_at.timestamp())
+            if record.error is not None:
+                future.set_exception(request.failure(record))
+            else:
+                try:
+                    future.set_result(request.output.decode(record.output, "result"))
+                except Refusal as refusal:
+                    self._does_not_fit(record.id, f"has a result that does not fit its type now ({refusal})")
+                    return False
+            del self.waiting[record.id]
+            self.unstarted.pop(record.id, None)
+        heapq.heappop(self._ready)
+        return True
+
+    def _amend(self, request: Request, record: StepRecord) -> runs.AnswerChecked | None:
+        """An answer that no code has accepted yet may simply be wrong. One accepted before means the code changed."""
+        assert record.position is not None
+        if not isinstance(request, Ask) or record.error or record.checked or record.position < self.history.seen:
+            return None
+        try:
+            output = request.output.pin(record.output, "answer")
+        except Refusal as refusal:
+            return runs.AnswerChecked(step=record.id, error=Failure(code="invalid_output", message=refusal.message))
+        return None if output is record.output else runs.AnswerChecked(step=record.id, output=output)
+
+    def _check_fit(self) -> None:
+        assert self.task is not None
+        if self.task.done() and self.error is None:
+            error = asyncio.CancelledError("its code was cancelled") if self.task.cancelled() else self.task.exception()
+            self.error = None if error is None else Failure.of(error)
+        if (record := self._first_unclaimed()) is not None:
+            if self.task.done() or self.error:
+                instead = f"raises {self.error}" if self.error else "returns"
+            else:
+                instead = f"asks for {next(iter(self.unstarted or self.waiting), 'nothing')!r}"
+            self._does_not_fit(record.id, f"is in its history, but the code {instead} instead")
+        for step in self._abandoned:
+            if step in self.waiting and not self.run.unwinding:
+                self._does_not_fit(step, "was abandoned, but the code now waits for it")
+        self._abandoned.clear()
+
+    def _first_unclaimed(self) -> StepRecord | None:
+        started = self.history.started
+        while self._records_matched < len(started):
+            record = started[self._records_matched]
+            if record.id not in self._claimed and record.kind not in _OPTIONAL:
+                return record
+            self._records_matched += 1
+        return None
+
+    def _does_not_fit(self, step: str, how: str) -> None:
+        self.misfit = self.misfit or misfit(self.run, step, how)
+
+
+def misfit(run: Run, step: str, how: str) -> Failure:
+    return Failure(code="stalled", step=step, message=f"{run.address}: step {step!r} {how}. {_REMEDY}.")

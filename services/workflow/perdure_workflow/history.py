@@ -1,0 +1,103 @@
+"""The steps of one generation of a run, and the order in which their outcomes were recorded."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from perdure_shared.errors import Failure
+from perdure_shared.messages import Place
+from perdure_shared.values import Json
+from perdure_shared.views import StepState, StepStatus
+
+ATTEMPTED = ("do", "undo")  # the kinds of step that run a function; the others wait, or end at once
+
+
+def step_id(name: str, key: str | None, occurrence: int) -> str:
+    """`draft`, `draft#2`, `fetch[eu]`: readable, and never the same for two steps."""
+
+    def quoted(text: str) -> str:
+        return text.replace("\\", "\\\\").replace("[", "\\[").replace("#", "\\#")
+
+    return quoted(name) + ("" if key is None else f"[{quoted(key)}]") + ("" if occurrence == 1 else f"#{occurrence}")
+
+
+def undo_id(step: str) -> str:
+    return f"{step}#undo"
+
+
+@dataclass(slots=True)
+class StepRecord:
+    id: str
+    kind: str
+    started_at: datetime
+    began: int  # how many outcomes preceded its start
+    status: StepState = "waiting"
+    attempts: int = 0
+    failures: int = 0
+    deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
+    signal: str | None = None
+    asked: Place | None = None
+    approval: str | None = None
+    ref: str | None = None
+    undoable: bool = False
+    keep_on_timeout: bool = False
+    output: Json = None
+    error: Failure | None = None
+    checked: bool = False
+    position: int | None = None  # among the outcomes
+    ended_at: datetime | None = None
+
+    @property
+    def timed_out(self) -> bool:
+        """The wait itself, as opposed to something that it waited for."""
+        return self.error is not None and self.error.code == "timeout" and self.error.type is None
+
+    def view(self) -> StepStatus:
+        return StepStatus(
+            id=self.id,
+            kind=self.kind,
+            status=self.status,
+            attempts=self.attempts,
+            started_at=self.started_at,
+            ended_at=self.ended_at,
+            deadline=self.deadline if self.ended_at is None else None,
+            error=self.error,
+            asked=self.asked.address.key if self.asked else None,
+        )
+
+
+@dataclass
+class History:
+    steps: dict[str, StepRecord] = field(default_factory=dict)
+    started: list[StepRecord] = field(default_factory=list)
+    open: dict[str, StepRecord] = field(default_factory=dict)
+    outcomes: list[StepRecord] = field(default_factory=list)
+    by_ref: dict[str, StepRecord] = field(default_factory=dict)
+    to_undo: list[StepRecord] = field(default_factory=list)
+    seen: int = 0  # the outcomes that the code is known to have accepted
+
+    def add(self, record: StepRecord) -> StepRecord:
+        self.steps[record.id] = self.open[record.id] = record
+        self.started.append(record)
+        return record
+
+    def close(self, record: StepRecord, status: StepState, at: datetime) -> None:
+        del self.open[record.id]
+        record.status, record.ended_at = status, at
+        if record.kind == "undo":
+            self.to_undo.pop()
+        elif status != "abandoned":
+            record.position = len(self.outcomes)
+            self.outcomes.append(record)
+            if record.undoable and status == "completed":
+                self.to_undo.append(record)
+
+    def before(self, step: str) -> "History":
+        """What had an outcome when that step began."""
+        kept = self.outcomes[: self.steps[step].began]
+        return History(
+            steps={record.id: record for record in kept},
+            started=list(kept),
+            outcomes=kept,
+            to_undo=[record for record in kept if record.undoable and record.status == "completed"],
+            seen=len(kept),
+        )

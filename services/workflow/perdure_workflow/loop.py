@@ -1,0 +1,121 @@
+"""The event loop on which a workflow's code runs.
+
+It has no I/O and no clock, so the code moves only when it is handed an outcome, and we know exactly when it has
+settled. That makes `gather` and `TaskGroup` replay in the order in which they first ran. Its timers are steps, so
+`asyncio.sleep` and `asyncio.timeout` are durable too.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from perdure_shared.errors import PerdureError
+
+_CALLBACKS_PER_SETTLE = 1_000_000
+
+
+class Spinning(PerdureError):
+    code = "spinning"
+
+
+class RunLoop(asyncio.AbstractEventLoop):
+    def __init__(self, now: float, start_timer: Callable[[float], asyncio.Future[Any]]) -> None:
+        self.now = now
+        self._start_timer = start_timer
+        self._ready: deque[tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
+        self._timers: dict[int, asyncio.Future[Any]] = {}
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+
+    def settle(self) -> None:
+        """Run until all the code is blocked. Call this outside any task: since 3.14 only one can be current."""
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            for _ in range(_CALLBACKS_PER_SETTLE):
+                if not self._ready:
+                    return
+                handle, context, callback, args = self._ready.popleft()
+                if not handle.cancelled():
+                    with suppress(BaseException):  # a task has already taken it as its result
+                        context.run(callback, *args)
+            self._ready.clear()
+            raise Spinning("the workflow's code keeps running without ever waiting for a step")
+        finally:
+            asyncio._set_running_loop(outer)
+
+    def discard(self) -> None:
+        """Unwind the code now, on this loop, rather than whenever the garbage collector finds it."""
+        for _ in range(3):  # code may catch a cancel and wait again
+            for task in list(self._tasks):
+                task.cancel()
+            with suppress(Spinning):
+                self.settle()
+        for task in list(self._tasks):
+            with suppress(BaseException):
+                task.get_coro().close()
+        self._tasks.clear()
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        context = contextvars.copy_context() if context is None else context
+        handle = asyncio.Handle(callback, args, self, context)
+        self._ready.append((handle, context, callback, args))
+        return handle
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        context = contextvars.copy_context() if context is None else context
+        handle = asyncio.TimerHandle(self.now + delay, callback, args, self, context)
+
+        def fire(timer: asyncio.Future[Any]) -> None:
+            del self._timers[id(handle)]
+            if not handle.cancelled():
+                context.run(callback, *args)
+
+        timer = self._timers[id(handle)] = self._start_timer(max(delay, 0))
+        timer.add_done_callback(fire)
+        return handle
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        return self.call_later(when - self.now, callback, *args, context=context)
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        if (timer := self._timers.get(id(handle))) is not None:
+            timer.cancel()
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = asyncio.Task(coro, loop=self, name=name, context=context)
+        self._tasks[task] = None
+        task.add_done_callback(lambda done: self._tasks.pop(done, None))
+        return task
+
+    def time(self) -> float:
+        return self.now
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """Only leftovers of dropped or abandoned code come here."""
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise PerdureError("a workflow's own code cannot do I/O or use threads; move that into step.do()", code="invalid")
+
+
+for _name in vars(asyncio.AbstractEventLoop):
+    if not _name.startswith("_") and _name not in vars(RunLoop):
+        setattr(RunLoop, _name, _refuse)

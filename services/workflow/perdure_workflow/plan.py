@@ -1,0 +1,170 @@
+"""Given a run and where its code has got to: the next commit. Nothing here does I/O.
+
+At most one wait ends per commit, and the code settles before the next. Otherwise two racing waits could both consume
+a signal.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from perdure_shared import limits
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import runs
+from perdure_shared.events.event import Event
+from perdure_shared.functions import signature_of
+from perdure_shared.values import codec
+from perdure_workflow.execution import Execution, misfit
+from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
+from perdure_workflow.requests import Call, Note, Opening, Request, SignalWait
+
+_STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
+
+
+@dataclass
+class Plan:
+    events: list[Event] = field(default_factory=list)
+    launch: list[Call] = field(default_factory=list)
+    due: datetime | None = None  # when to plan again, if nothing else happens
+
+
+class Planner:
+    def __init__(self, execution: Execution, opening: Opening, running: Collection[str], *, closing: bool) -> None:
+        self._execution = execution
+        self._opening = opening
+        self._run = opening.run
+        self._history = opening.run.history
+        self._running = running
+        self._closing = closing
+
+    def plan(self) -> Plan:
+        execution, run = self._execution, self._run
+        if execution.amendment is not None:
+            return Plan([execution.amendment])
+        if run.unwinding is not None:
+            return self._unwind(run.unwinding)
+        if execution.misfit is not None:
+            return self._stall(execution.misfit)
+        if run.stall is not None:
+            return Plan([runs.Mended()])
+        if execution.error is not None:
+            return Plan(run.halt("errored", execution.error))
+        if execution.task is not None and execution.task.done():
+            return Plan(run.finish("completed", output=execution.task.result()))
+        if events := self._abandoned() or self._end_one_wait():
+            return Plan(events)
+        if not execution.waiting:
+            stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
+            return Plan(run.halt("errored", stuck))
+        return self._start([*self._retries(), *self._unstarted()])
+
+    def _abandoned(self) -> list[Event]:
+        given_up, still_open = self._execution.given_up, self._history.open
+        for step in [step for step in given_up if step not in still_open]:
+            del given_up[step]
+        return self._run.abandon([still_open[step] for step in given_up], "the workflow no longer waits for it")
+
+    def _end_one_wait(self) -> list[Event]:
+        """The one whose time came first, so that a service that was down decides as it would have live."""
+        first: tuple[datetime, StepRecord, int | None] | None = None
+        for record in self._history.open.values():
+            if record.kind in ATTEMPTED:
+                continue
+            number, signal = next(iter(self._run.unread.get(record.signal or "", {}).items()), (None, None))
+            if signal is not None and (record.deadline is None or signal.sent_at <= record.deadline):
+                when = signal.sent_at
+            elif record.deadline is not None and record.deadline <= self._opening.now:
+                when, number = record.deadline, None
+            else:
+                continue
+            if first is None or when < first[0]:
+                first = when, record, number
+        if first is None:
+            return []
+        _, record, number = first
+        return self._run.expire(record) if number is None else self._consume(record, number)
+
+    def _consume(self, record: StepRecord, number: int) -> list[Event]:
+        assert record.signal is not None
+        payload = self._run.unread[record.signal][number].payload
+        try:
+            output = self._execution.waiting[record.id][0].output.pin(payload, "payload")
+        except Refusal as refusal:
+            return [runs.SignalRejected(name=record.signal, signal=number, reason=refusal.message)]
+        return [runs.StepCompleted(step=record.id, signal=number, output=None if output is payload else output)]
+
+    def _is_ready(self, record: StepRecord) -> bool:
+        """Its pause is over, or its attempt was cut off."""
+        return record.id not in self._running and (record.deadline is None or record.deadline <= self._opening.now)
+
+    def _retries(self) -> list[Request]:
+        pending = self._history.open.values()
+        return [self._execution.waiting[r.id][0] for r in pending if r.kind == "do" and self._is_ready(r)]
+
+    def _unstarted(self) -> list[Request]:
+        unstarted, chosen, started = self._execution.unstarted, list[Request](), list[str]()
+        room = min(limits.STEPS_PER_COMMIT, limits.OPEN_STEPS - len(self._history.open))
+        for step, request in unstarted.items():
+            if step in self._history.steps:
+                started.append(step)
+            elif len(chosen) < room:
+                chosen.append(request)
+            else:
+                break
+        for step in started:
+            del unstarted[step]
+        return chosen
+
+    def _start(self, requests: list[Request]) -> Plan:
+        plan, settled = Plan(), len(requests) < limits.STEPS_PER_COMMIT
+        for request in requests:
+            if isinstance(request, Call):
+                settled = False
+                if self._closing or len(self._running) + len(plan.launch) >= limits.STEPS_AT_ONCE:
+                    continue
+                plan.launch.append(request)
+            elif isinstance(request, Note) or (isinstance(request, SignalWait) and request.signal in self._run.unread):
+                settled = False
+            plan.events += request.start(self._opening)
+        started = [event.deadline for event in plan.events if isinstance(event, runs.StepStarted)]
+        waiting = [record.deadline for record in self._history.open.values() if record.deadline]
+        deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._opening.now)]
+        plan.due = min(deadlines, default=None)
+        if settled and not self._running:
+            plan.events += self._run.rest(plan.due)
+        return plan
+
+    def _unwind(self, unwinding: runs.Unwinding) -> Plan:
+        """Compensations run one at a time, latest first."""
+        cut_off = [r for r in self._history.open.values() if r.kind != "undo" and r.id not in self._running]
+        if cut_off or self._running:
+            return Plan(self._run.abandon(cut_off, f"the run is {unwinding.status}"))
+        if not self._history.to_undo:
+            return Plan(self._run.finish(unwinding.status, unwinding.error))
+        try:
+            undo = self._compensation(self._history.to_undo[-1])
+        except Refusal as refusal:
+            how = f"must be undone, but {refusal}; cancel the run again to end it as it is"
+            return self._stall(misfit(self._run, self._history.to_undo[-1].id, how))
+        if self._run.stall is not None:
+            return Plan([runs.Mended()])
+        record = self._history.open.get(undo.id)
+        return self._start([undo] if record is None or self._is_ready(record) else [])
+
+    def _compensation(self, record: StepRecord) -> Call:
+        call = self._execution.undoable.get(record.id)
+        if call is None or call.undo is None:
+            raise Refusal("invalid", "the code no longer gives it an undo")
+        args = [call.output.decode(record.output, "its result")] if signature_of(call.undo).parameters else []
+        return replace(call, id=undo_id(record.id), kind="undo", fn=call.undo, args=args, undo=None, output=codec(Any))
+
+    def _stall(self, error: Failure) -> Plan:
+        """Only running the code shows whether a deploy has mended it, so look again, ever less often."""
+        stall, now = self._run.stall, self._opening.now
+        events: list[Event] = [] if stall and stall.error.step == error.step else [runs.Stalled(error=error)]
+        if self._running:
+            return Plan(events)
+        shortest, longest = _STALL_RETRY
+        pause = min(max((now - stall.timestamp) / 4 if stall else shortest, shortest), longest)
+        return Plan([*events, *self._run.rest(now + pause)])

@@ -1,0 +1,154 @@
+"""What workflow code can ask for. Each kind says which events start it, and what its record means to the code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from perdure_shared import approvals
+from perdure_shared.errors import ApprovalRejected, PerdureError, StepFailed, WaitTimeout
+from perdure_shared.events import common, runs
+from perdure_shared.events.event import Event
+from perdure_shared.functions import Function
+from perdure_shared.messages import Place, errand_fields
+from perdure_shared.ports import Chance
+from perdure_shared.retry import Retry
+from perdure_shared.subjects import Kind
+from perdure_shared.usage import Budget
+from perdure_shared.values import Codec, Json, codec
+from perdure_workflow.history import StepRecord
+from perdure_workflow.run import Run
+
+
+@dataclass
+class Opening:
+    """The commit in which steps are about to start."""
+
+    run: Run
+    now: datetime
+    chance: Chance
+    budgets: Sequence[Budget]  # the workflow's own
+    reports: int = 0
+
+    @property
+    def principal(self) -> str:
+        return self.run.owner or ""
+
+    def after(self, seconds: float | None) -> datetime | None:
+        return None if seconds is None else self.now + timedelta(seconds=seconds)
+
+
+@dataclass(kw_only=True)
+class Request:
+    kind: str
+    id: str = ""
+    output: Codec[Any] = field(default_factory=lambda: codec(Any))
+    timeout: float | None = None
+
+    def start(self, opening: Opening) -> list[Event]:
+        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=opening.after(self.timeout))]
+
+    def failure(self, record: StepRecord) -> PerdureError:
+        assert record.error is not None
+        if record.timed_out:
+            return WaitTimeout(record.error.message)
+        return StepFailed(f"step {record.id!r} failed", record.error.model_copy(update={"step": record.id}))
+
+
+@dataclass(kw_only=True)
+class Call(Request):
+    """A `do`, or its `undo`."""
+
+    kind: str = "do"
+    timeout: float
+    fn: Function
+    args: Sequence[Any]
+    retry: Retry
+    undo: Function | None = None
+
+    def start(self, opening: Opening) -> list[Event]:
+        return [runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)]
+
+
+@dataclass(kw_only=True)
+class SleepUntil(Request):
+    kind: str = "sleep"
+    until: datetime
+
+    def start(self, opening: Opening) -> list[Event]:
+        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=self.until)]
+
+
+@dataclass(kw_only=True)
+class SignalWait(Request):
+    kind: str = "signal"
+    signal: str
+
+    def start(self, opening: Opening) -> list[Event]:
+        deadline = opening.after(self.timeout)
+        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=deadline, signal=self.signal)]
+
+
+@dataclass(kw_only=True)
+class ApprovalWait(Request):
+    kind: str = "approval"
+    summary: str
+    about: Json
+    scope: str
+
+    def start(self, opening: Opening) -> list[Event]:
+        ref = opening.run.ref(self.id)
+        requested = common.ApprovalRequested(
+            approval=approvals.approval_id(opening.run.address, ref, self.about),
+            ref=ref,
+            summary=self.summary,
+            input=self.about,
+            scope=self.scope,
+            requester=opening.principal,
+            expires_at=opening.after(self.timeout),
+        )
+        return [*super().start(opening), requested]
+
+    def failure(self, record: StepRecord) -> PerdureError:
+        if record.error is None or record.timed_out:
+            return super().failure(record)
+        return ApprovalRejected(record.error.message, by=record.output["by"], reason=record.output["reason"])
+
+
+@dataclass(kw_only=True)
+class Ask(Request):
+    """A submission to an agent, or a child run."""
+
+    to_kind: Kind
+    to_name: str
+    body: dict[str, Json]
+    cancel_on_timeout: bool
+
+    def start(self, opening: Opening) -> list[Event]:
+        run, start = opening.run, opening.run.start
+        assert start is not None
+        left = [budget.less(run.spend) for budget in (*opening.budgets, *(start.budgets or ()))]
+        ref, body = run.ref(self.id), self.body | errand_fields(left, start.depth)
+        to = Place(kind=self.to_kind, name=self.to_name, id=body.pop("conversation", None) or ref)
+        started = runs.StepStarted(
+            step=self.id,
+            kind=self.kind,
+            deadline=opening.after(self.timeout),
+            keep_on_timeout=None if self.cancel_on_timeout else True,
+        )
+        return [started, common.Asked(ref=ref, to=to, body=body, principal=opening.principal)]
+
+
+@dataclass(kw_only=True)
+class Note(Request):
+    """Ends in the commit that starts it, with a value that is then fixed for good."""
+
+    value: Callable[[Opening], Json] = lambda _: None
+    report: runs.Reported | None = None
+
+    def start(self, opening: Opening) -> list[Event]:
+        events = super().start(opening)
+        if self.report is not None:
+            events.append(self.report.model_copy(update={"to": opening.run.addressee(opening.reports)}))
+            opening.reports += 1
+        return [*events, runs.StepCompleted(step=self.id, output=self.value(opening))]

@@ -1,0 +1,356 @@
+"""A run of a workflow, as a state machine.
+
+    started ──▶ running ⇄ waiting ──▶ (unwinding) ──▶ completed | errored | cancelled
+                   ⇅ paused, stalled                      └── restarted: a new generation
+
+Commands are decided here. What the workflow's code does next is decided in plan.py.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from perdure_shared import limits, usage
+from perdure_shared.aggregate import Aggregate, Verdict
+from perdure_shared.errors import Failure, NotYet, Refusal
+from perdure_shared.events import common, runs
+from perdure_shared.events.event import Event
+from perdure_shared.identity import Caller
+from perdure_shared.messages import Control, Resolve, Restart, Signal, Start
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json, digest
+from perdure_shared.views import RunState, RunStatus
+from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
+
+
+class Run(Aggregate):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self.start: runs.Started | None = None
+        self.spend: usage.Spend = {}
+        self.signal_keys: dict[str, str | None] = {}
+        self.signals_received = 0
+        self.asked_once: set[str] = set()
+        self._begin_generation(1, History())
+
+    def _begin_generation(self, generation: int, history: History) -> None:
+        self.generation = generation
+        self.history = history
+        self.unread: dict[str, dict[int, runs.Signalled]] = {}
+        self.unread_count = 0
+        self.reports = 0
+        self.error_just_reported = False
+        self.paused = False
+        self.stall: runs.Stalled | None = None
+        self.unwinding: runs.Unwinding | None = None
+        self.end: runs.RunEnded | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.start is not None and self.end is None
+
+    @property
+    def status(self) -> RunState:
+        if self.end is not None:
+            return self.end.TOPIC  # type: ignore[return-value]
+        if self.paused or self.stall:
+            return "paused" if self.paused else "stalled"
+        if self.awake:
+            return "running" if self.holder else "queued"
+        return "waiting"
+
+    def ref(self, step: str) -> str:
+        """Names a step outside the run: as an idempotency key, a submission, or a child."""
+        return f"_{digest(self.address.name, self.id, self.generation, step)}"
+
+    def addressee(self, ahead: int = 0) -> runs.Addressee | None:
+        if self.start is None or self.start.origin is None:
+            return None
+        return runs.Addressee(
+            origin=self.start.origin,
+            principal=self.start.owner,
+            generation=self.generation,
+            number=self.reports + ahead + 1,
+        )
+
+    def view(self, steps: int) -> RunStatus:
+        problem = self.end or self.stall or self.unwinding
+        started = self.history.started
+        return RunStatus(
+            id=self.id,
+            workflow=self.address.name,
+            status=self.status,
+            generation=self.generation,
+            owner=self.owner,
+            output=self.end.output if self.end else None,
+            error=problem.error if problem else None,
+            steps=[record.view() for record in started[max(0, len(started) - steps) :]],
+            step_count=len(started),
+            approvals=self.approvals.views(),
+            usage=usage.total(self.spend),
+            metadata=self.start.metadata if self.start else None,
+            origin=self.start.origin if self.start else None,
+        )
+
+    # Commands
+
+    def begin(self, command: Start, caller: Caller, input: Json) -> Verdict:
+        command.check_depth()
+        started = runs.Started(
+            input=input,
+            digest=self._fingerprint(command),
+            owner=caller.principal,
+            metadata=command.metadata,
+            origin=command.origin,
+            reply_to=command.reply_to,
+            budgets=command.budgets,
+            depth=command.depth or None,
+        )
+        caller.check_new_id(self.id, "id")
+        return Verdict([started], {"id": self.id, "duplicate": False}, wakes=True)
+
+    def repeated_start(self, command: Start, caller: Caller) -> Verdict | None:
+        if self.start is None and self.end is None:
+            return None
+        if self.start is not None and self.start.digest != self._fingerprint(command):
+            raise Refusal("conflict", f"id: {self.address} exists, and was started with another payload")
+        return Verdict([], {"id": self.id, "duplicate": True})
+
+    @staticmethod
+    def _fingerprint(command: Start) -> str:
+        return digest(command.model_dump(include={"input", "metadata", "origin", "reply_to"}))
+
+    def signal(self, command: Signal, caller: Caller) -> Verdict:
+        self._must_exist()
+        key = command.idempotency_key
+        fingerprint = None if key is None else digest(command.name, command.payload)
+        if key in self.signal_keys:
+            if self.signal_keys[key] != fingerprint:
+                raise Refusal("conflict", f"idempotency_key: {key!r} was already used for another signal")
+            return Verdict([], {"id": self.id, "duplicate": True})
+        self._must_be_live()
+        if self.unread_count >= limits.UNREAD_SIGNALS:
+            raise Refusal("too_large", f"{self.address} already has {limits.UNREAD_SIGNALS:,} unread signals")
+        event = runs.Signalled(
+            name=command.name, payload=command.payload, sent_at=caller.sent_at, idempotency_key=key, digest=fingerprint
+        )
+        awaited = any(record.signal == command.name for record in self.history.open.values())
+        return Verdict([event], {"id": self.id, "duplicate": False}, wakes=awaited and not self.paused)
+
+    def pause(self, command: Control, caller: Caller) -> Verdict:
+        self._must_be_live()
+        if self.unwinding:
+            raise Refusal("conflict", f"{self.address} is already ending")
+        return Verdict([] if self.paused else [runs.Paused(reason=command.reason)], {"id": self.id})
+
+    def resume(self, command: Control, caller: Caller) -> Verdict:
+        self._must_be_live()
+        events = [runs.Resumed(reason=command.reason)] if self.paused or self.stall else []
+        return Verdict(events, {"id": self.id}, wakes=True)
+
+    def cancel(self, command: Control, caller: Caller) -> Verdict:
+        if not caller.is_service:  # a parent's cancel may overtake its start, and then stands as a tombstone
+            self._must_exist()
+        if self.end is not None or (self.unwinding and not self.stall):
+            return Verdict([], {"id": self.id, "status": self.status})
+        if self.unwinding:  # its compensations no longer fit the code, and someone insists
+            events = self.finish(self.unwinding.status, self.unwinding.error)
+        else:
+            reason = command.reason or f"cancelled by {caller.principal}"
+            events = self.halt("cancelled", Failure(code="cancelled", type="Cancelled", message=reason))
+        unwinds = isinstance(events[-1], runs.Unwinding)
+        return Verdict(events, {"id": self.id, "status": "running" if unwinds else events[-1].TOPIC}, wakes=unwinds)
+
+    def restart(self, command: Restart, caller: Caller) -> Verdict:
+        self._must_exist()
+        if self.start is None or (self.unwinding and self.end is None and not self.stall):
+            raise Refusal("conflict", f"{self.address} is ending, or was cancelled before it began")
+        if (step := command.from_step) is not None:
+            if step not in self.history.steps or self.history.steps[step].kind == "undo":
+                raise Refusal("invalid", f"from_step: {self.address} has no step {step!r}")
+            for record in self.history.before(step).to_undo:
+                if undo_id(record.id) in self.history.steps:
+                    raise Refusal("conflict", f"from_step: step {record.id!r} was undone; restart from it, or earlier")
+        restarted = runs.Restarted(generation=self.generation + 1, from_step=step, reason=command.reason)
+        events = [*self.abandon(self.history.open.values(), "the run was restarted"), restarted]
+        return Verdict(events, {"id": self.id, "generation": restarted.generation}, wakes=True)
+
+    def resolve(self, command: Resolve, caller: Caller) -> Verdict:
+        record = self.history.by_ref.get(command.ref)
+        if record is not None and record.id in self.history.open:
+            answered = common.Answered(ref=command.ref, output=command.output, error=command.error, usage=command.usage)
+            return Verdict([answered], wakes=True)
+        if self.exists and command.usage and (record is None or record.status == "abandoned" or record.timed_out):
+            return Verdict([common.Answered(ref=command.ref, usage=command.usage)])  # too late, but it was paid for
+        return Verdict()
+
+    def _must_exist(self) -> None:
+        if self.start is None and self.end is None:
+            raise NotYet(f"there is no {self.address}")
+
+    def _must_be_live(self) -> None:
+        self._must_exist()
+        if self.end is not None:
+            raise Refusal("conflict", f"{self.address} has ended: it is {self.status}")
+
+    # Ways to end
+
+    def halt(self, status: Literal["errored", "cancelled"], error: Failure) -> list[Event]:
+        """End badly: at once, or after the compensations. A step that may yet need one is left to its holder."""
+        pending = self.history.open.values()
+        if not self.history.to_undo and not any(record.undoable for record in pending):
+            return self.finish(status, error)
+        waits = [record for record in pending if not record.undoable]
+        return [*self.abandon(waits, f"the run is {status}"), runs.Unwinding(status=status, error=error)]
+
+    def finish(self, status: str, error: Failure | None = None, output: Json = None) -> list[Event]:
+        ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
+        ended = ending(
+            output=output,
+            error=error,
+            usage=self.spend or None,
+            reply_to=self.start.reply_to if self.start else None,
+            report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
+        )
+        return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
+
+    def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
+        return [
+            event for record in records for event in (*self._recall(record, reason), runs.StepAbandoned(step=record.id))
+        ]
+
+    def expire(self, record: StepRecord) -> list[Event]:
+        if record.kind == "sleep":
+            return [runs.StepCompleted(step=record.id)]
+        recalled = [] if record.keep_on_timeout else self._recall(record, "it timed out")
+        error = Failure(code="timeout", message=f"{record.kind} {record.id!r} timed out", step=record.id)
+        return [*recalled, runs.StepFailed(step=record.id, error=error)]
+
+    def _recall(self, record: StepRecord, reason: str) -> list[Event]:
+        if record.approval is not None:
+            return [common.ApprovalWithdrawn(approval=record.approval, reason=reason)]
+        if record.asked is not None and record.ref is not None:
+            return [common.Recalled(ref=record.ref, to=record.asked, reason=reason)]
+        return []
+
+    # Events
+
+    def on_started(self, event: runs.Started) -> None:
+        self.start, self.owner = event, event.owner
+
+    def on_step_started(self, event: runs.StepStarted) -> None:
+        history = self.history
+        record = history.steps.get(event.step) or history.add(
+            StepRecord(event.step, event.kind, event.timestamp, len(history.outcomes))
+        )
+        record.attempts += 1
+        record.status = "running" if event.kind in ATTEMPTED else "waiting"
+        record.deadline, record.signal = event.deadline, event.signal
+        record.undoable, record.keep_on_timeout = bool(event.undoable), bool(event.keep_on_timeout)
+        history.seen = len(history.outcomes)
+        if event.kind != "undo":
+            self.error_just_reported = False
+
+    def on_step_completed(self, event: runs.StepCompleted) -> None:
+        record = self.history.open[event.step]
+        record.output, record.error = event.output, None
+        if event.signal is not None and record.signal is not None:
+            payload = self._read_signal(record.signal, event.signal)
+            record.output = payload if event.output is None else event.output
+        self.history.close(record, "completed", event.timestamp)
+
+    def on_step_failed(self, event: runs.StepFailed) -> None:
+        record = self.history.open[event.step]
+        record.error, record.failures = event.error, record.failures + 1
+        if event.retry_at is None:
+            self.history.close(record, "failed", event.timestamp)
+        else:
+            record.status, record.deadline = "waiting", event.retry_at
+
+    def on_step_abandoned(self, event: runs.StepAbandoned) -> None:
+        self.history.close(self.history.open[event.step], "abandoned", event.timestamp)
+
+    def on_asked(self, event: common.Asked) -> None:
+        if event.awaited:
+            self._link(event.ref).asked = event.to
+        else:
+            self.asked_once.add(event.ref)
+
+    def on_answered(self, event: common.Answered) -> None:
+        self.spend = usage.combine(self.spend, event.usage)
+        record = self.history.by_ref.get(event.ref)
+        if record is not None and record.id in self.history.open:
+            record.output, record.error = event.output, event.error
+            self.history.close(record, "failed" if event.error else "completed", event.timestamp)
+
+    def on_answer_checked(self, event: runs.AnswerChecked) -> None:
+        record = self.history.steps[event.step]
+        record.output, record.error, record.checked = event.output, event.error, True
+        record.status = "failed" if event.error else "completed"
+
+    def on_approval_requested(self, event: common.ApprovalRequested) -> None:
+        super().on_approval_requested(event)
+        self._link(event.ref).approval = event.approval
+
+    def on_decided(self, event: common.Decided) -> None:
+        record = self.history.by_ref[self.approvals.requests[event.approval].ref]
+        record.output = {"by": event.by, "reason": event.reason, "at": event.timestamp.isoformat()}
+        if isinstance(event, common.Rejected):
+            message = f"{record.id!r} was rejected by {event.by}" + (f": {event.reason}" if event.reason else "")
+            record.error = Failure(code="rejected", message=message, step=record.id)
+        self.history.close(record, "failed" if record.error else "completed", event.timestamp)
+
+    def _link(self, ref: str) -> StepRecord:
+        """A question directly follows the start of its step."""
+        record = self.history.by_ref[ref] = self.history.started[-1]
+        record.ref = ref
+        return record
+
+    def on_signalled(self, event: runs.Signalled) -> None:
+        self.signals_received += 1
+        self.unread.setdefault(event.name, {})[self.signals_received] = event
+        self.unread_count += 1
+        if event.idempotency_key is not None:
+            self.signal_keys[event.idempotency_key] = event.digest
+
+    def on_signal_rejected(self, event: runs.SignalRejected) -> None:
+        self._read_signal(event.name, event.signal)
+
+    def _read_signal(self, name: str, number: int) -> Json:
+        signal = self.unread[name].pop(number)
+        self.unread_count -= 1
+        if not self.unread[name]:
+            del self.unread[name]
+        return signal.payload
+
+    def on_reported(self, event: runs.Reported) -> None:
+        self.reports += 1
+        self.error_just_reported = event.kind == "error"
+
+    def on_idled(self, event: common.Idled) -> None:
+        super().on_idled(event)
+        if not (self.paused or self.stall):
+            self.history.seen = len(self.history.outcomes)
+
+    def on_paused(self, event: runs.Paused) -> None:
+        self.paused = True
+
+    def on_resumed(self, event: runs.Resumed) -> None:
+        self.paused = False
+
+    def on_stalled(self, event: runs.Stalled) -> None:
+        self.stall = event
+
+    def on_mended(self, event: runs.Mended) -> None:
+        self.stall = None
+
+    def on_restarted(self, event: runs.Restarted) -> None:
+        self._begin_generation(event.generation, self.history.before(event.from_step) if event.from_step else History())
+        self.strikes = 0
+
+    def on_unwinding(self, event: runs.Unwinding) -> None:
+        self.unwinding, self.paused, self.stall = event, False, None
+
+    def on_completed(self, event: runs.RunEnded) -> None:
+        self.end = event
+
+    on_errored = on_cancelled = on_completed

@@ -1,0 +1,329 @@
+"""`Step`: all that a workflow's code may do. To add helpers, annotate the workflow with a subclass."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar, overload
+from uuid import UUID
+
+from perdure_shared import limits
+from perdure_shared.approvals import DEFAULT_SCOPE
+from perdure_shared.client.targets import (
+    AgentLike,
+    TurnInput,
+    WorkflowLike,
+    agent_name,
+    checked,
+    start_body,
+    submit_body,
+    workflow_name,
+)
+from perdure_shared.durations import Duration, seconds
+from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
+from perdure_shared.events.runs import Reported
+from perdure_shared.functions import Function, resolved, signature_of
+from perdure_shared.messages import Start, Submit
+from perdure_shared.retry import Retry
+from perdure_shared.subjects import Kind, check_name
+from perdure_shared.values import Codec, Json, codec, to_json
+from perdure_shared.views import Decision
+from perdure_workflow.execution import Execution
+from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, Request, SignalWait, SleepUntil
+
+T = TypeVar("T")
+_SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", *Start.SERVICE_FIELDS}
+Key = str | int | UUID | None
+
+
+class Patched:
+    """True or false with or without `await`, since a forgotten one would silently take the new path."""
+
+    def __init__(self, value: bool) -> None:
+        self._value = value
+
+    def __bool__(self) -> bool:
+        return self._value
+
+    def __await__(self) -> Generator[Any, None, bool]:
+        yield from ()
+        return self._value
+
+
+class Step:
+    """A step is known by its name, its `key` if it has one, and its occurrence under those."""
+
+    def __init__(self, execution: Execution, agent: str | None) -> None:
+        self._execution = execution
+        self._agent = agent
+
+    @property
+    def run_id(self) -> str:
+        return self._execution.run.id
+
+    @overload
+    async def do(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        key: Key = ...,
+        retry: Retry = ...,
+        timeout: Duration = ...,
+        undo: Function | None = ...,
+    ) -> T: ...
+
+    @overload
+    async def do(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        /,
+        *args: Any,
+        key: Key = ...,
+        retry: Retry = ...,
+        timeout: Duration = ...,
+        undo: Function | None = ...,
+    ) -> T: ...
+
+    async def do(
+        self,
+        name: str,
+        fn: Function,
+        /,
+        *args: Any,
+        key: Key = None,
+        retry: Retry = Retry(),
+        timeout: Duration = "10 min",
+        undo: Function | None = None,
+    ) -> Any:
+        """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs."""
+        if not isinstance(retry, Retry):
+            raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
+        if undo is not None:
+            signature_of(undo)
+        output = codec(resolved(signature_of(fn).returns, f"step {name!r}"))
+        call = Call(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
+        return await self._request(name, key, call)
+
+    @overload
+    async def prompt(
+        self,
+        name: str,
+        text: TurnInput,
+        *,
+        output: type[T],
+        timeout: Duration | None = ...,
+        key: Key = ...,
+        agent: AgentLike | str | None = ...,
+        conversation: str | None = ...,
+        cancel_on_timeout: bool = ...,
+    ) -> T: ...
+
+    @overload
+    async def prompt(
+        self,
+        name: str,
+        text: TurnInput,
+        *,
+        output: None = ...,
+        timeout: Duration | None = ...,
+        key: Key = ...,
+        agent: AgentLike | str | None = ...,
+        conversation: str | None = ...,
+        cancel_on_timeout: bool = ...,
+    ) -> str: ...
+
+    async def prompt(
+        self,
+        name: str,
+        text: TurnInput,
+        *,
+        output: Any = None,
+        timeout: Duration | None = None,
+        key: Key = None,
+        agent: AgentLike | str | None = None,
+        conversation: str | None = None,
+        cancel_on_timeout: bool = True,
+    ) -> Any:
+        """Ask an agent, in a fresh conversation unless one is named, and wait for its answer."""
+        if (agent := agent or self._agent) is None:
+            raise Refusal("invalid", f"prompt {name!r} has no agent: give agent= to it, or to @workflow")
+        try:
+            return await self.ask(
+                name,
+                "agent",
+                agent_name(agent),
+                submit_body(conversation, text, output),
+                output=output or str,
+                timeout=timeout,
+                key=key,
+                cancel_on_timeout=cancel_on_timeout,
+            )
+        except WaitTimeout as timed_out:
+            raise PromptTimeout(timed_out.message) from None
+        except StepFailed as failed:
+            raise prompt_error(f"prompt {name!r}", failed.failure) from None
+
+    async def child(
+        self,
+        name: str,
+        workflow: WorkflowLike[T] | str,
+        input: object = None,
+        *,
+        timeout: Duration | None = None,
+        key: Key = None,
+        metadata: Mapping[str, Json] | None = None,
+    ) -> T:
+        """Run another workflow and wait for its result. It is cancelled if this run stops waiting."""
+        body = start_body(workflow, input, metadata=metadata)
+        output = codec(Any) if isinstance(workflow, str) else workflow.output
+        return await self.ask(name, "workflow", workflow_name(workflow), body, output=output, timeout=timeout, key=key)
+
+    async def ask(
+        self,
+        name: str,
+        kind: Kind,
+        target: str,
+        body: Mapping[str, Json],
+        *,
+        output: type[T] | Codec[T],
+        timeout: Duration | None = None,
+        key: Key = None,
+        cancel_on_timeout: bool = True,
+    ) -> T:
+        """Send an agent this `submit` body, or a workflow this `start` body, and wait for the outcome.
+
+        `prompt` and `child` are built on this. The step supplies the ids. It raises `StepFailed` or `WaitTimeout`.
+        """
+        fields = {field: to_json(value, field) for field, value in body.items()}
+        if taken := fields.keys() & _SUPPLIED:
+            raise Refusal("invalid", f"{min(taken)}: the step supplies this")
+        if kind == "agent":
+            checked(Submit, {"conversation": "fresh"} | fields)
+        else:
+            checked(Start, fields)
+        request = Ask(
+            kind="prompt" if kind == "agent" else "child",
+            to_kind="agent" if kind == "agent" else "workflow",
+            to_name=check_name(target, kind),
+            body=fields,
+            output=output if isinstance(output, Codec) else codec(output),
+            timeout=_optional(timeout),
+            cancel_on_timeout=cancel_on_timeout,
+        )
+        answer: T = await self._request(name, key, request)
+        return answer
+
+    async def sleep(self, name: str, duration: Duration, *, key: Key = None) -> None:
+        await self._request(name, key, Request(kind="sleep", timeout=seconds(duration)))
+
+    async def sleep_until(self, name: str, time: datetime, *, key: Key = None) -> None:
+        if not isinstance(time, datetime) or time.tzinfo is None:
+            raise Refusal("invalid", f"sleep_until {name!r} needs a datetime with a time zone")
+        await self._request(name, key, SleepUntil(until=time.astimezone(UTC)))
+
+    @overload
+    async def wait_for_signal(self, name: str, *, output: type[T], timeout: Duration | None = ...) -> T: ...
+
+    @overload
+    async def wait_for_signal(self, name: str, *, output: None = ..., timeout: Duration | None = ...) -> Json: ...
+
+    async def wait_for_signal(self, name: str, *, output: Any = None, timeout: Duration | None = None) -> Any:
+        """The payload of the oldest unread signal of this name that fits `output`."""
+        wait = SignalWait(signal=name, output=codec(output or Any), timeout=_optional(timeout))
+        return await self._request(name, None, wait)
+
+    async def wait_for_approval(
+        self,
+        name: str,
+        *,
+        about: object = None,
+        approver_scope: str = DEFAULT_SCOPE,
+        timeout: Duration | None = None,
+        key: Key = None,
+    ) -> Decision:
+        """Wait for a person to approve `about`. Raises `ApprovalRejected` or `WaitTimeout` otherwise."""
+        wait = ApprovalWait(
+            summary=name,
+            about=to_json(about, "about"),
+            scope=_text(approver_scope, "approver_scope"),
+            output=codec(Decision),
+            timeout=_optional(timeout),
+        )
+        decision: Decision = await self._request(name, key, wait)
+        return decision
+
+    @overload
+    async def race(self, first: Awaitable[T], /, *others: Awaitable[T]) -> T: ...
+
+    @overload
+    async def race(self, /, **labelled: Awaitable[Any]) -> tuple[str, Any]: ...
+
+    async def race(self, /, *plain: Any, **labelled: Any) -> Any:
+        """The outcome of whichever ends first; the rest are abandoned. With keywords, `(label, result)`."""
+        self._execution.check_caller()
+        if bool(plain) == bool(labelled):
+            raise Refusal("invalid", "race takes steps, either all by position or all by keyword")
+        tasks = [asyncio.ensure_future(entrant) for entrant in plain or labelled.values()]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            index = next(index for index, task in enumerate(tasks) if task.done())
+        finally:
+            for task in tasks:
+                task.cancel()
+        return tasks[index].result() if plain else (list(labelled)[index], tasks[index].result())
+
+    async def now(self) -> datetime:
+        note = Note(kind="now", value=lambda opening: opening.now.isoformat(), output=codec(datetime))
+        time: datetime = await self._request("step.now", None, note)
+        return time
+
+    async def uuid(self) -> UUID:
+        note = Note(kind="uuid", value=lambda it: str(UUID(it.chance.new_id(), version=4)), output=codec(UUID))
+        value: UUID = await self._request("step.uuid", None, note)
+        return value
+
+    def patched(self, name: str) -> Patched:
+        """False for a run that passed this point before the patch was deployed, and true for all others."""
+        return Patched(self._execution.patched(_text(name, "name")))
+
+    async def report_progress(self, progress: object) -> None:
+        await self._report(Reported(kind="progress", data=to_json(progress, "progress")))
+
+    async def send_event(self, event: object) -> None:
+        await self._report(Reported(kind="event", data=to_json(event, "event")))
+
+    async def report_error(self, error: BaseException | str) -> None:
+        """Tell the origin, and go on. If the run errors before its next step, the origin is not told again."""
+        failure = Failure.of(error if isinstance(error, BaseException) else Exception(error))
+        if not isinstance(error, BaseException):
+            failure = Failure(code="reported", message=failure.message)
+        await self._report(Reported(kind="error", error=failure))
+
+    async def update_state(self, state: object = None, *, mode: Literal["set", "merge", "reset"] = "merge") -> None:
+        """Change the origin conversation's state. `merge` replaces only the top-level keys that are given."""
+        data = to_json(state, "state")
+        if mode not in ("set", "merge", "reset") or not isinstance(data, dict if mode != "reset" else type(None)):
+            raise Refusal("invalid", 'update_state takes an object with mode "merge" or "set", or only mode="reset"')
+        await self._report(Reported(kind="state", data=data, mode=mode))
+
+    async def _report(self, report: Reported) -> None:
+        await self._request(f"step.report {report.kind}", None, Note(kind="report", report=report))
+
+    def _request(self, name: str, key: Key, request: Request) -> Awaitable[Any]:
+        return self._execution.request(_text(name, "name"), None if key is None else _text(str(key), "key"), request)
+
+
+def _text(value: str, field: str) -> str:
+    if (
+        not isinstance(value, str)
+        or not 0 < len(value) <= limits.ID_LENGTH
+        or value != value.encode(errors="replace").decode()
+    ):
+        raise Refusal("invalid", f"{field}: {value!a:.80} must be text of 1 to {limits.ID_LENGTH} characters")
+    return value
+
+
+def _optional(timeout: Duration | None) -> float | None:
+    return None if timeout is None else seconds(timeout, "timeout")

@@ -1,0 +1,90 @@
+"""A workflow: an async function of a `Step`, and perhaps of its input."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar, overload
+
+from perdure_shared.client.targets import AgentLike, agent_name
+from perdure_shared.errors import Refusal
+from perdure_shared.functions import resolved, signature_of
+from perdure_shared.subjects import check_name
+from perdure_shared.usage import Budget
+from perdure_shared.values import Codec, Json, codec
+from perdure_workflow.execution import Execution
+from perdure_workflow.step import Step
+
+R = TypeVar("R")
+
+
+class Workflow(Generic[R]):
+    def __init__(
+        self,
+        fn: Callable[..., Awaitable[R]],
+        name: str | None,
+        agent: AgentLike | str | None,
+        budget: Budget | int | None,
+    ) -> None:
+        self.fn = fn
+        self.name = check_name(name or fn.__name__, "workflow")
+        self.agent = None if agent is None else agent_name(agent)
+        self.budgets = Budget.of(budget)
+        self.__doc__ = inspect.getdoc(fn)
+        signature, where = signature_of(fn), f"workflow {self.name!r}"
+        if not signature.is_async or not 1 <= len(signature.parameters) <= 2:
+            raise Refusal("invalid", f"{where} must be an async function of (step) or (step, input)")
+        step, *rest = signature.parameters
+        is_step = isinstance(step.annotation, type) and issubclass(step.annotation, Step)
+        self._step_class: type[Step] = step.annotation if is_step else Step
+        self._parameter = rest[0] if rest else None
+        self.input: Codec[Any] = codec(resolved(rest[0].annotation, where) if rest else Any)
+        self.output: Codec[R] = codec(resolved(signature.returns, where))
+
+    def accept(self, input: Json) -> Json:
+        """The input as the log should keep it. No input at all will do for a model whose fields all have defaults."""
+        if self._parameter is None:
+            if input not in (None, {}):
+                raise Refusal("invalid", f"input: workflow {self.name!r} takes none")
+            return None
+        if input is None and self._parameter.default is not inspect.Parameter.empty:
+            return None
+        try:
+            return self.input.pin(input, "input")
+        except Refusal:
+            if input is not None:
+                raise
+        return self.input.pin({}, "input")
+
+    async def main(self, execution: Execution) -> Json:
+        assert execution.run.start is not None
+        input, parameter = execution.run.start.input, self._parameter
+        omitted = parameter is None or (input is None and parameter.default is not inspect.Parameter.empty)
+        arguments = [] if omitted else [self.input.decode(input, "input")]
+        result = await self.fn(self._step_class(execution, self.agent), *arguments)
+        output = self.output.encode(result, "the workflow's result")
+        return self.output.pin(output, "the workflow's result")
+
+
+@overload
+def workflow(fn: Callable[..., Awaitable[R]], /) -> Workflow[R]: ...
+
+
+@overload
+def workflow(
+    *, name: str | None = None, agent: AgentLike | str | None = None, budget: Budget | int | None = None
+) -> Callable[[Callable[..., Awaitable[R]]], Workflow[R]]: ...
+
+
+def workflow(
+    fn: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    agent: AgentLike | str | None = None,
+    budget: Budget | int | None = None,
+) -> Any:
+    """Make an async function durable. `agent` is the one that its prompts go to, unless they name another."""
+
+    def define(fn: Callable[..., Awaitable[R]]) -> Workflow[R]:
+        return Workflow(fn, name, agent, budget)
+
+    return define if fn is None else define(fn)

@@ -1,0 +1,1 @@
+"""What the services and the client have in common: the wire contract, the log, and the machinery around them."""

@@ -1,0 +1,185 @@
+"""What runs and conversations share.
+
+An aggregate decides and does no I/O. A decision returns events and changes nothing; state moves only when those events
+come back from the log, each to its `on_<type>` method. So a cached aggregate is never ahead of the log, a lost race
+costs only catching up, and the first run sees exactly what a replay will.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from eventsourcing.domain import BaseAggregate
+
+from perdure_shared import approvals
+from perdure_shared.commits import Commit
+from perdure_shared.events import common
+from perdure_shared.events.event import NEVER, Event
+from perdure_shared.identity import Caller
+from perdure_shared.messages import Decide, Wake
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a command comes to."""
+
+    events: Sequence[Event] = ()
+    receipt: dict[str, Json] = field(default_factory=dict)
+    wakes: bool = False
+
+
+@dataclass(frozen=True)
+class Holder:
+    """`since` is the commit that granted the lease. `message` is None once any work message may take it over."""
+
+    since: int
+    message: str | None
+    delivery: int
+    handed_back: bool = False
+
+
+class Answer(NamedTuple):
+    digest: str | None
+    receipt: dict[str, Json]
+
+
+class Aggregate(BaseAggregate[str]):
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.owner: str | None = None
+        self.commits = 0
+        self.answers: dict[tuple[str, str], Answer] = {}
+        self.woken_by: int | None = None
+        self.holder: Holder | None = None
+        self.last_idled: int | None = None
+        self.strikes = 0
+        self.timer: datetime | None = None
+        self.idle_until: datetime | None = None
+        self.time_reached = NEVER
+        self.approvals = approvals.Approvals(address)
+
+    @classmethod
+    def blank(cls, address: Address) -> Self:
+        """Any of several events may come first (a cancel can overtake its submit), so none of them creates it."""
+        aggregate = cls.__new__(cls)
+        aggregate.__base_init__(address.id, 0, NEVER)
+        cls.__init__(aggregate, address)
+        return aggregate
+
+    def absorb(self, commit: Commit, events: Sequence[Event]) -> None:
+        self.commits = commit.version
+        cause = commit.cause
+        if cause.receipt is not None:
+            self.answers[command_identity(commit.by.sender, cause.request_id, cause.message)] = Answer(
+                cause.digest, cause.receipt
+            )
+        for event in events:
+            event.mutate(self)
+
+    @property
+    def exists(self) -> bool:
+        return self.owner is not None
+
+    @property
+    def awake(self) -> bool:
+        return self.woken_by is not None
+
+    @property
+    def unclaimed(self) -> bool:
+        """There is work, and only a work message can claim it."""
+        return self.awake and (self.holder is None or self.holder.message is None)
+
+    # Decisions
+
+    def claim(self, message: str, delivery: int, *, after_outage: bool) -> list[Event]:
+        holder = self.holder
+        if not self.unclaimed and not (holder and holder.message == message and holder.delivery < delivery):
+            return []
+        if holder is None or holder.handed_back:
+            return [common.Leased(message=message, delivery=delivery)]
+        return [common.TakenOver(message=message, delivery=delivery, strike=not after_outage)]
+
+    def rest(self, until: datetime | None) -> list[Event]:
+        """An earlier timer that is still out will do: when it fires, it is set again."""
+        if until is not None and (self.timer is None or until < self.timer):
+            return [common.TimerSet(due=until), common.Idled(until=until)]
+        return [common.Idled(until=until)]
+
+    def wake(self, command: Wake, caller: Caller) -> Verdict:
+        if command.due != self.timer:
+            return Verdict()
+        fired = common.TimerFired(due=command.due)
+        if not self.awake and self.idle_until is not None and self.idle_until > command.due:
+            return Verdict([fired, common.TimerSet(due=self.idle_until)])
+        return Verdict([fired], wakes=True)
+
+    def approve(self, command: Decide, caller: Caller) -> Verdict:
+        return self._decide(common.Approved, command, caller)
+
+    def reject(self, command: Decide, caller: Caller) -> Verdict:
+        return self._decide(common.Rejected, command, caller)
+
+    def _decide(self, decision: type[common.Decided], command: Decide, caller: Caller) -> Verdict:
+        events = self.approvals.decide(decision, command, caller)
+        return Verdict(events, {"approval": command.approval, "duplicate": not events}, wakes=bool(events))
+
+    # Events
+
+    def on_woken(self, event: common.Woken) -> None:
+        self.woken_by = self.commits
+        if self.holder is not None:
+            self.holder = replace(self.holder, since=self.commits, message=None)
+
+    def on_leased(self, event: common.Leased) -> None:
+        self.woken_by = self.woken_by or self.commits
+        self.holder = Holder(self.commits, event.message, event.delivery)
+
+    def on_taken_over(self, event: common.TakenOver) -> None:
+        self.on_leased(event)
+        self.strikes += event.strike
+
+    def on_handed_back(self, event: common.HandedBack) -> None:
+        assert self.holder is not None
+        self.holder = replace(self.holder, handed_back=True)
+
+    def on_idled(self, event: common.Idled) -> None:
+        assert self.holder is not None
+        self.last_idled, self.holder, self.woken_by = self.holder.since, None, None
+        self.idle_until = event.until
+        if event.until is None:
+            self.timer = None
+
+    def on_timer_set(self, event: common.TimerSet) -> None:
+        self.timer = event.due
+
+    def on_timer_fired(self, event: common.TimerFired) -> None:
+        # The notifier's word that the time has come stands, even if this replica's clock is behind.
+        self.timer, self.time_reached = None, max(self.time_reached, event.due)
+
+    def on_refused(self, event: common.Refused) -> None:
+        """For the notifier alone."""
+
+    def on_recalled(self, event: common.Recalled) -> None:
+        """For the notifier alone."""
+
+    def on_approval_requested(self, event: common.ApprovalRequested) -> None:
+        self.approvals.open(event)
+
+    def on_approved(self, event: common.Decided) -> None:
+        self.approvals.close(event)
+        self.on_decided(event)
+
+    on_rejected = on_approved
+
+    def on_decided(self, event: common.Decided) -> None:
+        """What a decision means is up to the kind of aggregate."""
+
+    def on_approval_withdrawn(self, event: common.ApprovalWithdrawn) -> None:
+        self.approvals.close(event)
+
+
+def command_identity(sender: str, request_id: str | None, message: str | None) -> tuple[str, str]:
+    return (sender, request_id) if request_id is not None else ("", message or "")

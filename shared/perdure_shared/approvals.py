@@ -1,0 +1,56 @@
+"""The approvals of one aggregate. The first decision wins, and binds to the exact input that was shown."""
+
+from perdure_shared import views
+from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn, Decided
+from perdure_shared.events.event import Event
+from perdure_shared.identity import Caller
+from perdure_shared.messages import Decide
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json, digest
+
+DEFAULT_SCOPE = "perdure:approve"
+
+
+def approval_id(owner: Address, ref: str, input: Json) -> str:
+    return f"{owner.key}.{digest(ref, input)}"
+
+
+def describe(request: ApprovalRequested) -> views.Approval:
+    return views.Approval(id=request.approval, requested_at=request.timestamp, **request.model_dump())
+
+
+class Approvals:
+    def __init__(self, owner: Address) -> None:
+        self._owner = owner
+        self.requests: dict[str, ApprovalRequested] = {}
+        self.pending: dict[str, ApprovalRequested] = {}
+        self.outcomes: dict[str, Decided | ApprovalWithdrawn] = {}
+
+    def decide(self, decision: type[Decided], command: Decide, caller: Caller) -> list[Event]:
+        request = self.requests.get(command.approval)
+        if request is None:
+            raise Refusal("not_found", f"{self._owner} has no such approval")
+        outcome = self.outcomes.get(command.approval)
+        if isinstance(outcome, decision):
+            return []
+        if isinstance(outcome, Decided):
+            raise Refusal("conflict", f"it was already {outcome.TOPIC} by {outcome.by}")
+        if outcome is not None:
+            raise Refusal("conflict", f"it was withdrawn: {outcome.reason}")
+        if request.expires_at is not None and caller.sent_at > request.expires_at:
+            raise Refusal("conflict", f"it expired at {request.expires_at.isoformat()}")
+        return [decision(approval=command.approval, by=caller.principal, reason=command.reason)]
+
+    def open(self, event: ApprovalRequested) -> None:
+        # No later commit vouches for the last one, so the hash chain alone would not show this edit.
+        if event.approval != approval_id(self._owner, event.ref, event.input):
+            raise Corrupt("the input of an approval does not match its id")
+        self.requests[event.approval] = self.pending[event.approval] = event
+
+    def close(self, event: Decided | ApprovalWithdrawn) -> None:
+        del self.pending[event.approval]
+        self.outcomes[event.approval] = event
+
+    def views(self) -> list[views.Approval]:
+        return [describe(request) for request in self.pending.values()]

@@ -1,0 +1,98 @@
+"""`Client`: the way in from Python."""
+
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+from perdure_shared.client.conversation import ConversationHandle
+from perdure_shared.client.run import RunHandle
+from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
+from perdure_shared.client.wire import Wire
+from perdure_shared.durations import Duration
+from perdure_shared.errors import PerdureError, Refusal
+from perdure_shared.messages import approval_owner
+from perdure_shared.ports import Chance, Clock
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import escape
+from perdure_shared.values import Json, codec
+from perdure_shared.views import Approval
+
+R = TypeVar("R")
+
+
+class Client:
+    """Use it as `async with Client() as client`. Each argument defaults to its `PERDURE_*` variable."""
+
+    def __init__(
+        self,
+        nats_url: str | None = None,
+        *,
+        sender: str | None = None,
+        namespace: str | None = None,
+        timeout: Duration | None = None,
+        on_behalf_of: str | None = None,
+    ) -> None:
+        self._settings = Settings.load(nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout)
+        if self._settings.sender.startswith("_"):
+            raise Refusal("invalid", "sender: names that begin with _ are the services' own")
+        self._on_behalf_of = on_behalf_of
+        self._open_wire: Wire | None = None
+
+    async def __aenter__(self) -> Self:
+        from perdure_shared.jetstream.bus import NatsBus  # here, so that importing a workflow does not import NATS
+        from perdure_shared.jetstream.connection import Connection
+
+        sender = escape(self._settings.sender)
+        connection = Connection(self._settings, sender)
+        await connection.open(self._settings.nats_wait)
+        bus = NatsBus(connection, sender)
+        self._close = bus.close
+        self._open_wire = Wire(bus, self._settings, self._on_behalf_of, Clock(), Chance())
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._open_wire = None
+        await self._close()
+
+    @property
+    def _wire(self) -> Wire:
+        if self._open_wire is None:
+            raise PerdureError("the client is not connected; use `async with Client() as client`", code="invalid")
+        return self._open_wire
+
+    async def start(
+        self,
+        workflow: WorkflowLike[R] | str,
+        input: object = None,
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        origin: ConversationHandle | Mapping[str, str] | None = None,
+    ) -> RunHandle[R]:
+        """Starting the same id again with the same payload gives the same run. `origin` hears how it goes."""
+        if isinstance(origin, ConversationHandle):
+            origin = {"agent": origin.agent, "conversation": origin.id}
+        body = start_body(workflow, input, id=id, metadata=metadata, origin=origin)
+        receipt = await self._wire.command("workflow", workflow_name(workflow), "start", body)
+        run = self.get_run(workflow, receipt["id"])
+        run.duplicate = receipt["duplicate"]
+        return run
+
+    def get_run(self, workflow: WorkflowLike[R] | str, id: str) -> RunHandle[R]:
+        output = codec(Any) if isinstance(workflow, str) else workflow.output
+        return RunHandle(self._wire, workflow_name(workflow), id, output)
+
+    def conversation(self, agent: AgentLike | str, id: str | None = None) -> ConversationHandle:
+        """Without an id, a new one."""
+        return ConversationHandle(self._wire, agent_name(agent), self._wire.chance.new_id() if id is None else id)
+
+    async def approve(self, approval: Approval | str, reason: str | None = None) -> None:
+        """The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`."""
+        await self._decide("approve", approval, reason)
+
+    async def reject(self, approval: Approval | str, reason: str | None = None) -> None:
+        await self._decide("reject", approval, reason)
+
+    async def _decide(self, verb: str, approval: Approval | str, reason: str | None) -> None:
+        id = approval if isinstance(approval, str) else approval.id
+        owner = approval_owner(id)
+        await self._wire.command(owner.kind, owner.name, verb, {"approval": id, "reason": reason})

@@ -1,0 +1,117 @@
+"""A handle on one conversation."""
+
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
+from perdure_shared.client.targets import TurnInput, submit_body
+from perdure_shared.client.wire import Wire
+from perdure_shared.errors import Refusal
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json, codec, to_json
+from perdure_shared.views import ConversationStatus, HistoryMessage
+
+T = TypeVar("T")
+Metadata = Mapping[str, Json] | None
+
+
+class ConversationHandle:
+    def __init__(self, wire: Wire, agent: str, id: str) -> None:
+        self.agent = agent
+        self.id = id
+        self._wire = wire
+        self._address = Address("agent", agent, id)
+
+    def __repr__(self) -> str:
+        return f"<{self._address}>"
+
+    @overload
+    def run_turn(
+        self,
+        input: TurnInput,
+        mode: Literal["wait"] = ...,
+        *,
+        output: type[T] = ...,
+        idempotency_key: str | None = ...,
+        metadata: Metadata = ...,
+    ) -> Coroutine[Any, Any, TurnResult[T]]: ...
+
+    @overload
+    def run_turn(
+        self,
+        input: TurnInput,
+        mode: Literal["submit"],
+        *,
+        output: type[T] = ...,
+        idempotency_key: str | None = ...,
+        metadata: Metadata = ...,
+    ) -> Coroutine[Any, Any, SubmissionHandle[T]]: ...
+
+    @overload
+    def run_turn(
+        self,
+        input: TurnInput,
+        mode: Literal["stream"],
+        *,
+        output: type[T] = ...,
+        idempotency_key: str | None = ...,
+        metadata: Metadata = ...,
+    ) -> TurnStream[T]: ...
+
+    def run_turn(
+        self,
+        input: TurnInput,
+        mode: str = "wait",
+        *,
+        output: Any = None,
+        idempotency_key: str | None = None,
+        metadata: Metadata = None,
+    ) -> Any:
+        """Submit text or messages. `wait` gives the result, `submit` a handle, and `stream` an async iterator."""
+        if mode not in ("wait", "submit", "stream"):
+            raise Refusal("invalid", f"mode: {mode!r:.80} must be wait, submit or stream")
+        if mode != "submit":
+            check_not_own(self._address)
+
+        async def submit() -> SubmissionHandle[Any]:
+            body = submit_body(self.id, input, output, idempotency_key=idempotency_key, metadata=metadata)
+            receipt = await self._wire.command("agent", self.agent, "submit", body)
+            id, duplicate = receipt["submission_id"], receipt["duplicate"]
+            return SubmissionHandle(self._wire, self._address, id, codec(output or str), duplicate=duplicate)
+
+        async def wait() -> TurnResult[Any]:
+            return await (await submit()).result()
+
+        return TurnStream(submit) if mode == "stream" else submit() if mode == "submit" else wait()
+
+    def submission(self, id: str, *, output: type[T] | None = None) -> SubmissionHandle[T]:
+        return SubmissionHandle(self._wire, self._address, id, codec(output or Any))
+
+    async def history(self) -> list[HistoryMessage]:
+        """Every message since the last `clear`, whole, whatever the model has been shown of it."""
+        messages: list[HistoryMessage] = []
+        after = 0
+        while after is not None:
+            page = await self._wire.query("agent", self.agent, "history", {"conversation": self.id, "after": after})
+            messages += map(HistoryMessage.model_validate, page["messages"])
+            after = page["next"]
+        return messages
+
+    async def status(self) -> ConversationStatus:
+        answer = await self._wire.query("agent", self.agent, "state", {"conversation": self.id})
+        return ConversationStatus.model_validate(answer)
+
+    async def state(self) -> dict[str, Json]:
+        """What workflows have put there with `update_state`."""
+        return (await self.status()).state
+
+    async def add_messages(self, messages: Sequence[Mapping[str, Json]], *, idempotency_key: str | None = None) -> None:
+        """Write history without a turn. During a turn, they go in when it ends."""
+        await self._send("add_messages", messages=to_json(messages, "messages"), idempotency_key=idempotency_key)
+
+    async def clear(self, reason: str | None = None) -> None:
+        """Skip what is pending, abort what is running, and begin an empty history. The log keeps the old one."""
+        await self._send("clear", reason=reason)
+
+    async def _send(self, verb: str, **fields: Json) -> dict[str, Json]:
+        return await self._wire.command("agent", self.agent, verb, {"conversation": self.id, **fields})

@@ -1,0 +1,75 @@
+"""A handle on one run."""
+
+import asyncio
+from collections.abc import Generator
+from typing import Any, Generic, Self, TypeVar
+
+from perdure_shared import limits
+from perdure_shared.client.wire import Wire
+from perdure_shared.durations import Duration, seconds
+from perdure_shared.errors import RunFailed, WaitTimeout
+from perdure_shared.values import Codec, Json, to_json
+from perdure_shared.views import ENDED, RunStatus
+
+R = TypeVar("R")
+
+
+class RunHandle(Generic[R]):
+    def __init__(self, wire: Wire, workflow: str, id: str, output: Codec[R], *, duplicate: bool | None = None) -> None:
+        self.workflow = workflow
+        self.id = id
+        self.duplicate = duplicate  # None unless the handle came from `start`
+        self._wire = wire
+        self._output = output
+
+    def __repr__(self) -> str:
+        return f"<run {self.id!r} of {self.workflow}>"
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Making a handle needs no I/O, so `await` is optional."""
+        yield from ()
+        return self
+
+    async def status(self, *, steps: int = limits.PAGE_ITEMS) -> RunStatus:
+        """With its latest `steps` steps."""
+        body = {"id": self.id, "steps": steps}
+        return RunStatus.model_validate(await self._wire.query("workflow", self.workflow, "status", body))
+
+    async def result(self, *, timeout: Duration | None = None) -> R:
+        """Waits through any outage. Raises `RunFailed` if the run errors or is cancelled."""
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
+                status = await self._ended()
+        except TimeoutError:
+            raise WaitTimeout(f"{self!r} has not ended yet, and goes on") from None
+        if status.error is not None:
+            raise RunFailed(f"run {self.id!r} of {self.workflow} is {status.status}", status.error)
+        return self._output.decode(status.output, "result")
+
+    async def _ended(self) -> RunStatus:
+        status = await self.status(steps=0) if self.duplicate is None else None
+        while status is None or status.status not in ENDED:
+            answer = await self._wire.follow("workflow", self.workflow, "status", {"id": self.id, "steps": 0})
+            status = RunStatus.model_validate(answer)
+        return status
+
+    async def signal(self, name: str, payload: object = None, *, idempotency_key: str | None = None) -> None:
+        await self._send("signal", name=name, payload=to_json(payload, "payload"), idempotency_key=idempotency_key)
+
+    async def pause(self, reason: str | None = None) -> None:
+        """A running step finishes, and no other begins."""
+        await self._send("pause", reason=reason)
+
+    async def resume(self, reason: str | None = None) -> None:
+        await self._send("resume", reason=reason)
+
+    async def cancel(self, reason: str | None = None) -> None:
+        """Interrupts the running step, cancels prompts and children, and runs compensations."""
+        await self._send("cancel", reason=reason)
+
+    async def restart(self, reason: str | None = None, *, from_step: str | None = None) -> None:
+        """From the top, or keeping the results that were there when `from_step` began."""
+        await self._send("restart", reason=reason, from_step=from_step)
+
+    async def _send(self, verb: str, **fields: Json) -> None:
+        await self._wire.command("workflow", self.workflow, verb, {"id": self.id, **fields})

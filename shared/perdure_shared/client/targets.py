@@ -1,0 +1,74 @@
+"""How callers name a workflow or an agent, and how their arguments become a command's body."""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+
+from pydantic import ValidationError
+
+from perdure_shared.errors import Refusal
+from perdure_shared.messages import Body, Origin, Start
+from perdure_shared.subjects import Address, check_name
+from perdure_shared.values import Codec, Json, codec, explain, to_json
+
+R = TypeVar("R")
+
+# The conversation whose turn this code runs in, if any. Waiting for it from here would never end.
+inside_turn: ContextVar[Address | None] = ContextVar("inside_turn", default=None)
+
+TurnInput = str | Sequence[Mapping[str, Json]]
+
+
+class WorkflowLike(Protocol[R]):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def output(self) -> Codec[R]: ...
+
+    def accept(self, input: Json) -> Json: ...
+
+
+class AgentLike(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def workflow_name(workflow: WorkflowLike[Any] | str) -> str:
+    return check_name(getattr(workflow, "name", workflow), "workflow")  # type: ignore[arg-type]
+
+
+def agent_name(agent: AgentLike | str) -> str:
+    return check_name(getattr(agent, "name", agent), "agent")  # type: ignore[arg-type]
+
+
+def checked(shape: type[Body], fields: Mapping[str, Json]) -> dict[str, Json]:
+    """Refuse here what the service would refuse, while the caller can still be told at once."""
+    present = {name: value for name, value in fields.items() if value is not None}
+    try:
+        shape.model_validate(present)
+    except ValidationError as error:
+        raise Refusal("invalid", explain(error)) from None
+    return present
+
+
+def start_body(
+    workflow: WorkflowLike[Any] | str,
+    input: object,
+    *,
+    id: str | None = None,
+    metadata: Mapping[str, Json] | None = None,
+    origin: Origin | Mapping[str, str] | None = None,
+) -> dict[str, Json]:
+    value = to_json(input, "input")
+    if not isinstance(workflow, str):
+        workflow.accept(value)
+    fields = {"id": id, "input": value, "metadata": to_json(metadata, "metadata"), "origin": to_json(origin, "origin")}
+    return checked(Start, fields)
+
+
+def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:
+    field = "prompt" if isinstance(input, str) else "messages"
+    schema = None if output in (None, str) else codec(output).schema()
+    fields = {"conversation": conversation, field: input, "output_schema": schema, **more}
+    return {name: to_json(value, name) for name, value in fields.items() if value is not None}

@@ -1,0 +1,106 @@
+"""Commands with their receipts, and queries with their answers, through outages and restarts."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+from pydantic_core import from_json
+
+from perdure_shared.errors import NoResponders, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.ports import Bus, Chance, Clock, Message
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import ALL, Subjects, escape
+from perdure_shared.tasks import wait_for_event
+from perdure_shared.values import Json, dumps
+
+LONG_POLL_SECONDS = 5
+
+
+class Wire:
+    def __init__(self, bus: Bus, settings: Settings, on_behalf_of: str | None, clock: Clock, chance: Chance) -> None:
+        self.clock = clock
+        self.chance = chance
+        self._bus = bus
+        self._subjects = Subjects(settings.namespace)
+        self._sender = escape(settings.sender)
+        self._timeout = settings.timeout
+        self._identity = {} if on_behalf_of is None else {"on_behalf_of": on_behalf_of}
+
+    async def command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
+        request_id, receipts, arrived = self.chance.new_id(), list[bytes](), asyncio.Event()
+        data = self._encode({**body, "request_id": request_id})
+
+        def receive(message: Message) -> None:
+            receipts.append(message.data)
+            arrived.set()
+
+        subject = self._subjects.command(self._sender, kind, name, verb)
+        deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
+        unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
+        try:
+            stored = False
+            while not receipts and (left := deadline - self.clock.monotonic()) > 0:
+                try:
+                    await self._bus.store(subject, data)
+                    stored, patience = True, patience * 2
+                    await wait_for_event(arrived, min(patience, left))
+                except Unavailable as error:
+                    if isinstance(error, StoreFull) and not stored:
+                        raise
+                    problem = error.message
+                    await wait_for_event(arrived, 0.1)
+        finally:
+            await unsubscribe()
+        if receipts:
+            return _accepted(receipts[0])
+        if stored:
+            problem = f"{await self.nobody_serves(kind, name)}. The command is queued, and runs once a service takes it"
+        raise Unavailable(f"no receipt for {verb} within {self._timeout:g} s: {problem}")
+
+    async def query(
+        self, kind: str, name: str, verb: str, body: Mapping[str, Json], *, timeout: float | None = None
+    ) -> dict[str, Json]:
+        """Asks again while no service answers. A timeout of `math.inf` outlasts any outage."""
+        data, subject = self._encode(body), self._subjects.query(self._sender, kind, name, verb)
+        wait, patience = body.get("wait", 0), 2.0
+        deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
+        while True:
+            try:
+                return _accepted(await self._bus.request(subject, data, wait + patience))
+            except Unavailable as error:
+                if self.clock.monotonic() >= deadline:
+                    if isinstance(error, NoResponders) and verb != "names":
+                        raise NoResponders(await self.nobody_serves(kind, name)) from None
+                    raise
+            patience = min(patience * 2, 60)
+            await asyncio.sleep(0.1)
+
+    async def follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        """One long poll, of something known to exist."""
+        return await self.query(kind, name, verb, {**body, "wait": LONG_POLL_SECONDS}, timeout=math.inf)
+
+    async def nobody_serves(self, kind: str, name: str) -> str:
+        if name == ALL:
+            return "lists come from the console service, and it is not running"
+        with suppress(PerdureError):
+            served = (await self.query(kind, ALL, "names", {}, timeout=0))["names"]
+            if name in served:
+                return f"the {kind} service is slow to answer"
+            return f"no service has a {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
+        return f"no {kind} service is running, so there is no {kind} {name!r}"
+
+    def _encode(self, body: Mapping[str, Json]) -> bytes:
+        try:
+            return dumps({name: value for name, value in body.items() if value is not None} | self._identity)
+        except ValueError as error:
+            raise Refusal("invalid", f"cannot be sent as JSON: {error!a:.200}") from None
+
+
+def _accepted(data: bytes) -> dict[str, Json]:
+    answer: dict[str, Json] = from_json(data)
+    if answer["ok"]:
+        return answer
+    code, message = answer["error"]["code"], answer["error"]["message"]
+    raise Unavailable(message) if code == "unavailable" else Refusal(code, message)

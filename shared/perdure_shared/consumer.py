@@ -1,0 +1,80 @@
+"""Takes messages from a queue, only as many as there are free slots for."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from perdure_shared.errors import Unavailable
+from perdure_shared.ports import Delivery, Queue, World
+from perdure_shared.tasks import Tasks
+
+logger = logging.getLogger("perdure")
+
+
+class Consumer:
+    def __init__(self, world: World, queue: Queue, slots: int, handle: Callable[[Delivery], Awaitable[None]]) -> None:
+        self._world = world
+        self._queue = queue
+        self._handle = handle
+        self._free = slots
+        self._promised = 0  # slots set aside for the pull that is out
+        self._freed = asyncio.Event()
+        self._starved = False
+        self._stopping = False
+        self._puller = Tasks()
+        self._handlers = Tasks()
+
+    async def start(self) -> None:
+        await self._world.bus.declare(self._queue)
+        self._puller.spawn(self._pull_for_ever())
+
+    async def stop(self, grace: float) -> None:
+        self._stopping = True
+        await self._puller.stop()
+        await self._handlers.stop(grace)
+
+    def borrow_slot(self) -> bool:
+        """For work that did not come through the queue. The queue has first call."""
+        if self._free == 0 or self._starved or self._stopping:
+            return False
+        self._free -= 1
+        return True
+
+    def return_slot(self) -> None:
+        self._free += 1
+        self._freed.set()
+
+    def occupy(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run in a slot that was already taken."""
+
+        async def run() -> None:
+            await work()
+
+        self._handlers.spawn(run()).add_done_callback(lambda _: self.return_slot())
+
+    async def _pull_for_ever(self) -> None:
+        failures = 0
+        while True:
+            while self._free == 0:
+                self._starved = True
+                self._freed.clear()
+                await self._freed.wait()
+            self._starved = False
+            self._promised = max(1, min(self._free // 2, 128))
+            self._free -= self._promised
+            try:
+                await self._world.bus.pull(self._queue, self._promised, self._receive)
+                failures = 0
+            except Exception as error:
+                failures += 1
+                if failures == 20 or (failures == 1 and not isinstance(error, Unavailable)):
+                    logger.warning("cannot read queue %s, and will keep trying: %r", self._queue.name, error)
+            finally:
+                self._free, self._promised = self._free + self._promised, 0
+            if failures:
+                await asyncio.sleep(min(0.02 * failures, 0.25))
+
+    def _receive(self, delivery: Delivery) -> None:
+        if self._promised > 0:  # otherwise it is from a pull that we gave up on, and will come again
+            self._promised -= 1
+            self.occupy(lambda: delivery.nak() if self._stopping else self._handle(delivery))

@@ -1,0 +1,57 @@
+"""What a step, tool or action is told about its own attempt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Protocol
+
+from perdure_shared.client.targets import WorkflowLike, start_body, workflow_name
+from perdure_shared.events.common import Asked
+from perdure_shared.messages import Origin, Place
+from perdure_shared.values import Json, digest
+
+
+class Surroundings(Protocol):
+    """The run or conversation in which the code runs."""
+
+    @property
+    def origin(self) -> Origin | None: ...
+
+    @property
+    def state(self) -> dict[str, Json]: ...
+
+    async def ask_once(self, asked: Asked) -> None: ...
+
+
+@dataclass
+class Context:
+    """Given to any step, tool or action that has a parameter of this type."""
+
+    idempotency_key: str
+    """The same in every attempt. Pass it to whatever has an effect."""
+    attempt: int
+    deadline: datetime
+    principal: str
+    _surroundings: Surroundings = field(repr=False)
+    _calls: int = field(default=0, repr=False)
+
+    @property
+    def state(self) -> dict[str, Json]:
+        """A copy of the conversation's state. Empty in a workflow's step."""
+        return self._surroundings.state
+
+    async def start_workflow(
+        self,
+        workflow: WorkflowLike[Any] | str,
+        input: object = None,
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+    ) -> str:
+        """Start a run that reports to this conversation: once, however often the caller is retried. Returns its id."""
+        self._calls += 1
+        ref = f"_{digest(self.idempotency_key, self._calls)}"
+        body = start_body(workflow, input, id=id, metadata=metadata, origin=self._surroundings.origin)
+        to = Place(kind="workflow", name=workflow_name(workflow), id=body.pop("id", ref))
+        await self._surroundings.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
+        return to.id

@@ -1,0 +1,171 @@
+"""Errors, divided by who sees them: a sender, workflow code, or the caller of a finished run or turn."""
+
+import traceback
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure_shared import limits
+
+RefusalCode = Literal["invalid", "not_found", "conflict", "forbidden", "too_large", "corrupt", "unavailable"]
+
+
+class PerdureError(Exception):
+    """The root of Perdure's errors. `code` is stable; `message` is for people."""
+
+    code = "error"
+
+    def __init__(self, message: str = "", *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        if code is not None:
+            self.code = code
+
+
+class Refusal(PerdureError):
+    """A command, query or value was turned down."""
+
+    def __init__(self, code: RefusalCode, message: str) -> None:
+        super().__init__(message, code=code)
+
+
+class NotYet(Refusal):
+    """It does not exist, though another replica may be about to create it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("not_found", message)
+
+
+class Unavailable(Refusal):
+    """NATS or a service did not answer. Trying again may work."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
+
+
+class NoResponders(Unavailable):
+    """Nothing is subscribed there."""
+
+
+class StoreFull(Unavailable):
+    """JetStream has no room. Nothing was stored."""
+
+
+class Corrupt(Refusal):
+    """An aggregate's history cannot be read."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("corrupt", message)
+
+
+class Failure(BaseModel):
+    """An error as the log keeps it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    code: str
+    message: str
+    type: str | None = None
+    traceback: str | None = None
+    step: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, StepFailed):
+            return error.failure
+        try:
+            message = str(error)
+        except Exception:
+            message = "(the error has no printable message)"
+        return cls(
+            code=error.code if isinstance(error, PerdureError) else "exception",
+            type=type(error).__name__,
+            message=_printable(message[: limits.ERROR_CHARACTERS]),
+            traceback=_printable("".join(traceback.format_exception(error))[-limits.ERROR_CHARACTERS :]),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.type else self.message
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class RecordedError(PerdureError):
+    """An error rebuilt from the log, with the original's type name, message and traceback."""
+
+    def __init__(self, what: str, failure: Failure) -> None:
+        super().__init__(f"{what}: {failure}", code=failure.code)
+        self.failure = failure
+        self.type = failure.type
+        self.message = failure.message
+        self.traceback = failure.traceback
+
+
+class StepFailed(RecordedError):
+    """A step failed for good."""
+
+
+class RunFailed(RecordedError):
+    """The run whose result was asked for errored or was cancelled."""
+
+
+class NonRetryable(PerdureError):
+    """Raise this in a step to fail it without further attempts."""
+
+    code = "non_retryable"
+
+
+class WaitTimeout(PerdureError):
+    """A wait reached its timeout."""
+
+    code = "timeout"
+
+
+class ApprovalRejected(PerdureError):
+    """An approver said no."""
+
+    code = "rejected"
+
+    def __init__(self, message: str, *, by: str, reason: str | None) -> None:
+        super().__init__(message)
+        self.by = by
+        self.reason = reason
+
+
+class PromptError(PerdureError):
+    """A turn ended without an answer."""
+
+
+class PromptAborted(PromptError):
+    """The submission was cancelled."""
+
+    code = "aborted"
+
+
+class PromptSkipped(PromptError):
+    """The submission was cleared away before its turn."""
+
+    code = "skipped"
+
+
+class PromptInvalid(PromptError):
+    """The answer failed validation."""
+
+    code = "invalid_output"
+
+
+class PromptFailed(PromptError):
+    """The model refused, the provider failed, or the agent refused the submission. `code` says which."""
+
+
+class PromptTimeout(PromptError, WaitTimeout):
+    """No answer came in time."""
+
+
+def prompt_error(what: str, failure: Failure) -> PromptError:
+    kinds = {kind.code: kind for kind in (PromptAborted, PromptSkipped, PromptInvalid)}
+    return kinds.get(failure.code, PromptFailed)(f"{what}: {failure}", code=failure.code)

@@ -1,0 +1,124 @@
+"""Events of any aggregate: who works on it, when it must wake, what it asks of others, and its approvals."""
+
+from datetime import datetime
+
+from perdure_shared.errors import Failure
+from perdure_shared.events.event import Event
+from perdure_shared.messages import Origin, Place, ReplyTo
+from perdure_shared.usage import Spend
+from perdure_shared.values import Json
+
+
+class Woken(Event):
+    """There is work, and a work message will name this commit."""
+
+    TOPIC = "woken"
+
+
+class Leased(Event):
+    """This delivery of this message holds the lease."""
+
+    TOPIC = "leased"
+    message: str
+    delivery: int
+
+
+class TakenOver(Leased):
+    """The last holder fell silent. It counts as a strike unless the bus was to blame."""
+
+    TOPIC = "taken_over"
+    strike: bool
+
+
+class HandedBack(Event):
+    """The holder shut down cleanly with work left."""
+
+    TOPIC = "handed_back"
+
+
+class Idled(Event):
+    """Nothing is left to do until a command comes, or until this time."""
+
+    TOPIC = "idled"
+    PROGRESS = True
+    until: datetime | None = None
+
+
+class TimerSet(Event):
+    TOPIC = "timer_set"
+    due: datetime
+
+
+class TimerFired(Event):
+    TOPIC = "timer_fired"
+    due: datetime
+
+
+class Asked(Event):
+    """For the notifier: submit this to an agent, or start this run. `ref` names the question and its answer."""
+
+    TOPIC = "asked"
+    ref: str
+    to: Place
+    body: dict[str, Json]
+    principal: str
+    awaited: bool = True
+
+
+class Recalled(Event):
+    """For the notifier: cancel what was asked."""
+
+    TOPIC = "recalled"
+    ref: str
+    to: Place
+    reason: str
+
+
+class Answered(Event):
+    TOPIC = "answered"
+    ref: str
+    output: Json = None
+    error: Failure | None = None
+    usage: Spend | None = None
+
+
+class Refused(Event):
+    """A relayed command was turned down. Nobody reads its receipt, so the log carries the refusal back."""
+
+    TOPIC = "refused"
+    verb: str
+    error: Failure
+    reply_to: ReplyTo | None = None
+    origin: Origin | None = None
+    principal: str | None = None
+
+
+class ApprovalRequested(Event):
+    TOPIC = "approval_requested"
+    approval: str
+    ref: str
+    summary: str
+    input: Json = None
+    scope: str
+    requester: str
+    expires_at: datetime | None = None
+
+
+class Decided(Event):
+    approval: str
+    by: str
+    reason: str | None = None
+
+
+class Approved(Decided):
+    TOPIC = "approved"
+
+
+class Rejected(Decided):
+    TOPIC = "rejected"
+
+
+class ApprovalWithdrawn(Event):
+    TOPIC = "approval_withdrawn"
+    approval: str
+    reason: str

@@ -1,0 +1,43 @@
+"""What all events have in common."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from eventsourcing.domain import CanMutateAggregate
+from pydantic import BaseModel, ConfigDict, Field
+
+from perdure_shared.errors import Failure
+from perdure_shared.messages import ReplyTo
+from perdure_shared.usage import Spend
+from perdure_shared.values import Json
+
+NEVER = datetime.min.replace(tzinfo=UTC)
+
+
+class Event(BaseModel, CanMutateAggregate[str]):
+    """A fact. Its aggregate, position and time come from its commit, so they are blank until it is read back."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    TOPIC: ClassVar[str]
+    PROGRESS: ClassVar[bool] = False  # shows that the work does not kill its process
+
+    originator_id: str = Field(default="", exclude=True, repr=False)
+    originator_version: int = Field(default=0, exclude=True, repr=False)
+    timestamp: datetime = Field(default=NEVER, exclude=True, repr=False)
+
+    def apply(self, aggregate: Any) -> None:
+        getattr(aggregate, f"on_{self.TOPIC}")(self)
+        if self.PROGRESS:
+            aggregate.strikes = 0
+
+
+class Ended(Event):
+    """The end of a run or a submission, with all that the notifier needs in order to pass it on."""
+
+    PROGRESS = True
+
+    output: Json = None
+    error: Failure | None = None
+    usage: Spend | None = None
+    reply_to: ReplyTo | None = None

@@ -1,0 +1,162 @@
+"""The events of a run."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure_shared.errors import Failure
+from perdure_shared.events.event import Ended, Event
+from perdure_shared.messages import Origin, ReplyTo, ReportKind
+from perdure_shared.usage import Budget
+from perdure_shared.values import Json
+
+
+class Started(Event):
+    TOPIC = "started"
+    input: Json = None
+    digest: str
+    owner: str
+    metadata: dict[str, Json] | None = None
+    origin: Origin | None = None
+    reply_to: ReplyTo | None = None
+    budgets: list[Budget] | None = None
+    depth: int | None = None
+
+
+class StepStarted(Event):
+    """One for each attempt of a `do` or an `undo`, and one for any other step."""
+
+    TOPIC = "step_started"
+    step: str
+    kind: str
+    deadline: datetime | None = None
+    signal: str | None = None
+    undoable: bool | None = None
+    keep_on_timeout: bool | None = None
+
+
+class StepCompleted(Event):
+    """With `signal`, the step consumed that signal, and its payload is the output unless one is given."""
+
+    TOPIC = "step_completed"
+    PROGRESS = True
+    step: str
+    output: Json = None
+    signal: int | None = None
+
+
+class StepFailed(Event):
+    """With `retry_at`, only this attempt failed."""
+
+    TOPIC = "step_failed"
+    PROGRESS = True
+    step: str
+    error: Failure
+    retry_at: datetime | None = None
+
+
+class StepAbandoned(Event):
+    """The run stopped waiting for it."""
+
+    TOPIC = "step_abandoned"
+    step: str
+
+
+class AnswerChecked(Event):
+    """The workflow's own type rejected an answer, or filled in defaults that must not vary on replay."""
+
+    TOPIC = "answer_checked"
+    step: str
+    output: Json = None
+    error: Failure | None = None
+
+
+class Signalled(Event):
+    TOPIC = "signalled"
+    name: str
+    payload: Json = None
+    sent_at: datetime
+    idempotency_key: str | None = None
+    digest: str | None = None
+
+
+class SignalRejected(Event):
+    """The payload did not fit the wait's type. The wait goes on."""
+
+    TOPIC = "signal_rejected"
+    name: str
+    signal: int
+    reason: str
+
+
+class Addressee(BaseModel):
+    """Where a report goes, and its place in line."""
+
+    model_config = ConfigDict(frozen=True)
+
+    origin: Origin
+    principal: str
+    generation: int
+    number: int
+
+
+class Reported(Event):
+    TOPIC = "reported"
+    kind: ReportKind
+    to: Addressee | None = None
+    data: Json = None
+    mode: Literal["set", "merge", "reset"] | None = None
+    error: Failure | None = None
+
+
+class Controlled(Event):
+    reason: str | None = None
+
+
+class Paused(Controlled):
+    TOPIC = "paused"
+
+
+class Resumed(Controlled):
+    TOPIC = "resumed"
+
+
+class Restarted(Controlled):
+    TOPIC = "restarted"
+    generation: int
+    from_step: str | None = None
+
+
+class Stalled(Event):
+    TOPIC = "stalled"
+    error: Failure
+
+
+class Mended(Event):
+    TOPIC = "mended"
+
+
+class Unwinding(Event):
+    """The run will end this way once its compensations have run."""
+
+    TOPIC = "unwinding"
+    PROGRESS = True
+    status: Literal["errored", "cancelled"]
+    error: Failure
+
+
+class RunEnded(Ended):
+    report_to: Addressee | None = None
+
+
+class Completed(RunEnded):
+    TOPIC = "completed"
+
+
+class Errored(RunEnded):
+    TOPIC = "errored"
+
+
+class Cancelled(RunEnded):
+    TOPIC = "cancelled"

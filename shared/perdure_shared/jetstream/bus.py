@@ -1,0 +1,143 @@
+"""The bus on NATS: commands, work, receipts and queries."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from perdure_shared import limits
+from perdure_shared.errors import NoResponders, Unavailable
+from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.heartbeats import Heartbeats
+from perdure_shared.jetstream.pulls import pull
+from perdure_shared.jetstream.streams import SECOND, provision
+from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
+
+
+class NatsDelivery:
+    def __init__(self, message: Msg, requested_at: float, connection: Connection, heartbeats: Heartbeats) -> None:
+        tokens = message.reply.split(".")
+        count, sequence, _, stored_at = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+        self.subject = message.subject
+        self.headers: Headers = message.headers or {}
+        self.data = message.data
+        self.id = f"{sequence}@{stored_at}"  # a stream that is made again reuses sequences
+        self.count = int(count)
+        self.stored_at = datetime.fromtimestamp(int(stored_at) / SECOND, UTC)
+        self.requested_at = requested_at
+        self._ack_subject = message.reply
+        self._connection = connection
+        self._heartbeats = heartbeats
+
+    async def ack(self) -> None:
+        await self._answer(b"+ACK")
+
+    async def nak(self, delay: float = 0) -> None:
+        await self._answer(b'-NAK {"delay":%d}' % (delay * SECOND) if delay else b"-NAK")
+
+    def keep_alive(self, until: float) -> None:
+        self._heartbeats.keep(self._ack_subject, until)
+
+    def let_go(self) -> None:
+        self._heartbeats.drop(self._ack_subject)
+
+    async def _answer(self, word: bytes) -> None:
+        self.let_go()
+        with suppress(Unavailable):  # the message then comes again
+            await self._connection.send(self._ack_subject, word)
+
+
+class NatsBus:
+    def __init__(self, connection: Connection, sender_token: str) -> None:
+        self._connection = connection
+        self._heartbeats = Heartbeats(connection.settings, sender_token)
+        self._in_doubt: set[Queue] = set()
+
+    @property
+    def max_bytes(self) -> int:
+        return self._connection.nats.max_payload - limits.HEADER_ROOM
+
+    @property
+    def reconnected_at(self) -> float | None:
+        return self._connection.reconnected_at
+
+    async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        with suppress(Unavailable):
+            await self._connection.send(subject, data, headers)
+
+    async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        try:
+            await self._connection.call(subject, data, headers)
+        except NoResponders:
+            namespace = self._connection.subjects.namespace
+            raise Unavailable(f"NATS has no streams for namespace {namespace!r}; has a service started?") from None
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
+        return await self._connection.request(subject, data, timeout, {PARTS_HEADER: "yes"})
+
+    async def subscribe(self, subject: str, receive: Callable[[Message], None]) -> Callable[[], Awaitable[None]]:
+        async def on_message(message: Msg) -> None:
+            receive(Message(message.subject, message.reply, message.headers or {}, message.data))
+
+        async def unsubscribe() -> None:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+        try:
+            subscription = await self._connection.nats.subscribe(subject, cb=on_message)
+        except nats.errors.Error as error:
+            raise Unavailable(f"cannot subscribe: {error}") from None
+        return unsubscribe
+
+    async def declare(self, queue: Queue) -> None:
+        """Creates the consumer, or brings its settings up to date."""
+        config = {
+            "durable_name": queue.name,
+            "filter_subject": queue.subject,
+            "ack_policy": "explicit",
+            "ack_wait": int(self._connection.settings.lease * SECOND),
+            "max_ack_pending": queue.max_unacknowledged,
+        }
+        for patience in (0.05, 0.2, 0.5, 1, None):
+            try:
+                await self._connection.api(
+                    f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}",
+                    {"stream_name": queue.stream, "config": config},
+                )
+                return
+            except Unavailable:  # a replica that creates it in the same instant makes the server refuse
+                if patience is None:
+                    raise
+                await asyncio.sleep(patience)
+
+    async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:
+        connection = self._connection
+        await connection.wait_until_up(5)
+        if queue in self._in_doubt:
+            await self._restore(queue)
+        requested_at = time.monotonic()
+        self._in_doubt.add(queue)
+        await pull(
+            connection,
+            f"{queue.stream}.{queue.name}",
+            count,
+            min(connection.settings.lease / 2, 5),
+            lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats)),
+        )
+        self._in_doubt.discard(queue)
+
+    async def close(self) -> None:
+        self._heartbeats.stop()
+        await self._connection.close()
+
+    async def _restore(self, queue: Queue) -> None:
+        """After a failed pull: the consumer, or even its stream, may have been deleted."""
+        try:
+            await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
+        except Unavailable:
+            await provision(self._connection)
+            await self.declare(queue)

@@ -1,0 +1,193 @@
+"""One NATS connection that outlasts any outage, and never sends what would make the server close it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from pydantic_core import from_json
+
+from perdure_shared import limits
+from perdure_shared.errors import NoResponders, Refusal, StoreFull, Unavailable
+from perdure_shared.ports import PART_HEADER, Headers
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import Subjects
+from perdure_shared.values import Json, dumps
+
+logger = logging.getLogger("perdure")
+
+_SUBJECT_BYTES = 3_500  # the server's limit is 4 KiB for a line that also holds the reply subject
+_API_SECONDS = 5
+_NO_ROOM = {10002, 10023, 10047, 10077}
+
+
+class ApiError(Unavailable):
+    """JetStream answered, and said no."""
+
+    def __init__(self, error: dict[str, Json]) -> None:
+        super().__init__(f"JetStream refused: {error.get('description')}")
+        self.number: int = error.get("err_code", 0)
+
+
+class Connection:
+    def __init__(self, settings: Settings, sender_token: str) -> None:
+        self.settings = settings
+        self.subjects = Subjects(settings.namespace)
+        self.reconnected_at: float | None = None
+        self.closed = asyncio.Event()
+        self._up = asyncio.Event()
+        self._sender_token = sender_token
+        self._last_error: Exception | None = None
+        self._interruptible: set[asyncio.Future[Any]] = set()
+        self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes]]] = {}
+        self._numbers = itertools.count()
+        self._closing = False
+
+    def options(self) -> dict[str, Any]:
+        """For nats-py, whose defaults give up after 60 reconnects and notice a dead server after minutes."""
+        return {
+            "servers": self.settings.servers,
+            "name": f"perdure {self._sender_token}",
+            "inbox_prefix": self.subjects.reply(self._sender_token, "_inbox"),
+            "no_echo": True,
+            "max_reconnect_attempts": -1,
+            "reconnect_time_wait": 0.2,
+            "ping_interval": 5,
+            "max_outstanding_pings": 3,
+            "error_cb": self._on_error,
+            "disconnected_cb": self._on_disconnected,
+            "reconnected_cb": self._on_reconnected,
+            "closed_cb": self._on_closed,
+        }
+
+    async def open(self, wait: float, connect: Callable[[], Awaitable[Client]] | None = None) -> None:
+        try:
+            async with asyncio.timeout(max(wait, 0.5)):
+                self.nats = await (connect() if connect else nats.connect(**self.options()))
+        except (OSError, ValueError, nats.errors.Error) as error:
+            cause = self._last_error or error
+            reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause) or "no answer"
+            raise Unavailable(
+                f"cannot reach NATS at {self.settings.printable_url} ({reason}); "
+                "start one with `perdure dev APP`, or set PERDURE_NATS_URL"
+            ) from None
+        self._inbox = self.nats.new_inbox()
+        await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        self._up.set()
+
+    async def close(self) -> None:
+        self._closing = True
+        with suppress(OSError, nats.errors.Error):
+            if self.nats.is_connected:
+                await self.nats.flush(timeout=1)
+        with suppress(OSError, nats.errors.Error):
+            await self.nats.close()
+
+    async def wait_until_up(self, timeout: float) -> None:
+        if self.closed.is_set():
+            raise Unavailable("the connection to NATS is closed")
+        if not self._up.is_set():
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._up.wait()
+            except TimeoutError:
+                raise self._lost() from None
+
+    async def send(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
+        size = len(data) + (sum(len(key) + len(value) + 4 for key, value in headers.items()) + 12 if headers else 0)
+        if size > self.nats.max_payload:
+            raise Refusal("too_large", f"the message is {size:,} bytes, and NATS allows {self.nats.max_payload:,}")
+        if len(subject.encode()) > _SUBJECT_BYTES:
+            raise Refusal("too_large", f"the subject is longer than {_SUBJECT_BYTES:,} bytes")
+        if not self.nats.is_connected:  # nats-py would buffer it, and a late ack can hit another's delivery
+            raise self._lost()
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        try:
+            await self.nats.publish(subject, data, reply, dict(headers) if headers else None)
+        except (OSError, nats.errors.Error) as error:
+            raise Unavailable(f"could not publish to NATS: {error}") from None
+        if task and task.cancelling() > cancels:  # nats-py swallows a cancel that comes while it flushes
+            raise asyncio.CancelledError
+
+    async def request(self, subject: str, data: bytes, timeout: float, headers: Headers | None = None) -> bytes:
+        await self.wait_until_up(timeout)
+        inbox = f"{self._inbox}.{next(self._numbers)}"
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._requests[inbox] = answer, []
+        try:
+            await self.send(subject, data, headers, inbox)
+            await self.wait_for(answer, timeout)
+            return answer.result()
+        finally:
+            del self._requests[inbox]
+
+    async def wait_for(self, future: asyncio.Future[Any], timeout: float) -> None:
+        """Raises `Unavailable` after the timeout, or as soon as the connection drops."""
+        timer = asyncio.get_running_loop().call_later(timeout, _fail, future, f"no answer within {timeout:g} s")
+        self._interruptible.add(future)
+        try:
+            await future
+        finally:
+            timer.cancel()
+            self._interruptible.discard(future)
+
+    async def call(self, subject: str, data: bytes, headers: Headers | None = None) -> dict[str, Json]:
+        """A request that JetStream answers."""
+        timeout = _API_SECONDS + len(data) / limits.MIB
+        answer: dict[str, Json] = from_json(await self.request(subject, data, timeout, headers))
+        if "error" in answer:
+            if answer["error"].get("err_code") in _NO_ROOM:
+                raise StoreFull(f"JetStream's storage is full ({answer['error'].get('description')})")
+            raise ApiError(answer["error"])
+        return answer
+
+    async def api(self, endpoint: str, body: Json = None) -> dict[str, Json]:
+        return await self.call(f"$JS.API.{endpoint}", b"" if body is None else dumps(body))
+
+    async def _on_reply(self, message: Msg) -> None:
+        answer, parts = self._requests.get(message.subject, (None, []))
+        if answer is None or answer.done():
+            return
+        headers = message.headers or {}
+        if headers.get("Status") == "503":
+            answer.set_exception(NoResponders("nothing on NATS answers there"))
+            return
+        parts.append(message.data)
+        if PART_HEADER not in headers or headers[PART_HEADER] == f"{len(parts)}/{len(parts)}":
+            answer.set_result(b"".join(parts))
+
+    def _lost(self) -> Unavailable:
+        return Unavailable(f"lost the connection to NATS at {self.settings.printable_url}")
+
+    async def _on_error(self, error: Exception) -> None:
+        self._last_error = error
+        if self._up.is_set() and not isinstance(error, OSError | nats.errors.StaleConnectionError):
+            logger.warning("NATS: %s", error)
+
+    async def _on_disconnected(self) -> None:
+        if self._up.is_set() and not self._closing:
+            logger.info("%s", self._lost())
+        self._up.clear()
+        for future in self._interruptible:
+            _fail(future, self._lost().message)
+
+    async def _on_reconnected(self) -> None:
+        logger.info("connected to NATS again")
+        self.reconnected_at = time.monotonic()
+        self._up.set()
+
+    async def _on_closed(self) -> None:
+        if hasattr(self, "nats"):
+            self.closed.set()
+
+
+def _fail(future: asyncio.Future[Any], message: str) -> None:
+    if not future.done():
+        future.set_exception(Unavailable(message))

@@ -1,0 +1,107 @@
+"""A stream as an append-only log, with the expected last sequence of a subject as its only lock."""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from nats.aio.msg import Msg
+
+from perdure_shared.errors import StoreFull, Unavailable
+from perdure_shared.jetstream.connection import ApiError, Connection
+from perdure_shared.jetstream.pulls import pull
+from perdure_shared.jetstream.streams import SECOND
+from perdure_shared.ports import Headers, Record
+from perdure_shared.values import Json
+
+_NO_MESSAGE = 10037
+_SLOT_CONTESTED = {10071, 10158, 10164}
+_WORTH_A_CONSUMER = 16  # records; fewer are quicker to fetch one by one
+
+
+class NatsLog:
+    def __init__(self, connection: Connection, stream: str) -> None:
+        self._connection = connection
+        self._stream = stream
+
+    async def append(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
+        # Clusters before 2.9.21 let several racers pass the sequence check, but only one pass the id check.
+        headers = {**headers, "Nats-Expected-Last-Subject-Sequence": str(after), "Nats-Msg-Id": f"{subject}:{after}"}
+        unanswered, pause = False, 0.01
+        while not self._connection.closed.is_set():
+            try:
+                ack = await self._connection.call(subject, data, headers)
+                if not ack.get("duplicate"):
+                    return int(ack["seq"])
+            except (ApiError, StoreFull) as error:
+                if not unanswered and (isinstance(error, StoreFull) or error.number not in _SLOT_CONTESTED):
+                    raise
+            except Unavailable:
+                unanswered = True  # it may have been stored, or may yet be
+            with suppress(Unavailable):
+                if slot := await self.next(subject, after):
+                    return slot.sequence if slot.data == data else None
+                tail = await self.last(subject)
+                if (tail.sequence if tail else 0) < after:  # the store lost what we had read
+                    return None
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.5)
+        raise Unavailable("the connection to NATS is closed")
+
+    async def last(self, subject: str) -> Record | None:
+        return await self._get({"last_by_subj": subject})
+
+    async def next(self, subject: str, after: int) -> Record | None:
+        return await self._get({"seq": after + 1, "next_by_subj": subject})
+
+    async def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
+        if expected >= _WORTH_A_CONSUMER:
+            async with aclosing(self._scan(subject, after, until)) as scan:
+                async for scanned in scan:
+                    after = scanned.sequence
+                    yield scanned
+        while after < until and (record := await self.next(subject, after)) and record.sequence <= until:
+            after = record.sequence
+            yield record
+
+    async def _get(self, request: dict[str, Json]) -> Record | None:
+        """Not a direct get: on a cluster those can be stale."""
+        try:
+            message = (await self._connection.api(f"STREAM.MSG.GET.{self._stream}", request))["message"]
+        except ApiError as error:
+            if error.number == _NO_MESSAGE:
+                return None
+            raise
+        lines = b64decode(message.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
+        headers = {name: value.strip() for name, _, value in (line.partition(":") for line in lines) if name}
+        return Record(message["subject"], message["seq"], headers, b64decode(message.get("data", "")))
+
+    async def _scan(self, subject: str, after: int, until: int) -> AsyncGenerator[Record, None]:
+        config = {
+            "filter_subject": subject,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+            "ack_policy": "none",
+            "inactive_threshold": 60 * SECOND,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        created = await self._connection.api(
+            f"CONSUMER.CREATE.{self._stream}", {"stream_name": self._stream, "config": config}
+        )
+        consumer, delivered, left = f"{self._stream}.{created['name']}", 0, created["num_pending"]
+        try:
+            while after < until and left > 0:
+                batch: list[Msg] = []
+                await pull(self._connection, consumer, min(left, 2_000), 0, batch.append)
+                left = left - len(batch) if batch else 0
+                for message in batch:
+                    sequences, delivered = message.metadata.sequence, delivered + 1
+                    if sequences.consumer != delivered:
+                        raise Unavailable(f"messages were dropped while reading {subject}")
+                    after = sequences.stream
+                    if after <= until:
+                        yield Record(message.subject, after, message.headers or {}, message.data)
+        finally:
+            with suppress(Unavailable):
+                await self._connection.api(f"CONSUMER.DELETE.{consumer}")

@@ -1,0 +1,55 @@
+"""One pull request to a consumer. nats-py's `fetch` would hold messages back until its batch is full."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from perdure_shared import limits
+from perdure_shared.errors import Unavailable
+from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.streams import SECOND
+from perdure_shared.values import dumps
+
+_BYTES = 32 * limits.MIB  # half of what the server lets a client fall behind
+
+
+async def pull(connection: Connection, consumer: str, count: int, wait: float, receive: Callable[[Msg], None]) -> None:
+    """Hand over up to `count` messages that are there, or come within `wait`. `consumer` is `stream.name`."""
+    await connection.wait_until_up(5)
+    over: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+    left = count
+
+    async def on_message(message: Msg) -> None:
+        nonlocal left
+        if message.reply:  # only the server's own status messages lack one
+            left -= 1
+            receive(message)
+        if not over.done() and (left == 0 or not message.reply):
+            headers = {} if message.reply else message.headers or {}
+            over.set_result(f"{headers.get('Status', '200')} {headers.get('Description', '')}")
+
+    request = {"batch": count, "max_bytes": max(_BYTES, connection.nats.max_payload + limits.HEADER_ROOM)}
+    request |= {"expires": int(wait * SECOND)} if wait else {"no_wait": True}
+    inbox = connection.nats.new_inbox()
+    try:
+        subscription = await connection.nats.subscribe(inbox, cb=on_message)
+    except nats.errors.Error as error:
+        raise Unavailable(f"cannot subscribe: {error}") from None
+    try:
+        await connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", dumps(request), reply=inbox)
+        await connection.wait_for(over, wait + (2 if wait else 10))
+    finally:
+        with suppress(TimeoutError, OSError, nats.errors.Error):
+            if over.done() and not over.cancelled() and over.exception() is None:
+                await subscription.unsubscribe()
+            elif connection.nats.is_connected:  # what is already on its way must not be dropped
+                async with asyncio.timeout(1):
+                    await subscription.drain()  # type: ignore[no-untyped-call]
+            else:
+                await subscription.unsubscribe()
+    status = over.result()
+    if not status.startswith(("200", "404", "408", "409 Message Size", "409 Batch Completed")):
+        raise Unavailable(f"consumer {consumer} answered {status}")

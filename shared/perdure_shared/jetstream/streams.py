@@ -1,0 +1,63 @@
+"""The streams of one namespace. Creating them is safe to repeat, and to race."""
+
+import asyncio
+
+from perdure_shared import limits
+from perdure_shared.errors import NoResponders, Unavailable
+from perdure_shared.jetstream.connection import ApiError, Connection
+from perdure_shared.subjects import Subjects
+from perdure_shared.values import Json
+
+SECOND = 1_000_000_000
+_STREAM_NOT_FOUND = 10059
+_ATTEMPTS = 20
+
+
+def _configs(subjects: Subjects) -> list[dict[str, Json]]:
+    bucket = subjects.stream("PAYLOADS")
+    queue = {"retention": "workqueue"}
+    return [
+        {"name": subjects.stream("LOG"), "subjects": [subjects.log(">")], "duplicate_window": 30 * SECOND},
+        {"name": subjects.stream("CMD"), "subjects": [subjects.command("*", "*", "*", "*")], **queue},
+        {"name": subjects.stream("WORK"), "subjects": [subjects.work("*", "*")], **queue},
+        {"name": subjects.stream("TIMERS"), "subjects": [subjects.timer("*")], **queue},
+        {
+            "name": subjects.stream("ASIDE"),
+            "subjects": [subjects.aside(">")],
+            "max_msgs_per_subject": 1,
+            "max_msgs": 10_000,
+            "discard": "old",
+        },
+        {
+            "name": subjects.stream("CHUNKS"),
+            "subjects": [subjects.chunks(">")],
+            "max_age": limits.CHUNK_SECONDS * SECOND,
+            "max_msgs": limits.CHUNK_BATCHES,
+            "discard": "old",
+        },
+        {"name": f"OBJ_{bucket}", "subjects": [f"$O.{bucket}.C.>", f"$O.{bucket}.M.>"], "allow_rollup_hdrs": True},
+    ]
+
+
+async def provision(connection: Connection) -> None:
+    """Create what is missing. A stream that exists is left as its operator has it."""
+    common = {"storage": "file", "discard": "new", "num_replicas": connection.settings.replicas}
+    for config in _configs(connection.subjects):
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                await _create(connection, common | config)
+                break
+            except Unavailable as error:  # another replica is creating it, or the cluster has no leader yet
+                if attempt == _ATTEMPTS or connection.closed.is_set():
+                    reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
+                    raise Unavailable(f"cannot create stream {config['name']}: {reason}") from None
+                await asyncio.sleep(0.02 * attempt)
+
+
+async def _create(connection: Connection, config: dict[str, Json]) -> None:
+    try:
+        await connection.api(f"STREAM.INFO.{config['name']}")
+    except ApiError as error:
+        if error.number != _STREAM_NOT_FOUND:
+            raise
+        await connection.api(f"STREAM.CREATE.{config['name']}", config)

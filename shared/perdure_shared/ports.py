@@ -1,0 +1,142 @@
+"""All that a service knows of the outside. JetStream implements these, and so can a simulator."""
+
+import random
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import Subjects
+
+Headers = Mapping[str, str]
+
+PARTS_HEADER = "Perdure-Parts"  # on a query: its sender can put a long answer together
+PART_HEADER = "Perdure-Part"  # on each piece of it: "2/5"
+
+
+class Record(NamedTuple):
+    """A message in a stream."""
+
+    subject: str
+    sequence: int
+    headers: Headers
+    data: bytes
+
+
+class Message(NamedTuple):
+    """A message that nothing keeps."""
+
+    subject: str
+    reply: str
+    headers: Headers
+    data: bytes
+
+
+class Queue(NamedTuple):
+    """A durable consumer, shared by all replicas. What is not acknowledged within the lease comes again."""
+
+    stream: str
+    name: str
+    subject: str
+    max_unacknowledged: int = -1
+
+
+class Delivery(Protocol):
+    subject: str
+    headers: Headers
+    data: bytes
+    id: str  # the same in every delivery of one message
+    count: int
+    stored_at: datetime
+    requested_at: float  # by the monotonic clock; the delivery is no older than this
+
+    async def ack(self) -> None: ...
+
+    async def nak(self, delay: float = 0) -> None: ...
+
+    def keep_alive(self, until: float) -> None:
+        """Send heartbeats until this monotonic time, even while the event loop is blocked."""
+
+    def let_go(self) -> None:
+        """Stop the heartbeats, and say nothing to the server."""
+
+
+class Bus(Protocol):
+    @property
+    def max_bytes(self) -> int:
+        """The largest body that can be sent."""
+
+    @property
+    def reconnected_at(self) -> float | None:
+        """When the last outage ended, by the monotonic clock."""
+
+    async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        """At most once: dropped during an outage."""
+
+    async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        """Returns once a stream has it. After `Unavailable` it may or may not be stored."""
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes: ...
+
+    async def subscribe(self, subject: str, receive: Callable[[Message], None]) -> Callable[[], Awaitable[None]]:
+        """Returns the function that unsubscribes."""
+
+    async def declare(self, queue: Queue) -> None: ...
+
+    async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:
+        """Hand over up to `count` messages as they come. Returns after the last, or after a few seconds."""
+
+
+class Log(Protocol):
+    async def append(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
+        """The new sequence, or None if the subject's last is not `after`. It persists until it knows which."""
+
+    async def last(self, subject: str) -> Record | None: ...
+
+    def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
+        """The records in (`after`, `until`], of which there are about `expected`."""
+
+
+class Payloads(Protocol):
+    async def put(self, name: str, data: bytes) -> None: ...
+
+    async def get(self, name: str) -> bytes | None: ...
+
+
+class Clock:
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+
+class Chance:
+    """New ids and jitter."""
+
+    def __init__(self, source: random.Random | None = None) -> None:
+        self._source = source or random.SystemRandom()
+
+    def new_id(self) -> str:
+        return f"{self._source.getrandbits(128):032x}"
+
+    def between(self, low: float, high: float) -> float:
+        return self._source.uniform(low, high)
+
+
+@dataclass(frozen=True)
+class World:
+    settings: Settings
+    bus: Bus
+    log: Log
+    payloads: Payloads
+    chunks: Log  # streamed replies, kept briefly
+    clock: Clock = field(default_factory=Clock)
+    chance: Chance = field(default_factory=Chance)
+
+    @cached_property
+    def subjects(self) -> Subjects:
+        return Subjects(self.settings.namespace)

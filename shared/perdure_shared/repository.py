@@ -1,0 +1,238 @@
+"""Loads aggregates from the log, and appends to it. What it caches is a guess until the log confirms it."""
+
+import asyncio
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, Protocol, TypeVar
+
+from perdure_shared import commits
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.commits import Change
+from perdure_shared.errors import Corrupt, Refusal, Unavailable
+from perdure_shared.events.event import Ended
+from perdure_shared.ports import Message, World
+from perdure_shared.subjects import Address
+from perdure_shared.tasks import Tasks
+from perdure_shared.values import dumps
+
+logger = logging.getLogger("perdure")
+
+A = TypeVar("A", bound=Aggregate)
+_RACES = 200
+
+
+class Warm(Protocol):
+    """Something costly to rebuild that lives as long as its aggregate is cached."""
+
+    def drop(self) -> None: ...
+
+
+class Entry(Generic[A]):
+    def __init__(self, aggregate: A) -> None:
+        self.aggregate = aggregate
+        self.sequence = 0  # of the subject's last record, which may be a stray
+        self.hash: str | None = None
+        self.weight = 0
+        self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
+        self.lock = asyncio.Lock()
+        self.listeners: dict[Callable[[], None], None] = {}
+        self.warm: Warm | None = None
+        self.pins = 0
+        self.rumoured = False
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        self.listeners[listener] = None
+        try:
+            yield
+        finally:
+            del self.listeners[listener]
+
+    def tell_listeners(self) -> None:
+        for listener in list(self.listeners):
+            listener()
+
+    def cool(self) -> None:
+        if self.warm is not None:
+            self.warm.drop()
+            self.warm = None
+
+
+class Repository(Generic[A]):
+    def __init__(self, world: World, aggregate_class: type[A]) -> None:
+        self._world = world
+        self._class = aggregate_class
+        self._entries: dict[Address, Entry[A]] = {}
+        self._unused: OrderedDict[Address, Entry[A]] = OrderedDict()
+        self._weight = 0
+        self._tasks = Tasks()
+
+    def acquire(self, address: Address) -> Entry[A]:
+        entry = self._entries.get(address)
+        if entry is None:
+            entry = self._entries[address] = Entry(self._class.blank(address))
+        self._unused.pop(address, None)
+        entry.pins += 1
+        return entry
+
+    def release(self, entry: Entry[A]) -> None:
+        entry.pins -= 1
+        if entry.pins == 0:
+            self._unused[entry.aggregate.address] = entry
+            self._evict()
+
+    @contextmanager
+    def open(self, address: Address) -> Iterator[Entry[A]]:
+        entry = self.acquire(address)
+        try:
+            yield entry
+        finally:
+            self.release(entry)
+
+    async def refresh(self, entry: Entry[A]) -> None:
+        async with entry.lock:
+            await self._catch_up(entry)
+
+    async def commit(self, entry: Entry[A], decide: Callable[[], Change | None], *, confirm: bool = True) -> bool:
+        """Append what `decide` returns, deciding again after each lost race.
+
+        With `confirm`, doing nothing and refusing also wait for the log to confirm the state that they rest on.
+        """
+        async with entry.lock:
+            for _ in range(_RACES):
+                try:
+                    change = decide()
+                except Refusal:
+                    if not confirm:
+                        raise
+                    change = None
+                if change is None and not confirm:
+                    return False
+                if change is not None and await self._append(entry, change):
+                    return True
+                await self._catch_up(entry)
+                confirm = False
+        raise Unavailable(f"{entry.aggregate.address} is changing too fast to append to")
+
+    async def announce(self, address: Address) -> None:
+        """Tell other replicas to look at the log. They also look now and then, so this may be lost."""
+        await self._world.bus.publish(self._world.subjects.changed(address.kind, address.name), address.key.encode())
+
+    def hear(self, message: Message) -> None:
+        with suppress(ValueError):
+            entry = self._entries.get(Address.parse(message.data.decode()))
+            if entry is not None and entry.listeners and not entry.rumoured:
+                entry.rumoured = True
+                self._tasks.spawn(self._look(entry))
+
+    async def close(self) -> None:
+        await self._tasks.stop()
+        for entry in self._entries.values():
+            entry.cool()
+
+    async def _look(self, entry: Entry[A]) -> None:
+        async with entry.lock:
+            entry.rumoured = False
+            if entry.pins:
+                with self.open(entry.aggregate.address), suppress(Refusal):
+                    await self._catch_up(entry)
+
+    async def _append(self, entry: Entry[A], change: Change) -> bool:
+        world, address = self._world, entry.aggregate.address
+        encoded = commits.encode(
+            change,
+            id=world.chance.new_id(),
+            address=address,
+            version=entry.aggregate.commits + 1,
+            at=world.clock.now(),
+            prev=entry.hash,
+            room=world.bus.max_bytes,
+        )
+        for name, payload in encoded.payloads.items():
+            await world.payloads.put(name, payload)
+        requested_at = world.clock.monotonic()
+        sequence = await world.log.append(
+            world.subjects.log(address.key), entry.sequence, encoded.data, encoded.headers
+        )
+        if sequence is None:
+            return False
+        await self._absorb(entry, encoded.data, encoded.payloads)
+        entry.sequence, entry.confirmed_at = sequence, requested_at
+        entry.tell_listeners()
+        if any(isinstance(event, Ended) for event in change.events):
+            await self.announce(address)
+        return True
+
+    async def _catch_up(self, entry: Entry[A]) -> None:
+        world = self._world
+        subject, before = world.subjects.log(entry.aggregate.address.key), entry.sequence
+        requested_at = world.clock.monotonic()
+        tail = await world.log.last(subject)
+        if (tail.sequence if tail else 0) < entry.sequence:  # an older copy of the store was put back
+            self._forget(entry)
+        if tail is not None and tail.sequence > entry.sequence:
+            version = tail.headers.get(commits.VERSION_HEADER, "")
+            missing = int(version) - entry.aggregate.commits - 1 if version.isdecimal() else 1_000
+            if missing != 0:
+                async for record in world.log.read(subject, entry.sequence, tail.sequence - 1, missing):
+                    if not commits.is_stray(record):
+                        await self._absorb(entry, record.data, {})
+                    entry.sequence = record.sequence
+            if not commits.is_stray(tail):
+                await self._absorb(entry, tail.data, {})
+            entry.sequence = tail.sequence
+        entry.confirmed_at = requested_at
+        if entry.sequence != before:
+            entry.tell_listeners()
+
+    async def _absorb(self, entry: Entry[A], data: bytes, at_hand: dict[str, bytes]) -> None:
+        aggregate = entry.aggregate
+        try:
+            commit = commits.decode(data)
+            commits.check_link(commit, aggregate.address, aggregate.commits, entry.hash)
+            events = await commits.events_of(
+                commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
+            )
+            try:
+                aggregate.absorb(commit, events)
+            except Corrupt:
+                raise
+            except Exception as error:
+                raise Corrupt(
+                    f"commit {commit.version} does not follow from those before it: {error!r:.200}"
+                ) from error
+        except Corrupt as fault:
+            self._forget(entry)
+            raise await set_aside(self._world, aggregate.address.key, f"{aggregate.address}: {fault}") from None
+        weight = commits.weight(commit, data)
+        entry.hash, entry.weight, self._weight = commits.sha256(data), entry.weight + weight, self._weight + weight
+
+    def _forget(self, entry: Entry[A]) -> None:
+        self._weight -= entry.weight
+        entry.cool()
+        entry.aggregate = self._class.blank(entry.aggregate.address)
+        entry.sequence, entry.hash, entry.weight, entry.confirmed_at = 0, None, 0, -math.inf
+        entry.tell_listeners()
+
+    def _evict(self) -> None:
+        """The latest stays whatever it weighs, or a long run would be loaded again at each step."""
+        settings = self._world.settings
+        while len(self._unused) > settings.cache_size or (
+            self._weight > settings.cache_bytes and len(self._unused) > 1
+        ):
+            address, entry = self._unused.popitem(last=False)
+            del self._entries[address]
+            self._weight -= entry.weight
+            entry.cool()
+
+
+async def set_aside(world: World, key: str, reason: str) -> Corrupt:
+    """Report an aggregate that cannot be read, where an operator will find it."""
+    logger.error("set aside as corrupt: %s", reason)
+    with suppress(Refusal):
+        report = {"aggregate": key, "reason": reason, "at": world.clock.now()}
+        await world.bus.store(world.subjects.aside(key), dumps(report))
+    return Corrupt(reason)

@@ -1,0 +1,127 @@
+"""A service: for each agent or workflow that it serves, a command loop, a work queue and its queries."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import Generic, Protocol
+
+from pydantic_core import from_json
+
+from perdure_shared import commits, limits
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.commands import Commands, Verb
+from perdure_shared.errors import Refusal
+from perdure_shared.identity import Caller
+from perdure_shared.messages import Decide, Describe, Page, Wake
+from perdure_shared.ports import World
+from perdure_shared.queries import Answer, Queries, Query
+from perdure_shared.repository import A, Entry, Repository
+from perdure_shared.subjects import ALL, Address, Kind
+from perdure_shared.tasks import wait_for_event
+from perdure_shared.values import Json
+from perdure_shared.work import Work, WorkQueue
+
+PAGE_BYTES = limits.MIB // 2
+
+
+class Service(Protocol):
+    @property
+    def queries(self) -> Sequence[Queries]: ...
+
+    async def start(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+
+class AggregateService(Generic[A]):
+    def __init__(self, world: World, kind: Kind, aggregate_class: type[A]) -> None:
+        self.world = world
+        self.kind = kind
+        self.repository = Repository(world, aggregate_class)
+        self.queries = [Queries(world, world.subjects.query("*", kind, ALL, "names"), self._directory())]
+        self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
+        self._suspects = asyncio.Lock()
+        self._waiting: set[asyncio.Event] = set()
+        self._unsubscribe: Callable[[], Awaitable[None]] | None = None
+        self.stopping = False
+
+    def serve(self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A]) -> None:
+        common: dict[str, Verb[A]] = {
+            "approve": Verb(Decide, Aggregate.approve),
+            "reject": Verb(Decide, Aggregate.reject),
+            "wake": Verb(Wake, Aggregate.wake, internal=True),
+        }
+        world = self.world
+        work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
+        self._served[name] = (
+            Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue),
+            work_queue,
+        )
+        self.queries.append(Queries(world, world.subjects.query("*", self.kind, name, "*"), queries))
+
+    async def start(self) -> None:
+        subject = self.world.subjects.changed(self.kind, "*")
+        self._unsubscribe = await self.world.bus.subscribe(subject, self.repository.hear)
+        for commands, work_queue in self._served.values():
+            await work_queue.consumer.start()
+            await commands.consumer.start()
+
+    async def stop(self) -> None:
+        self.stopping = True
+        for waiter in self._waiting:
+            waiter.set()
+        await asyncio.gather(*(commands.consumer.stop(2) for commands, _ in self._served.values()))
+        await asyncio.gather(*(work_queue.stop() for _, work_queue in self._served.values()))
+        await self.repository.close()
+        if self._unsubscribe is not None:
+            await self._unsubscribe()
+
+    @asynccontextmanager
+    async def watch(self, address: Address) -> AsyncIterator[tuple[Entry[A], asyncio.Event]]:
+        """The aggregate as the log has it now, and an event that is set when it changes or the service stops."""
+        changed = asyncio.Event()
+        with self.repository.open(address) as entry, entry.listening(changed.set):
+            await self.repository.refresh(entry)
+            self._waiting.add(changed)
+            try:
+                yield entry, changed
+            finally:
+                self._waiting.discard(changed)
+
+    async def load(self, address: Address, wait: float = 0, until: Callable[[A], bool] = lambda _: True) -> A:
+        """The aggregate as soon as `until` holds, or after `wait` seconds."""
+        deadline = self.world.clock.monotonic() + wait
+        async with self.watch(address) as (entry, changed):
+            while not (until(entry.aggregate) or self.stopping):
+                if (left := deadline - self.world.clock.monotonic()) <= 0:
+                    if wait:  # an announcement may have been lost
+                        await self.repository.refresh(entry)
+                    break
+                changed.clear()
+                await wait_for_event(changed, left)
+            return entry.aggregate
+
+    async def commits(self, name: str, page: Page, caller: Caller) -> Answer:
+        """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""
+        address = Address(self.kind, name, page.aggregate_id() or "")
+        aggregate = await self.load(address)
+        subject = self.world.subjects.log(address.key)
+        tail = await self.world.log.last(subject)
+        if tail is None or aggregate.commits == 0:
+            raise Refusal("not_found", f"there is no {address}")
+        found: list[Json] = []
+        size = 0
+        async with aclosing(self.world.log.read(subject, page.after, tail.sequence, aggregate.commits)) as records:
+            async for record in records:
+                if not commits.is_stray(record):
+                    found.append(from_json(record.data))
+                    size += len(record.data)
+                if record.sequence < tail.sequence and (len(found) >= page.limit or size > PAGE_BYTES):
+                    return {"commits": found, "next": record.sequence}
+        return {"commits": found, "next": None}
+
+    def _directory(self) -> dict[str, Query]:
+        async def names(query: Describe, caller: Caller) -> Answer:
+            return {"names": sorted(self._served)}
+
+        return {"names": Query(Describe, names)}

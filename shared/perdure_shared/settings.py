@@ -1,0 +1,59 @@
+"""What a deployment can change, each as a `PERDURE_*` variable."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from perdure_shared import durations, limits
+from perdure_shared.errors import Refusal
+
+
+def _seconds(value: Any) -> float:
+    try:
+        return durations.seconds(value)
+    except Refusal as refusal:
+        raise ValueError(refusal.message.removeprefix("duration: ")) from None
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PERDURE_", env_ignore_empty=True, frozen=True)
+
+    nats_url: str = Field(default="nats://127.0.0.1:4222", repr=False)
+    nats_wait: Seconds = 5
+    nats_server: str | None = None
+    # Lower case only: stream names are the namespace in upper case, and must not collide.
+    namespace: str = Field(default="perdure", pattern=r"^[a-z][a-z0-9_-]{0,31}$")
+    replicas: int = Field(default=1, ge=1, le=5)
+    sender: str = Field(default="local", min_length=1, max_length=64)
+    timeout: Seconds = Field(default=30, gt=0)
+    model: str = "claude-sonnet-5-6"
+    structured_output: Literal["auto", "tool"] = "auto"
+    concurrency: int = Field(default=128, ge=1, le=100_000)
+    lease: Seconds = Field(default=10, ge=0.5, le=3_600)
+    grace: Seconds = 10
+    cache_size: int = Field(default=2_048, ge=0)
+    cache_bytes: int = Field(default=128 * limits.MIB, ge=0)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
+
+    @classmethod
+    def load(cls, **given: Any) -> "Settings":
+        """Read the environment, with `given` values first. A bad value is refused by its variable's name."""
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            message = problem["msg"].removeprefix("Value error, ")
+            raise Refusal("invalid", f"PERDURE_{str(problem['loc'][0]).upper()}: {message}") from None
+
+    @property
+    def servers(self) -> list[str]:
+        return [url.strip() for url in self.nats_url.split(",")]
+
+    @property
+    def printable_url(self) -> str:
+        return ",".join(re.sub(r"^(\w+://)?.*@", r"\1", url) for url in self.servers)

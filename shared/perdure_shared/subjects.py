@@ -1,0 +1,99 @@
+"""Where things live on the bus, and how any text becomes one token of a subject."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, cast, get_args
+from urllib.parse import quote, unquote
+
+from perdure_shared.errors import Refusal
+
+Kind = Literal["agent", "workflow"]
+ALL = "_all"  # in place of a name, in a query about every agent or workflow
+NOTIFIER = "_notifier"
+
+_PLAIN = re.compile(r"[A-Za-z0-9_-]+")
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+
+
+def escape(text: str) -> str:
+    if _PLAIN.fullmatch(text):
+        return text
+    return quote(text, safe="").replace(".", "%2E").replace("~", "%7E")
+
+
+def unescape(token: str) -> str:
+    """The text that `escape` makes this token of. Any other token stands for itself, so `%5F` cannot pass for `_`."""
+    text = unquote(token)
+    return text if escape(text) == token else token
+
+
+def check_name(name: str, kind: str) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Refusal(
+            "invalid", f"{kind} name {name!r:.80} must start with a letter, and hold at most 64 letters, digits, _ or -"
+        )
+    return name
+
+
+class Address(NamedTuple):
+    """One aggregate: a run of a workflow, or a conversation with an agent."""
+
+    kind: Kind
+    name: str
+    id: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}.{self.name}.{escape(self.id)}"
+
+    @classmethod
+    def parse(cls, key: str) -> "Address":
+        kind, name, token = key.split(".")
+        if kind not in get_args(Kind):
+            raise ValueError(f"unknown kind {kind!r}")
+        return cls(cast(Kind, kind), name, unescape(token))
+
+    def __str__(self) -> str:
+        return f"{'run' if self.kind == 'workflow' else 'conversation'} {self.id!r} of {self.kind} {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Subjects:
+    namespace: str
+
+    def command(self, sender_token: str, kind: str, name: str, verb: str) -> str:
+        return f"{self.namespace}.cmd.{sender_token}.{kind}.{name}.{verb}"
+
+    def query(self, sender_token: str, kind: str, name: str, verb: str) -> str:
+        return f"{self.namespace}.query.{sender_token}.{kind}.{name}.{verb}"
+
+    def reply(self, sender_token: str, request_id: str) -> str:
+        return f"{self.namespace}.reply.{sender_token}.{escape(request_id)}"
+
+    def is_inbox(self, subject: str, sender_token: str) -> bool:
+        """A publisher picks its own reply subject, and NATS does not check it. It could name the log."""
+        return subject.startswith(("_INBOX.", f"{self.namespace}.reply.{sender_token}."))
+
+    def log(self, key: str) -> str:
+        return f"{self.namespace}.log.{key}"
+
+    def work(self, kind: str, name: str) -> str:
+        return f"{self.namespace}.work.{kind}.{name}"
+
+    def changed(self, kind: str, name: str) -> str:
+        return f"{self.namespace}.changed.{kind}.{name}"
+
+    def timer(self, shelf: int | str) -> str:
+        return f"{self.namespace}.timer.{shelf}"
+
+    def chunks(self, key: str) -> str:
+        return f"{self.namespace}.chunks.{key}"
+
+    def chunked(self) -> str:
+        return f"{self.namespace}.chunked"
+
+    def aside(self, key: str) -> str:
+        return f"{self.namespace}.aside.{key}"
+
+    def stream(self, name: str) -> str:
+        return f"{self.namespace.upper()}_{name}"

@@ -1,0 +1,152 @@
+"""JSON as Perdure reads and stores it: bounded, finite and valid Unicode."""
+
+import codecs
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import pydantic_core
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from perdure_shared import limits
+from perdure_shared.errors import Refusal
+
+Json = Any  # a value that came from JSON and has no shape known to Perdure
+T = TypeVar("T")
+
+
+def parse(data: bytes, what: str, *, envelope: int = 0) -> Json:
+    """Read JSON from outside. `envelope` is how many levels wrap the values whose nesting is bounded."""
+    try:
+        value = pydantic_core.from_json(_utf8(data), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep(what) from None
+        raise Refusal("invalid", f"{what} is not valid JSON: {error}") from None
+    _inspect(value, what, limits.VALUE_DEPTH + envelope)
+    return value
+
+
+def _utf8(data: bytes) -> bytes:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16").encode()
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _inspect(value: Json, what: str, depth: int) -> None:
+    level = [value]
+    while level:
+        inner: list[Json] = []
+        for item in level:
+            kind = type(item)
+            if kind is dict or kind is list:
+                if depth == 0:
+                    raise _too_deep(what)
+                inner.extend(item.values() if kind is dict else item)
+            elif kind is float and math.isinf(item):  # 1e999 is valid JSON, but cannot be written back
+                raise Refusal("invalid", f"{what} holds a number too large to represent")
+        level, depth = inner, depth - 1
+
+
+def _too_deep(what: str) -> Refusal:
+    return Refusal("too_large", f"{what} is nested more than {limits.VALUE_DEPTH} deep")
+
+
+def dumps(value: Json) -> bytes:
+    return pydantic_core.to_json(value)
+
+
+def check_size(size: int, what: str, limit: int = limits.VALUE_BYTES) -> None:
+    if size > limit:
+        raise Refusal("too_large", f"{what} is {size:,} bytes, and the limit is {limit:,}")
+
+
+def digest(*parts: Json) -> str:
+    """A stable name for these values, whatever the order of their keys."""
+    canonical = json.dumps(parts, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:32]
+
+
+def explain(error: ValidationError, root: str = "") -> str:
+    """One line that names each field at fault, without quoting values, which may be huge or secret."""
+    problems = []
+    for problem in error.errors(include_input=False, include_url=False)[:10]:
+        path = ".".join(str(part)[:80] for part in (root, *problem["loc"]) if part != "")
+        message = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
+        message = message.removeprefix("Value error, ")[:500]
+        problems.append(f"{path}: {message}" if path else message)
+    return "; ".join(problems)
+
+
+class Codec(Generic[T]):
+    """Carries values of one Python type into the log and back."""
+
+    def __init__(self, annotation: Any) -> None:
+        try:
+            self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
+        except PydanticUserError:
+            raise Refusal("invalid", f"{annotation!r} cannot be stored as JSON; use a pydantic type") from None
+        self._untyped = annotation is Any
+        self._schema: dict[str, Json] | None = None
+
+    def encode(self, value: T, what: str) -> Json:
+        try:
+            if self._untyped:
+                data = pydantic_core.to_json(value, by_alias=True, round_trip=True)
+            else:
+                data = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
+        except ValueError as error:
+            if "depth exceeded" in str(error):
+                raise _too_deep(what) from None
+            raise Refusal("invalid", f"{what} cannot be stored as JSON: {ascii(str(error))[1:-1]}") from None
+        check_size(len(data), what)
+        return parse(data, what)
+
+    def decode(self, value: Json, what: str) -> T:
+        """Always a fresh object, so user code cannot change what the log holds."""
+        try:
+            return self._adapter.validate_json(dumps(value), by_alias=True, by_name=True)
+        except ValidationError as error:
+            raise Refusal("invalid", explain(error, what)) from None
+        except Exception as error:  # a user's validator may raise anything
+            raise Refusal("invalid", f"{what}: {error!a:.500}") from None
+
+    def pin(self, value: Json, what: str) -> Json:
+        """Validate, and fill in defaults such as `uuid4` that would come out differently on a replay."""
+        decoded = self.decode(value, what)
+        if self._untyped or decoded == self.decode(value, what):
+            return value
+        return _filled(value, self.encode(decoded, what))
+
+    def schema(self) -> dict[str, Json]:
+        if self._schema is None:
+            try:
+                self._schema = self._adapter.json_schema()
+            except PydanticUserError as error:
+                raise Refusal("invalid", f"the type has no JSON Schema: {error.message}") from None
+        return self._schema
+
+
+def _filled(given: Json, full: Json) -> Json:
+    if isinstance(given, dict) and isinstance(full, dict):
+        return full | {key: _filled(item, full.get(key)) for key, item in given.items()}
+    if isinstance(given, list) and isinstance(full, list) and len(given) == len(full):
+        return [_filled(item, whole) for item, whole in zip(given, full, strict=True)]
+    return given
+
+
+_cached_codec: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1_024)(Codec)
+
+
+def codec(annotation: Any) -> Codec[Any]:
+    try:
+        return _cached_codec(annotation)
+    except TypeError:  # an annotation need not be hashable
+        return Codec(annotation)
+
+
+def to_json(value: object, what: str) -> Json:
+    return codec(Any).encode(value, what)

@@ -1,0 +1,123 @@
+"""What queries answer with."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure_shared.errors import Failure
+from perdure_shared.messages import Origin
+from perdure_shared.usage import Usage
+from perdure_shared.values import Json
+
+RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
+StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
+SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
+ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
+
+
+class View(BaseModel):
+    """Unknown fields are ignored, so that a client can talk to a newer service."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Approval(View):
+    id: str
+    summary: str
+    input: Json = None
+    scope: str
+    requester: str
+    requested_at: datetime
+    expires_at: datetime | None = None
+
+
+class Decision(View):
+    """Who approved, and why."""
+
+    by: str
+    reason: str | None = None
+    at: datetime
+
+
+class StepStatus(View):
+    id: str
+    kind: str
+    status: StepState
+    attempts: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    deadline: datetime | None = None
+    error: Failure | None = None
+    asked: str | None = None
+
+
+class RunStatus(View):
+    id: str
+    workflow: str
+    status: RunState
+    generation: int
+    owner: str | None = None
+    output: Json = None
+    error: Failure | None = None
+    steps: list[StepStatus]
+    step_count: int
+    approvals: list[Approval]
+    usage: Usage
+    metadata: dict[str, Json] | None = None
+    origin: Origin | None = None
+
+
+class SubmissionStatus(View):
+    conversation: str
+    submission_id: str
+    status: SubmissionState
+    source: str | None = None
+    output: Json = None
+    stop_reason: str | None = None
+    error: Failure | None = None
+    approvals: list[Approval] = []
+    in_doubt: list[Json] = []
+    usage: Usage
+    metadata: dict[str, Json] | None = None
+
+
+class HistoryMessage(View):
+    """`source` says where it came from: `submission`, `model`, `tool`, `added`, or `runtime` for a correction."""
+
+    role: Literal["user", "assistant"]
+    content: list[dict[str, Json]]
+    source: str
+    submission_id: str | None = None
+    at: datetime
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+class ConversationStatus(View):
+    conversation: str
+    owner: str | None = None
+    state: dict[str, Json]
+    usage: Usage
+    running: str | None = None
+    pending: int
+
+
+class Chunk(View):
+    """A piece of a turn as it happens. After `discard`, forget the text and thinking so far of that `step`."""
+
+    type: Literal["text", "thinking", "tool_call", "tool_result", "discard", "status"]
+    cursor: str = ""
+    step: int | None = None
+    text: str | None = None
+    name: str | None = None
+    call_id: str | None = None
+    input: Json = None
+    is_error: bool | None = None
+    status: SubmissionState | None = None
+
+
+def text_of(content: list[dict[str, Json]]) -> str:
+    return "".join(block["text"] for block in content if block.get("type") == "text")
