@@ -28,8 +28,12 @@ class Consumer:
         await self._world.bus.declare(self._queue)
         self._puller.spawn(self._pull_for_ever())
 
-    async def stop(self, grace: float) -> None:
+    def close(self) -> None:
         self._stopping = True
+        self._puller.cancel()
+
+    async def stop(self, grace: float) -> None:
+        self.close()
         await self._puller.stop()
         await self._handlers.stop(grace)
 

@@ -1,6 +1,7 @@
 """A service: for each agent or workflow that it serves, a command loop, a work queue and its queries."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Generic, Protocol
@@ -20,6 +21,8 @@ from perdure_shared.subjects import ALL, Address, Kind
 from perdure_shared.tasks import wait_for_event
 from perdure_shared.values import Json
 from perdure_shared.work import Work, WorkQueue
+
+logger = logging.getLogger("perdure")
 
 PAGE_BYTES = limits.MIB // 2
 
@@ -70,8 +73,13 @@ class AggregateService(Generic[A]):
         self.stopping = True
         for waiter in self._waiting:
             waiter.set()
+        for _, work_queue in self._served.values():
+            work_queue.close()
+        logger.info("stopping: running work has %g s to finish", self.world.settings.grace)
         await asyncio.gather(*(commands.consumer.stop(2) for commands, _ in self._served.values()))
-        await asyncio.gather(*(work_queue.stop() for _, work_queue in self._served.values()))
+        await asyncio.gather(
+            *(work_queue.consumer.stop(self.world.settings.grace) for _, work_queue in self._served.values())
+        )
         await self.repository.close()
         if self._unsubscribe is not None:
             await self._unsubscribe()

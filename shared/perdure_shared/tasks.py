@@ -19,12 +19,16 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    def cancel(self) -> None:
+        for task in self._running:
+            if not task.cancelling():  # a second cancel would cut its clean-up short
+                task.cancel()
+
     async def stop(self, grace: float = 0) -> None:
         """Cancel what has not finished within `grace`, and give it a moment to clean up."""
         if self._running and grace:
             await asyncio.wait(self._running, timeout=grace)
-        for task in self._running:
-            task.cancel()
+        self.cancel()
         if self._running:
             await asyncio.wait(self._running, timeout=3)
 

@@ -55,12 +55,13 @@ class WorkQueue(Generic[A]):
         queue = Queue(world.subjects.stream("WORK"), f"{kind}_{name}", world.subjects.work(kind, name))
         self.consumer = Consumer(world, queue, world.settings.concurrency, self._take)
 
-    async def stop(self) -> None:
+    def close(self) -> None:
+        """Holders finish what is running, and then hand their work back."""
         self._stopping = True
         for lease in self._leases.values():
             lease.closing = True
             lease.changed.set()
-        await self.consumer.stop(self._world.settings.grace)
+        self.consumer.close()
 
     def holds(self, entry: Entry[A]) -> bool:
         holder = entry.aggregate.holder

@@ -56,6 +56,17 @@ class Host:
         if self._lost:
             raise Unavailable("NATS closed the connection for good; see its log")
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Within the caller's own event loop, and without taking over its signals."""
+        async with self.app.lifespan_context():
+            await self.app.start()
+            try:
+                yield
+            finally:
+                with suppress(nats.errors.Error):
+                    await self.app.stop()
+
     def _mount(self, queries: Queries, group: str) -> None:
         async def decode(incoming: Any) -> Any:
             raw = incoming.raw_message

@@ -1,0 +1,62 @@
+import json
+import logging
+import os
+import subprocess
+import time
+import uuid
+
+import pytest
+
+from rig.messages_api import MessagesApi
+from rig.processes import Cluster, nats_server
+from rig.services import Rig
+
+REAL_KEY = os.environ.get("ANTHROPIC_API_KEY")
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch):
+    """No test reaches a real model, or a developer's own deployment, by accident."""
+    for name in list(os.environ):
+        if name.startswith(("PERDURE_", "ANTHROPIC_")) and name != "PERDURE_NATS_SERVER":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
+
+
+@pytest.fixture(scope="session")
+def nats_url(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nats")
+    (folder / "nats.conf").write_text("max_payload: 8MB")
+    argv = ["-c", "nats.conf", "-js", "-sd", ".", "-a", "127.0.0.1", "-p", "-1", "--ports_file_dir", ".", "-l", "log"]
+    with subprocess.Popen([nats_server(), *argv], cwd=folder) as server:
+        try:
+            while not (ports := [text for path in folder.glob("*.ports") if (text := path.read_text())]):
+                assert server.poll() is None, (folder / "log").read_text()
+                time.sleep(0.01)
+            yield json.loads(ports[0])["nats"][0]
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+async def rig(nats_url, caplog):
+    async with Rig(nats_url, f"t{uuid.uuid4().hex[:10]}") as rig:
+        yield rig
+    faults = [it for it in caplog.get_records("call") if it.levelno >= logging.ERROR and it.exc_info]
+    assert not faults, "a service hit an exception of its own"
+
+
+@pytest.fixture
+async def cluster(tmp_path):
+    async with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def api(monkeypatch):
+    async with MessagesApi() as api:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "local")
+        yield api
+    assert not api.refusals
