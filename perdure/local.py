@@ -15,7 +15,7 @@ from typing import Self
 
 from perdure_shared.errors import Unavailable
 
-SERVICES = ("agent", "workflow", "notifier")
+SERVICES = ("agent", "workflow", "notifier", "console")
 
 _START_SECONDS = 120
 _LISTENING = re.compile(r"Listening for client connections on (\S+)")

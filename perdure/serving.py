@@ -26,6 +26,10 @@ def build_service(name: str, app: App, world: World) -> Service:
         from perdure_workflow.service import WorkflowService
 
         return WorkflowService(world, app.workflows.values())
+    if name == "console":
+        from perdure_console.service import ConsoleService
+
+        return ConsoleService(world)
     from perdure_notifier.service import NotifierService
 
     return NotifierService(world)

@@ -11,7 +11,7 @@ from rig.messages_api import MessagesApi
 from rig.processes import Cluster, nats_server
 from rig.services import Rig
 
-REAL_KEY = os.environ.get("ANTHROPIC_API_KEY")
+REAL_KEY = os.environ.get("PERDURE_TEST_ANTHROPIC") and os.environ.get("ANTHROPIC_API_KEY")
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,9 @@ def nats_url(tmp_path_factory):
 
 
 @pytest.fixture
-async def rig(nats_url, caplog):
+async def rig(nats_url, caplog, tmp_path):
     async with Rig(nats_url, f"t{uuid.uuid4().hex[:10]}") as rig:
+        rig.settings["index"] = tmp_path / "index.sqlite"
         yield rig
     faults = [it for it in caplog.get_records("call") if it.levelno >= logging.ERROR and it.exc_info]
     assert not faults, "a service hit an exception of its own"

@@ -1,7 +1,10 @@
 """What the client commands share: their options, how they read JSON, and how they connect."""
 
+import re
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -34,6 +37,27 @@ def read_json(argument: str | None, field: str) -> Any:
         raise Refusal("invalid", f"{field}: cannot read {argument[1:]}: {error.strerror}") from None
     check_size(len(data), f"{field} {argument}")
     return parse(data, f"{field} {argument}")
+
+
+def read_time(argument: str | None, option: str) -> datetime | None:
+    """ISO 8601, in this machine's time zone unless it has one; or how long ago."""
+    from perdure_shared.durations import seconds
+    from perdure_shared.errors import Refusal
+
+    if argument is None:
+        return None
+    text = argument.strip().lower()
+    midnight = datetime.now().astimezone().replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=None)
+    if text in ("today", "yesterday"):
+        return (midnight - timedelta(days=text == "yesterday")).astimezone()
+    padded = re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", lambda it: f"{it[1]}-{it[2]:0>2}-{it[3]:0>2}", text)
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(re.sub(r" ?(utc|z)$", "+00:00", padded).upper()).astimezone()
+    if not text.replace(".", "").isdigit():  # a bare number could be a year, or seconds
+        with suppress(Refusal):
+            return datetime.now().astimezone() - timedelta(seconds=seconds(text.removesuffix(" ago")))
+    problem = "could be day or month first" if re.match(r"\d\d?[-/.]\d\d?[-/.]", text) else "is not a time"
+    raise Refusal("invalid", f'{option}: {argument!r} {problem}; write 2026-03-01, "2026-03-01 14:30", or "2h"')
 
 
 def with_wire(use: Callable[["Wire"], Awaitable[T]]) -> T:

@@ -14,6 +14,7 @@ class ServiceName(StrEnum):
     agent = "agent"
     workflow = "workflow"
     notifier = "notifier"
+    console = "console"
 
 
 @commands.command()

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from perdure.cli import conversations, deployments, runs
+from perdure.cli import conversations, deployments, lists, runs
 
 cli = typer.Typer(
     help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
@@ -13,7 +13,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (deployments, runs, conversations):
+for group in (deployments, runs, conversations, lists):
     cli.add_typer(group.commands)
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
 from perdure_shared import limits
 from perdure_shared.errors import Failure, Refusal
@@ -23,6 +23,10 @@ def _bounded(metadata: dict[str, Json]) -> dict[str, Json]:
     check_size(len(dumps(metadata)), "metadata", limits.METADATA_BYTES)
     return metadata
 
+
+RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
+SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
+ApprovalState = Literal["pending", "approved", "rejected", "withdrawn"]
 
 Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Name = Annotated[str, AfterValidator(_name)]
@@ -253,6 +257,31 @@ class RunPage(Page):
 
 class ConversationPage(Page):
     conversation: Id
+
+
+class Listing(Body):
+    name: Name | None = None
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}$")] | None = None
+    limit: Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)] = 100
+
+
+class TaggedListing(Listing):
+    metadata: Annotated[dict[str, Json], Field(max_length=20)] | None = None
+
+
+class RunList(TaggedListing):
+    status: RunState | None = None
+
+
+class SubmissionList(TaggedListing):
+    status: SubmissionState | None = None
+    conversation: Id | None = None
+
+
+class ApprovalList(Listing):
+    status: ApprovalState = "pending"
 
 
 def refusal_body(refusal: Refusal) -> dict[str, Any]:

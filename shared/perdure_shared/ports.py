@@ -96,6 +96,9 @@ class Log(Protocol):
 
     async def last(self, subject: str) -> Record | None: ...
 
+    async def end(self) -> int:
+        """The last sequence that was used, under any subject."""
+
     def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
         """The records in (`after`, `until`], of which there are about `expected`."""
 

@@ -1,6 +1,7 @@
 """What a deployment can change, each as a `PERDURE_*` variable."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -38,6 +39,7 @@ class Settings(BaseSettings):
     grace: Seconds = 10
     cache_size: int = Field(default=2_048, ge=0)
     cache_bytes: int = Field(default=128 * limits.MIB, ge=0)
+    index: Path | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
 
     @classmethod

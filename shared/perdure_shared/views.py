@@ -6,13 +6,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
-from perdure_shared.messages import Origin
+from perdure_shared.messages import ApprovalState, Origin, RunState, SubmissionState
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
-RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
 StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
-SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
 ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
 
 
@@ -30,6 +28,8 @@ class Approval(View):
     requester: str
     requested_at: datetime
     expires_at: datetime | None = None
+    status: ApprovalState = "pending"
+    decided_by: str | None = None
 
 
 class Decision(View):
@@ -80,6 +80,28 @@ class SubmissionStatus(View):
     in_doubt: list[Json] = []
     usage: Usage
     metadata: dict[str, Json] | None = None
+
+
+class Summary(View):
+    owner: str
+    metadata: dict[str, Json] | None = None
+    error: Failure | None = None
+    created_at: datetime
+    updated_at: datetime
+
+
+class RunSummary(Summary):
+    workflow: str
+    id: str
+    status: RunState
+
+
+class SubmissionSummary(Summary):
+    agent: str
+    conversation: str
+    submission_id: str
+    status: SubmissionState
+    source: str
 
 
 class HistoryMessage(View):

@@ -192,10 +192,10 @@ async def test_refusals_and_queries_are_not_answered_from_a_stale_cache(rig):
     await run.cancel()  # this replica now remembers a cancelled run
     muted = True
     await asyncio.sleep(0.7)  # its last pull runs out
-    await rig.start("workflow")
+    stop_second = await rig.start("workflow")
     await run.restart()
     await rig.bare.sees("workflow.relay.r", "idled", 2)
-    await rig._running.pop()[1].aclose()
+    await stop_second()
     muted = False
 
     await run.signal("go", 3)

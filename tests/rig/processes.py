@@ -25,7 +25,9 @@ class Cluster:
         self.folder = folder
         self.env = {"PERDURE_LEASE": "1.5", "TEST_FOLDER": str(folder)}
         self.deployment = LocalDeployment(
-            folder / "nats", {}, lambda name, line: "[INF]" in line or print(name, "|", line)
+            folder / "nats",
+            {"PERDURE_INDEX": str(folder / "index.sqlite")},
+            lambda name, line: "[INF]" in line or print(name, "|", line),
         )
 
     async def __aenter__(self):

@@ -50,7 +50,7 @@ class Rig:
         return self.client
 
     async def start(self, service, wrap=lambda world: world, **settings):
-        """`wrap` may put faults between the service and NATS."""
+        """Returns what stops it. `wrap` may put faults between the service and NATS."""
         app, stack = self.app, AsyncExitStack()
         host = Host(
             service,
@@ -60,6 +60,7 @@ class Rig:
         )
         await stack.enter_async_context(host.running())
         self._running.append((service, stack))
+        return stack.aclose
 
     async def stop(self, service=None):
         for name, stack in reversed(list(self._running)):

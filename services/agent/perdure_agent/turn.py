@@ -8,9 +8,9 @@ from perdure_agent.transcript import Entry
 from perdure_shared import usage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations
-from perdure_shared.messages import Place
+from perdure_shared.messages import Place, SubmissionState
 from perdure_shared.values import Json
-from perdure_shared.views import SubmissionState, text_of
+from perdure_shared.views import text_of
 
 KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
 

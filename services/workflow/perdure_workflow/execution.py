@@ -73,15 +73,15 @@ class Execution:
     # For the code
 
     def request(self, name: str, key: str | None, request: Request) -> asyncio.Future[Any]:
+        self.check_caller()
         if self._dropped:  # raising would let a catch-all loop spin
             return self.loop.create_future()
-        self.check_caller()
         self._occurrences[name, key] += 1
         request.id = step_id(name, key, self._occurrences[name, key])
         return self._register(request)
 
     def check_caller(self) -> None:
-        if asyncio._get_running_loop() is not self.loop and not self._dropped:
+        if not self.loop.is_current:
             raise NonRetryable(
                 f"a step was called inside a step of {self.run.address}; only the workflow's own code may call steps",
                 code="nested_step",

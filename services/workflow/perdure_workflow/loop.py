@@ -8,8 +8,8 @@ settled. That makes `gather` and `TaskGroup` replay in the order in which they f
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from perdure_shared.errors import PerdureError
@@ -26,14 +26,18 @@ class RunLoop(asyncio.AbstractEventLoop):
         self.now = now
         self._start_timer = start_timer
         self._ready: deque[tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
+        self._has_survivors = False
         self._timers: dict[int, asyncio.Future[Any]] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
+    @property
+    def is_current(self) -> bool:
+        """Code that outlived `discard` counts too: the garbage collector may poke it from anywhere."""
+        return asyncio._get_running_loop() is self or self._has_survivors
+
     def settle(self) -> None:
         """Run until all the code is blocked. Call this outside any task: since 3.14 only one can be current."""
-        outer = asyncio._get_running_loop()
-        asyncio._set_running_loop(self)
-        try:
+        with self._entered():
             for _ in range(_CALLBACKS_PER_SETTLE):
                 if not self._ready:
                     return
@@ -41,10 +45,8 @@ class RunLoop(asyncio.AbstractEventLoop):
                 if not handle.cancelled():
                     with suppress(BaseException):  # a task has already taken it as its result
                         context.run(callback, *args)
-            self._ready.clear()
-            raise Spinning("the workflow's code keeps running without ever waiting for a step")
-        finally:
-            asyncio._set_running_loop(outer)
+        self._ready.clear()
+        raise Spinning("the workflow's code keeps running without ever waiting for a step")
 
     def discard(self) -> None:
         """Unwind the code now, on this loop, rather than whenever the garbage collector finds it."""
@@ -53,10 +55,21 @@ class RunLoop(asyncio.AbstractEventLoop):
                 task.cancel()
             with suppress(Spinning):
                 self.settle()
-        for task in list(self._tasks):
-            with suppress(BaseException):
-                task.get_coro().close()
+        self._has_survivors = bool(self._tasks)
+        with self._entered():
+            for task in list(self._tasks):
+                with suppress(BaseException):
+                    task.get_coro().close()
         self._tasks.clear()
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)
+        try:
+            yield
+        finally:
+            asyncio._set_running_loop(outer)
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         context = contextvars.copy_context() if context is None else context

@@ -15,10 +15,10 @@ from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
-from perdure_shared.messages import Control, Resolve, Restart, Signal, Start
+from perdure_shared.messages import Control, Resolve, Restart, RunState, Signal, Start
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
-from perdure_shared.views import RunState, RunStatus
+from perdure_shared.views import RunStatus
 from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
 
 

@@ -1,20 +1,21 @@
 """`Client`: the way in from Python."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from perdure_shared.client.conversation import ConversationHandle
+from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Window, fetch_page
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 from perdure_shared.client.wire import Wire
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PerdureError, Refusal
-from perdure_shared.messages import approval_owner
+from perdure_shared.messages import ApprovalState, approval_owner
 from perdure_shared.ports import Chance, Clock
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import escape
 from perdure_shared.values import Json, codec
-from perdure_shared.views import Approval
+from perdure_shared.views import Approval, RunSummary, SubmissionSummary
 
 R = TypeVar("R")
 
@@ -84,6 +85,25 @@ class Client:
     def conversation(self, agent: AgentLike | str, id: str | None = None) -> ConversationHandle:
         """Without an id, a new one."""
         return ConversationHandle(self._wire, agent_name(agent), self._wire.chance.new_id() if id is None else id)
+
+    async def runs(
+        self, workflow: WorkflowLike[Any] | str | None = None, **filters: Unpack[RunFilters]
+    ) -> Page[RunSummary]:
+        """Like the other lists, this needs the console service."""
+        name = None if workflow is None else workflow_name(workflow)
+        return await fetch_page(self._wire, "workflow", "list", RunSummary, **{"name": name, **filters})
+
+    async def submissions(
+        self, agent: AgentLike | str | None = None, **filters: Unpack[SubmissionFilters]
+    ) -> Page[SubmissionSummary]:
+        name = None if agent is None else agent_name(agent)
+        return await fetch_page(self._wire, "agent", "list", SubmissionSummary, **{"name": name, **filters})
+
+    async def approvals(
+        self, name: str | None = None, *, status: ApprovalState = "pending", **window: Unpack[Window]
+    ) -> Page[Approval]:
+        """Of every workflow and agent, or of the one named."""
+        return await fetch_page(self._wire, "workflow", "approvals", Approval, name=name, status=status, **window)
 
     async def approve(self, approval: Approval | str, reason: str | None = None) -> None:
         """The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`."""

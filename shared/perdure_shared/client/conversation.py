@@ -1,15 +1,16 @@
 """A handle on one conversation."""
 
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
+from perdure_shared.client.lists import Page, SubmissionFilters, fetch_page
 from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
 from perdure_shared.client.targets import TurnInput, submit_body
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import Refusal
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, codec, to_json
-from perdure_shared.views import ConversationStatus, HistoryMessage
+from perdure_shared.views import ConversationStatus, HistoryMessage, SubmissionSummary
 
 T = TypeVar("T")
 Metadata = Mapping[str, Json] | None
@@ -86,6 +87,12 @@ class ConversationHandle:
 
     def submission(self, id: str, *, output: type[T] | None = None) -> SubmissionHandle[T]:
         return SubmissionHandle(self._wire, self._address, id, codec(output or Any))
+
+    async def submissions(self, **filters: Unpack[SubmissionFilters]) -> Page[SubmissionSummary]:
+        """Needs the console service."""
+        return await fetch_page(
+            self._wire, "agent", "list", SubmissionSummary, name=self.agent, conversation=self.id, **filters
+        )
 
     async def history(self) -> list[HistoryMessage]:
         """Every message since the last `clear`, whole, whatever the model has been shown of it."""

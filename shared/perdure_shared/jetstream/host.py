@@ -90,7 +90,11 @@ class Host:
             await self._bus.close()
 
     async def _start(self) -> None:
-        await self._service.start()
+        try:
+            await self._service.start()
+        except Exception:
+            await self._service.stop()  # FastStream runs no shutdown hook after a failed start
+            raise
         await self._connection.nats.flush()
         self._tasks.spawn(self._exit_if_closed())
         self._ready()

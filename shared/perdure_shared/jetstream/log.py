@@ -51,6 +51,9 @@ class NatsLog:
     async def last(self, subject: str) -> Record | None:
         return await self._get({"last_by_subj": subject})
 
+    async def end(self) -> int:
+        return int((await self._connection.api(f"STREAM.INFO.{self._stream}"))["state"]["last_seq"])
+
     async def next(self, subject: str, after: int) -> Record | None:
         return await self._get({"seq": after + 1, "next_by_subj": subject})
 

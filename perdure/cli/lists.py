@@ -1,0 +1,138 @@
+"""Commands that list things. The console service answers them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from perdure.cli.arguments import AsJson, read_time, with_wire
+
+if TYPE_CHECKING:
+    from perdure_shared.client.wire import Wire
+
+commands = typer.Typer()
+
+Name = Annotated[str | None, typer.Argument(help="Only of this workflow or agent.")]
+Time = Annotated[
+    str | None, typer.Option(help='A date or time (2026-03-01, "2026-03-01 14:30"), or how long ago (2h).')
+]
+Tags = Annotated[list[str] | None, typer.Option("--metadata", metavar="KEY=VALUE", help="May be repeated.")]
+Limit = Annotated[int, typer.Option(help="At most this many.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
+
+
+def _tags(pairs: list[str] | None) -> dict[str, Any] | None:
+    """A value is JSON if it can be, so that `n=7` finds the number and `n='"7"'` the text."""
+    from perdure_shared.errors import Refusal
+    from perdure_shared.values import parse
+
+    tags = {}
+    for key, equals, value in (pair.partition("=") for pair in pairs or ()):
+        if not equals:
+            raise Refusal("invalid", f"--metadata: {key!r} must be KEY=VALUE")
+        try:
+            tags[key] = parse(value.encode(errors="replace"), key)
+        except Refusal:
+            tags[key] = value
+    return tags or None
+
+
+def print_list(
+    kind: str,
+    verb: str,
+    body: dict[str, Any],
+    as_json: bool,
+    headers: Sequence[str],
+    row: Callable[[Any], Sequence[str]],
+) -> None:
+    from perdure.cli.terminal import print_json, print_table, say
+    from perdure_shared.errors import NoResponders, Unavailable
+    from perdure_shared.subjects import ALL
+
+    body |= {field: read_time(body.get(field), f"--{field}") for field in ("since", "until")}
+
+    async def fetch(wire: "Wire") -> dict[str, Any]:
+        try:
+            return await wire.query(kind, ALL, verb, body, timeout=1)
+        except NoResponders:
+            raise
+        except Unavailable:  # it is there, and catching up
+            return await wire.query(kind, ALL, verb, body)
+
+    page = with_wire(fetch)
+    if as_json:
+        return print_json(page)
+    print_table(headers, map(row, page["items"])) if page["items"] else say("none")
+    if page["cursor"]:
+        say(f"more: --cursor {page['cursor']}", "dim")
+
+
+@commands.command()
+def runs(
+    workflow: Name = None,
+    status: str | None = None,
+    metadata: Tags = None,
+    since: Time = None,
+    until: Time = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    from perdure.cli.terminal import brief, local_time
+
+    def row(run: Any) -> list[str]:
+        error = brief(run["error"]["message"], 60) if run["error"] else ""
+        return [run["workflow"], run["id"], run["status"], local_time(run["created_at"]), error]
+
+    body = {"name": workflow, "status": status, "metadata": _tags(metadata), "since": since, "until": until}
+    headers = ["workflow", "id", "status", "started", ""]
+    print_list("workflow", "list", body | {"limit": limit, "cursor": cursor}, as_json, headers, row)
+
+
+@commands.command()
+def submissions(
+    agent: Name = None,
+    conversation: str | None = None,
+    status: str | None = None,
+    metadata: Tags = None,
+    since: Time = None,
+    until: Time = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List submissions, newest first."""
+    from perdure.cli.terminal import local_time
+
+    def row(it: Any) -> list[str]:
+        return [it["agent"], it["conversation"], it["submission_id"], it["status"], local_time(it["created_at"])]
+
+    body = {"name": agent, "status": status, "metadata": _tags(metadata), "since": since, "until": until}
+    headers = ["agent", "conversation", "submission", "status", "submitted"]
+    print_list(
+        "agent", "list", body | {"conversation": conversation, "limit": limit, "cursor": cursor}, as_json, headers, row
+    )
+
+
+@commands.command()
+def approvals(
+    name: Name = None,
+    status: Annotated[str, typer.Option(help="pending, approved, rejected or withdrawn.")] = "pending",
+    since: Time = None,
+    until: Time = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List approvals, each with its whole input."""
+    from perdure.cli.terminal import local_time
+    from perdure_shared.values import dumps
+
+    def card(it: Any) -> list[str]:
+        expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
+        summary = " ".join(it["summary"].split())
+        return [f"{it['id']}\n  {summary}, for {it['requester']}{expiry}\n  {dumps(it['input']).decode()}"]
+
+    body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}
+    print_list("workflow", "approvals", body, as_json, [""], card)

@@ -1,0 +1,72 @@
+"""The lists: newest first, filtered, a page at a time."""
+
+import sqlite3
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from pydantic_core import from_json
+
+from perdure_console.projection import tag_value
+from perdure_shared.messages import ApprovalList, Listing, RunList, SubmissionList
+from perdure_shared.service import PAGE_BYTES
+from perdure_shared.values import Json
+
+Row = dict[str, Json]
+
+
+def runs(db: sqlite3.Connection, query: RunList) -> Row:
+    return _page(db, "runs", query, {}, lambda row: {"workflow": row["name"], "id": row["id"], **_common(row)})
+
+
+def submissions(db: sqlite3.Connection, query: SubmissionList) -> Row:
+    def describe(row: sqlite3.Row) -> Row:
+        place = {"agent": row["name"], "conversation": row["conversation"], "submission_id": row["id"]}
+        return place | {"source": row["source"]} | _common(row)
+
+    return _page(db, "submissions", query, {"conversation": query.conversation}, describe)
+
+
+def approvals(db: sqlite3.Connection, query: ApprovalList) -> Row:
+    def describe(row: sqlite3.Row) -> Row:
+        descriptor: Row = from_json(row["descriptor"])
+        return descriptor | {"status": row["status"], "decided_by": row["decided_by"]}
+
+    return _page(db, "approvals", query, {}, describe)
+
+
+def _common(row: sqlite3.Row) -> Row:
+    return {
+        "status": row["status"],
+        "owner": row["owner"],
+        "metadata": from_json(row["metadata"]),
+        "error": from_json(row["error"] or "null"),
+        "created_at": datetime.fromtimestamp(row["created_at"], UTC),
+        "updated_at": datetime.fromtimestamp(row["updated_at"], UTC),
+    }
+
+
+def _page(
+    db: sqlite3.Connection, table: str, query: Listing, equal: Row, describe: Callable[[sqlite3.Row], Row]
+) -> Row:
+    filters = {
+        **{f"{column} = ?": value for column, value in equal.items()},
+        "status = ?": getattr(query, "status", None),
+        "name = ?": query.name,
+        "created_at >= ?": query.since and query.since.timestamp(),
+        "created_at < ?": query.until and query.until.timestamp(),
+        "number < ?": query.cursor and int(query.cursor),
+    }
+    conditions = [(sql, [value]) for sql, value in filters.items() if value is not None]
+    for key, value in (getattr(query, "metadata", None) or {}).items():
+        sql = "number IN (SELECT number FROM tags WHERE of = ? AND key = ? AND value = ?)"
+        conditions.append((sql, [table, key, tag_value(value)]))
+    where = " AND ".join(sql for sql, _ in conditions) or "1"
+    values = [value for _, given in conditions for value in given]
+    items: list[Row] = []
+    size, last = 0, None
+    for row in db.execute(f"SELECT * FROM {table} WHERE {where} ORDER BY number DESC", values):
+        if len(items) == query.limit or size > PAGE_BYTES:
+            return {"items": items, "cursor": str(last)}
+        items.append(describe(row))
+        size, last = size + sum(len(value) for value in row if isinstance(value, bytes)), row["number"]
+    return {"items": items, "cursor": None}

@@ -1,0 +1,137 @@
+"""The index's tables, and what each event does to them. Changing either means raising `VERSION`."""
+
+import json
+import sqlite3
+
+from perdure_shared import approvals
+from perdure_shared.events import common, conversations, runs
+from perdure_shared.events.event import Ended, Event
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json, dumps
+
+VERSION = 1
+
+SCHEMA = """
+CREATE TABLE position (sequence INTEGER, hash TEXT);
+INSERT INTO position VALUES (0, '');
+
+CREATE TABLE runs (
+    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, metadata TEXT, error TEXT,
+    created_at REAL, updated_at REAL,
+    activity TEXT DEFAULT 'queued', paused TEXT, stalled TEXT, ended TEXT,
+    status TEXT AS (coalesce(ended, paused, stalled, activity)),
+    UNIQUE (name, id)
+);
+CREATE INDEX runs_by_status ON runs (status);
+CREATE INDEX runs_by_name ON runs (name);
+CREATE INDEX runs_by_owner ON runs (owner);
+
+CREATE TABLE submissions (
+    number INTEGER PRIMARY KEY, name TEXT, conversation TEXT, id TEXT, owner TEXT, source TEXT, metadata TEXT,
+    error TEXT, created_at REAL, updated_at REAL, status TEXT DEFAULT 'pending',
+    UNIQUE (name, conversation, id)
+);
+CREATE INDEX submissions_by_status ON submissions (status);
+CREATE INDEX submissions_by_conversation ON submissions (name, conversation, status);
+CREATE INDEX submissions_by_owner ON submissions (owner);
+
+CREATE TABLE tags (of TEXT, key TEXT, value TEXT, number INTEGER, PRIMARY KEY (of, key, value, number)) WITHOUT ROWID;
+
+CREATE TABLE approvals (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
+    created_at REAL, status TEXT DEFAULT 'pending', decided_by TEXT
+);
+CREATE INDEX approvals_by_status ON approvals (status);
+"""
+
+_RUN_CHANGES = {
+    "woken": "activity = 'queued'",
+    "leased": "activity = 'running'",
+    "taken_over": "activity = 'running'",
+    "idled": "activity = 'waiting'",
+    "paused": "paused = 'paused'",
+    "resumed": "paused = NULL",
+    "mended": "stalled = NULL, error = NULL",
+    "unwinding": "paused = NULL, stalled = NULL",
+    "restarted": "paused = NULL, stalled = NULL, ended = NULL, error = NULL",
+}
+_ENDS = {"completed", "errored", "cancelled", "aborted", "skipped"}
+_TURN_MOVES = {"turn_started", "replied", "tool_returned", "timer_fired", "answered"}
+_APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
+INDEXED = frozenset({"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS})
+
+
+def tag_value(value: Json) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    if event.TOPIC in _APPROVAL_EVENTS:
+        _approval(db, address, event)
+    elif address.kind == "workflow":
+        _run(db, address, event)
+    else:
+        _submission(db, address, event)
+
+
+def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    at = event.timestamp.timestamp()
+
+    def update(changes: str, *values: Json) -> None:
+        sql = f"UPDATE runs SET {changes}, updated_at = ? WHERE name = ? AND id = ?"
+        db.execute(sql, (*values, at, address.name, address.id))
+
+    if isinstance(event, runs.Started):
+        _insert(db, "runs", event.metadata, at, name=address.name, id=address.id, owner=event.owner)
+    elif isinstance(event, Ended):
+        update("ended = ?, error = ?", event.TOPIC, dumps(event.error))
+    elif isinstance(event, runs.Stalled):
+        update("stalled = 'stalled', error = ?", dumps(event.error))
+    elif event.TOPIC in _RUN_CHANGES:
+        update(_RUN_CHANGES[event.TOPIC])
+
+
+def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    at = event.timestamp.timestamp()
+
+    def update(status: str, which: str, *values: Json, error: bytes | None = None) -> None:
+        sql = "UPDATE submissions SET status = ?, error = ?, updated_at = ? WHERE name = ? AND conversation = ?"
+        db.execute(f"{sql} AND {which}", (status, error, at, address.name, address.id, *values))
+
+    if isinstance(event, conversations.Submitted):
+        row = {"conversation": address.id, "id": event.submission_id, "owner": event.principal, "source": event.source}
+        _insert(db, "submissions", event.metadata, at, name=address.name, **row)
+    elif isinstance(event, conversations.SubmissionEnded):
+        update(event.TOPIC, "id = ?", event.submission_id, error=dumps(event.error))
+    elif isinstance(event, conversations.TurnEvent):
+        update("running", "id = ? AND status IN ('pending', 'waiting')", event.submission_id)
+    elif isinstance(event, common.Idled):
+        update("waiting", "status = 'running'")
+    elif event.TOPIC in _TURN_MOVES:
+        update("running", "status = 'waiting'")
+
+
+def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    if isinstance(event, common.ApprovalRequested):
+        descriptor = dumps(approvals.describe(event))
+        db.execute(
+            "INSERT OR IGNORE INTO approvals (id, name, owner, scope, descriptor, created_at)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            (event.approval, address.name, event.requester, event.scope, descriptor, event.timestamp.timestamp()),
+        )
+    elif isinstance(event, common.Decided):
+        db.execute(
+            "UPDATE approvals SET status = ?, decided_by = ? WHERE id = ?", (event.TOPIC, event.by, event.approval)
+        )
+    elif isinstance(event, common.ApprovalWithdrawn):
+        db.execute("UPDATE approvals SET status = 'withdrawn' WHERE id = ?", (event.approval,))
+
+
+def _insert(db: sqlite3.Connection, table: str, metadata: dict[str, Json] | None, at: float, **row: Json) -> None:
+    row |= {"metadata": dumps(metadata), "created_at": at, "updated_at": at}
+    inserted = db.execute(
+        f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", tuple(row.values())
+    )
+    if inserted.rowcount and metadata:
+        tags = [(table, key, tag_value(value), inserted.lastrowid) for key, value in metadata.items()]
+        db.executemany("INSERT INTO tags VALUES (?, ?, ?, ?)", tags)

@@ -1,0 +1,63 @@
+"""The console service: follows the log, and answers the queries that span aggregates."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from perdure_console import lists
+from perdure_console.index import Index
+from perdure_shared import messages
+from perdure_shared.errors import Unavailable
+from perdure_shared.identity import Caller
+from perdure_shared.ports import World
+from perdure_shared.queries import Answer, Queries, Query
+from perdure_shared.subjects import ALL
+from perdure_shared.tasks import Tasks
+
+logger = logging.getLogger("perdure")
+
+_FOLLOW_SECONDS = 1
+
+
+class ConsoleService:
+    def __init__(self, world: World) -> None:
+        settings = world.settings
+        self._index = Index(world, settings.index or Path(".perdure", f"{settings.namespace}-index.sqlite"))
+        self._tasks = Tasks()
+        self.queries = [
+            Queries(world, world.subjects.query("*", kind, ALL, verb), {verb: self._listing(body, read)})
+            for kind, verb, body, read in (
+                ("workflow", "list", messages.RunList, lists.runs),
+                ("agent", "list", messages.SubmissionList, lists.submissions),
+                ("*", "approvals", messages.ApprovalList, lists.approvals),
+            )
+        ]
+
+    async def start(self) -> None:
+        self._tasks.spawn(self._follow())
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+        self._index.close()
+
+    def _listing(self, body: type[messages.Listing], read: Callable[..., Any]) -> Query:
+        async def answer(query: messages.Listing, caller: Caller) -> Answer:
+            await self._index.catch_up()
+            page: Answer = read(self._index.db, query)
+            return page
+
+        return Query(body, answer)
+
+    async def _follow(self) -> None:
+        """So that a query never has much to catch up on."""
+        while True:
+            try:
+                await self._index.catch_up()
+            except Unavailable as error:
+                logger.debug("the index is behind: %s", error)
+            except (OSError, sqlite3.Error) as error:
+                logger.error("cannot write the index: %s", error)
+            await asyncio.sleep(_FOLLOW_SECONDS)

@@ -1,0 +1,45 @@
+"""One page of a list that the console serves."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Generic, TypedDict, TypeVar
+
+from perdure_shared.client.wire import Wire
+from perdure_shared.messages import RunState, SubmissionState
+from perdure_shared.subjects import ALL
+from perdure_shared.values import Json, to_json
+from perdure_shared.views import View
+
+V = TypeVar("V", bound=View)
+
+
+class Window(TypedDict, total=False):
+    """`since` and `until` bound when it was created."""
+
+    since: datetime | None
+    until: datetime | None
+    cursor: str | None
+    limit: int
+
+
+class RunFilters(Window, total=False):
+    status: RunState | None
+    metadata: Mapping[str, Json] | None
+
+
+class SubmissionFilters(Window, total=False):
+    status: SubmissionState | None
+    metadata: Mapping[str, Json] | None
+
+
+class Page(list[V], Generic[V]):
+    """Newest first. Unless `cursor` is None, passing it back gives the next page."""
+
+    def __init__(self, items: Iterable[V], cursor: str | None) -> None:
+        super().__init__(items)
+        self.cursor = cursor
+
+
+async def fetch_page(wire: Wire, kind: str, verb: str, view: type[V], **filters: object) -> Page[V]:
+    answer = await wire.query(kind, ALL, verb, to_json(filters, "the filter"))
+    return Page(map(view.model_validate, answer["items"]), answer["cursor"])

@@ -1,0 +1,99 @@
+"""`perdure demo`, and the files that ship."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from rig.messages_api import Error, Reply, results, text, use
+from rig.processes import ROOT, perdure
+from rig.waiting import until
+
+
+def survivors(output):
+    pids = [int(pid) for pid in re.findall(r"pid (\d+)", output)]
+    assert len(pids) >= 4
+    states = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(map(str, pids))], capture_output=True, text=True)
+    return [state for state in states.stdout.split() if not state.startswith("Z")]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The built wheel, ahead of the checkout on the path."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+        tops = {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name}
+    assert tops == {"perdure", *(f"perdure_{it}" for it in ("shared", "agent", "workflow", "notifier", "console"))}
+    return folder / "site"
+
+
+async def test_the_demo_from_a_wheel(installed, tmp_path):
+    finished = await perdure("demo", env={"PYTHONPATH": str(installed)}, cwd=tmp_path)
+
+    assert finished.status == 0, finished
+    for words in ("scripted model", "SIGKILL", "taken_over", '"title": "Outages this quarter"', "notified"):
+        assert words in finished.out
+    assert finished.out.count("tool_returned") == 1
+    assert not survivors(finished.out) and not list(tmp_path.iterdir())
+
+
+async def test_with_a_key_the_demo_uses_claude(api):
+    draft = text({"title": "By Claude", "summary": "s", "findings": ["f"]})
+    first = iter([asyncio.Event().wait])
+    api.respond = lambda it: Reply([draft], midway=next(first, None)) if results(it) else use("search_notes", query="x")
+
+    finished = await perdure("demo")
+
+    assert (finished.status, "Using Claude" in finished.out, "By Claude" in finished.out) == (0, True, True)
+
+
+async def test_with_a_bad_key_the_demo_says_so(api):
+    api.respond = lambda request: Error(401, "authentication_error", "invalid x-api-key")
+
+    finished = await perdure("demo")
+
+    assert finished.status == 1 and "invalid x-api-key" in finished.err and not survivors(finished.out)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+async def test_an_interrupted_demo_leaves_no_process(number):
+    pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
+    demo = await asyncio.create_subprocess_exec(sys.executable, "-m", "perdure", "demo", **pipes)
+    output = (await demo.stdout.readuntil(b"takes over")).decode()
+
+    os.kill(demo.pid, number)
+
+    assert b"Traceback" not in (await demo.communicate())[1]
+    assert demo.returncode != 0
+    await until(lambda: not survivors(output), 0)
+
+
+async def test_composes_commands_serve_the_report_example(cluster, api):
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    assert "nats:/data" in services.pop("nats")["volumes"]
+    draft = {"title": "t", "summary": "s", "findings": ["f"]}
+
+    def respond(request):
+        if "output_config" in request:
+            return text(draft)
+        return "Ordered." if results(request) else use("commission_report", topic="outages")
+
+    api.respond = respond
+    for name, service in services.items():
+        assert service["command"][:2] == ["serve", name]
+        await cluster.deployment.start_service(name, str(ROOT / service["command"][2]))
+    conversation = cluster.client.conversation("analyst", "c")
+
+    await conversation.run_turn("I want a report on outages.")
+    (approval,) = await until(cluster.client.approvals)
+    await cluster.client.approve(approval)
+
+    assert await until(conversation.state) == {"report": draft}

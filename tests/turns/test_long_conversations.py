@@ -1,0 +1,76 @@
+"""Compaction."""
+
+import pytest
+
+from perdure import Agent
+from rig.messages_api import Error, Reply, blocks, results, said, text, thinking, use
+from rig.waiting import refused
+
+TOO_LONG = Error(400, "invalid_request_error", "prompt is too long: 210000 tokens > 200000 maximum")
+
+
+async def chat_with(rig, **options):
+    agent = Agent("a", **options)
+    agent.tool(name="look")(lambda: "seen")
+    return (await rig.serve(agent, services=["agent"])).conversation(agent, "c")
+
+
+async def test_a_history_is_summarized_before_it_overflows_and_the_originals_stay(rig, api):
+    chat = await chat_with(rig, compact_at=1000)
+    api.script(Reply([text("Noted.")], input_tokens=999), "They like tea.", "Tea.", "Yes.")
+    await chat.run_turn("I like tea")
+
+    result = await chat.run_turn("What do I like?")
+    await rig.deploy(*rig.app.agents.values())
+    await chat.run_turn("Sure?")
+
+    assert "user: I like tea" in said(api.requests[1])[0]
+    summary, *rest = said(api.requests[3])
+    assert "They like tea." in summary and rest == ["What do I like?", "Tea.", "Sure?"]
+    assert result.usage.total_tokens == 30  # the summary is paid for
+    assert [message.text for message in await chat.history()][:2] == ["I like tea", "Noted."]
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+async def test_in_mid_turn_the_input_is_kept_and_no_call_is_parted_from_its_result(rig, api, thinks):
+    chat = await chat_with(rig, compact_at=1000)
+    big = Reply([*([thinking()] if thinks else []), use("look"), use("look")], input_tokens=5000)
+    api.script(use("look"), big, "It looked.", "Done.")
+
+    assert (await chat.run_turn("The task")).output == "Done."
+
+    last = api.requests[-1]
+    assert said(last)[1:] == ["The task"]
+    assert len(blocks(last, "tool_use")) == len(results(last)) == (0 if thinks else 2)
+
+
+@pytest.mark.parametrize("overflow", [TOO_LONG, Reply([text("Cut")], stop="model_context_window_exceeded")])
+async def test_when_the_provider_says_it_overflowed_it_is_compacted_once_more(rig, api, overflow):
+    chat = await chat_with(rig)
+    api.script("Noted.", overflow, "A summary.", "Fits now.", overflow, "Shorter.", overflow)
+    await chat.run_turn("One")
+
+    assert (await chat.run_turn("Two")).output == "Fits now."
+    await refused(chat.run_turn("Three"), "context_overflow")
+    assert len(api.requests) == 7
+
+
+async def test_input_that_alone_is_too_long_fails_its_own_turn_only(rig, api):
+    chat = await chat_with(rig)
+    api.script(TOO_LONG, "Hello.")
+
+    await refused(chat.run_turn("A whole library"), "context_overflow")
+    await chat.run_turn("Hi")
+
+    assert said(api.requests[-1]) == ["Hi"]
+
+
+async def test_the_bytes_stored_for_a_turn_do_not_grow_with_the_history(rig, api):
+    chat = await chat_with(rig, instructions="Long. " * 1000)
+    sizes = []
+    for _ in range(30):
+        await chat.run_turn("The same words")
+        await rig.bare.drained()
+        sizes.append((await rig.bare.js.stream_info(rig.bare.stream("LOG"))).state.bytes)
+
+    assert sizes[29] - sizes[28] < 1.1 * (sizes[2] - sizes[1]) < 6000

@@ -1,0 +1,182 @@
+"""Provider failures, stop reasons, thinking and caching, through the real SDK."""
+
+import asyncio
+from datetime import datetime
+
+import anthropic
+import pytest
+from pydantic import BaseModel
+
+from conftest import REAL_KEY
+from perdure import Agent, Claude, PromptFailed, Retry
+from rig.messages_api import Error, Reply, blocks, results, text, thinking, use
+from rig.waiting import reaches, refused
+
+QUICK = Retry(retries=2, delay=0.01)
+
+
+class Answer(BaseModel):
+    n: int
+
+
+async def chat_with(rig, agent, **settings):
+    return (await rig.serve(agent, services=["agent", "notifier"], **settings)).conversation(agent, "c")
+
+
+@pytest.mark.parametrize(
+    ("failure", "code"),
+    [
+        (Error(429, "rate_limit_error"), "rate_limited"),
+        (Error(529, "overloaded_error"), "overloaded"),
+        (Error(500, "api_error"), "provider_error"),
+        (Reply([text("Half a re")], fault="overloaded_error"), "overloaded"),
+        (Reply([use("pay", amount=100)], fault="end"), "connection"),
+        (Reply([text("Half a re")], fault="drop"), "connection"),
+        (Reply([text("Half a re")], midway=lambda: asyncio.Event().wait()), "stalled"),
+    ],
+)
+async def test_a_transient_failure_is_retried_durably(rig, api, failure, code):
+    model = Claude("claude-test", stall_timeout=1.5 if code == "stalled" else 60)
+    api.script(failure, "Whole.")
+
+    result = await (await chat_with(rig, Agent("a", model=model, retry=QUICK))).run_turn("Go")
+
+    assert result.output == "Whole." and api.requests[0] == api.requests[1]
+    assert [event["error"]["code"] for event in await rig.bare.events(type="model_failed")] == [code]
+    assert result.usage.input_tokens == (20 if isinstance(failure, Reply) else 10)
+
+
+async def test_retry_after_is_honoured_and_holds_no_slot(rig, api):
+    api.script(Error(429, "rate_limit_error", headers={"retry-after": "3600"}), "Meanwhile.")
+    waiting = await (await chat_with(rig, Agent("a", retry=QUICK), concurrency=1)).run_turn("Go", "submit")
+    await reaches(waiting, "waiting")
+
+    assert (await rig.client.conversation("a").run_turn("Me next")).output == "Meanwhile."
+    (commit,) = [it for it in await rig.bare.commits() if it["events"][0]["type"] == "model_failed"]
+    pause = datetime.fromisoformat(commit["events"][0]["retry_at"]) - datetime.fromisoformat(commit["at"])
+    assert 3590 < pause.total_seconds() <= 3600
+    await rig.bare.drained()
+
+
+async def test_when_retries_run_out_the_fallback_takes_over_and_then_the_turn_fails(rig, api):
+    agent = Agent("a", model="claude-main", fallback="claude-spare", retry=QUICK)
+    agent.tool(name="look")(lambda: "seen")
+    chat = await chat_with(rig, agent)
+    overloaded = Error(529, "overloaded_error")
+    api.script([thinking(), use("look")], overloaded, overloaded, overloaded, "Spare.")
+
+    assert (await chat.run_turn("Go")).output == "Spare."
+    assert [request["model"] for request in api.requests] == ["claude-main"] * 4 + ["claude-spare"]
+
+    api.respond = lambda request: overloaded
+    await refused(chat.run_turn("Again"), "overloaded")
+    assert len(api.requests) == 5 + 6
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (Error(401, "authentication_error", "the cause"), "authentication"),
+        (Error(402, "billing_error", "the cause"), "billing"),
+        (Error(404, "not_found_error", "the cause"), "model_not_found"),
+        (Error(400, "invalid_request_error", "the cause"), "invalid_request"),
+    ],
+)
+async def test_a_permanent_error_ends_the_turn_at_once_and_names_the_cause(rig, api, error, code):
+    api.script(error)
+
+    await refused((await chat_with(rig, Agent("a", fallback="claude-spare"))).run_turn("Go"), code, "the cause")
+
+    assert len(api.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("stop", "code"), [("max_tokens", "max_tokens"), ("refusal", "refusal"), ("new", "provider_error")]
+)
+async def test_a_reply_that_was_cut_off_is_its_own_error_runs_no_tool_and_is_counted(rig, api, stop, code):
+    agent, paid = Agent("a"), []
+    agent.tool(name="pay")(lambda amount: paid.append(amount))
+    chat = await chat_with(rig, agent)
+    api.script(Reply([use("pay", amount=1)], stop=stop), "Fine.")
+    handle = await chat.run_turn("Go", "submit", output=Answer)
+
+    with pytest.raises(PromptFailed) as caught:
+        await handle.result()
+
+    assert (caught.value.code, paid, (await handle.status()).usage.total_tokens) == (code, [], 15)
+    assert (await chat.run_turn("And now?")).output == "Fine."
+
+
+async def test_a_paused_turn_is_continued_and_a_stop_sequence_ends_one(rig, api):
+    api.script(Reply([text("Searching.")], stop="pause_turn"), Reply([text("Found.")], stop="stop_sequence"))
+
+    result = await (await chat_with(rig, Agent("a"))).run_turn("Go")
+
+    assert (result.output, result.stop_reason) == ("Found.", "stop_sequence")
+    assert api.requests[1]["messages"][-1] == {"role": "assistant", "content": [text("Searching.")]}
+
+
+async def test_an_empty_reply_does_not_spoil_the_history(rig, api):
+    chat = await chat_with(rig, Agent("a"))
+    api.script(Reply([]), Reply([text("")]), "Here.")
+
+    assert [(await chat.run_turn("Hello?")).output for _ in range(3)] == ["", "", "Here."]
+
+
+async def test_thinking_goes_back_unchanged_until_what_precedes_it_changes(rig, api):
+    def version(instructions):
+        agent = Agent("a", instructions=instructions)
+        agent.tool(name="look")(lambda: "seen")
+        return agent
+
+    redacted = {"type": "redacted_thinking", "data": "opaque"}
+    api.respond = lambda it: [thinking(), text("Ok.")] if results(it) else [thinking(""), redacted, use("look")]
+    chat = await chat_with(rig, version("Old."))
+    await chat.run_turn("One")
+    await chat.run_turn("Two")
+    assert [block["type"] for block in api.requests[-1]["messages"][1]["content"]] == [
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+    ]
+    assert len(blocks(api.requests[-1], "thinking")) == 2
+
+    await rig.deploy(version("New."))
+    await chat.run_turn("Three")
+    await chat.run_turn("Four")
+
+    assert [len(blocks(request, "thinking")) for request in api.requests[-2:]] == [0, 1]
+
+
+@pytest.mark.parametrize("cache", [True, False])
+async def test_prompt_caching_is_on_unless_turned_off(rig, api, cache):
+    model = None if cache else Claude("claude-test", cache=False)
+
+    await (await chat_with(rig, Agent("a", instructions="Be brief.", model=model))).run_turn("Go")
+
+    (request,) = api.requests
+    assert ["cache_control" in block for block in (request["system"][0], *blocks(request, "text"))] == [cache] * 2
+
+
+async def test_a_users_own_client_is_used_without_its_own_retries(rig, api, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
+    client = anthropic.AsyncAnthropic(api_key="own", base_url=api.url, max_retries=5)
+    agent = Agent("a", model=Claude("claude-own", client=client), fallback="claude-spare", retry=Retry(0))
+    api.script(Error(500, "api_error"), "Hi.")
+
+    await (await chat_with(rig, agent)).run_turn("Go")
+
+    assert [request["model"] for request in api.requests] == ["claude-own", "claude-spare"]
+
+
+@pytest.mark.skipif(not REAL_KEY, reason="set PERDURE_TEST_ANTHROPIC=1 and ANTHROPIC_API_KEY to call the real API")
+async def test_against_the_real_api(rig, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", REAL_KEY)
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
+    agent = Agent("a", instructions="Use your tool.")
+    agent.tool(name="secret_number", description="Gives the secret number.")(lambda: 4217)
+    chat = await chat_with(rig, agent)
+
+    assert (await chat.run_turn("What is the secret number?", output=Answer)).output == Answer(n=4217)
+    assert (await chat.run_turn('Give it under the key "n".', output=dict[str, int])).output == {"n": 4217}
