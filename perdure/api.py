@@ -18,6 +18,7 @@ from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
 from perdure_shared.client.client import Client
 from perdure_shared.context import Context
 from perdure_shared.errors import (
+    ActionFailed,
     ApprovalRejected,
     NonRetryable,
     PerdureError,
@@ -37,6 +38,7 @@ from perdure_workflow.step import Step
 from perdure_workflow.workflow import workflow
 
 __all__ = [
+    "ActionFailed",
     "Agent",
     "App",
     "ApprovalRejected",

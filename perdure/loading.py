@@ -19,7 +19,7 @@ def load_app(reference: str) -> App:
     app = getattr(module, attribute, None)
     if not isinstance(app, App):
         apps = [name for name, value in vars(module).items() if isinstance(value, App)]
-        hint = f"; did you mean {source}:{apps[0]}?" if apps else ""
+        hint = f"; did you mean {source}:{apps[0]}?" if apps else "; it needs one, such as app = App(agents=[...])"
         raise Refusal("invalid", f"APP: {source} has no App named {attribute!r}{hint}")
     return app
 

@@ -99,13 +99,13 @@ class LocalDeployment:
         config_file = self.folder / "nats.conf"
         config_file.write_text(f"max_payload: 8MB\n{config}\n")
         argv = [program, "-c", str(config_file), "-js", "-sd", str(self.folder), "-a", "127.0.0.1", "-p", str(port)]
-        child = await (await self._spawn("nats-server", argv, "Server is ready")).wait_until_ready()
+        child = await (await self.spawn("nats-server", argv, "Server is ready")).wait_until_ready()
         self.url = "nats://" + next(found[1] for line in child.lines if (found := _LISTENING.search(line)))
         return child
 
     async def start_service(self, service: str, app: str, env: Mapping[str, str] | None = None) -> Child:
         argv = [sys.executable, "-m", "perdure", "serve", service, app]
-        child = await self._spawn(
+        child = await self.spawn(
             service, argv, f"perdure {service} ready", {"PERDURE_NATS_URL": self.url, **(env or {})}
         )
         return await child.wait_until_ready()
@@ -126,7 +126,7 @@ class LocalDeployment:
             for child in self.children:
                 child.send(signal.SIGKILL)
 
-    async def _spawn(self, name: str, argv: Sequence[str], ready: str, env: Mapping[str, str] | None = None) -> Child:
+    async def spawn(self, name: str, argv: Sequence[str], ready: str, env: Mapping[str, str] | None = None) -> Child:
         process = await asyncio.create_subprocess_exec(
             *argv,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **self.env, **(env or {})},

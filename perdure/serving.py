@@ -4,9 +4,11 @@ import asyncio
 import gc
 import logging
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from perdure.app import App
+from perdure_shared.identity import Access
 from perdure_shared.ports import World
 from perdure_shared.service import Service
 from perdure_shared.settings import Settings
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 def build_service(name: str, app: App, world: World) -> Service:
     """Each is imported only by the process that runs it."""
+    app.check()
+    world = replace(world, access=Access(app.scopes))
     if name == "agent":
         from perdure_agent.service import AgentService
 

@@ -27,6 +27,7 @@ async def run_chat(wire: Wire, agent: str, id: str | None) -> None:
 
 async def _print_turn(submission: SubmissionHandle[str]) -> None:
     shown = ""  # of the current reply
+    noted: set[str] = set()
     async for chunk in submission.stream():
         if chunk.type == "text":
             shown += chunk.text or ""
@@ -38,10 +39,15 @@ async def _print_turn(submission: SubmissionHandle[str]) -> None:
             say("\n[that reply was cut off]", "dim")
             shown = ""
         elif chunk.status == "waiting":
-            for approval in (await submission.status()).approvals:
-                say(f"[waiting: perdure approve {approval.id}]", "dim")
+            status = await submission.status()
+            notes = [*status.waiting_for, *(f"perdure approve {approval.id}" for approval in status.approvals)]
+            for note in [note for note in notes if note not in noted]:
+                noted.add(note)
+                say(f"[{note}]", "dim")
     try:
         answer = (await submission.result()).output
         say("" if shown else answer)
     except PromptError as error:
+        if not sys.stdin.isatty():
+            raise
         print_error(error, as_json=False)

@@ -17,15 +17,19 @@ class ServiceName(StrEnum):
     console = "console"
 
 
-@commands.command()
-def demo() -> None:
-    """Watch a workflow survive a crash. Needs no setup."""
-    import asyncio
+class DemoName(StrEnum):
+    report = "report"
+    refunds = "refunds"
 
-    from perdure.demo.report import run_demo
+
+@commands.command()
+def demo(name: Annotated[DemoName, typer.Argument()] = DemoName.report) -> None:
+    """Watch a workflow, or a refund, survive a crash. Needs no setup."""
+    import asyncio
+    from importlib import import_module
 
     try:
-        asyncio.run(run_demo())
+        asyncio.run(import_module(f"perdure.demo.{name.value}").run_demo())
     except asyncio.CancelledError:
         raise typer.Exit(143) from None
 

@@ -136,3 +136,19 @@ def approvals(
 
     body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}
     print_list("workflow", "approvals", body, as_json, [""], card)
+
+
+@commands.command()
+def in_doubt(agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False) -> None:
+    """List the actions whose outcome is unknown."""
+    from perdure.cli.terminal import brief, local_time
+    from perdure_shared.values import dumps
+
+    def card(it: Any) -> list[str]:
+        return [
+            f"{it['id']}\n  {it['action']} {dumps(it['input']).decode()}, for {it['requester']}\n"
+            f"  since {local_time(it['since'])}: {brief(it['error']['message'])}\n"
+            f"  look at the receiver for the key {it['idempotency_key']}"
+        ]
+
+    print_list("agent", "in_doubt", {"name": agent, "limit": limit, "cursor": cursor}, as_json, [""], card)

@@ -69,6 +69,7 @@ def show(
         if as_json:
             return print_json(status | {"commits": commits})
         timeline.print_summary(address, status)
+        await timeline.print_unserved(wire, status)
         timeline.print_timeline(commits, everything=everything)
 
     with_wire(run)
@@ -154,9 +155,9 @@ def cancel(
 
 def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str) -> None:
     from perdure.cli.terminal import print_json, say
-    from perdure_shared.messages import approval_owner
+    from perdure_shared.messages import owner_of
 
-    owner = approval_owner(approval)
+    owner = owner_of(approval, "approval")
     receipt = with_wire(
         lambda wire: wire.command(owner.kind, owner.name, verb, {"approval": approval, "reason": reason})
     )
@@ -173,3 +174,21 @@ def approve(approval: str, reason: Reason = None, as_json: AsJson = False) -> No
 def reject(approval: str, reason: Reason = None, as_json: AsJson = False) -> None:
     """Reject, by the id that `approvals` or `show` gives."""
     _decide("reject", approval, reason, as_json, "rejected")
+
+
+@commands.command()
+def settle(
+    action: Annotated[str, typer.Argument(help="The id that `in-doubt` gives.")],
+    happened: Annotated[bool, typer.Option("--happened/--did-not-happen", help="What the receiver says.")],
+    result: Annotated[str | None, typer.Option(help=f"If it happened, its result: {JSON_HELP}")] = None,
+    reason: Reason = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what became of an action in doubt."""
+    from perdure.cli.terminal import print_json, say
+    from perdure_shared.messages import owner_of
+
+    owner = owner_of(action, "action")
+    body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
+    receipt = with_wire(lambda wire: wire.command("agent", owner.name, "settle", body))
+    print_json(receipt) if as_json else say("already settled" if receipt["duplicate"] else "settled")

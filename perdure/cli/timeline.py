@@ -5,12 +5,13 @@ from datetime import datetime
 
 from perdure.cli.terminal import brief, print_table, print_value, say
 from perdure_shared.client.wire import Wire
+from perdure_shared.errors import Unavailable
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json
 
 Stored = dict[str, Json]
 
-_MACHINERY = {"woken", "leased", "idled", "timer_set", "timer_fired", "configured"}
+_MACHINERY = {"woken", "leased", "idled", "timer_set", "timer_fired", "configured", "action_woken", "admitted"}
 
 
 async def fetch(wire: Wire, address: Address) -> list[Stored]:
@@ -37,6 +38,16 @@ def print_summary(address: Address, status: Stored) -> None:
             + ", ".join(f"{count:,} {name.removesuffix('_tokens')}" for name, count in usage.items() if count)
         )
     say()
+
+
+async def print_unserved(wire: Wire, status: Stored) -> None:
+    """A prompt or child with a mistyped name waits in a queue that nothing reads."""
+    asked = {Address.parse(it["asked"])[:2] for it in status.get("steps", ()) if it["asked"] and not it["ended_at"]}
+    for kind, name in sorted(asked):
+        try:
+            await wire.query(kind, name, "describe", {}, timeout=0)
+        except Unavailable as error:
+            say(f"It waits on the {kind} {name!r}, but {error}.\n", "bold")
 
 
 def print_timeline(commits: Sequence[Stored], *, everything: bool = False, with_source: bool = False) -> None:
@@ -77,7 +88,7 @@ def _details(event: Stored) -> str:
     return "  ".join(words)
 
 
-_NAMES = ("step", "name", "summary", "workflow", "hook", "from_step", "kind")
+_NAMES = ("step", "name", "summary", "workflow", "hook", "from_step", "action", "missing", "on", "kind")
 _VALUES = ("input", "output", "payload", "data", "text", "reason")
 _TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
 

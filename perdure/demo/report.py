@@ -2,7 +2,7 @@
 
 from perdure.cli import timeline
 from perdure.cli.terminal import print_json, say
-from perdure.demo.stage import example, has_claude, stage, until
+from perdure.demo.stage import stage, until
 from perdure_shared.client.client import Client
 from perdure_shared.client.run import RunHandle
 from perdure_shared.subjects import Address
@@ -10,12 +10,8 @@ from perdure_shared.views import ENDED, RunStatus
 
 
 async def run_demo() -> None:
-    if has_claude():
-        say("Using Claude, since ANTHROPIC_API_KEY is set.")
-    else:
-        say("Using a scripted model. Set ANTHROPIC_API_KEY to use Claude.")
-    app = f"{example('report') / 'app.py'}:app" if has_claude() else "perdure.demo.report_app:app"
-    async with stage(app, {}) as running, running.client("demo") as client:
+    async with stage("report") as running, running.client("demo") as client:
+        await running.start_services()
         run: RunHandle[object] = await client.start("report", {"topic": "outages"}, id="demo")
         say("Started the workflow `report`. It asks the agent `analyst` for a Draft.")
         conversation = await until(lambda: _prompted(run))

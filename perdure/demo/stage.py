@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,25 +42,29 @@ class Stage:
         successor = await self.deployment.start_service(service, self.app)
         say(f"Started another (pid {successor.process.pid}). It takes over once the lease runs out.")
 
+    async def start_services(self) -> None:
+        await self.deployment.start_services(self.app, [name for name in SERVICES if name != "console"])
+        say("Started " + ", ".join(f"{it.name} (pid {it.process.pid})" for it in self.deployment.children) + ".")
+
 
 @asynccontextmanager
-async def stage(app: str, env: Mapping[str, str]) -> AsyncIterator[Stage]:
+async def stage(name: str) -> AsyncIterator[Stage]:
+    """With NATS running, and the named example ready to be served."""
     program = find_nats_server(Settings.load().nats_server)
+    if os.environ.get("ANTHROPIC_API_KEY"):
+        app = f"{example(name) / 'app.py'}:app"
+        say("Using Claude, since ANTHROPIC_API_KEY is set.")
+    else:
+        app = f"perdure.demo.{name}_app:app"
+        say("Using a scripted model. Set ANTHROPIC_API_KEY to use Claude.")
     cancel_on_termination()
     with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
-        own = {"PERDURE_LEASE": "2", "PERDURE_NAMESPACE": "perdure", "DEMO_FOLDER": folder}
-        deployment = LocalDeployment(Path(folder), own | dict(env))
+        deployment = LocalDeployment(Path(folder), {"PERDURE_LEASE": "2", "PERDURE_NAMESPACE": "perdure"})
         try:
             await deployment.start_nats(program)
-            await deployment.start_services(app, [name for name in SERVICES if name != "console"])
-            say("Started " + ", ".join(f"{it.name} (pid {it.process.pid})" for it in deployment.children) + ".")
             yield Stage(deployment, app)
         finally:
             await deployment.stop(grace=0)
-
-
-def has_claude() -> bool:
-    return bool(os.environ.get("ANTHROPIC_API_KEY"))
 
 
 async def until(look: Callable[[], Awaitable[T | None]]) -> T:

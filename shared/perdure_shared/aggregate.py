@@ -14,6 +14,7 @@ from eventsourcing.domain import BaseAggregate
 
 from perdure_shared import approvals
 from perdure_shared.commits import Commit
+from perdure_shared.errors import Refusal
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.identity import Caller
@@ -52,6 +53,7 @@ class Aggregate(BaseAggregate[str]):
         self.owner: str | None = None
         self.commits = 0
         self.answers: dict[tuple[str, str], Answer] = {}
+        self.keys: dict[tuple[str, str], str | None] = {}  # idempotency keys by verb, each with its payload's digest
         self.woken_by: int | None = None
         self.holder: Holder | None = None
         self.last_idled: int | None = None
@@ -94,6 +96,13 @@ class Aggregate(BaseAggregate[str]):
 
     # Decisions
 
+    def is_repeat(self, verb: str, key: str | None, fingerprint: str | None) -> bool:
+        if key is None or (verb, key) not in self.keys:
+            return False
+        if self.keys[verb, key] != fingerprint:
+            raise Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
+        return True
+
     def claim(self, message: str, delivery: int, *, after_outage: bool) -> list[Event]:
         holder = self.holder
         if not self.unclaimed and not (holder and holder.message == message and holder.delivery < delivery):
@@ -127,6 +136,9 @@ class Aggregate(BaseAggregate[str]):
         return Verdict(events, {"approval": command.approval, "duplicate": not events}, wakes=bool(events))
 
     # Events
+
+    def note_progress(self) -> None:
+        self.strikes = 0
 
     def on_woken(self, event: common.Woken) -> None:
         self.woken_by = self.commits

@@ -9,15 +9,21 @@ from perdure_shared.messages import Decide
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
 
-DEFAULT_SCOPE = "perdure:approve"
-
 
 def approval_id(owner: Address, ref: str, input: Json) -> str:
     return f"{owner.key}.{digest(ref, input)}"
 
 
 def describe(request: ApprovalRequested) -> views.Approval:
-    return views.Approval(id=request.approval, requested_at=request.timestamp, **request.model_dump())
+    return views.Approval(id=request.approval, requested_at=request.timestamp, **request.model_dump(exclude_none=True))
+
+
+def _check_approver(request: ApprovalRequested, caller: Caller) -> None:
+    caller.require(request.scope, "decide this")
+    if caller.scopes is not None and (
+        caller.principal in (request.requester, request.via) or caller.sender == request.requester
+    ):
+        raise Refusal("forbidden", "whoever asked for something cannot also decide it")
 
 
 class Approvals:
@@ -31,6 +37,7 @@ class Approvals:
         request = self.requests.get(command.approval)
         if request is None:
             raise Refusal("not_found", f"{self._owner} has no such approval")
+        _check_approver(request, caller)
         outcome = self.outcomes.get(command.approval)
         if isinstance(outcome, decision):
             return []

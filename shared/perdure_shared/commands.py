@@ -4,8 +4,9 @@ Nothing here waits on a model or a step, so a cancel gets through a saturated se
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -17,10 +18,10 @@ from perdure_shared.consumer import Consumer
 from perdure_shared.errors import Corrupt, Failure, NotYet, Refusal, StoreFull, Unavailable
 from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
-from perdure_shared.identity import Caller
+from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.inbound import Envelope, salvage_request_id
 from perdure_shared.messages import Command, refusal_body
-from perdure_shared.ports import Delivery, Queue, World
+from perdure_shared.ports import PROBE_HEADER, Delivery, Queue, World
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import Address, Kind
 from perdure_shared.values import Json, digest, dumps
@@ -40,6 +41,8 @@ class Verb(Generic[A]):
     body: type[Command]
     decide: Callable[[A, Any, Caller], Verdict]
     internal: bool = False
+    scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
+    prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
 
 
 @dataclass
@@ -60,8 +63,16 @@ class Job:
         return request_id if isinstance(request_id, str) and 0 < len(request_id) <= limits.ID_LENGTH else None
 
     @property
+    def is_probe(self) -> bool:
+        return PROBE_HEADER in self.delivery.headers
+
+    @property
     def identity(self) -> tuple[str, str]:
         return command_identity(self.envelope.sender, self.request_id, self.delivery.id)
+
+
+def _refuse_with(refusal: Refusal, aggregate: object) -> Verdict:
+    raise refusal
 
 
 class Commands(Generic[A]):
@@ -106,7 +117,7 @@ class Commands(Generic[A]):
             await delivery.ack()
 
     async def _send_receipt(self, job: Job) -> None:
-        if job.request_id is not None and not job.envelope.from_service:
+        if job.request_id is not None and not job.envelope.from_service and (job.committed or not job.is_probe):
             subject = self._world.subjects.reply(job.envelope.sender_token, job.request_id)
             await self._world.bus.publish(subject, dumps(job.receipt))
 
@@ -139,14 +150,29 @@ class Commands(Generic[A]):
         if verb.internal and not envelope.from_service:
             raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
         command = envelope.body(verb.body, job.fields)
-        caller = Caller(
-            sender=envelope.sender,
-            principal=command.on_behalf_of or envelope.sender,
-            sent_at=delivery.stored_at,
-            derived_id=digest(*job.identity),
-        )
-        address = Address(self._kind, self._name, command.aggregate_id() or caller.derived_id)
-        await self._apply(job, address, caller.principal, lambda aggregate: verb.decide(aggregate, command, caller))
+        derived_id = digest(*job.identity)
+        address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
+        if job.is_probe:
+            return await self._apply(job, address, envelope.sender, lambda _: Verdict())
+        try:
+            caller = await self._world.access.caller(
+                envelope.sender, command.on_behalf_of, delivery.stored_at, derived_id
+            )
+            prepared = await verb.prepare(command, caller) if verb.prepare else command
+        except Unavailable:
+            raise
+        except Refusal as refusal:
+            if refusal.code == "unavailable" and envelope.from_service:
+                raise Unavailable(refusal.message) from None
+            # It may be a repeat of one that was accepted, or even a lease. Then the first answer stands.
+            return await self._apply(job, address, envelope.sender, partial(_refuse_with, refusal))
+
+        def decide(aggregate: A) -> Verdict:
+            if verb.scope is not None:
+                caller.check_access(aggregate.owner, verb.scope, address)
+            return verb.decide(aggregate, prepared, caller)
+
+        await self._apply(job, address, caller.principal, decide)
 
     async def _apply(self, job: Job, address: Address, principal: str, decide: Callable[[A], Verdict]) -> None:
         with self._repository.open(address) as entry:

@@ -1,9 +1,9 @@
 """What a step, tool or action is told about its own attempt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from perdure_shared.client.targets import WorkflowLike, start_body, workflow_name
 from perdure_shared.events.common import Asked
@@ -20,7 +20,14 @@ class Surroundings(Protocol):
     @property
     def state(self) -> dict[str, Json]: ...
 
+    def handed_down(self) -> dict[str, Json]: ...
+
     async def ask_once(self, asked: Asked) -> None: ...
+
+
+class Settlement(NamedTuple):
+    input: Any
+    output: Any
 
 
 @dataclass
@@ -33,6 +40,8 @@ class Context:
     deadline: datetime
     principal: str
     _surroundings: Surroundings = field(repr=False)
+    settled: Sequence[Settlement] = ()
+    """In an action's check: what has settled under its lock, apart from this call's own key."""
     _calls: int = field(default=0, repr=False)
 
     @property
@@ -52,6 +61,7 @@ class Context:
         self._calls += 1
         ref = f"_{digest(self.idempotency_key, self._calls)}"
         body = start_body(workflow, input, id=id, metadata=metadata, origin=self._surroundings.origin)
+        body |= self._surroundings.handed_down()
         to = Place(kind="workflow", name=workflow_name(workflow), id=body.pop("id", ref))
         await self._surroundings.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
         return to.id

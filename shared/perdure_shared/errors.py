@@ -119,6 +119,12 @@ class NonRetryable(PerdureError):
     code = "non_retryable"
 
 
+class ActionFailed(PerdureError):
+    """Raise this in an action, its check or its reconciler only when it is certain that nothing happened."""
+
+    code = "action_failed"
+
+
 class WaitTimeout(PerdureError):
     """A wait reached its timeout."""
 

@@ -1,10 +1,8 @@
 """Calls users' functions: sync or async, with a `Context` if they want one, and never past their timeout."""
 
 import asyncio
-import contextvars
 import functools
 import inspect
-import threading
 import typing
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -12,13 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from perdure_shared import limits
 from perdure_shared.context import Context
 from perdure_shared.errors import Refusal
+from perdure_shared.threads import in_thread
 
 Function = Callable[..., Any]
 
-_threads = threading.BoundedSemaphore(limits.THREADS)
 _signatures: "weakref.WeakKeyDictionary[Function, Signature]" = weakref.WeakKeyDictionary()
 
 
@@ -114,39 +111,12 @@ async def call(
         else:
             named[wanted.name] = context
     bound = functools.partial(fn, *positional, **named)
-    result = bound() if signature.is_async else await _in_thread(bound)
+    result = bound() if signature.is_async else await in_thread(bound)
     return await result if inspect.isawaitable(result) else result
 
 
-async def _in_thread(fn: Callable[[], Any]) -> Any:
-    """A thread of its own: one that outlives its timeout must neither clog a pool nor keep the process alive."""
-    while not _threads.acquire(blocking=False):
-        await asyncio.sleep(0.05)
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[Outcome] = loop.create_future()
-
-    def finish(outcome: Outcome) -> None:
-        if not done.done():
-            done.set_result(outcome)
-
-    def run() -> None:
-        try:
-            outcome = Outcome(fn())
-        except BaseException as error:
-            outcome = Outcome(error=error)
-        _threads.release()
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(finish, outcome)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    value, error, _ = await done
-    if error is not None:
-        raise error
-    return value
-
-
-async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
-    """Whatever the code raises is its outcome. Past the timeout it is cancelled, and not waited for."""
+def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Outcome]:
+    """Whatever the code raises is its outcome."""
 
     async def guarded() -> Outcome:
         try:
@@ -158,6 +128,12 @@ async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
 
     task = asyncio.create_task(guarded())
     task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+    return task
+
+
+async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
+    """Past the timeout the code is cancelled, and not waited for."""
+    task = start(work)
     try:
         await asyncio.wait([task], timeout=seconds)
     finally:

@@ -83,23 +83,32 @@ class Command(Body):
     request_id: Id | None = None
 
 
+class Lineage(Shape):
+    """What a run or turn inherits from those that asked for it."""
+
+    depth: int = 0
+    budgets: list[Budget] | None = None  # what is left of each
+    via: str | None = None  # the sender that began it all on another's behalf
+    scopes: list[str] | None = None  # the most that `authorize_turn` left
+
+    def handed_down(self, budgets: list[Budget], scopes: list[str] | None = None) -> dict[str, Json]:
+        limit = self.scopes if scopes is None else scopes
+        lineage = Lineage(depth=self.depth + 1, budgets=budgets or None, via=self.via, scopes=limit)
+        return {"lineage": lineage.model_dump(exclude_defaults=True)}
+
+
 class Errand(Command):
     """A command that one aggregate may have another carry out."""
 
-    SERVICE_FIELDS = frozenset({"reply_to", "budgets", "depth"})
+    SERVICE_FIELDS = frozenset({"reply_to", "lineage"})
 
     reply_to: ReplyTo | None = None
-    budgets: list[Budget] | None = None  # what is left of each budget above
-    depth: int = 0  # how many aggregates wait above
+    lineage: Lineage | None = None
 
-    def check_depth(self) -> None:
-        if self.depth > limits.ERRAND_DEPTH:
+    def lineage_for(self, sender: str, principal: str) -> Lineage | None:
+        if self.lineage is not None and self.lineage.depth > limits.ERRAND_DEPTH:
             raise Refusal("too_large", f"children and sub-agents are nested more than {limits.ERRAND_DEPTH} deep")
-
-
-def errand_fields(budgets: list[Budget], depth: int | None) -> dict[str, Json]:
-    left = [budget.model_dump(exclude_defaults=True) for budget in budgets]
-    return {"depth": (depth or 0) + 1} | ({"budgets": left} if left else {})
+        return self.lineage or (None if sender == principal or sender.startswith("_") else Lineage(via=sender))
 
 
 class Start(Errand):
@@ -134,15 +143,32 @@ class Decide(Command):
     reason: Reason | None = None
 
     def aggregate_id(self) -> str:
-        return approval_owner(self.approval).id
+        return owner_of(self.approval, "approval").id
 
 
-def approval_owner(approval: str) -> Address:
+class Settle(Command):
+    action: Annotated[str, Field(max_length=3_000)]
+    happened: Annotated[bool, Field(strict=True)]
+    result: Json = None
+    reason: Reason | None = None
+
+    def aggregate_id(self) -> str:
+        return owner_of(self.action, "action").id
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.happened and self.result is not None:
+            raise ValueError("result: what did not happen has none")
+        return self
+
+
+def owner_of(id: str, field: str) -> Address:
+    """The id of an approval, or of an action in doubt, begins with its aggregate."""
     try:
-        address = Address.parse(approval.rpartition(".")[0])
+        address = Address.parse(id.rpartition(".")[0])
         Place(**address._asdict())
     except ValueError:
-        raise Refusal("invalid", f"approval: {approval!r:.80} is not an approval's id") from None
+        raise Refusal("invalid", f"{field}: {id!r:.80} is not such an id") from None
     return address
 
 
@@ -187,14 +213,38 @@ class Wake(Command):
     due: datetime
 
 
-class Resolve(Command):
-    """The outcome of something that this aggregate asked another to do."""
+class SettledAction(Shape):
+    action: str
+    input: Json = None
+    output: Json = None
+
+
+class Count(Command):
+    """Tokens spent on something that this aggregate asked another to do."""
 
     id: Id
     ref: str
+    usage: Spend | None = None
+
+
+class Resolve(Count):
+    """And its outcome."""
+
     output: Json = None
     error: Failure | None = None
-    usage: Spend | None = None
+    actions: list[SettledAction] | None = None
+
+    def outcome(self) -> dict[str, Json]:
+        return {name: getattr(self, name) for name in ("ref", "output", "error", "usage", "actions")}
+
+
+class LookAgain(Command):
+    """The ledger has news for this call. With `late`, it did happen after all."""
+
+    id: Id
+    ref: str
+    late: bool = False
+    output: Json = None
 
 
 class MarkNotified(Command):

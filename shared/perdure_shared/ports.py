@@ -8,11 +8,13 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from perdure_shared.identity import Access
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import Subjects
 
 Headers = Mapping[str, str]
 
+PROBE_HEADER = "Perdure-Probe"  # on a copy of a command: repeat its receipt if it has one, and do nothing else
 PARTS_HEADER = "Perdure-Parts"  # on a query: its sender can put a long answer together
 PART_HEADER = "Perdure-Part"  # on each piece of it: "2/5"
 
@@ -137,6 +139,7 @@ class World:
     log: Log
     payloads: Payloads
     chunks: Log  # streamed replies, kept briefly
+    access: Access = field(default_factory=Access)
     clock: Clock = field(default_factory=Clock)
     chance: Chance = field(default_factory=Chance)
 

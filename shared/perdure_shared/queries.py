@@ -58,7 +58,7 @@ class Queries:
         if isinstance(body, Refusal):
             return refusal_body(body)
         try:
-            caller = Caller(sender, body.on_behalf_of or sender, self._world.clock.now())
+            caller = await self._world.access.caller(sender, body.on_behalf_of, self._world.clock.now())
             answer = await self.verbs[question.envelope.verb].answer(body, caller)
             return {"ok": True, **dict(answer)}
         except Refusal as refusal:

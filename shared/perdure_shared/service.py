@@ -12,7 +12,7 @@ from perdure_shared import commits, limits
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commands import Commands, Verb
 from perdure_shared.errors import Refusal
-from perdure_shared.identity import Caller
+from perdure_shared.identity import READ, Caller
 from perdure_shared.messages import Decide, Describe, Page, Wake
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Queries, Query
@@ -50,8 +50,8 @@ class AggregateService(Generic[A]):
 
     def serve(self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A]) -> None:
         common: dict[str, Verb[A]] = {
-            "approve": Verb(Decide, Aggregate.approve),
-            "reject": Verb(Decide, Aggregate.reject),
+            "approve": Verb(Decide, Aggregate.approve, scope=None),
+            "reject": Verb(Decide, Aggregate.reject, scope=None),
             "wake": Verb(Wake, Aggregate.wake, internal=True),
         }
         world = self.world
@@ -65,9 +65,16 @@ class AggregateService(Generic[A]):
     async def start(self) -> None:
         subject = self.world.subjects.changed(self.kind, "*")
         self._unsubscribe = await self.world.bus.subscribe(subject, self.repository.hear)
-        for commands, work_queue in self._served.values():
-            await work_queue.consumer.start()
-            await commands.consumer.start()
+        for name in self._served:
+            await self.start_serving(name)
+
+    async def start_serving(self, name: str) -> None:
+        commands, work_queue = self._served[name]
+        await work_queue.consumer.start()
+        await commands.consumer.start()
+
+    async def finish_effects(self) -> None:
+        """At shutdown: whatever must run to its end before work is handed back."""
 
     async def stop(self) -> None:
         self.stopping = True
@@ -77,6 +84,7 @@ class AggregateService(Generic[A]):
             work_queue.close()
         logger.info("stopping: running work has %g s to finish", self.world.settings.grace)
         await asyncio.gather(*(commands.consumer.stop(2) for commands, _ in self._served.values()))
+        await self.finish_effects()
         await asyncio.gather(
             *(work_queue.consumer.stop(self.world.settings.grace) for _, work_queue in self._served.values())
         )
@@ -85,21 +93,24 @@ class AggregateService(Generic[A]):
             await self._unsubscribe()
 
     @asynccontextmanager
-    async def watch(self, address: Address) -> AsyncIterator[tuple[Entry[A], asyncio.Event]]:
+    async def watch(self, address: Address, caller: Caller) -> AsyncIterator[tuple[Entry[A], asyncio.Event]]:
         """The aggregate as the log has it now, and an event that is set when it changes or the service stops."""
         changed = asyncio.Event()
         with self.repository.open(address) as entry, entry.listening(changed.set):
             await self.repository.refresh(entry)
+            caller.check_access(entry.aggregate.owner, READ, address)
             self._waiting.add(changed)
             try:
                 yield entry, changed
             finally:
                 self._waiting.discard(changed)
 
-    async def load(self, address: Address, wait: float = 0, until: Callable[[A], bool] = lambda _: True) -> A:
+    async def load(
+        self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
+    ) -> A:
         """The aggregate as soon as `until` holds, or after `wait` seconds."""
         deadline = self.world.clock.monotonic() + wait
-        async with self.watch(address) as (entry, changed):
+        async with self.watch(address, caller) as (entry, changed):
             while not (until(entry.aggregate) or self.stopping):
                 if (left := deadline - self.world.clock.monotonic()) <= 0:
                     if wait:  # an announcement may have been lost
@@ -112,7 +123,7 @@ class AggregateService(Generic[A]):
     async def commits(self, name: str, page: Page, caller: Caller) -> Answer:
         """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""
         address = Address(self.kind, name, page.aggregate_id() or "")
-        aggregate = await self.load(address)
+        aggregate = await self.load(address, caller)
         subject = self.world.subjects.log(address.key)
         tail = await self.world.log.last(subject)
         if tail is None or aggregate.commits == 0:

@@ -7,10 +7,11 @@ from urllib.parse import quote, unquote
 
 from perdure_shared.errors import Refusal
 
-Kind = Literal["agent", "workflow"]
+Kind = Literal["agent", "workflow", "ledger"]
 ALL = "_all"  # in place of a name, in a query about every agent or workflow
 NOTIFIER = "_notifier"
 
+_NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry"}
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
@@ -36,7 +37,7 @@ def check_name(name: str, kind: str) -> str:
 
 
 class Address(NamedTuple):
-    """One aggregate: a run of a workflow, or a conversation with an agent."""
+    """One aggregate, such as a run of a workflow or a conversation with an agent."""
 
     kind: Kind
     name: str
@@ -54,7 +55,7 @@ class Address(NamedTuple):
         return cls(cast(Kind, kind), name, unescape(token))
 
     def __str__(self) -> str:
-        return f"{'run' if self.kind == 'workflow' else 'conversation'} {self.id!r} of {self.kind} {self.name!r}"
+        return f"{_NOUNS[self.kind]} {self.id!r} of {self.kind} {self.name!r}"
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,9 @@ class Codec(Generic[T]):
         except PydanticUserError:
             raise Refusal("invalid", f"{annotation!r} cannot be stored as JSON; use a pydantic type") from None
         self._untyped = annotation is Any
+        rules = repr(self._adapter.core_schema)
+        self._has_factories = "'default_factory'" in rules
+        self.expires = "'now_op': 'future'" in rules  # what is valid today is not tomorrow
         self._schema: dict[str, Json] | None = None
 
     def encode(self, value: T, what: str) -> Json:
@@ -103,6 +106,10 @@ class Codec(Generic[T]):
                 raise _too_deep(what) from None
             raise Refusal("invalid", f"{what} cannot be stored as JSON: {ascii(str(error))[1:-1]}") from None
         check_size(len(data), what)
+        if b'"**********"' in data and _holds_secret(self._adapter.dump_python(value, warnings=False)):
+            raise Refusal(
+                "invalid", f"{what} holds a secret, which would be stored as asterisks; pass its name instead"
+            )
         return parse(data, what)
 
     def decode(self, value: Json, what: str) -> T:
@@ -117,9 +124,8 @@ class Codec(Generic[T]):
     def pin(self, value: Json, what: str) -> Json:
         """Validate, and fill in defaults such as `uuid4` that would come out differently on a replay."""
         decoded = self.decode(value, what)
-        if self._untyped or decoded == self.decode(value, what):
-            return value
-        return _filled(value, self.encode(decoded, what))
+        filled = _filled(value, self.encode(decoded, what)) if self._has_factories else value
+        return value if filled == value else filled
 
     def schema(self) -> dict[str, Json]:
         if self._schema is None:
@@ -128,6 +134,12 @@ class Codec(Generic[T]):
             except PydanticUserError as error:
                 raise Refusal("invalid", f"the type has no JSON Schema: {error.message}") from None
         return self._schema
+
+
+def _holds_secret(value: object) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return any(map(_holds_secret, value.values() if isinstance(value, dict) else value))
+    return hasattr(value, "get_secret_value")
 
 
 def _filled(given: Json, full: Json) -> Json:

@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
-from perdure_shared.messages import ApprovalState, Origin, RunState, SubmissionState
+from perdure_shared.events.conversations import ActionInDoubt
+from perdure_shared.messages import ApprovalState, Origin, RunState, SettledAction, SubmissionState
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
@@ -26,10 +27,26 @@ class Approval(View):
     input: Json = None
     scope: str
     requester: str
+    action: str | None = None
+    permissions: list[str] = []
+    risk: str | None = None
     requested_at: datetime
     expires_at: datetime | None = None
     status: ApprovalState = "pending"
     decided_by: str | None = None
+
+
+class Doubt(View):
+    """An action whose outcome is unknown. `idempotency_key` is what to look for at the receiver."""
+
+    id: str
+    action: str
+    input: Json = None
+    idempotency_key: str
+    requester: str
+    since: datetime
+    deadline: datetime
+    error: Failure
 
 
 class Decision(View):
@@ -77,7 +94,9 @@ class SubmissionStatus(View):
     stop_reason: str | None = None
     error: Failure | None = None
     approvals: list[Approval] = []
-    in_doubt: list[Json] = []
+    in_doubt: list[Doubt] = []
+    actions: list[SettledAction] = []
+    waiting_for: list[str] = []
     usage: Usage
     metadata: dict[str, Json] | None = None
 
@@ -105,12 +124,13 @@ class SubmissionSummary(Summary):
 
 
 class HistoryMessage(View):
-    """`source` says where it came from: `submission`, `model`, `tool`, `added`, or `runtime` for a correction."""
+    """`source` says where it came from: `submission`, `model`, `tool`, `added`, `action`, `notice` or `runtime`."""
 
     role: Literal["user", "assistant"]
     content: list[dict[str, Json]]
     source: str
     submission_id: str | None = None
+    speaker: str | None = None  # of a notice
     at: datetime
 
     @property
@@ -139,6 +159,10 @@ class Chunk(View):
     input: Json = None
     is_error: bool | None = None
     status: SubmissionState | None = None
+
+
+def describe_doubt(event: ActionInDoubt) -> Doubt:
+    return Doubt(since=event.timestamp, **event.model_dump())
 
 
 def text_of(content: list[dict[str, Json]]) -> str:

@@ -140,11 +140,20 @@ class WorkQueue(Generic[A]):
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
         work = asyncio.create_task(self._work(lease))
 
-        def on_commit() -> None:
+        def stop_being_alone() -> None:
             nonlocal alone
-            if alone and lease.aggregate.strikes == 0:
+            if alone:
                 alone = False
                 self._suspects.release()
+
+        # Having lived for two leases it is not killing its process at once, and the other suspects need not wait.
+        probation = (
+            asyncio.get_running_loop().call_later(2 * self._world.settings.lease, stop_being_alone) if alone else None
+        )
+
+        def on_commit() -> None:
+            if lease.aggregate.strikes == 0:
+                stop_being_alone()
             lease.changed.set()
             if not lease.held and not lease.idled:
                 lease.delivery.let_go()
@@ -162,8 +171,9 @@ class WorkQueue(Generic[A]):
                 if self._leases.get(lease.delivery.id) is lease:
                     del self._leases[lease.delivery.id]
                 self._repository.release(lease.entry)
-                if alone:
-                    self._suspects.release()
+                stop_being_alone()
+                if probation is not None:
+                    probation.cancel()
 
     async def _watch(self, lease: Lease[A], work: asyncio.Task[None]) -> None:
         """Announcements can be lost, so a holder also reads the tail once a lease."""

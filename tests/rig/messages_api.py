@@ -88,6 +88,10 @@ def check(request):
         unanswered = [block["id"] for block in content if block["type"] == "tool_use"]
         assert not seen & set(unanswered), "tool_use ids must be unique"
         seen |= set(unanswered)
+        if message["role"] == "assistant" and index < len(messages) - 1:
+            assert content[-1]["type"] != "thinking", "a reply may not end in thinking"
+            searches = {block["id"] for block in content if block["type"] == "server_tool_use"}
+            assert unanswered or searches <= {block.get("tool_use_id") for block in content}, "a search has no result"
         for block in content:
             assert None not in block.values() and "parsed_output" not in block, f"extra fields in {block}"
             assert block["type"] != "text" or block["text"].strip(), "text must not be blank"

@@ -1,9 +1,10 @@
 """An agent: its instructions, model, tools and hooks."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from perdure_agent import hooks
+from perdure_agent.action import Action, ActionOptions
 from perdure_agent.mcp import MCPServer
 from perdure_agent.model import Model
 from perdure_agent.tools import AgentTool, FunctionTool, Tool
@@ -93,10 +94,30 @@ class Agent:
 
         return define if fn is None else define(fn)
 
+    @overload
+    def action(self, fn: Callable[P, R], /) -> Action[P, R]: ...
+
+    @overload
+    def action(self, /, **options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+
+    def action(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+        """A function with an effect. It is authorized, perhaps approved, and never blindly retried."""
+
+        def define(fn: Callable[P, R]) -> Action[P, R]:
+            action = Action(fn, options)
+            add_tool(self.tools, action, self.name)
+            return action
+
+        return define if fn is None else define(fn)
+
     def as_tool(self, *, name: str | None = None, description: str | None = None, output: Any = None) -> Tool:
         """This agent as another's tool. Its answer is text, or of type `output`."""
         about = description or self.description or f"Hand a task to the agent {self.name!r}, and get its answer."
         return AgentTool.of(self.name, name or self.name, about, output)
+
+    def authorize_turn(self, fn: F) -> F:
+        """Given a `TurnInfo`. Returns None to allow the turn, False to refuse it, or the scopes to narrow it to."""
+        return self._hook("authorize_turn", fn)
 
     def before_turn(self, fn: F) -> F:
         """Given a `TurnInfo`. May return a `TurnConfig`."""

@@ -2,8 +2,10 @@
 
 import asyncio
 from datetime import timedelta
+from typing import Any
 
 from perdure_agent import follow_up, hooks
+from perdure_agent.action import Action
 from perdure_agent.output import OUTPUT_TOOL
 from perdure_agent.scope import HookFailed, TurnScope
 from perdure_agent.tools import AgentTool, Tool
@@ -13,7 +15,7 @@ from perdure_shared.context import Context
 from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.common import Asked
-from perdure_shared.messages import Place, errand_fields
+from perdure_shared.messages import Place
 from perdure_shared.values import Json, dumps, to_json
 
 _STREAMED_INPUT_BYTES = 16 * 1024
@@ -30,7 +32,7 @@ async def run_calls(scope: TurnScope, turn: Turn) -> None:
                 for call_id in [call_id for call_id, task in running.items() if task.done()]:
                     running.pop(call_id).result()
                 for call in turn.open_calls:
-                    if not (call.waits or call.id in running or len(running) >= limits.TOOLS_AT_ONCE):
+                    if not (call.is_elsewhere or call.id in running or len(running) >= limits.TOOLS_AT_ONCE):
                         running[call.id] = asyncio.create_task(CallRunner(scope, turn, call).run())
                         running[call.id].add_done_callback(lambda _: changed.set())
                 if not running:
@@ -53,7 +55,7 @@ class CallRunner:
         if call.name == OUTPUT_TOOL and self._turn.output_mode == "tool":
             checked = follow_up.check_output_call(scope.submission, call)
             return await scope.commit(lambda: [checked])
-        if call.asked is None:
+        if call.asked is None and call.action is None:
             input = call.input if len(dumps(call.input)) <= _STREAMED_INPUT_BYTES else None
             scope.stream.write("tool_call", step=len(self._turn.steps), call_id=call.id, name=call.name, input=input)
         try:
@@ -72,6 +74,8 @@ class CallRunner:
         scope, call, turn = self._scope, self._call, self._turn
         if call.answer is not None:
             return self._returned(call.answer.output, call.answer.error)
+        if call.action is not None:
+            return call.action.result()
         if call.began:
             message = "the call was cut off, and was not repeated: whether it took effect is unknown"
             raise PerdureError(message, code="in_doubt")
@@ -90,16 +94,40 @@ class CallRunner:
             return self._stored(decision.value)
         if decision is not None:
             self._input = to_json(decision.value, "input")
+        if isinstance(tool, Action):
+            await self._request(tool)
+            return None
         return await (self._delegate(tool) if isinstance(tool, AgentTool) else self._invoke(tool))
 
+    async def _request(self, action: Action[..., Any]) -> None:
+        """From here the call is its follower's."""
+        scope, ref, input = self._scope, self._call.ref, action.validated(self._input)
+        await scope.confirm()
+        try:
+            entry, lock = action.entry_id(input, ref), action.lock_id(input)
+        except Exception as error:
+            raise PerdureError(
+                f"its key failed, so nothing was done: {Failure.of(error)}", code="rule_failed"
+            ) from None
+        requested = events.ActionRequested(
+            submission_id=scope.submission.id,
+            ref=ref,
+            action=action.name,
+            input=input,
+            input_hash=action.input_hash(input),
+            entry=entry,
+            lock=lock,
+        )
+        await scope.commit(lambda: [requested])
+
     async def _delegate(self, tool: AgentTool) -> None:
-        scope, submitted = self._scope, self._scope.submission.submitted
-        assert submitted is not None
+        scope, submission = self._scope, self._scope.submission
         asked = Asked(
             ref=self._call.ref,
             to=Place(kind="agent", name=tool.agent, id=self._call.ref),
-            body=tool.submit_body(self._input) | errand_fields(scope.budgets_left(), submitted.depth),
-            principal=submitted.principal,
+            body=tool.submit_body(self._input)
+            | submission.lineage.handed_down(scope.budgets_left(), scope.scope_limit),
+            principal=submission.principal,
         )
         await scope.commit(lambda: [asked])
 

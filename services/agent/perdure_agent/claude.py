@@ -41,7 +41,10 @@ def default_client() -> Any:
     except anthropic.AnthropicError as error:
         raise Refusal("invalid", f"cannot set up the Anthropic client: {error}") from None
     if not (client.api_key or client.auth_token or client.credentials):
-        raise Refusal("invalid", "ANTHROPIC_API_KEY is not set, and an agent uses Claude")
+        raise Refusal(
+            "invalid",
+            "ANTHROPIC_API_KEY is not set, and an agent uses Claude (to try one without, give it a ScriptedModel)",
+        )
     return client
 
 
@@ -82,7 +85,15 @@ class Claude:
         return twin
 
     def can_enforce(self, schema: Schema) -> bool:
-        return self._native_output and schema.get("type") == "object" and _is_closed(schema, schema, (), [2_000])
+        from anthropic import transform_schema
+
+        if not (self._native_output and schema.get("type") == "object" and _is_closed(schema, schema, (), [2_000])):
+            return False
+        try:
+            transform_schema(schema)
+        except Exception:  # it raises all sorts, on whatever it does not expect
+            return False
+        return True
 
     def body(self, request: ModelRequest) -> dict[str, Json]:
         """Exactly what is sent, but for `stream`."""
@@ -122,6 +133,8 @@ class Claude:
                     message, finished = stream.current_message_snapshot, event.type == "message_stop"
                     if event.type in ("text", "thinking"):
                         emit(event.type, getattr(event, event.type))
+                    elif event.type == "message_start":
+                        emit("usage", _usage(message))
         except anthropic.APIStatusError as error:
             raise _classify(error, request, _usage(message)) from None
         except TimeoutError:

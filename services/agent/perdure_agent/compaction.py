@@ -1,7 +1,7 @@
 """When a history is summarized, where it is cut, and what the summarizer is asked. No I/O."""
 
 from perdure_agent.model import Block, ModelRequest
-from perdure_agent.transcript import Transcript, shorten, text_block
+from perdure_agent.transcript import Entry, Transcript, shorten, text_block
 from perdure_agent.turn import Turn
 from perdure_shared.values import dumps
 
@@ -15,7 +15,7 @@ _LEAST_CHARACTERS = 40_000
 
 
 def is_due(transcript: Transcript, turn: Turn) -> bool:
-    if turn.must_compact:
+    if turn.must_compact or (turn.compacting and cut(transcript, turn) is not None):
         return True
     threshold = turn.settings.compact_at
     if threshold is None or turn.compacted_at_step == len(turn.steps):
@@ -40,15 +40,24 @@ def cut(transcript: Transcript, turn: Turn) -> int | None:
     return upto if covered else None
 
 
-def request(transcript: Transcript, turn: Turn, upto: int) -> ModelRequest:
-    """The history goes as plain text, bounded, so that this request fits even when the last one did not."""
-    lines = [
-        f"{message['role']}: {_plain(block)}" for message in transcript.messages(upto) for block in message["content"]
-    ]
+def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequest, int]:
+    """A request to summarize the oldest part that fits, as plain text, and where that part ends."""
     tokens = turn.settings.compact_at or _DEFAULT_TOKENS
-    room = min(tokens, transcript.estimated_tokens()) * 2 if turn.must_compact else tokens * 4
-    text = shorten("\n\n".join(lines), max(room, _LEAST_CHARACTERS))
-    return ModelRequest(
+    room = max(
+        min(tokens, transcript.estimated_tokens() or tokens) * 2 if turn.must_compact else tokens * 4, _LEAST_CHARACTERS
+    )
+    lines = [] if transcript.summary is None else [f"earlier: {transcript.summary}"]
+    lines += [line for entry in transcript.kept for line in _lines(entry)]
+    size, end, fitting = sum(map(len, lines)), upto, None
+    for index, entry in enumerate(transcript.entries[transcript.summarized : upto], transcript.summarized):
+        if entry.role == "assistant" and index > transcript.summarized and entry not in turn.input:
+            fitting = index, len(lines)
+        lines += (added := _lines(entry))
+        if (size := size + sum(map(len, added))) > room and fitting is not None:
+            end, lines = fitting[0], lines[: fitting[1]]
+            break
+    text = shorten("\n\n".join(lines), room + 2 * len(lines))  # only one exchange that is too long by itself is cut
+    request = ModelRequest(
         model=turn.model,
         system=_INSTRUCTIONS,
         messages=[{"role": "user", "content": [text_block(f"Summarize this conversation.\n\n{text}")]}],
@@ -56,6 +65,11 @@ def request(transcript: Transcript, turn: Turn, upto: int) -> ModelRequest:
         step=len(turn.steps),
         purpose="summary",
     )
+    return request, end
+
+
+def _lines(entry: Entry) -> list[str]:
+    return [] if entry.hidden else [f"{entry.role}: {_plain(block)}" for block in entry.shown(thinking=False)]
 
 
 def _plain(block: Block) -> str:

@@ -3,8 +3,8 @@
     pending ──▶ running ⇄ waiting ──▶ completed | errored
         └──────────┴──▶ aborted (cancelled) | skipped (cleared before its turn)
 
-and then, if something waited for it, is notified. One turn runs at a time, in log order. Commands are decided here;
-what a turn does after each reply is decided in follow_up.py.
+and then, if something waited for it, is notified. One turn runs at a time, in log order. A turn that waits
+on actions is parked while others run. Commands are decided in decisions.py, and what follows a reply in follow_up.py.
 """
 
 from collections import deque
@@ -12,30 +12,20 @@ from datetime import datetime
 from typing import NamedTuple
 
 from perdure_agent import output
-from perdure_agent.model import ModelRequest
+from perdure_agent.action_call import ActionCall
+from perdure_agent.model import Block, ModelRequest
 from perdure_agent.reports import Reports
-from perdure_agent.transcript import Entry, Transcript, blocks_of, check_messages, result_block, text_block
+from perdure_agent.transcript import Entry, Transcript, blocks_of, call_ids, notice_entry, result_block, text_block
 from perdure_agent.turn import KEPT_REPLIES, Call, Submission, Turn, TurnStep
-from perdure_shared import limits, usage
-from perdure_shared.aggregate import Aggregate, Verdict
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared import approvals, usage
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.errors import Failure
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.identity import Caller
-from perdure_shared.messages import (
-    AddMessages,
-    CancelSubmission,
-    ChatMessage,
-    Clear,
-    MarkNotified,
-    Report,
-    Resolve,
-    Submit,
-)
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
-from perdure_shared.views import SubmissionStatus
+from perdure_shared.views import SubmissionStatus, describe_doubt
 
 
 class OwedHook(NamedTuple):
@@ -55,7 +45,10 @@ class Conversation(Aggregate):
         self.transcript = Transcript()
         self.prefix: object = None
         self.held_back: list[Entry] = []  # added during a turn
-        self.added_keys: dict[str, str | None] = {}
+        self.notices: list[Entry] = []  # that came during a turn
+        self.call_ids: set[str] = set()
+        self.parked: dict[str, Submission] = {}
+        self.open_actions: dict[str, ActionCall] = {}
         self.calls_by_ref: dict[str, tuple[Submission, Call]] = {}
         self.asked_once: set[str] = set()
         self.spend: usage.Spend = {}
@@ -63,17 +56,37 @@ class Conversation(Aggregate):
         self.owed_hooks: deque[OwedHook] = deque()
 
     def next_up(self, now: datetime) -> Submission | None:
-        """The submission that there is work on."""
-        if self.active is None:
-            return next(iter(self.pending.values()), None)
-        return self.active if self.active.status(now) == "running" else None
+        """The submission whose turn there is work on."""
+        if self.active is not None:
+            return None if self.active.turn is None or self.active.turn.is_blocked(now) else self.active
+        return self._next_in_line()
 
-    def next_due(self) -> datetime | None:
-        return self.active.turn.retry_at if self.active and self.active.turn else None
+    def _next_in_line(self) -> Submission | None:
+        ready = (it for it in self.parked.values() if it.turn is not None and not it.turn.open_calls)
+        return next(ready, None) or next(iter(self.pending.values()), None)
+
+    def park(self, now: datetime) -> list[Event]:
+        """A turn that waits only on actions gives way to one that can run."""
+        calls = self.active.turn.open_calls if self.active and self.active.turn else []
+        if self.active and calls and self._next_in_line() and all(it.action and it.action.waits(now) for it in calls):
+            return [events.Parked(submission_id=self.active.id)]
+        return []
+
+    def actions_to_follow(self, now: datetime) -> list[ActionCall]:
+        return [action for action in self.open_actions.values() if not action.waits(now)]
+
+    def next_due(self, now: datetime) -> datetime | None:
+        times = [action.due for action in self.open_actions.values()]
+        times.append(self.active.turn.retry_at if self.active and self.active.turn else None)
+        return min((time for time in times if time is not None and time > now), default=None)
+
+    def has_work(self, now: datetime) -> bool:
+        return bool(self.next_up(now) or self.owed_hooks or self.actions_to_follow(now) or self.park(now))
 
     def is_done_after(self, submission: Submission) -> bool:
         """Whether nothing at all is left to do once this submission's turn has ended."""
-        return not (self.pending or self.owed_hooks or (submission.turn and submission.turn.end_hook))
+        more = self.pending or self.parked or self.owed_hooks or self.open_actions
+        return not (more or (submission.turn and submission.turn.started.end_hook))
 
     def request(self, submission: Submission) -> ModelRequest:
         """What the model is sent next. It follows from the log alone."""
@@ -93,6 +106,7 @@ class Conversation(Aggregate):
 
     def view(self, submission: Submission, now: datetime) -> SubmissionStatus:
         end, submitted = submission.end, submission.submitted
+        actions = [action for action in self.open_actions.values() if action.submission is submission]
         return SubmissionStatus(
             conversation=self.id,
             submission_id=submission.id,
@@ -101,133 +115,20 @@ class Conversation(Aggregate):
             output=end.output if end else None,
             stop_reason=end.stop_reason if isinstance(end, events.Completed) else None,
             error=end.error if end else None,
+            approvals=[approvals.describe(it.approval) for it in actions if it.approval and it.undecided],
+            in_doubt=[describe_doubt(it.doubt) for it in actions if it.doubt],
+            actions=submission.settled,
+            waiting_for=submission.waiting_for(now),
             usage=usage.total(submission.spend),
             metadata=submitted.metadata if submitted else None,
-        )
-
-    # Commands
-
-    def submit(self, command: Submit, caller: Caller) -> Verdict:
-        messages = command.messages or [ChatMessage(role="user", content=command.prompt or "")]
-        fingerprint = digest([message.model_dump() for message in messages], command.output_schema, command.metadata)
-        key = command.idempotency_key
-        id = command.submission_id or (caller.derived_id if key is None else digest(self.id, key))
-        if (known := self.by_key.get(key or "") or self.submissions.get(id)) is not None:
-            self._check_repeat(known, command, fingerprint)
-            return Verdict([], {"submission_id": known.id, "duplicate": True})
-        self._check_new(command, messages, caller)
-        submitted = events.Submitted(
-            submission_id=id,
-            messages=messages,
-            digest=fingerprint,
-            principal=caller.principal,
-            source=command.reply_to.kind if command.reply_to else "client",
-            idempotency_key=key,
-            output_schema=command.output_schema,
-            metadata=command.metadata,
-            reply_to=command.reply_to,
-            budgets=command.budgets,
-            depth=command.depth or None,
-        )
-        return Verdict([submitted], {"submission_id": id, "duplicate": False}, wakes=True)
-
-    def _check_repeat(self, known: Submission, command: Submit, fingerprint: str) -> None:
-        if known.submitted is None:
-            if command.reply_to is not None:  # whoever cancelled it, something may be waiting for it
-                raise Refusal("conflict", "the submission was cancelled before it arrived")
-        elif known.submitted.digest != fingerprint or command.submission_id not in (None, known.id):
-            field = "idempotency_key" if command.idempotency_key in self.by_key else "submission_id"
-            raise Refusal("conflict", f"{field}: submission {known.id!r} exists, with another payload")
-
-    def _check_new(self, command: Submit, messages: list[ChatMessage], caller: Caller) -> None:
-        command.check_depth()
-        caller.check_new_id(command.submission_id or "", "submission_id")
-        self._check_creation(caller)
-        check_messages(messages, "messages" if command.messages else "prompt")
-        if messages[-1].role != "user":
-            raise Refusal("invalid", "messages: the last must be the user's")
-        if command.output_schema is not None:
-            output.check_schema(command.output_schema)
-        if len(self.pending) >= limits.PENDING_SUBMISSIONS:
-            raise Refusal("too_large", f"{self.address} already has {limits.PENDING_SUBMISSIONS:,} pending submissions")
-
-    def _check_creation(self, caller: Caller) -> None:
-        if not self.exists:
-            caller.check_new_id(self.id, "conversation")
-
-    def cancel(self, command: CancelSubmission, caller: Caller) -> Verdict:
-        submission = self.submissions.get(command.submission_id)
-        if submission is None:  # the cancel overtook its submit, and stands as a tombstone
-            self._check_creation(caller)
-            caller.check_new_id(command.submission_id, "submission_id")
-            submission = Submission(command.submission_id, None)
-        if submission.end is not None:
-            return Verdict([], {"submission_id": submission.id, "status": submission.end.TOPIC})
-        why = Failure(code="aborted", message=command.reason or f"cancelled by {caller.principal}")
-        receipt = {"submission_id": submission.id, "status": "aborted"}
-        return Verdict(self.end(submission, events.Aborted, why), receipt, wakes=submission is self.active)
-
-    def clear(self, command: Clear, caller: Caller) -> Verdict:
-        if not self.exists:
-            return Verdict([], {"skipped": 0, "aborted": 0})
-        reason = command.reason or f"the conversation was cleared by {caller.principal}"
-        skipped = [it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in self.pending.values()]
-        aborted = self.end(self.active, events.Aborted, Failure(code="aborted", message=reason)) if self.active else []
-        receipt = {"skipped": len(skipped), "aborted": int(bool(aborted))}
-        return Verdict([*skipped, *aborted, events.Cleared(reason=command.reason)], receipt, wakes=bool(aborted))
-
-    def add_messages(self, command: AddMessages, caller: Caller) -> Verdict:
-        key = command.idempotency_key
-        fingerprint = None if key is None else digest([message.model_dump() for message in command.messages])
-        if key in self.added_keys:
-            if self.added_keys[key] != fingerprint:
-                raise Refusal("conflict", f"idempotency_key: {key!r} was already used for other messages")
-            return Verdict([], {"duplicate": True})
-        self._check_creation(caller)
-        check_messages(command.messages, "messages")
-        added = events.MessagesAdded(
-            messages=command.messages, principal=caller.principal, idempotency_key=key, digest=fingerprint
-        )
-        return Verdict([added], {"duplicate": False})
-
-    def mark_notified(self, command: MarkNotified, caller: Caller) -> Verdict:
-        submission = self.submissions.get(command.submission_id)
-        if submission is None or submission.end is None or submission.notified:
-            return Verdict()
-        return Verdict([events.Notified(submission_id=submission.id)])
-
-    def resolve(self, command: Resolve, caller: Caller) -> Verdict:
-        _, call = self.calls_by_ref.get(command.ref, (None, None))
-        if call is None or not call.waits:
-            return Verdict()
-        wanted = call.result is None  # otherwise it is too late, but was paid for
-        answered = common.Answered(
-            ref=command.ref, output=command.output if wanted else None, error=command.error, usage=command.usage
-        )
-        return Verdict([answered], wakes=wanted)
-
-    def report(self, command: Report, caller: Caller, hooks: frozenset[str]) -> Verdict:
-        if not self.reports.is_news(command):
-            return Verdict()
-        fields = {
-            name: getattr(command, name) for name in Report.model_fields.keys() & events.ReportReceived.model_fields
-        }
-        hook = f"on_workflow_{command.kind}" in hooks
-        # It may release others that came early, and that do have hooks.
-        return Verdict(
-            [events.ReportReceived(**fields, principal=caller.principal, hook=hook or None)], wakes=bool(hooks)
         )
 
     def end(
         self, submission: Submission, kind: type[events.SubmissionEnded], error: Failure | None = None, **more: Json
     ) -> list[Event]:
         """Every open call gets a result that says what became of it, so that the history stays valid."""
-        closing: list[Event] = []
-        for call in submission.turn.open_calls if submission.turn else ():
-            if call.waits and call.asked is not None:
-                closing.append(common.Recalled(ref=call.ref, to=call.asked, reason=f"the turn was {kind.TOPIC}"))
-            why = Failure(code="cancelled", message=f"the turn ended ({kind.TOPIC}) before this call returned")
-            closing.append(events.ToolReturned(submission_id=submission.id, call_id=call.id, error=why))
+        calls = submission.turn.open_calls if submission.turn else []
+        closing = [event for call in calls for event in call.cut_short(submission.id, f"the turn was {kind.TOPIC}")]
         return [*closing, submission.ended(kind, error, **more)]
 
     # Events
@@ -247,6 +148,7 @@ class Conversation(Aggregate):
     def on_submitted(self, event: events.Submitted) -> None:
         self.owner = self.owner or event.principal
         submission = Submission(event.submission_id, event)
+        self.call_ids |= call_ids(event.messages)
         self.submissions[submission.id] = self.pending[submission.id] = submission
         if event.idempotency_key is not None:
             self.by_key[event.idempotency_key] = submission
@@ -261,16 +163,15 @@ class Conversation(Aggregate):
             Entry(message.role, blocks_of(message), "submission", event.timestamp, submission.id)
             for message in submission.submitted.messages
         ]
-        submission.turn = Turn(
-            self.settings, self.settings.model, event.output_mode, input, bool(event.end_hook), bool(event.hook_code)
-        )
+        submission.turn = Turn(event, self.settings, self.settings.model, event.output_mode, input)
         self._note_prefix(submission)
         self.transcript.entries += input
 
     def _note_prefix(self, submission: Submission) -> None:
         turn = submission.turn
         assert turn is not None
-        prefix = turn.model, turn.settings.instructions, turn.settings.tools, turn.output_mode, submission.schema
+        tools = turn.settings.tools, turn.settings.options.get("tools")
+        prefix = turn.model, turn.settings.instructions, tools, turn.output_mode, submission.schema
         if prefix != self.prefix:
             self.prefix = prefix
             self.transcript.prefix_changed()
@@ -294,9 +195,10 @@ class Conversation(Aggregate):
         turn.needs_reply, turn.failures, turn.retry_at = False, 0, None
         self.calls_by_ref |= {call.ref: (submission, call) for call in calls}
         if kept:
-            transcript = self.transcript
-            transcript.entries.append(Entry("assistant", event.content, "model", event.timestamp, submission.id))
-            transcript.tokens, transcript.measured = event.usage.total_tokens, len(transcript.entries)
+            self.call_ids |= {call.id for call in calls}
+            self.transcript.add_reply(
+                Entry("assistant", event.content, "model", event.timestamp, submission.id), event.usage
+            )
 
     def on_model_failed(self, event: events.ModelFailed) -> None:
         submission, turn = self._turn(event)
@@ -308,6 +210,7 @@ class Conversation(Aggregate):
     def on_adjusted(self, event: events.Adjusted) -> None:
         submission, turn = self._turn(event)
         turn.model, turn.output_mode = event.model or turn.model, event.output_mode or turn.output_mode
+        turn.fell_back = turn.fell_back or event.model is not None
         turn.needs_reply, turn.failures, turn.retry_at = True, 0, None
         self._note_prefix(submission)
 
@@ -327,9 +230,80 @@ class Conversation(Aggregate):
         call = turn.call(event.call_id)
         call.result = event
         turn.corrections += call.name == output.OUTPUT_TOOL and event.error is not None
-        content = [result_block(call.id, event.output, event.error)]
-        limit = turn.settings.tool_result_limit
-        self.transcript.entries.append(Entry("user", content, "tool", event.timestamp, submission.id, limit))
+        if not call.deferred:
+            self._add_result(submission, call, result_block(call.id, event.output, event.error), event.timestamp)
+
+    def _add_result(self, submission: Submission, call: Call, block: Block, at: datetime) -> None:
+        assert submission.turn is not None
+        limit = submission.turn.settings.tool_result_limit
+        self.transcript.entries.append(Entry("user", [block], "tool", at, submission.id, limit))
+
+    def on_spent(self, event: common.Spent) -> None:
+        self._count(self.submissions[event.submission_id or ""], event.usage)
+
+    def on_denied(self, event: events.Denied) -> None:
+        """For the audit."""
+
+    def on_action_requested(self, event: events.ActionRequested) -> None:
+        submission, call = self.calls_by_ref[event.ref]
+        call.action = self.open_actions[event.ref] = ActionCall(submission, call, event)
+
+    def on_approval_requested(self, event: common.ApprovalRequested) -> None:
+        super().on_approval_requested(event)
+        self.open_actions[event.ref].await_approval(event)
+
+    def on_decided(self, event: common.Decided | common.ApprovalWithdrawn) -> None:
+        self.open_actions[self.approvals.requests[event.approval].ref].decision = event
+
+    def on_approval_withdrawn(self, event: common.ApprovalWithdrawn) -> None:
+        super().on_approval_withdrawn(event)
+        self.on_decided(event)
+
+    def on_action_began(self, event: events.ActionEvent | events.ActionWoken) -> None:
+        self.open_actions[event.ref].absorb(event)
+
+    on_action_waits = on_action_woken = on_action_in_doubt = on_action_began
+
+    def on_action_ended(self, event: events.ActionEnded) -> None:
+        action = self.open_actions.pop(event.ref)
+        action.absorb(event)
+        if action.call.deferred or action.call.result is not None:  # its place in the history has passed
+            self._add_notice(action.outcome_entry(event.timestamp))
+            action.call.result = action.call.result or action.result()
+
+    def on_action_corrected(self, event: events.ActionCorrected) -> None:
+        action = self.calls_by_ref[event.ref][1].action
+        assert action is not None
+        action.absorb(event)
+        self._add_notice(action.outcome_entry(event.timestamp))
+
+    def _add_notice(self, entry: Entry) -> None:
+        (self.notices if self.active else self.transcript.entries).append(entry)
+
+    def on_admitted(self, event: Event) -> None:
+        self.transcript.entries += self.notices
+        self.notices = []
+
+    def on_parked(self, event: events.Parked) -> None:
+        submission, turn = self._turn(event)
+        for call in turn.open_calls:
+            assert call.action is not None
+            call.deferred = True
+            self._add_result(submission, call, result_block(call.id, call.action.pending(), None), event.timestamp)
+        self.parked[submission.id] = submission
+        self._vacate(event)
+
+    def on_turn_resumed(self, event: events.TurnResumed) -> None:
+        submission = self.active = self.parked.pop(event.submission_id)
+        self._note_prefix(submission)
+        text = "What was pending has ended, as reported above. Carry on with the request that it was for."
+        self.transcript.entries.append(notice_entry(text, "runtime", "runtime", event.timestamp, submission.id))
+
+    def _vacate(self, event: Event) -> None:
+        self.active = None
+        self.on_admitted(event)
+        self.transcript.entries += self.held_back
+        self.held_back = []
 
     def on_asked(self, event: common.Asked) -> None:
         if event.awaited:
@@ -340,44 +314,49 @@ class Conversation(Aggregate):
     def on_answered(self, event: common.Answered) -> None:
         submission, call = self.calls_by_ref[event.ref]
         call.answer = event
+        submission.settled += event.actions or ()
         self._count(submission, event.usage)
 
     def on_compacted(self, event: events.Compacted) -> None:
         submission, turn = self._turn(event)
         self._count(submission, {event.model: event.usage})
-        after = self.transcript.entries[event.upto :]
-        self.transcript.compact(event.summary, event.upto, [] if turn.input[-1] in after else turn.input)
-        turn.must_compact, turn.compacted_at_step, turn.needs_reply = False, len(turn.steps), True
-        turn.compacted_by_force, turn.failures, turn.retry_at = turn.compacted_by_force or event.forced, 0, None
+        if event.summary is not None:
+            after = self.transcript.entries[event.upto :]
+            self.transcript.compact(event.summary, event.upto, [] if turn.input[-1] in after else turn.input)
+        turn.compacting = bool(event.partial)
+        if not event.partial:
+            turn.must_compact, turn.compacted_at_step = False, len(turn.steps)
+            turn.compacted_by_force = turn.compacted_by_force or event.forced
+        turn.needs_reply, turn.failures, turn.retry_at = True, 0, None
 
     def on_completed(self, event: events.SubmissionEnded) -> None:
         submission = self.submissions.setdefault(event.submission_id, Submission(event.submission_id, None))
         submission.end = event
         self.pending.pop(submission.id, None)
+        self.parked.pop(submission.id, None)
+        self.owner = self.owner or getattr(event, "principal", None)
         if submission is self.active:
-            self.active = None
-            self.transcript.entries += self.held_back
-            self.held_back = []
-        if submission.turn is not None and submission.turn.end_hook:
+            self._vacate(event)
+        if submission.turn is not None and submission.turn.started.end_hook:
             self.owed_hooks.append(OwedHook("on_turn_end", submission, self.reports.state))
 
     on_aborted = on_skipped = on_completed
 
     def on_errored(self, event: events.Errored) -> None:
+        if event.withdrawn and event.error and (turn := self.submissions[event.submission_id].turn) is not None:
+            self.transcript.withdraw(turn.input, results_too=event.error.code == "refusal")
         self.on_completed(event)
-        if event.withdrawn and (turn := self.submissions[event.submission_id].turn) is not None:
-            for entry in turn.input:
-                entry.hidden = True
 
     def on_notified(self, event: events.Notified) -> None:
         self.submissions[event.submission_id].notified = True
 
     def on_messages_added(self, event: events.MessagesAdded) -> None:
         self.owner = self.owner or event.principal
+        self.call_ids |= call_ids(event.messages)
         entries = self.held_back if self.active else self.transcript.entries
         entries += [Entry(message.role, blocks_of(message), "added", event.timestamp) for message in event.messages]
         if event.idempotency_key is not None:
-            self.added_keys[event.idempotency_key] = event.digest
+            self.keys["add_messages", event.idempotency_key] = event.digest
 
     def on_cleared(self, event: events.Cleared) -> None:
         self.transcript = Transcript()

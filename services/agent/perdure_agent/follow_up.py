@@ -112,7 +112,7 @@ def _after_spoilt_reply(conversation: Conversation, submission: Submission, turn
     else:
         error = Failure(code="provider_error", message=f"the model stopped for an unknown reason: {reason!r:.80}")
     # What the model refused would be refused again in every later turn.
-    withdrawn = reason == "refusal" and len(turn.steps) == 1
+    withdrawn = reason == "refusal"
     return conversation.end(submission, events.Errored, error, withdrawn=withdrawn or None)
 
 

@@ -13,6 +13,8 @@ from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 from perdure_shared.views import text_of
 
+_NEVER_RAN = ("invalid_input", "unknown_tool", "blocked", "hook_failed", "not_run")
+
 
 @dataclass(frozen=True)
 class TurnInfo:
@@ -24,6 +26,7 @@ class TurnInfo:
     messages: list[ChatMessage]
     metadata: dict[str, Json]
     state: dict[str, Json]
+    scopes: frozenset[str] | None = None  # the principal's, in `authorize_turn` of an app that has scopes
 
     @property
     def text(self) -> str:
@@ -48,6 +51,10 @@ class ToolCall:
     turn: TurnInfo = field(repr=False)
     output: Json = None
     error: Failure | None = None
+
+    @property
+    def ran(self) -> bool:
+        return self.error is None or self.error.code not in _NEVER_RAN
 
     def block(self, reason: str) -> ToolDecision:
         return ToolDecision("block", reason)
@@ -107,7 +114,7 @@ class NamedCondition:
     def __call__(self, steps: Sequence[ModelStep]) -> bool:
         if self.name == "step_count_is":
             return bool(len(steps) >= self.argument)
-        return any(call.name == self.argument for call in steps[-1].tool_calls)
+        return any(call.name == self.argument and call.ran for call in steps[-1].tool_calls)
 
 
 def has_tool_call(name: str) -> StopCondition:

@@ -71,7 +71,7 @@ class MCPServer:
                 keeper.cancel()
             message = f"{Failure.of(error)}; whether the call took effect is unknown"
             raise PerdureError(message, code="mcp_error") from None
-        text = "\n".join(getattr(part, "text", None) or f"({part.type})" for part in result.content)
+        text = "\n".join(_as_text(part) for part in result.content)
         if result.is_error:
             raise PerdureError(text, code="tool_error")
         return text or result.structured_content
@@ -126,6 +126,11 @@ class MCPServer:
         return Client(streamable_http_client(self._url, http_client=await stack.enter_async_context(http)))
 
 
+def _as_text(part: Any) -> str:
+    inner = getattr(part, "resource", part)
+    return getattr(inner, "text", None) or f"({part.type} {getattr(inner, 'uri', None) or inner.mime_type})"
+
+
 @dataclass(eq=False)
 class MCPTool(Tool):
     server: MCPServer
@@ -135,6 +140,12 @@ class MCPTool(Tool):
     @property
     def repeatable(self) -> bool:
         return self.read_only
+
+    @property
+    def definition(self) -> dict[str, Json]:
+        """The API allows no union at the top. `bind` still holds the input to the whole schema."""
+        schema = {key: value for key, value in self.schema.items() if key not in ("anyOf", "oneOf", "allOf")}
+        return super().definition | {"input_schema": schema | {"type": "object"}}
 
     def bind(self, input: dict[str, Json]) -> Invocation:
         if problem := output.problems(input, self.schema):

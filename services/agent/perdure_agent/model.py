@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from perdure_shared.errors import PerdureError
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
 Block = dict[str, Json]
-Emit = Callable[[Literal["text", "thinking"], str], None]
+Emit = Callable[[Literal["text", "thinking", "usage"], Any], None]  # text as it comes, and the Usage so far
 
 
 @dataclass(frozen=True)

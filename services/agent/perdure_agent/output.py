@@ -64,7 +64,9 @@ def _check_part(part: Schema, resolver: Any) -> None:
         re.compile(pattern)
     for reference in filter(None, (part.get("$ref"), part.get("$dynamicRef"))):
         try:
-            resolver.lookup(reference)  # the registry has no way to retrieve, so nothing is ever fetched
+            target = resolver.lookup(reference)  # the registry has no way to retrieve, so nothing is ever fetched
+            if not isinstance(target.contents, dict | bool):
+                raise TypeError
         except (Unresolvable, ValueError, TypeError):
             raise Refusal("invalid", f"output_schema: $ref {reference!r:.200} is not within the schema") from None
 
@@ -98,8 +100,10 @@ def problems(answer: Json, schema: Schema) -> str | None:
     ours = {key: value for key, value in schema.items() if key != "$schema"}
     try:
         errors = list(islice(_Validator(ours, registry=Registry(), format_checker=_FORMATS).iter_errors(answer), 10))
-    except (TimeoutError, RecursionError, Unresolvable):
+    except (TimeoutError, RecursionError):
         return "the schema is too costly to check against this answer"
+    except Exception as error:  # such as a $ref to something that only looks like a schema
+        return f"the schema cannot be applied: {error!r:.200}"
     return "; ".join(f"{error.json_path:.200}: {error.message[-300:]}" for error in errors) or None
 
 

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from perdure_agent import compaction, follow_up, hooks
 from perdure_agent.calls import run_calls
-from perdure_agent.model import Emit, Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
 from perdure_shared import usage
@@ -14,6 +15,7 @@ from perdure_shared.client.targets import inside_turn
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.identity import scope_set
 from perdure_shared.values import to_json
 from perdure_shared.views import text_of
 
@@ -34,7 +36,7 @@ class TurnRunner:
             try:
                 await self._drive()
             except HookFailed as failed:
-                await self._fail(failed.failure)
+                await self._fail(failed.failure, withdrawn=True)
             except Refusal as refusal:
                 if refusal.code == "corrupt":
                     raise
@@ -46,6 +48,8 @@ class TurnRunner:
 
     async def _drive(self) -> None:
         scope, submission = self._scope, self._submission
+        if submission.id in self._conversation.parked:
+            await scope.commit(lambda: [events.TurnResumed(submission_id=submission.id)])
         turn = submission.turn or await self._start()
         scope.stream.write("status", status="running")
         while not scope.lease.closing and self._conversation.next_up(scope.lease.now()) is submission:
@@ -59,8 +63,9 @@ class TurnRunner:
 
     async def _start(self) -> Turn:
         scope, submission, served = self._scope, self._submission, self._scope.served
+        scopes = await self._authorize()
         config = await self._configure()
-        model = served.connect(config.model) if config.model else served.model
+        model = served.model_for(config.model) if config.model else served.model
         settings = served.turn_settings(config, model)
         has_code = any(not isinstance(it, hooks.NamedCondition) for it in hooks.conditions(config.stop_when))
         started = events.TurnStarted(
@@ -68,16 +73,37 @@ class TurnRunner:
             output_mode=served.output_mode(model, submission.schema),
             end_hook="on_turn_end" in scope.agent.hooks or None,
             hook_code=has_code or not isinstance(config.model, str | None) or None,
+            hook_model=bool(config.model) or None,
+            scopes=scopes,
         )
         configured = events.Configured(settings=settings)
         await scope.commit(lambda: [started] if settings == self._conversation.settings else [configured, started])
         assert submission.turn is not None
         return submission.turn
 
+    async def _authorize(self) -> list[str] | None:
+        """The most that the turn may use. A hook that breaks refuses it."""
+        scope, submission, limit = self._scope, self._submission, self._scope.scope_limit
+        if "authorize_turn" not in scope.agent.hooks:
+            return limit
+        held, reason = await scope.scopes(), "authorize_turn refused the turn"
+        try:
+            verdict = await scope.ask_hook("authorize_turn", lambda: replace(scope.info, scopes=held))
+            if verdict is None or verdict is True:
+                return limit
+            if verdict is not False:
+                narrowed = scope_set(verdict, "authorize_turn")
+                return sorted(narrowed if limit is None else narrowed & frozenset(limit))
+        except (HookFailed, Refusal, TypeError) as error:
+            reason = Failure.of(error).message
+        ending = submission.ended(events.Errored, Failure(code="forbidden", message=reason))
+        await scope.commit(lambda: [events.Denied(submission_id=submission.id), ending])
+        raise TurnOver
+
     async def _configure(self) -> hooks.TurnConfig:
         """On resume `before_turn` runs again only for what the log cannot keep: functions, and a model object."""
         turn = self._submission.turn
-        if self._config is None and (turn is None or turn.hook_code):
+        if self._config is None and (turn is None or turn.started.hook_code):
             self._config = await self._scope.ask_hook("before_turn", lambda: self._scope.info)
             if not isinstance(self._config, hooks.TurnConfig | None):
                 raise HookFailed("before_turn", TypeError("return a TurnConfig, or None"))
@@ -122,7 +148,8 @@ class TurnRunner:
         return True
 
     async def _fail(self, error: Failure, *, withdrawn: bool = False) -> None:
-        more = {"withdrawn": withdrawn or None}
+        turn = self._submission.turn
+        more = {"withdrawn": (withdrawn and turn is not None and not turn.steps) or None}
         await self._conclude(lambda: self._conversation.end(self._submission, events.Errored, error, **more))
 
     async def _call_model(self, turn: Turn) -> None:
@@ -130,9 +157,7 @@ class TurnRunner:
         for budget in scope.budgets_left():
             if objection := budget.objection(turn.model):
                 return await self._fail(objection)
-        chosen = (await self._configure()).model
-        named = chosen if chosen is not None and getattr(chosen, "name", None) == turn.model else turn.model
-        model = scope.served.connect(named)
+        model = await self._model(turn)
         try:
             if compaction.is_due(self._conversation.transcript, turn):
                 await self._compact(turn, model)
@@ -141,42 +166,68 @@ class TurnRunner:
         except ModelError as error:
             await self._record_failure(turn, error)
 
+    async def _model(self, turn: Turn) -> Model:
+        """By its role, not its name: after a deploy, that name may belong to another provider."""
+        served = self._scope.served
+        if turn.fell_back or not turn.started.hook_model:
+            return (turn.fell_back and served.fallback) or served.model
+        chosen = (await self._configure()).model
+        return served.model_for(turn.model if chosen is None or isinstance(chosen, str) else chosen)
+
     async def _get_reply(self, turn: Turn, model: Model) -> None:
         scope, number = self._scope, len(turn.steps) + 1
         await scope.ask_hook("before_step", lambda: hooks.ModelStep(number, scope.info))
+        if self._conversation.notices and not (turn.steps and turn.steps[-1].stop_reason == "pause_turn"):
+            await scope.commit(lambda: [events.Admitted(submission_id=self._submission.id)])
         if self._maybe_streamed:
             scope.stream.write("discard", step=number)
         self._maybe_streamed = True
         request = self._conversation.request(self._submission)
-        reply = await self._ask(model, request, lambda kind, text: scope.stream.write_text(kind, number, text))
+        reply = await self._ask(model, request, number)
         if reply.stop_reason not in KEPT_REPLIES:
             scope.stream.write("discard", step=number)
         replied = events.Replied(submission_id=self._submission.id, model=turn.model, **vars(reply))
         await scope.stream.flush()
         await scope.commit(lambda: [replied])
+        scope.in_flight = {}
         self._maybe_streamed = False
 
     async def _compact(self, turn: Turn, model: Model) -> None:
         transcript = self._conversation.transcript
         if (upto := compaction.cut(transcript, turn)) is None:
             raise ModelError("the input alone is larger than the model's context window", code="context_overflow")
-        reply = await self._ask(model, compaction.request(transcript, turn, upto), lambda kind, text: None)
-        if not (summary := text_of(reply.content).strip()):
-            raise ModelError("the model gave no summary", code="provider_error", transient=True, usage=reply.usage)
+        request, end = compaction.next_round(transcript, turn, upto)
+        reply = await self._ask(model, request, None)
+        # Half a summary would replace the whole history for good.
+        summary = text_of(reply.content).strip() if reply.stop_reason == "end_turn" else ""
+        if not summary and turn.must_compact:
+            message = f"the history is too long, and the model would not summarize it ({reply.stop_reason})"
+            raise ModelError(message, code="context_overflow", usage=reply.usage)
         compacted = events.Compacted(
             submission_id=self._submission.id,
-            summary=summary,
-            upto=upto,
+            summary=summary or None,
+            upto=end,
+            partial=(bool(summary) and end < upto) or None,
             forced=turn.must_compact,
             model=turn.model,
             usage=reply.usage,
         )
         await self._scope.commit(lambda: [compacted])
+        self._scope.in_flight = {}
 
-    async def _ask(self, model: Model, request: ModelRequest, emit: Emit) -> ModelReply:
-        await self._scope.confirm()
+    async def _ask(self, model: Model, request: ModelRequest, step: int | None) -> ModelReply:
+        scope = self._scope
+
+        def emit(kind: str, value: Any) -> None:
+            if kind == "usage":
+                scope.in_flight = {request.model: value}
+            elif step is not None:
+                scope.stream.write_text(kind, step, value)
+
+        await scope.confirm()
         try:
             reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
+            scope.in_flight = {request.model: reply.usage}
             content = to_json(reply.content, "the model's reply")
             ids = [block["id"] for block in content if block["type"] == "tool_use" and _is_call(block)]
             text_of(content)
@@ -194,15 +245,16 @@ class TurnRunner:
         scope, served, submission = self._scope, self._scope.served, self._submission
         pause = scope.agent.retry.pause_after(turn.failures + 1, error, scope.lease.world.chance)
         fallback = None
-        if served.fallback is not None and served.fallback.name != turn.model:
+        if served.fallback is not None and not turn.fell_back:
             mode = served.output_mode(served.fallback, submission.schema)
             fallback = events.Adjusted(submission_id=submission.id, model=served.fallback.name, output_mode=mode)
         recorded, fatal = follow_up.after_failure(submission, error, scope.lease.now(), pause, fallback)
+        scope.in_flight = {}
         await scope.stream.flush()
         if fatal is None:
             return await scope.commit(lambda: recorded)
         # Input that the provider cannot read would fail every later turn too.
-        withdrawn = not turn.steps and fatal.code in ("invalid_request", "context_overflow")
+        withdrawn = fatal.code in ("invalid_request", "context_overflow")
         spend = usage.combine(submission.spend, {turn.model: error.usage} if error.usage else None)
         ended = submission.ended(events.Errored, fatal, withdrawn=withdrawn or None).model_copy(
             update={"usage": spend or None}

@@ -16,7 +16,7 @@ from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
 from perdure_shared.messages import Origin
-from perdure_shared.usage import Budget
+from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json
 
 logger = logging.getLogger("perdure")
@@ -54,6 +54,7 @@ class TurnScope:
         self.conversation = lease.aggregate
         self.submission = submission
         self.stream = stream
+        self.in_flight: Spend = {}  # what the model call that is running has cost so far
 
     @property
     def info(self) -> hooks.TurnInfo:
@@ -87,11 +88,23 @@ class TurnScope:
 
     def budgets_left(self) -> list[Budget]:
         submission = self.submission
-        assert submission.submitted is not None
         own = [it.less(submission.spend if it.per == "turn" else self.conversation.spend) for it in self.agent.budgets]
-        return [*own, *(budget.less(submission.spend) for budget in submission.submitted.budgets or ())]
+        return [*own, *(budget.less(submission.spend) for budget in submission.lineage.budgets or ())]
+
+    @property
+    def scope_limit(self) -> list[str] | None:
+        turn = self.submission.turn
+        return turn.started.scopes if turn else self.submission.lineage.scopes
+
+    async def scopes(self) -> frozenset[str] | None:
+        """What the stored principal has now, within what `authorize_turn` left, here or above."""
+        held, limit = await self.lease.world.access.scopes_of(self.submission.principal), self.scope_limit
+        return held if held is None or limit is None else held & frozenset(limit)
 
     # For a tool's Context
+
+    def handed_down(self) -> dict[str, Json]:
+        return self.submission.lineage.handed_down([], self.scope_limit)
 
     @property
     def origin(self) -> Origin:
@@ -102,4 +115,4 @@ class TurnScope:
         return copy.deepcopy(self.conversation.reports.state)
 
     async def ask_once(self, asked: Asked) -> None:
-        await self.commit(lambda: [] if asked.ref in self.conversation.asked_once else [asked])
+        await self.lease.commit(lambda: [] if asked.ref in self.conversation.asked_once else [asked])

@@ -14,7 +14,6 @@ from perdure_shared.settings import Settings
 from perdure_shared.values import Json, to_json
 
 _RESERVED_OPTIONS = {"model", "messages", "system", "max_tokens", "stream"}
-_MODELS = 64
 
 
 class ServedAgent:
@@ -23,29 +22,31 @@ class ServedAgent:
         self.tools: dict[str, Tool] = dict(agent.tools)
         self._settings = settings
         self._shared_client = shared_client
-        self._models: dict[str, Model] = {}
-        self.model = self.connect(agent.model or settings.model)
-        self.fallback = None if agent.fallback is None else self.connect(agent.fallback)
+        self.model = self._connect(agent.model or settings.model)
+        self.fallback = None if agent.fallback is None else self.model_for(agent.fallback)
 
     async def start(self) -> None:
+        tools = dict(self.agent.tools)
         for server in self.agent.mcp_servers:
             for tool in await server.tools():
-                add_tool(self.tools, tool, self.agent.name)
+                add_tool(tools, tool, self.agent.name)
+        self.tools = tools
         self.turn_settings(hooks.TurnConfig(), self.model)
 
     async def stop(self) -> None:
         for server in self.agent.mcp_servers:
             await server.close()
 
-    def connect(self, model: Model | str) -> Model:
-        """A name that the agent has no model for means that Claude model, through the same client as its own."""
-        if isinstance(model, str):
-            own = next(iter(self._models.values()), None)
-            model = self._models.get(model) or (own.renamed(model) if isinstance(own, Claude) else Claude(model))
+    def model_for(self, chosen: Model | str) -> Model:
+        """A name means that Claude model, through the agent's own client if it has one."""
+        if isinstance(chosen, str) and (isinstance(self.model, Claude) or chosen == self.model.name):
+            return self.model.renamed(chosen) if isinstance(self.model, Claude) else self.model
+        return self._connect(chosen)
+
+    def _connect(self, model: Model | str) -> Model:
+        model = Claude(model) if isinstance(model, str) else model
         if isinstance(model, Claude) and not model.has_client:
             model.use(self._shared_client())
-        if len(self._models) < _MODELS:
-            self._models.setdefault(model.name, model)
         return model
 
     def output_mode(self, model: Model, schema: dict[str, Json] | None) -> OutputMode | None:

@@ -1,27 +1,39 @@
 """The agent service: the verbs and queries of each agent."""
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 
+from perdure_agent import decisions
 from perdure_agent.agent import Agent
 from perdure_agent.chunks import Chunks
 from perdure_agent.claude import default_client
 from perdure_agent.conversation import Conversation
+from perdure_agent.effects import Effects
+from perdure_agent.ledger import Ledger
 from perdure_agent.served import ServedAgent
+from perdure_agent.settle import settle
 from perdure_agent.turn import Submission
-from perdure_agent.worker import Worker
+from perdure_agent.worker import Worker, Workshop
 from perdure_shared import messages, usage
+from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.identity import Caller
 from perdure_shared.lease import Lease
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import PAGE_BYTES, AggregateService
 from perdure_shared.subjects import Address
-from perdure_shared.tasks import wait_for_event
+from perdure_shared.tasks import Tasks, wait_for_event
 from perdure_shared.values import dumps
 from perdure_shared.views import ConversationStatus
+
+logger = logging.getLogger("perdure")
+
+_MCP_RETRY_SECONDS = 2
 
 
 class AgentService(AggregateService[Conversation]):
@@ -30,18 +42,26 @@ class AgentService(AggregateService[Conversation]):
         self._chunks = Chunks(world)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         shared_client = cache(default_client)
-        self._agents = [ServedAgent(agent, world.settings, shared_client) for agent in agents]
-        for served in self._agents:
-            name = served.agent.name
+        ledger = Ledger(world)
+        self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger))
+        self._held_up: dict[str, Unavailable] = {}
+        self._tasks = Tasks()
+        self._agents = {agent.name: ServedAgent(agent, world.settings, shared_client) for agent in agents}
+        for name, served in self._agents.items():
             report_hooks = frozenset(hook for hook in served.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(messages.Submit, Conversation.submit),
-                "cancel": Verb(messages.CancelSubmission, Conversation.cancel),
-                "clear": Verb(messages.Clear, Conversation.clear),
-                "add_messages": Verb(messages.AddMessages, Conversation.add_messages),
-                "notified": Verb(messages.MarkNotified, Conversation.mark_notified, internal=True),
-                "resolve": Verb(messages.Resolve, Conversation.resolve, internal=True),
-                "report": Verb(messages.Report, partial(Conversation.report, hooks=report_hooks), internal=True),
+                "submit": Verb(messages.Submit, decisions.submit),
+                "cancel": Verb(messages.CancelSubmission, decisions.cancel),
+                "clear": Verb(messages.Clear, decisions.clear),
+                "add_messages": Verb(messages.AddMessages, decisions.add_messages),
+                "settle": Verb(
+                    messages.Settle, lambda _, verdict, caller: verdict, prepare=partial(self._settle, served)
+                ),
+                "notified": Verb(messages.MarkNotified, decisions.mark_notified, internal=True),
+                "resolve": Verb(messages.Resolve, decisions.resolve, internal=True),
+                "count": Verb(messages.Count, decisions.count, internal=True),
+                "look_again": Verb(messages.LookAgain, decisions.look_again, internal=True),
+                "report": Verb(messages.Report, partial(decisions.report, hooks=report_hooks), internal=True),
             }
             queries = {
                 "status": Query(messages.SubmissionQuery, partial(self._status, name)),
@@ -54,26 +74,56 @@ class AgentService(AggregateService[Conversation]):
             self.serve(name, verbs, queries, partial(self._work, served))
 
     async def start(self) -> None:
-        for served in self._agents:
-            await served.start()
+        for served in self._agents.values():
+            try:
+                await served.start()
+            except Unavailable as error:  # an MCP server that is down holds up only its own agent
+                self._held_up[served.agent.name] = error
+        if self._held_up and len(self._held_up) == len(self._agents):
+            raise next(iter(self._held_up.values()))
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.chunked(), self._chunks.hear)
         await super().start()
 
+    async def start_serving(self, name: str) -> None:
+        if name not in self._held_up:
+            return await super().start_serving(name)
+        logger.warning("agent %r is not served yet: %s", name, self._held_up[name])
+        self._tasks.spawn(self._serve_when_possible(self._agents[name]))
+
+    async def _serve_when_possible(self, served: ServedAgent) -> None:
+        while served.agent.name in self._held_up:
+            await asyncio.sleep(_MCP_RETRY_SECONDS)
+            with suppress(Unavailable):
+                await served.start()
+                await super().start_serving(served.agent.name)
+                del self._held_up[served.agent.name]
+
+    async def finish_effects(self) -> None:
+        await self._workshop.effects.finish()
+
     async def stop(self) -> None:
+        await self._tasks.stop()
         await super().stop()
+        await self._workshop.effects.stop()
         if self._stop_hearing is not None:
             await self._stop_hearing()
-        for served in self._agents:
+        for served in self._agents.values():
             await served.stop()
 
     async def _work(self, served: ServedAgent, lease: Lease[Conversation]) -> None:
-        await Worker(served, self._chunks, lease).work()
+        await Worker(served, self._workshop, lease).work()
+
+    async def _settle(self, served: ServedAgent, command: messages.Settle, caller: Caller) -> Verdict:
+        """The notifier then wakes the conversation, as it does whoever else waits on the key."""
+        conversation = await self.load(Address("agent", served.agent.name, command.aggregate_id()), caller)
+        decided = await settle(self._workshop.ledger, served, conversation, command, caller)
+        return Verdict([], {"action": command.action, "duplicate": not decided})
 
     async def _status(self, name: str, query: messages.SubmissionQuery, caller: Caller) -> Answer:
         def has_ended(conversation: Conversation) -> bool:
             return _find(conversation, query.submission_id).end is not None
 
-        conversation = await self.load(Address("agent", name, query.conversation), query.wait, has_ended)
+        conversation = await self.load(Address("agent", name, query.conversation), caller, query.wait, has_ended)
         return conversation.view(_find(conversation, query.submission_id), self.world.clock.now())
 
     async def _stream(self, name: str, query: messages.StreamQuery, caller: Caller) -> Answer:
@@ -82,7 +132,7 @@ class AgentService(AggregateService[Conversation]):
             self._chunks.subject(address, query.submission_id),
             self.world.clock.monotonic() + query.wait,
         )
-        async with self.watch(address) as (entry, changed):
+        async with self.watch(address, caller) as (entry, changed):
             with self._chunks.watching(subject, changed):
                 while True:
                     changed.clear()
@@ -97,7 +147,7 @@ class AgentService(AggregateService[Conversation]):
                     await wait_for_event(changed, left)
 
     async def _history(self, name: str, page: messages.ConversationPage, caller: Caller) -> Answer:
-        entries = (await self.load(Address("agent", name, page.conversation))).transcript.entries
+        entries = (await self.load(Address("agent", name, page.conversation), caller)).transcript.entries
         found, size = [], 0
         for entry in entries[page.after : page.after + page.limit]:
             found.append(entry.view())
@@ -107,7 +157,7 @@ class AgentService(AggregateService[Conversation]):
         return {"messages": found, "next": end if end < len(entries) else None}
 
     async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> Answer:
-        conversation = await self.load(Address("agent", name, query.conversation))
+        conversation = await self.load(Address("agent", name, query.conversation), caller)
         return ConversationStatus(
             conversation=conversation.id,
             owner=conversation.owner,

@@ -62,10 +62,10 @@ class FunctionTool(Tool, Generic[P, R]):
         doc = docstring_parser.parse(inspect.getdoc(fn) or "")
         self._parameters = functions.signature_of(fn).parameters
         types = [functions.resolved(parameter.annotation, f"tool {name!r}") for parameter in self._parameters]
-        self._takes_model = len(types) == 1 and inspect.isclass(types[0]) and issubclass(types[0], BaseModel)
+        self.takes_model = len(types) == 1 and inspect.isclass(types[0]) and issubclass(types[0], BaseModel)
         described = {param.arg_name: param.description for param in doc.params}
-        self._input: Codec[Any] = Codec(types[0] if self._takes_model else self._arguments_model(name, described))
-        if (schema := as_object(self._input.schema())) is None:
+        self.input: Codec[Any] = Codec(types[0] if self.takes_model else self._arguments_model(name, described))
+        if (schema := as_object(self.input.schema())) is None:
             raise Refusal("invalid", f"tool {name!r}: its input must be an object")
         super().__init__(name, description or (doc.description or "").strip(), schema, timeout)
 
@@ -87,12 +87,14 @@ class FunctionTool(Tool, Generic[P, R]):
             raise Refusal("invalid", f"tool {name!r}: {error.message.splitlines()[0]}") from None
 
     def parse(self, input: dict[str, Json]) -> Any:
-        return self._input.decode(input, "input")
+        return self.input.decode(input, "input")
+
+    def arguments(self, parsed: Any) -> dict[str, Any]:
+        values = [parsed] if self.takes_model else [value for _, value in parsed]
+        return {parameter.name: value for parameter, value in zip(self._parameters, values, strict=True)}
 
     def bind(self, input: dict[str, Json]) -> Invocation:
-        parsed = self.parse(input)
-        values = [parsed] if self._takes_model else [value for _, value in parsed]
-        kwargs = {parameter.name: value for parameter, value in zip(self._parameters, values, strict=True)}
+        kwargs = self.arguments(self.parse(input))
         return lambda context: functions.call(self.fn, (), kwargs, context)
 
 

@@ -1,17 +1,21 @@
 """A conversation's history. It only grows; what the model is shown is a view of it."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from perdure_agent.marking import marked, unmarked
 from perdure_agent.model import Block
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.messages import ChatMessage
+from perdure_shared.usage import Usage
 from perdure_shared.values import Json, dumps
 from perdure_shared.views import HistoryMessage
 
 _THINKING = ("thinking", "redacted_thinking")
+_WITHHELD = "(Left out, because the provider would not take it.)"
 _FIELDS: dict[str, dict[str, type]] = {
     "text": {"text": str},
     "image": {"source": dict},
@@ -31,23 +35,38 @@ class Entry:
     submission_id: str | None = None
     limit: int | None = None  # how many characters of a tool's result the model is shown
     hidden: bool = False
+    withheld: bool = False  # its images, documents and results, which the provider may not take
+    speaker: str | None = None  # of a notice
 
     @property
     def thinks(self) -> bool:
         return any(block["type"] in _THINKING for block in self.content)
 
     def shown(self, *, thinking: bool) -> list[Block]:
-        if self.limit is not None:
-            return [block | {"content": shorten(block["content"], self.limit)} for block in self.content]
-        return [
-            block
+        if self.speaker is not None:
+            return [text_block(marked(self.content[0]["text"], self.speaker))]
+        blocks = [
+            self._fitted(block)
             for block in self.content
             if (thinking or block["type"] not in _THINKING) and (block["type"] != "text" or block["text"].strip())
         ]
+        return blocks if self.source == "model" else [unmarked(block) for block in blocks]
+
+    def _fitted(self, block: Block) -> Block:
+        if self.withheld and block["type"] in ("image", "document"):
+            return text_block(_WITHHELD)
+        if self.withheld and block["type"] == "tool_result":
+            return block | {"content": _WITHHELD}
+        return block if self.limit is None else block | {"content": shorten(block["content"], self.limit)}
 
     def view(self) -> HistoryMessage:
         return HistoryMessage(
-            role=self.role, content=self.content, source=self.source, submission_id=self.submission_id, at=self.at
+            role=self.role,
+            content=self.content,
+            source=self.source,
+            submission_id=self.submission_id,
+            speaker=self.speaker,
+            at=self.at,
         )
 
 
@@ -60,6 +79,17 @@ class Transcript:
     thinking_from: int = 0
     tokens: int = 0  # the size of the context when `measured` entries were in it
     measured: int = 0
+    accepted: int = 0  # the provider has taken this many entries
+
+    def add_reply(self, entry: Entry, usage: Usage) -> None:
+        self.entries.append(entry)
+        self.tokens, self.measured, self.accepted = usage.total_tokens, len(self.entries), len(self.entries)
+
+    def withdraw(self, input: list[Entry], *, results_too: bool) -> None:
+        """The fault may be in anything that came since the last reply, not only in this turn's input."""
+        for entry in self.entries[self.accepted :]:
+            entry.hidden = entry.hidden or entry in input
+            entry.withheld = entry.withheld or results_too or entry.source != "tool"
 
     def prefix_changed(self) -> None:
         """Thinking blocks are bound to all that preceded them, so those so far can no longer be sent."""
@@ -75,12 +105,12 @@ class Transcript:
         blocks = (block for entry in self.entries[self.measured :] for block in entry.shown(thinking=False))
         return self.tokens + sum(len(str(block.get("text") or block.get("content") or "")) for block in blocks) // 3
 
-    def messages(self, upto: int | None = None) -> list[dict[str, Json]]:
+    def messages(self) -> list[dict[str, Json]]:
         parts: list[tuple[str, list[Block]]] = []
         if self.summary is not None:
-            parts.append(("user", [text_block(f"A summary of the conversation so far:\n\n{self.summary}")]))
+            parts.append(("user", [text_block(f"A summary of the conversation so far:\n\n{unmarked(self.summary)}")]))
         parts += [(entry.role, entry.shown(thinking=False)) for entry in self.kept if not entry.hidden]
-        for index, entry in enumerate(self.entries[self.summarized : upto], self.summarized):
+        for index, entry in enumerate(self.entries[self.summarized :], self.summarized):
             if not entry.hidden:
                 parts.append((entry.role, entry.shown(thinking=index >= self.thinking_from)))
         messages: list[dict[str, Json]] = []
@@ -91,7 +121,27 @@ class Transcript:
                 messages.append({"role": role, "content": blocks})
         if messages and messages[0]["role"] == "assistant":
             messages.insert(0, {"role": "user", "content": [text_block("(The conversation begins.)")]})
+        _drop_loose_ends(messages)
         return messages
+
+
+def _drop_loose_ends(messages: list[dict[str, Json]]) -> None:
+    """A reply that a user's words follow may not end in thinking, or in a provider's tool that never returned."""
+    for reply, following in itertools.pairwise(messages):
+        if reply["role"] == "assistant" and following["content"][0]["type"] != "tool_result":
+            answered = {block.get("tool_use_id") for block in reply["content"]}
+            kept = [it for it in reply["content"] if it["type"] != "server_tool_use" or it["id"] in answered]
+            while kept and kept[-1]["type"] in _THINKING:
+                kept.pop()
+            reply["content"] = kept or [text_block("(No reply.)")]
+
+
+def notice_entry(text: str, speaker: str, source: str, at: datetime, submission_id: str | None = None) -> Entry:
+    return Entry("user", [text_block(text)], source, at, submission_id, speaker=speaker)
+
+
+def call_ids(messages: Sequence[ChatMessage]) -> set[str]:
+    return {block["id"] for message in messages for block in blocks_of(message) if block["type"] == "tool_use"}
 
 
 def text_block(text: str) -> Block:
@@ -117,9 +167,10 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:head]}\n[... {len(text) - head - tail:,} characters left out ...]\n{text[len(text) - tail :]}"
 
 
-def check_messages(messages: Sequence[ChatMessage], field: str) -> None:
+def check_messages(messages: Sequence[ChatMessage], field: str, used_ids: Container[str]) -> None:
     """A malformed message would make the provider refuse every later turn, so it is refused here."""
     unanswered: set[str] = set()
+    seen: set[str] = set()
     for index, message in enumerate(messages):
         where, blocks = field if field == "prompt" else f"{field}.{index}", blocks_of(message)
         for block in blocks:
@@ -130,7 +181,10 @@ def check_messages(messages: Sequence[ChatMessage], field: str) -> None:
         leading = [block.get("tool_use_id") for block in blocks[: len(results)]]
         if set(results) != unanswered or len(results) != len(unanswered) or results != leading:
             raise Refusal("invalid", f"{where}: must begin with one tool_result for each tool_use just before it")
-        unanswered = {block["id"] for block in blocks if block["type"] == "tool_use"}
+        ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        if len(unanswered := set(ids)) < len(ids) or any(id in used_ids or id in seen for id in ids):
+            raise Refusal("invalid", f"{where}: the id of a tool_use was already used in this conversation")
+        seen |= unanswered
     if unanswered:
         raise Refusal("invalid", f"{field}: the last tool_use has no tool_result")
 

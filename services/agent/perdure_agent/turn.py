@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from perdure_agent.model import Block
 from perdure_agent.transcript import Entry
 from perdure_shared import usage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations
-from perdure_shared.messages import Place, SubmissionState
+from perdure_shared.events.event import Event
+from perdure_shared.messages import Lineage, Place, SettledAction, SubmissionState
 from perdure_shared.values import Json
 from perdure_shared.views import text_of
+
+if TYPE_CHECKING:
+    from perdure_agent.action_call import ActionCall
 
 KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
 
@@ -25,11 +30,23 @@ class Call:
     began: bool = False
     asked: Place | None = None
     answer: common.Answered | None = None
+    action: "ActionCall | None" = None
+    deferred: bool = False  # the history has it as pending
     result: conversations.ToolReturned | None = None
 
     @property
-    def waits(self) -> bool:
-        return self.asked is not None and self.answer is None
+    def is_elsewhere(self) -> bool:
+        """With a sub-agent, or with the follower of its action."""
+        return (self.asked is not None and self.answer is None) or (self.action is not None and self.action.end is None)
+
+    def cut_short(self, submission_id: str, why: str) -> list[Event]:
+        if self.action is not None:
+            return self.action.cut_short(why)
+        error = Failure(code="cancelled", message=f"{why} before this call returned")
+        if self.began:
+            error = Failure(code="in_doubt", message=f"{error.message}: whether it took effect is unknown")
+        recalled = [common.Recalled(ref=self.ref, to=self.asked, reason=why)] if self.asked and not self.answer else []
+        return [*recalled, conversations.ToolReturned(submission_id=submission_id, call_id=self.id, error=error)]
 
 
 @dataclass(slots=True)
@@ -49,19 +66,20 @@ class TurnStep:
 
 @dataclass
 class Turn:
+    started: conversations.TurnStarted
     settings: conversations.TurnSettings
     model: str
     output_mode: conversations.OutputMode | None
     input: list[Entry]
-    end_hook: bool
-    hook_code: bool
     steps: list[TurnStep] = field(default_factory=list)
     needs_reply: bool = True  # otherwise the last step is yet to be followed up
     corrections: int = 0
     stopping: str | None = None  # why the turn stops, once it has been asked for its answer
     failures: int = 0
     retry_at: datetime | None = None
+    fell_back: bool = False
     must_compact: bool = False
+    compacting: bool = False  # one round was not enough
     compacted_by_force: bool = False
     compacted_at_step: int | None = None
 
@@ -72,11 +90,11 @@ class Turn:
     def call(self, call_id: str) -> Call:
         return next(call for call in self.steps[-1].calls if call.id == call_id)
 
-    def waits(self, now: datetime) -> bool:
+    def is_blocked(self, now: datetime) -> bool:
         if self.retry_at is not None and self.retry_at > now:
             return True
         calls = self.open_calls
-        return bool(calls) and all(call.waits for call in calls)
+        return bool(calls) and all(call.is_elsewhere for call in calls)
 
 
 @dataclass
@@ -86,6 +104,7 @@ class Submission:
     turn: Turn | None = None
     spend: usage.Spend = field(default_factory=dict)
     end: conversations.SubmissionEnded | None = None
+    settled: list[SettledAction] = field(default_factory=list)
     notified: bool = False
 
     @property
@@ -96,15 +115,39 @@ class Submission:
     def principal(self) -> str:
         return self.submitted.principal if self.submitted else ""
 
+    @property
+    def lineage(self) -> Lineage:
+        return (self.submitted and self.submitted.lineage) or Lineage()
+
     def status(self, now: datetime) -> SubmissionState:
         if self.end is not None:
             return self.end.TOPIC  # type: ignore[return-value]
         if self.turn is None:
             return "pending"
-        return "waiting" if self.turn.waits(now) else "running"
+        return "waiting" if self.waiting_for(now) else "running"
+
+    def waiting_for(self, now: datetime) -> list[str]:
+        turn = self.turn
+        if self.end is not None or turn is None or not turn.is_blocked(now):
+            return []
+        if any(call.action is not None and not call.action.waits(now) for call in turn.open_calls):
+            return []
+        reasons = [it.action.waits_for if it.action else f"{it.name} is with a sub-agent" for it in turn.open_calls]
+        return reasons or [f"the model is tried again at {turn.retry_at:%Y-%m-%dT%H:%M:%SZ}"]
+
+    def spent(self, spend: usage.Spend) -> common.Spent:
+        reply_to = self.submitted.reply_to if self.submitted and self.end else None
+        return common.Spent(usage=spend, submission_id=self.id, reply_to=reply_to)
 
     def ended(
         self, kind: type[conversations.SubmissionEnded], error: Failure | None = None, **more: Json
     ) -> conversations.SubmissionEnded:
         reply_to = self.submitted.reply_to if self.submitted else None
-        return kind(submission_id=self.id, error=error, usage=self.spend or None, reply_to=reply_to, **more)
+        return kind(
+            submission_id=self.id,
+            error=error,
+            usage=self.spend or None,
+            reply_to=reply_to,
+            actions=self.settled or None,
+            **more,
+        )

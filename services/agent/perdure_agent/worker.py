@@ -1,20 +1,24 @@
-"""What the holder of a conversation does: run its next turn and the hooks that it owes, then go idle."""
+"""What the holder of a conversation does: run its next turn, its actions and its hooks, then go idle."""
 
 import asyncio
 import copy
 import logging
 from collections.abc import Coroutine
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.chunks import Chunks, ChunkWriter
 from perdure_agent.conversation import Conversation, OwedHook
+from perdure_agent.effects import Effects
+from perdure_agent.follower import Follower
+from perdure_agent.ledger import Ledger
 from perdure_agent.runner import TurnRunner
 from perdure_agent.scope import HookFailed, TurnScope, run_user_code
 from perdure_agent.served import ServedAgent
 from perdure_agent.turn import Submission
 from perdure_shared import limits
-from perdure_shared.errors import Failure
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
@@ -22,71 +26,101 @@ from perdure_shared.lease import Lease
 logger = logging.getLogger("perdure")
 
 
+@dataclass(frozen=True)
+class Workshop:
+    """What the holders of one agent service share."""
+
+    chunks: Chunks
+    ledger: Ledger
+    effects: Effects
+
+
 class Worker:
-    def __init__(self, served: ServedAgent, chunks: Chunks, lease: Lease[Conversation]) -> None:
+    def __init__(self, served: ServedAgent, workshop: Workshop, lease: Lease[Conversation]) -> None:
         self._served = served
-        self._chunks = chunks
+        self._workshop = workshop
         self._lease = lease
         self._conversation = lease.aggregate
-        self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._submission: Submission | None = None
+        self._jobs: dict[str, asyncio.Task[None]] = {}  # "turn", "hook", and each action's ref
+        self._turn: TurnScope | None = None
 
     async def work(self) -> None:
-        lease = self._lease
+        lease, conversation = self._lease, self._conversation
         try:
             while not lease.idled:
                 lease.changed.clear()
-                self._reap()
-                if failure := lease.struck_out:
-                    await lease.commit(lambda: self._give_up(failure))
+                await self._reap()
+                if lease.struck_out:
+                    await lease.commit(self._give_up)
                     continue
+                if "turn" not in self._jobs:
+                    await lease.commit(lambda: conversation.park(lease.now()))
+                now = lease.now()
                 if not lease.closing:
-                    self._start_jobs()
+                    self._start_jobs(now)
                 if self._jobs:
-                    await lease.wait(None if "turn" in self._jobs or lease.closing else self._conversation.next_due())
+                    await lease.wait(conversation.next_due(now))
                 elif not await lease.commit(self._rest) and lease.closing:
                     return
         finally:
             for job in self._jobs.values():
                 job.cancel()
 
-    def _reap(self) -> None:
+    async def _reap(self) -> None:
+        scope = self._turn
         for name, job in list(self._jobs.items()):
             if job.done():
                 self._jobs.pop(name).result()
-            elif name == "turn" and self._submission is not None and self._submission.end is not None:
+            elif name == "turn" and scope is not None and scope.submission.end is not None:
                 self._jobs.pop(name).cancel()  # this also closes a model request in flight
+        if scope is not None and "turn" not in self._jobs:
+            self._turn = None
+            if scope.in_flight and scope.submission.end is not None:
+                await self._lease.commit(lambda: [scope.submission.spent(scope.in_flight)])
 
-    def _start_jobs(self) -> None:
-        conversation, lease = self._conversation, self._lease
-        if "turn" not in self._jobs and (submission := conversation.next_up(lease.now())) is not None:
-            assert conversation.holder is not None
-            subject = self._chunks.subject(conversation.address, submission.id)
-            stream = ChunkWriter(self._chunks, subject, conversation.holder.since)
-            self._submission = submission
-            self._spawn("turn", TurnRunner(TurnScope(self._served, lease, submission, stream)).run())
+    def _start_jobs(self, now: datetime) -> None:
+        conversation, workshop = self._conversation, self._workshop
+        if "turn" not in self._jobs and (submission := conversation.next_up(now)) is not None:
+            self._turn = self._scope(submission)
+            self._spawn("turn", TurnRunner(self._turn).run())
         if "hook" not in self._jobs and conversation.owed_hooks:
             self._spawn("hook", self._pay(conversation.owed_hooks[0]))
+        for action in conversation.actions_to_follow(now):
+            if action.ref not in self._jobs and len(self._jobs) < limits.TOOLS_AT_ONCE:
+                self._spawn(
+                    action.ref,
+                    Follower(self._scope(action.submission), workshop.ledger, workshop.effects, action).run(),
+                )
+
+    def _scope(self, submission: Submission) -> TurnScope:
+        conversation, chunks = self._conversation, self._workshop.chunks
+        assert conversation.holder is not None
+        stream = ChunkWriter(chunks, chunks.subject(conversation.address, submission.id), conversation.holder.since)
+        return TurnScope(self._served, self._lease, submission, stream)
 
     def _spawn(self, name: str, job: Coroutine[Any, Any, None]) -> None:
         self._jobs[name] = asyncio.create_task(job)
         self._jobs[name].add_done_callback(lambda _: self._lease.changed.set())
 
     def _rest(self) -> list[Event]:
-        conversation = self._conversation
-        if conversation.next_up(self._lease.now()) is not None or conversation.owed_hooks:
-            return []
-        return conversation.rest(conversation.next_due())
+        conversation, now = self._conversation, self._lease.now()
+        return [] if conversation.has_work(now) else conversation.rest(conversation.next_due(now))
 
-    def _give_up(self, failure: Failure) -> list[Event]:
-        conversation = self._conversation
-        if self._lease.struck_out is None:
+    def _give_up(self) -> list[Event]:
+        conversation, now, failure = self._conversation, self._lease.now(), self._lease.struck_out
+        if failure is None:
             return []
-        if (submission := conversation.next_up(self._lease.now())) is not None:
+        if (submission := conversation.next_up(now)) is not None:
             return conversation.end(submission, events.Errored, failure)
+        for action in conversation.actions_to_follow(now):
+            if action.submission.end is None:
+                return conversation.end(action.submission, events.Errored, failure)
+            # It has begun, so it cannot be dropped. It can be kept from killing the process all day.
+            place = {"submission_id": action.submission.id, "ref": action.ref}
+            return [events.ActionWaits(**place, on="retry", wakes=action.wakes, until=now + timedelta(hours=1))]
         if conversation.owed_hooks:
             return [events.HookRan(hook=conversation.owed_hooks[0].name, error=failure)]
-        return self._rest()
+        return conversation.park(now) or self._rest()
 
     async def _pay(self, owed: OwedHook) -> None:
         """Recorded once done, so that reading the log again repeats no call."""

@@ -48,7 +48,8 @@ class Index:
             ) as log:
                 async for record in log:
                     batch.append(await self._decode(record))
-                    if len(batch) >= _BATCH or (size := size + len(record.data)) > _BATCH_BYTES:
+                    is_huge = b'"stored":' in record.data  # it may have brought payloads along
+                    if is_huge or len(batch) >= _BATCH or (size := size + len(record.data)) > _BATCH_BYTES:
                         self._apply(batch)
                         batch, size = [], 0
             self._apply(batch)

@@ -7,31 +7,46 @@ from datetime import UTC, datetime
 from pydantic_core import from_json
 
 from perdure_console.projection import tag_value
+from perdure_shared.identity import READ, Caller
 from perdure_shared.messages import ApprovalList, Listing, RunList, SubmissionList
 from perdure_shared.service import PAGE_BYTES
-from perdure_shared.values import Json
+from perdure_shared.values import Json, dumps
 
 Row = dict[str, Json]
 
 
-def runs(db: sqlite3.Connection, query: RunList) -> Row:
-    return _page(db, "runs", query, {}, lambda row: {"workflow": row["name"], "id": row["id"], **_common(row)})
+def runs(db: sqlite3.Connection, query: RunList, caller: Caller) -> Row:
+    return _page(db, "runs", query, caller, {}, lambda row: {"workflow": row["name"], "id": row["id"], **_common(row)})
 
 
-def submissions(db: sqlite3.Connection, query: SubmissionList) -> Row:
+def submissions(db: sqlite3.Connection, query: SubmissionList, caller: Caller) -> Row:
     def describe(row: sqlite3.Row) -> Row:
         place = {"agent": row["name"], "conversation": row["conversation"], "submission_id": row["id"]}
         return place | {"source": row["source"]} | _common(row)
 
-    return _page(db, "submissions", query, {"conversation": query.conversation}, describe)
+    return _page(db, "submissions", query, caller, {"conversation": query.conversation}, describe)
 
 
-def approvals(db: sqlite3.Connection, query: ApprovalList) -> Row:
+def approvals(db: sqlite3.Connection, query: ApprovalList, caller: Caller) -> Row:
     def describe(row: sqlite3.Row) -> Row:
         descriptor: Row = from_json(row["descriptor"])
         return descriptor | {"status": row["status"], "decided_by": row["decided_by"]}
 
-    return _page(db, "approvals", query, {}, describe)
+    return _page(db, "approvals", query, caller, {}, describe)
+
+
+def doubts(db: sqlite3.Connection, query: Listing, caller: Caller) -> Row:
+    return _page(db, "doubts", query, caller, {}, lambda row: from_json(row["descriptor"]))
+
+
+def _visible(table: str, caller: Caller) -> tuple[str, list[Json]]:
+    """One's own, and the approvals that one may decide."""
+    if caller.has(READ):
+        return "1", []
+    if table != "approvals":
+        return "owner = ?", [caller.principal]
+    scopes = dumps(sorted(caller.scopes or ())).decode()
+    return "(owner = ? OR scope IN (SELECT value FROM json_each(?)))", [caller.principal, scopes]
 
 
 def _common(row: sqlite3.Row) -> Row:
@@ -46,7 +61,12 @@ def _common(row: sqlite3.Row) -> Row:
 
 
 def _page(
-    db: sqlite3.Connection, table: str, query: Listing, equal: Row, describe: Callable[[sqlite3.Row], Row]
+    db: sqlite3.Connection,
+    table: str,
+    query: Listing,
+    caller: Caller,
+    equal: Row,
+    describe: Callable[[sqlite3.Row], Row],
 ) -> Row:
     filters = {
         **{f"{column} = ?": value for column, value in equal.items()},
@@ -57,10 +77,11 @@ def _page(
         "number < ?": query.cursor and int(query.cursor),
     }
     conditions = [(sql, [value]) for sql, value in filters.items() if value is not None]
+    conditions.append(_visible(table, caller))
     for key, value in (getattr(query, "metadata", None) or {}).items():
         sql = "number IN (SELECT number FROM tags WHERE of = ? AND key = ? AND value = ?)"
         conditions.append((sql, [table, key, tag_value(value)]))
-    where = " AND ".join(sql for sql, _ in conditions) or "1"
+    where = " AND ".join(sql for sql, _ in conditions)
     values = [value for _, given in conditions for value in given]
     items: list[Row] = []
     size, last = 0, None

@@ -8,6 +8,7 @@ from perdure_shared.events import common, conversations, runs
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, dumps
+from perdure_shared.views import describe_doubt
 
 VERSION = 1
 
@@ -42,6 +43,10 @@ CREATE TABLE approvals (
     created_at REAL, status TEXT DEFAULT 'pending', decided_by TEXT
 );
 CREATE INDEX approvals_by_status ON approvals (status);
+
+CREATE TABLE doubts (
+    number INTEGER PRIMARY KEY, ref TEXT UNIQUE, name TEXT, owner TEXT, descriptor TEXT, created_at REAL
+);
 """
 
 _RUN_CHANGES = {
@@ -56,9 +61,21 @@ _RUN_CHANGES = {
     "restarted": "paused = NULL, stalled = NULL, ended = NULL, error = NULL",
 }
 _ENDS = {"completed", "errored", "cancelled", "aborted", "skipped"}
-_TURN_MOVES = {"turn_started", "replied", "tool_returned", "timer_fired", "answered"}
+_TURN_MOVES = {
+    "turn_started",
+    "replied",
+    "tool_returned",
+    "timer_fired",
+    "answered",
+    "action_began",
+    "turn_resumed",
+    "parked",
+}
+_DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
 _APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
-INDEXED = frozenset({"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS})
+INDEXED = frozenset(
+    {"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS, *_DOUBT_EVENTS}
+)
 
 
 def tag_value(value: Json) -> str:
@@ -68,9 +85,11 @@ def tag_value(value: Json) -> str:
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if event.TOPIC in _APPROVAL_EVENTS:
         _approval(db, address, event)
+    elif event.TOPIC in _DOUBT_EVENTS:
+        _doubt(db, address, event)
     elif address.kind == "workflow":
         _run(db, address, event)
-    else:
+    elif address.kind == "agent":
         _submission(db, address, event)
 
 
@@ -103,6 +122,8 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _insert(db, "submissions", event.metadata, at, name=address.name, **row)
     elif isinstance(event, conversations.SubmissionEnded):
         update(event.TOPIC, "id = ?", event.submission_id, error=dumps(event.error))
+    elif isinstance(event, conversations.Parked):
+        update("waiting", "id = ?", event.submission_id)
     elif isinstance(event, conversations.TurnEvent):
         update("running", "id = ? AND status IN ('pending', 'waiting')", event.submission_id)
     elif isinstance(event, common.Idled):
@@ -125,6 +146,14 @@ def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
         )
     elif isinstance(event, common.ApprovalWithdrawn):
         db.execute("UPDATE approvals SET status = 'withdrawn' WHERE id = ?", (event.approval,))
+
+
+def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    if isinstance(event, conversations.ActionInDoubt):
+        row = event.ref, address.name, event.requester, dumps(describe_doubt(event)), event.timestamp.timestamp()
+        db.execute("REPLACE INTO doubts (ref, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?)", row)
+    elif isinstance(event, conversations.ActionEnded):
+        db.execute("DELETE FROM doubts WHERE ref = ?", (event.ref,))
 
 
 def _insert(db: sqlite3.Connection, table: str, metadata: dict[str, Json] | None, at: float, **row: Json) -> None:

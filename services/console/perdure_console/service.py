@@ -32,6 +32,7 @@ class ConsoleService:
             for kind, verb, body, read in (
                 ("workflow", "list", messages.RunList, lists.runs),
                 ("agent", "list", messages.SubmissionList, lists.submissions),
+                ("agent", "in_doubt", messages.Listing, lists.doubts),
                 ("*", "approvals", messages.ApprovalList, lists.approvals),
             )
         ]
@@ -46,7 +47,7 @@ class ConsoleService:
     def _listing(self, body: type[messages.Listing], read: Callable[..., Any]) -> Query:
         async def answer(query: messages.Listing, caller: Caller) -> Answer:
             await self._index.catch_up()
-            page: Answer = read(self._index.db, query)
+            page: Answer = read(self._index.db, query, caller)
             return page
 
         return Query(body, answer)

@@ -46,8 +46,8 @@ class Relay:
         for number, event in enumerate(await commits.events_of(commit, source, self._world.payloads), 1):
             if isinstance(event, TimerSet):
                 await self._timers.file(source, event.due)
-            for outgoing in route(source, event):
-                await send(self._world, outgoing, request_id=f"{commit.id}-{number}-{outgoing.verb}")
+            for index, outgoing in enumerate(route(source, event)):
+                await send(self._world, outgoing, request_id=f"{commit.id}-{number}-{index}")
 
 
 async def send(world: World, outgoing: Outgoing, request_id: str) -> None:

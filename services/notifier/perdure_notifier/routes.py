@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from perdure_shared.events import common, conversations, runs
+from perdure_shared.errors import Failure
+from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.messages import Origin, ReplyTo
 from perdure_shared.subjects import NOTIFIER, Address
@@ -10,6 +11,7 @@ from perdure_shared.values import Json
 
 RELAYED = frozenset(
     {"asked", "recalled", "refused", "reported", "timer_set", "completed", "errored", "cancelled", "aborted", "skipped"}
+    | {"spent", "settled", "freed", "unlocked", "late_result"}
 )
 
 
@@ -45,6 +47,13 @@ def route(source: Address, event: Event) -> list[Outgoing]:
         case conversations.SubmissionEnded(reply_to=ReplyTo()):
             body = {"conversation": source.id, "submission_id": event.submission_id}
             return [*_resolve(event), Outgoing(source, "notified", body)]
+        case common.Spent(reply_to=ReplyTo() as waiter):
+            return [Outgoing(waiter.address, "count", {"id": waiter.id, "ref": waiter.ref, "usage": event.usage})]
+        case ledger.Waking():
+            return [Outgoing(it.address, "look_again", {"id": it.id, "ref": it.ref}) for it in event.wake or ()]
+        case ledger.LateResult(owner=ReplyTo() as owner):
+            body = {"id": owner.id, "ref": owner.ref, "late": True, "output": event.output}
+            return [Outgoing(owner.address, "look_again", body)]
         case Ended():
             return _resolve(event)
     return []
@@ -63,6 +72,10 @@ def _resolve(event: Ended) -> list[Outgoing]:
     if (waiter := event.reply_to) is None:
         return []
     body = {"id": waiter.id, "ref": waiter.ref, "output": event.output, "error": event.error, "usage": event.usage}
+    if isinstance(event, conversations.SubmissionEnded):
+        body["actions"] = event.actions
+    if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":
+        body["error"] = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
     return [Outgoing(waiter.address, "resolve", body)]
 
 

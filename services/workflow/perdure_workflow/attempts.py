@@ -77,6 +77,9 @@ class Attempt:
     def state(self) -> dict[str, Json]:
         return {}
 
+    def handed_down(self) -> dict[str, Json]:
+        return self.lease.aggregate.lineage.handed_down([])
+
     async def ask_once(self, asked: Asked) -> None:
         def decide() -> list[Event]:
             if not self.wanted:

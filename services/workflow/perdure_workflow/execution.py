@@ -31,12 +31,14 @@ class Execution:
         self.loop = RunLoop(run.start.timestamp.timestamp(), self._start_timer)  # type: ignore[abstract]
         self.waiting: dict[str, tuple[Request, asyncio.Future[Any]]] = {}
         self.unstarted: dict[str, Request] = {}
+        self.urgent: dict[str, Request] = {}  # unstarted too, but a timeout must not queue behind what it limits
         self.given_up: dict[str, None] = {}
         self.undoable: dict[str, Call] = {}
         self.misfit: Failure | None = None
         self.amendment: runs.AnswerChecked | None = None
         self.error: Failure | None = None
         self.task: asyncio.Task[Any] | None = None
+        self.last_step: str | None = None
         self._main = main
         self._occurrences: Counter[tuple[str, str | None]] = Counter()
         self._claimed: set[str] = set()
@@ -94,7 +96,7 @@ class Execution:
             marker = f"{step_id(name, None, 1)}#patch"
             self._patches[name] = marker in self.history.steps or self._first_unclaimed() is None
             if self._patches[name] and marker not in self.history.steps:
-                self.unstarted[marker] = Note(id=marker, kind="patch")
+                self.urgent[marker] = Note(id=marker, kind="patch")
         return self._patches[name]
 
     def _register(self, request: Request) -> asyncio.Future[Any]:
@@ -107,7 +109,8 @@ class Execution:
             future.set_result(None)  # added by a deploy, at a point that this run has passed
             return future
         if record is None:
-            self.unstarted[request.id] = request
+            lane = self.urgent if request.kind == "sleep" or isinstance(request, Note) else self.unstarted
+            lane[request.id] = request
         elif record.kind != request.kind:
             self._does_not_fit(record.id, f"was a {record.kind}, and the code now makes it a {request.kind}")
         elif record.position is not None:
@@ -123,6 +126,7 @@ class Execution:
     def _give_up(self, step: str) -> None:
         if self.waiting.pop(step, None) is not None:
             self.unstarted.pop(step, None)
+            self.urgent.pop(step, None)
             self.given_up[step] = None
 
     def _start_timer(self, seconds: float) -> asyncio.Future[Any]:
@@ -166,7 +170,7 @@ class Execution:
                     self._does_not_fit(record.id, f"has a result that does not fit its type now ({refusal})")
                     return False
             del self.waiting[record.id]
-            self.unstarted.pop(record.id, None)
+            self.last_step = self.last_step if record.kind == "report" else record.id
         heapq.heappop(self._ready)
         return True
 
@@ -190,7 +194,7 @@ class Execution:
             if self.task.done() or self.error:
                 instead = f"raises {self.error}" if self.error else "returns"
             else:
-                instead = f"asks for {next(iter(self.unstarted or self.waiting), 'nothing')!r}"
+                instead = f"asks for {next(iter(self.unstarted or self.urgent or self.waiting), 'nothing')!r}"
             self._does_not_fit(record.id, f"is in its history, but the code {instead} instead")
         for step in self._abandoned:
             if step in self.waiting and not self.run.unwinding:

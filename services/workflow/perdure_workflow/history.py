@@ -33,6 +33,7 @@ class StepRecord:
     status: StepState = "waiting"
     attempts: int = 0
     failures: int = 0
+    strikes: int = 0  # takeovers while this attempt ran
     deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
     signal: str | None = None
     asked: Place | None = None

@@ -7,6 +7,7 @@ settled. That makes `gather` and `TaskGroup` replay in the order in which they f
 
 import asyncio
 import contextvars
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -101,6 +102,13 @@ class RunLoop(asyncio.AbstractEventLoop):
         return asyncio.Future(loop=self)
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> asyncio.Task[Any]:
+        if _is_called_by_as_completed():
+            coro.close()
+            raise PerdureError(
+                "as_completed starts coroutines in no fixed order, so a replay would mix up their steps; "
+                "give it tasks, made with asyncio.create_task()",
+                code="invalid",
+            )
         task: asyncio.Task[Any] = asyncio.Task(coro, loop=self, name=name, context=context)
         self._tasks[task] = None
         task.add_done_callback(lambda done: self._tasks.pop(done, None))
@@ -123,6 +131,16 @@ class RunLoop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Only leftovers of dropped or abandoned code come here."""
+
+
+def _is_called_by_as_completed() -> bool:
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back and frame.f_back.f_back
+    while frame is not None and frame.f_globals.get("__name__") == "asyncio.tasks":
+        if frame.f_code.co_name == "as_completed":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -4,7 +4,7 @@ At most one wait ends per commit, and the code settles before the next. Otherwis
 a signal.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -30,7 +30,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, execution: Execution, opening: Opening, running: Collection[str], *, closing: bool) -> None:
+    def __init__(self, execution: Execution, opening: Opening, running: Mapping[str, bool], *, closing: bool) -> None:
+        """`running` says of each attempt that is under way whether it must be left to finish."""
         self._execution = execution
         self._opening = opening
         self._run = opening.run
@@ -57,13 +58,18 @@ class Planner:
         if not execution.waiting:
             stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
             return Plan(run.halt("errored", stuck))
-        return self._start([*self._retries(), *self._unstarted()])
+        return self._start(
+            [*self._retries(), *self._unstarted(execution.unstarted, 1), *self._unstarted(execution.urgent, 2)]
+        )
 
     def _abandoned(self) -> list[Event]:
         given_up, still_open = self._execution.given_up, self._history.open
         for step in [step for step in given_up if step not in still_open]:
             del given_up[step]
-        return self._run.abandon([still_open[step] for step in given_up], "the workflow no longer waits for it")
+        return self._run.abandon(
+            [still_open[step] for step in given_up if not self._running.get(step)],
+            "the workflow no longer waits for it",
+        )
 
     def _end_one_wait(self) -> list[Event]:
         """The one whose time came first, so that a service that was down decides as it would have live."""
@@ -102,9 +108,9 @@ class Planner:
         pending = self._history.open.values()
         return [self._execution.waiting[r.id][0] for r in pending if r.kind == "do" and self._is_ready(r)]
 
-    def _unstarted(self) -> list[Request]:
-        unstarted, chosen, started = self._execution.unstarted, list[Request](), list[str]()
-        room = min(limits.STEPS_PER_COMMIT, limits.OPEN_STEPS - len(self._history.open))
+    def _unstarted(self, unstarted: dict[str, Request], shares: int) -> list[Request]:
+        chosen, started = list[Request](), list[str]()
+        room = min(limits.STEPS_PER_COMMIT, shares * limits.OPEN_STEPS - len(self._history.open))
         for step, request in unstarted.items():
             if step in self._history.steps:
                 started.append(step)

@@ -10,7 +10,7 @@ from perdure_shared.errors import ApprovalRejected, PerdureError, StepFailed, Wa
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.functions import Function
-from perdure_shared.messages import Place, errand_fields
+from perdure_shared.messages import Place
 from perdure_shared.ports import Chance
 from perdure_shared.retry import Retry
 from perdure_shared.subjects import Kind
@@ -105,6 +105,7 @@ class ApprovalWait(Request):
             input=self.about,
             scope=self.scope,
             requester=opening.principal,
+            via=opening.run.lineage.via,
             expires_at=opening.after(self.timeout),
         )
         return [*super().start(opening), requested]
@@ -125,10 +126,9 @@ class Ask(Request):
     cancel_on_timeout: bool
 
     def start(self, opening: Opening) -> list[Event]:
-        run, start = opening.run, opening.run.start
-        assert start is not None
-        left = [budget.less(run.spend) for budget in (*opening.budgets, *(start.budgets or ()))]
-        ref, body = run.ref(self.id), self.body | errand_fields(left, start.depth)
+        run = opening.run
+        left = [budget.less(run.spend) for budget in (*opening.budgets, *(run.lineage.budgets or ()))]
+        ref, body = run.ref(self.id), self.body | run.lineage.handed_down(left)
         to = Place(kind=self.to_kind, name=self.to_name, id=body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,

@@ -15,7 +15,7 @@ from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
-from perdure_shared.messages import Control, Resolve, Restart, RunState, Signal, Start
+from perdure_shared.messages import Control, Count, Lineage, Resolve, Restart, RunState, Signal, Start
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
 from perdure_shared.views import RunStatus
@@ -27,7 +27,6 @@ class Run(Aggregate):
         super().__init__(address)
         self.start: runs.Started | None = None
         self.spend: usage.Spend = {}
-        self.signal_keys: dict[str, str | None] = {}
         self.signals_received = 0
         self.asked_once: set[str] = set()
         self._begin_generation(1, History())
@@ -35,6 +34,7 @@ class Run(Aggregate):
     def _begin_generation(self, generation: int, history: History) -> None:
         self.generation = generation
         self.history = history
+        self.suspects: list[StepRecord] = []
         self.unread: dict[str, dict[int, runs.Signalled]] = {}
         self.unread_count = 0
         self.reports = 0
@@ -61,6 +61,10 @@ class Run(Aggregate):
     def ref(self, step: str) -> str:
         """Names a step outside the run: as an idempotency key, a submission, or a child."""
         return f"_{digest(self.address.name, self.id, self.generation, step)}"
+
+    @property
+    def lineage(self) -> Lineage:
+        return (self.start and self.start.lineage) or Lineage()
 
     def addressee(self, ahead: int = 0) -> runs.Addressee | None:
         if self.start is None or self.start.origin is None:
@@ -94,7 +98,6 @@ class Run(Aggregate):
     # Commands
 
     def begin(self, command: Start, caller: Caller, input: Json) -> Verdict:
-        command.check_depth()
         started = runs.Started(
             input=input,
             digest=self._fingerprint(command),
@@ -102,8 +105,7 @@ class Run(Aggregate):
             metadata=command.metadata,
             origin=command.origin,
             reply_to=command.reply_to,
-            budgets=command.budgets,
-            depth=command.depth or None,
+            lineage=command.lineage_for(caller.sender, caller.principal),
         )
         caller.check_new_id(self.id, "id")
         return Verdict([started], {"id": self.id, "duplicate": False}, wakes=True)
@@ -123,9 +125,7 @@ class Run(Aggregate):
         self._must_exist()
         key = command.idempotency_key
         fingerprint = None if key is None else digest(command.name, command.payload)
-        if key in self.signal_keys:
-            if self.signal_keys[key] != fingerprint:
-                raise Refusal("conflict", f"idempotency_key: {key!r} was already used for another signal")
+        if self.is_repeat("signal", key, fingerprint):
             return Verdict([], {"id": self.id, "duplicate": True})
         self._must_be_live()
         if self.unread_count >= limits.UNREAD_SIGNALS:
@@ -177,11 +177,15 @@ class Run(Aggregate):
     def resolve(self, command: Resolve, caller: Caller) -> Verdict:
         record = self.history.by_ref.get(command.ref)
         if record is not None and record.id in self.history.open:
-            answered = common.Answered(ref=command.ref, output=command.output, error=command.error, usage=command.usage)
-            return Verdict([answered], wakes=True)
-        if self.exists and command.usage and (record is None or record.status == "abandoned" or record.timed_out):
-            return Verdict([common.Answered(ref=command.ref, usage=command.usage)])  # too late, but it was paid for
+            return Verdict([common.Answered(**command.outcome())], wakes=True)
+        if record is None or record.status == "abandoned" or record.timed_out:
+            return self.count(command, caller)  # too late, but it was paid for
         return Verdict()
+
+    def count(self, command: Count, caller: Caller) -> Verdict:
+        if self.start is None or not command.usage:
+            return Verdict()
+        return Verdict([common.Spent(usage=command.usage, reply_to=self.start.reply_to if self.end else None)])
 
     def _must_exist(self) -> None:
         if self.start is None and self.end is None:
@@ -234,6 +238,17 @@ class Run(Aggregate):
 
     # Events
 
+    def note_progress(self) -> None:
+        """Another branch getting on does not clear a step that was running at each takeover."""
+        self.suspects = [record for record in self.suspects if record.status == "running" and record.strikes]
+        self.strikes = max((record.strikes for record in self.suspects), default=0)
+
+    def on_taken_over(self, event: common.TakenOver) -> None:
+        super().on_taken_over(event)
+        self.suspects = [record for record in self.history.open.values() if record.status == "running"]
+        for record in self.suspects:
+            record.strikes += event.strike
+
     def on_started(self, event: runs.Started) -> None:
         self.start, self.owner = event, event.owner
 
@@ -260,7 +275,7 @@ class Run(Aggregate):
 
     def on_step_failed(self, event: runs.StepFailed) -> None:
         record = self.history.open[event.step]
-        record.error, record.failures = event.error, record.failures + 1
+        record.error, record.failures, record.strikes = event.error, record.failures + 1, 0
         if event.retry_at is None:
             self.history.close(record, "failed", event.timestamp)
         else:
@@ -277,10 +292,12 @@ class Run(Aggregate):
 
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)
-        record = self.history.by_ref.get(event.ref)
-        if record is not None and record.id in self.history.open:
-            record.output, record.error = event.output, event.error
-            self.history.close(record, "failed" if event.error else "completed", event.timestamp)
+        record = self.history.by_ref[event.ref]
+        record.output, record.error = event.output, event.error
+        self.history.close(record, "failed" if event.error else "completed", event.timestamp)
+
+    def on_spent(self, event: common.Spent) -> None:
+        self.spend = usage.combine(self.spend, event.usage)
 
     def on_answer_checked(self, event: runs.AnswerChecked) -> None:
         record = self.history.steps[event.step]
@@ -310,7 +327,7 @@ class Run(Aggregate):
         self.unread.setdefault(event.name, {})[self.signals_received] = event
         self.unread_count += 1
         if event.idempotency_key is not None:
-            self.signal_keys[event.idempotency_key] = event.digest
+            self.keys["signal", event.idempotency_key] = event.digest
 
     def on_signal_rejected(self, event: runs.SignalRejected) -> None:
         self._read_signal(event.name, event.signal)
@@ -348,9 +365,9 @@ class Run(Aggregate):
         self.strikes = 0
 
     def on_unwinding(self, event: runs.Unwinding) -> None:
-        self.unwinding, self.paused, self.stall = event, False, None
+        self.unwinding, self.paused, self.stall, self.suspects = event, False, None, []
 
     def on_completed(self, event: runs.RunEnded) -> None:
-        self.end = event
+        self.end, self.suspects = event, []
 
     on_errored = on_cancelled = on_completed

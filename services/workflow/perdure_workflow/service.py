@@ -1,15 +1,17 @@
 """The workflow service: the verbs and queries of each workflow."""
 
 from collections.abc import Iterable
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from perdure_shared import commits
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
-from perdure_shared.identity import Caller
+from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Control, Describe, Resolve, Restart, RunPage, RunQuery, Signal, Start
+from perdure_shared.messages import Control, Count, Describe, Resolve, Restart, RunPage, RunQuery, Signal, Start
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
@@ -24,12 +26,13 @@ class WorkflowService(AggregateService[Run]):
         super().__init__(world, "workflow", Run)
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
-                "start": Verb(Start, partial(_start, workflow)),
+                "start": Verb(Start, partial(_start, workflow), prepare=self._check_origin),
                 "signal": Verb(Signal, Run.signal),
                 "pause": Verb(Control, Run.pause),
                 "resume": Verb(Control, Run.resume),
                 "cancel": Verb(Control, Run.cancel),
                 "restart": Verb(Restart, Run.restart),
+                "count": Verb(Count, Run.count, internal=True),
                 "resolve": Verb(Resolve, Run.resolve, internal=True),
             }
             queries = {
@@ -39,8 +42,30 @@ class WorkflowService(AggregateService[Run]):
             }
             self.serve(workflow.name, verbs, queries, partial(_work, workflow))
 
+    async def _check_origin(self, command: Start, caller: Caller) -> Start:
+        """The conversation checks again as reports arrive. This is so that the sender is told."""
+        if command.origin is not None and not caller.has(OPERATE):
+            conversation = Address("agent", command.origin.agent, command.origin.conversation)
+            if (owner := await self._owner(conversation)) is None:
+                caller.check_new_id(conversation.id, "origin.conversation")
+            caller.check_access(owner, OPERATE, conversation)
+        return command
+
+    async def _owner(self, conversation: Address) -> str | None:
+        """Whoever the first event with a principal names."""
+        log, subject = self.world.log, self.world.subjects.log(conversation.key)
+        async with aclosing(log.read(subject, 0, await log.end(), 0)) as records:
+            async for record in records:
+                if not commits.is_stray(record):
+                    for event in await commits.events_of(
+                        commits.decode(record.data), conversation, self.world.payloads
+                    ):
+                        if event.TOPIC != "refused" and (principal := getattr(event, "principal", None)):
+                            return str(principal)
+        return None
+
     async def _status(self, name: str, query: RunQuery, caller: Caller) -> Answer:
-        run = await self.load(Address("workflow", name, query.id), query.wait, lambda run: not run.live)
+        run = await self.load(Address("workflow", name, query.id), caller, query.wait, lambda run: not run.live)
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
         return run.view(query.steps)

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeVar, overload
 from uuid import UUID
 
 from perdure_shared import limits
-from perdure_shared.approvals import DEFAULT_SCOPE
 from perdure_shared.client.targets import (
     AgentLike,
     TurnInput,
@@ -22,6 +21,7 @@ from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.runs import Reported
 from perdure_shared.functions import Function, resolved, signature_of
+from perdure_shared.identity import APPROVE
 from perdure_shared.messages import Start, Submit
 from perdure_shared.retry import Retry
 from perdure_shared.subjects import Kind, check_name
@@ -239,7 +239,7 @@ class Step:
         name: str,
         *,
         about: object = None,
-        approver_scope: str = DEFAULT_SCOPE,
+        approver_scope: str = APPROVE,
         timeout: Duration | None = None,
         key: Key = None,
     ) -> Decision:
@@ -309,7 +309,10 @@ class Step:
         await self._report(Reported(kind="state", data=data, mode=mode))
 
     async def _report(self, report: Reported) -> None:
-        await self._request(f"step.report {report.kind}", None, Note(kind="report", report=report))
+        """Known by the step before it, so that removing one report does not shift the later ones onto its record."""
+        await self._execution.request(
+            f"step.report {report.kind}", self._execution.last_step, Note(kind="report", report=report)
+        )
 
     def _request(self, name: str, key: Key, request: Request) -> Awaitable[Any]:
         return self._execution.request(_text(name, "name"), None if key is None else _text(str(key), "key"), request)

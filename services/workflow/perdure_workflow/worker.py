@@ -80,7 +80,8 @@ class Worker:
             self._behind = True
             return Plan()
         opening = Opening(run, lease.now(), lease.world.chance, self._workflow.budgets)
-        plan = Planner(execution, opening, self._attempts, closing=lease.closing).plan()
+        running = {step: attempt.must_finish for step, (attempt, _) in self._attempts.items()}
+        plan = Planner(execution, opening, running, closing=lease.closing).plan()
         if plan.events and plan.events[-1].TOPIC in ("completed", "errored", "cancelled") and not self._attempts:
             plan.events += run.rest(None)
         return plan

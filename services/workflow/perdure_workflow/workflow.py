@@ -37,6 +37,8 @@ class Workflow(Generic[R]):
         self._step_class: type[Step] = step.annotation if is_step else Step
         self._parameter = rest[0] if rest else None
         self.input: Codec[Any] = codec(resolved(rest[0].annotation, where) if rest else Any)
+        if self.input.expires:
+            raise Refusal("invalid", f"{where}: its input is validated again on replay, so cannot demand a future time")
         self.output: Codec[R] = codec(resolved(signature.returns, where))
 
     def accept(self, input: Json) -> Json:

@@ -10,12 +10,12 @@ from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, s
 from perdure_shared.client.wire import Wire
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PerdureError, Refusal
-from perdure_shared.messages import ApprovalState, approval_owner
+from perdure_shared.messages import ApprovalState, owner_of
 from perdure_shared.ports import Chance, Clock
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import escape
-from perdure_shared.values import Json, codec
-from perdure_shared.views import Approval, RunSummary, SubmissionSummary
+from perdure_shared.values import Json, codec, to_json
+from perdure_shared.views import Approval, Doubt, RunSummary, SubmissionSummary
 
 R = TypeVar("R")
 
@@ -112,7 +112,19 @@ class Client:
     async def reject(self, approval: Approval | str, reason: str | None = None) -> None:
         await self._decide("reject", approval, reason)
 
+    async def in_doubt(self, agent: AgentLike | str | None = None, **window: Unpack[Window]) -> Page[Doubt]:
+        name = None if agent is None else agent_name(agent)
+        return await fetch_page(self._wire, "agent", "in_doubt", Doubt, **{"name": name, **window})
+
+    async def settle(
+        self, action: Doubt | str, *, happened: bool, result: object = None, reason: str | None = None
+    ) -> None:
+        """Say what became of an action in doubt, once you have looked at the receiver."""
+        id = action if isinstance(action, str) else action.id
+        body = {"action": id, "happened": happened, "result": to_json(result, "result"), "reason": reason}
+        await self._wire.command("agent", owner_of(id, "action").name, "settle", body)
+
     async def _decide(self, verb: str, approval: Approval | str, reason: str | None) -> None:
         id = approval if isinstance(approval, str) else approval.id
-        owner = approval_owner(id)
+        owner = owner_of(id, "approval")
         await self._wire.command(owner.kind, owner.name, verb, {"approval": id, "reason": reason})

@@ -9,6 +9,7 @@ from perdure_shared.client.targets import inside_turn
 from perdure_shared.client.wire import Wire
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import PromptInvalid, PromptTimeout, Refusal, prompt_error
+from perdure_shared.messages import SettledAction
 from perdure_shared.subjects import Address
 from perdure_shared.usage import Usage
 from perdure_shared.values import Codec, Json
@@ -24,6 +25,8 @@ class TurnResult(Generic[T]):
     stop_reason: str
     usage: Usage
     metadata: dict[str, Json]
+    actions: list[SettledAction]
+    """What the turn and its sub-agents really settled, whatever the model says."""
 
 
 def check_not_own(conversation: Address) -> None:
@@ -63,12 +66,16 @@ class SubmissionHandle(Generic[T]):
         except TimeoutError:
             raise PromptTimeout(f"{self!r} has not ended yet, and goes on") from None
         if status.error is not None:
-            raise prompt_error(f"submission {self.id!r} is {status.status}", status.error)
+            raise prompt_error(
+                f"submission {self.id} in conversation {self._conversation.id!r} is {status.status}", status.error
+            )
         try:
             output = self._output.decode(status.output, "answer")
         except Refusal as refusal:
             raise PromptInvalid(refusal.message) from None
-        return TurnResult(self.id, output, status.stop_reason or "", status.usage, status.metadata or {})
+        return TurnResult(
+            self.id, output, status.stop_reason or "", status.usage, status.metadata or {}, status.actions
+        )
 
     async def _ended(self) -> SubmissionStatus:
         status = await self.status() if self.duplicate is None else None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from perdure_shared.errors import NoResponders, PerdureError, Refusal, StoreFull, Unavailable
-from perdure_shared.ports import Bus, Chance, Clock, Message
+from perdure_shared.ports import PROBE_HEADER, Bus, Chance, Clock, Message
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import ALL, Subjects, escape
 from perdure_shared.tasks import wait_for_event
@@ -40,11 +40,18 @@ class Wire:
         deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:
-            stored = False
+            stored, connection = False, self._bus.reconnected_at
             while not receipts and (left := deadline - self.clock.monotonic()) > 0:
                 try:
-                    await self._bus.store(subject, data)
-                    stored, patience = True, patience * 2
+                    # A second live copy could still act after the first was refused. So it is sent only if a refusal
+                    # may have been missed.
+                    probing = stored and connection == self._bus.reconnected_at
+                    if not probing:
+                        await self._bus.store(subject, data)
+                    elif len(data) <= self._bus.max_bytes:
+                        await self._bus.store(subject, data, {PROBE_HEADER: "yes"})
+                    connection = connection if probing else self._bus.reconnected_at
+                    stored, patience = True, min(patience * 2, 16)
                     await wait_for_event(arrived, min(patience, left))
                 except Unavailable as error:
                     if isinstance(error, StoreFull) and not stored:

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from perdure_shared.events import common, conversations, runs
+from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.events.event import Event
 
 
@@ -14,4 +14,5 @@ def _by_topic(*modules: ModuleType) -> dict[str, type[Event]]:
 EVENTS: dict[str, dict[str, type[Event]]] = {
     "workflow": _by_topic(common, runs),
     "agent": _by_topic(common, conversations),
+    "ledger": _by_topic(ledger),
 }

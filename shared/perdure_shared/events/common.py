@@ -4,7 +4,7 @@ from datetime import datetime
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.messages import Origin, Place, ReplyTo
+from perdure_shared.messages import Origin, Place, ReplyTo, SettledAction
 from perdure_shared.usage import Spend
 from perdure_shared.values import Json
 
@@ -80,6 +80,16 @@ class Answered(Event):
     output: Json = None
     error: Failure | None = None
     usage: Spend | None = None
+    actions: list[SettledAction] | None = None
+
+
+class Spent(Event):
+    """Tokens that no outcome accounts for, since their call was cancelled. With `reply_to`, they count there too."""
+
+    TOPIC = "spent"
+    usage: Spend
+    submission_id: str | None = None
+    reply_to: ReplyTo | None = None
 
 
 class Refused(Event):
@@ -101,6 +111,10 @@ class ApprovalRequested(Event):
     input: Json = None
     scope: str
     requester: str
+    via: str | None = None
+    action: str | None = None
+    permissions: list[str] | None = None
+    risk: str | None = None
     expires_at: datetime | None = None
 
 

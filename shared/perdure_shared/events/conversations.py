@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Ended, Event
-from perdure_shared.messages import ChatMessage, ReplyTo, ReportKind
-from perdure_shared.usage import Budget, Usage
+from perdure_shared.messages import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
+from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
 OutputMode = Literal["native", "tool"]
@@ -27,8 +27,7 @@ class Submitted(Event):
     output_schema: dict[str, Json] | None = None
     metadata: dict[str, Json] | None = None
     reply_to: ReplyTo | None = None
-    budgets: list[Budget] | None = None
-    depth: int | None = None
+    lineage: Lineage | None = None
 
 
 class TurnSettings(BaseModel):
@@ -66,6 +65,8 @@ class TurnStarted(TurnEvent):
     output_mode: OutputMode | None = None
     end_hook: bool | None = None
     hook_code: bool | None = None
+    hook_model: bool | None = None
+    scopes: list[str] | None = None  # the most that `authorize_turn` left
 
 
 class Replied(TurnEvent):
@@ -121,18 +122,116 @@ class ToolReturned(TurnEvent):
 
 
 class Compacted(TurnEvent):
-    """For the model, the summary replaces the first `upto` messages, except this turn's input."""
+    """For the model, the summary replaces the first `upto` messages, except this turn's input.
+
+    With `partial`, another round follows. Without a summary, the turn goes on uncompacted.
+    """
 
     TOPIC = "compacted"
-    summary: str
+    summary: str | None = None
     upto: int
+    partial: bool | None = None
     forced: bool
     model: str
     usage: Usage
 
 
+class ActionEvent(TurnEvent):
+    ref: str
+
+
+class ActionRequested(ActionEvent):
+    """Fixes the validated input, the ledger entry and the lock, so that no deploy changes them under the call."""
+
+    TOPIC = "action_requested"
+    action: str
+    input: dict[str, Json]
+    input_hash: str
+    entry: str
+    lock: str | None = None
+
+
+class Denied(TurnEvent):
+    """An action, for want of scopes; or, without one, the turn itself."""
+
+    TOPIC = "denied"
+    ref: str | None = None
+    action: str | None = None
+    missing: list[str] | None = None
+
+
+class ActionBegan(ActionEvent):
+    """From here on it is followed to its end, whatever becomes of its turn."""
+
+    TOPIC = "action_began"
+
+
+ActionWait = Literal["attempt", "lock", "doubt", "retry"]
+
+
+class ActionWaits(ActionEvent):
+    """For another call's attempt or lock, for a doubt to be settled, or to try again. `wakes` have been heeded."""
+
+    TOPIC = "action_waits"
+    on: ActionWait
+    wakes: int
+    until: datetime | None = None
+
+
+class ActionWoken(Event):
+    TOPIC = "action_woken"
+    ref: str
+    late: bool | None = None
+    output: Json = None
+
+
+class ActionInDoubt(ActionEvent):
+    TOPIC = "action_in_doubt"
+    id: str
+    action: str
+    input: Json = None
+    idempotency_key: str
+    requester: str
+    deadline: datetime
+    error: Failure
+
+
+class ActionEnded(ActionEvent):
+    """With `repeat`, the output is that of an earlier call with the same key."""
+
+    TOPIC = "action_ended"
+    output: Json = None
+    error: Failure | None = None
+    missing: list[str] | None = None
+    repeat: bool | None = None
+
+
+class ActionCorrected(ActionEvent):
+    """It was taken not to have happened, and then its result came."""
+
+    TOPIC = "action_corrected"
+    output: Json = None
+
+
+class Parked(TurnEvent):
+    """Its open calls are answered as pending, so that other turns can run while its actions wait."""
+
+    TOPIC = "parked"
+
+
+class TurnResumed(TurnEvent):
+    TOPIC = "turn_resumed"
+
+
+class Admitted(TurnEvent):
+    """The notices that came during the turn enter the history, just before a model call."""
+
+    TOPIC = "admitted"
+
+
 class SubmissionEnded(Ended):
     submission_id: str
+    actions: list[SettledAction] | None = None
 
 
 class Completed(SubmissionEnded):
@@ -142,6 +241,7 @@ class Completed(SubmissionEnded):
 
 class Aborted(SubmissionEnded):
     TOPIC = "aborted"
+    principal: str | None = None  # in a tombstone, which may be what creates the conversation
 
 
 class Skipped(SubmissionEnded):
@@ -149,7 +249,7 @@ class Skipped(SubmissionEnded):
 
 
 class Errored(SubmissionEnded):
-    """With `withdrawn`, the provider could not read the input, so later turns do not show it to the model."""
+    """With `withdrawn`, what the model has not yet accepted could fail later turns too, so they do not show it."""
 
     TOPIC = "errored"
     withdrawn: bool | None = None

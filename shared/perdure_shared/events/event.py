@@ -29,7 +29,7 @@ class Event(BaseModel, CanMutateAggregate[str]):
     def apply(self, aggregate: Any) -> None:
         getattr(aggregate, f"on_{self.TOPIC}")(self)
         if self.PROGRESS:
-            aggregate.strikes = 0
+            aggregate.note_progress()
 
 
 class Ended(Event):

@@ -7,8 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Ended, Event
-from perdure_shared.messages import Origin, ReplyTo, ReportKind
-from perdure_shared.usage import Budget
+from perdure_shared.messages import Lineage, Origin, ReplyTo, ReportKind
 from perdure_shared.values import Json
 
 
@@ -20,8 +19,7 @@ class Started(Event):
     metadata: dict[str, Json] | None = None
     origin: Origin | None = None
     reply_to: ReplyTo | None = None
-    budgets: list[Budget] | None = None
-    depth: int | None = None
+    lineage: Lineage | None = None
 
 
 class StepStarted(Event):

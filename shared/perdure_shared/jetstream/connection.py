@@ -47,7 +47,7 @@ class Connection:
         self._interruptible: set[asyncio.Future[Any]] = set()
         self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes]]] = {}
         self._numbers = itertools.count()
-        self._closing = False
+        self.closing = False
 
     def options(self) -> dict[str, Any]:
         """For nats-py, whose defaults give up after 60 reconnects and notice a dead server after minutes."""
@@ -82,7 +82,7 @@ class Connection:
         self._up.set()
 
     async def close(self) -> None:
-        self._closing = True
+        self.closing = True
         with suppress(OSError, nats.errors.Error):
             if self.nats.is_connected:
                 await self.nats.flush(timeout=1)
@@ -172,7 +172,7 @@ class Connection:
             logger.warning("NATS: %s", error)
 
     async def _on_disconnected(self) -> None:
-        if self._up.is_set() and not self._closing:
+        if self._up.is_set() and not self.closing:
             logger.info("%s", self._lost())
         self._up.clear()
         for future in self._interruptible:

@@ -102,6 +102,7 @@ class Host:
     async def _stop(self) -> None:
         await self._tasks.stop()
         await self._service.stop()
+        self._connection.closing = True
 
     async def _exit_if_closed(self) -> None:
         await self._connection.closed.wait()

@@ -1,0 +1,67 @@
+"""A small bank that pays whatever it is asked, as often as it is asked. Run it with `python bank.py [PORT]`."""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from decimal import Decimal
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from pydantic import BaseModel
+
+
+class Receipt(BaseModel):
+    payment: int
+    order_id: str
+    amount: Decimal
+    reference: str
+
+
+async def refund(order_id: str, amount: Decimal, reference: str) -> Receipt:
+    return Receipt(**await _call("POST", {"order_id": order_id, "amount": str(amount), "reference": reference}))
+
+
+async def find(reference: str) -> Receipt | None:
+    return next((Receipt(**payment) for payment in await _call("GET") if payment["reference"] == reference), None)
+
+
+async def _call(method: str, body: dict | None = None):
+    def call():
+        connection = HTTPConnection(os.environ.get("BANK_ADDRESS", "127.0.0.1:8099"), timeout=20)
+        try:
+            connection.request(method, "/payments", body and json.dumps(body))
+            return json.load(connection.getresponse())
+        finally:
+            connection.close()
+
+    return await asyncio.to_thread(call)
+
+
+class Counter(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(self.server.payments)
+
+    def do_POST(self):
+        payment = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.payments.append(payment)
+        payment["payment"] = len(self.server.payments)
+        print(f"paid {payment['amount']} for order {payment['order_id']}", flush=True)
+        time.sleep(float(os.environ.get("BANK_DELAY", 0)))  # the money has gone, and the caller does not know yet
+        self.answer(payment)
+
+    def answer(self, body):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+if __name__ == "__main__":
+    with ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8099), Counter) as server:
+        server.payments = []
+        print(f"bank ready on 127.0.0.1:{server.server_port}", flush=True)
+        server.serve_forever()

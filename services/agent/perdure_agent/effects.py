@@ -1,0 +1,91 @@
+"""Runs an attempt's effect, and records what came of it, whatever has meanwhile become of its turn or lease."""
+
+import asyncio
+from typing import Any
+
+from perdure_agent.action import Action
+from perdure_agent.ledger import Ledger
+from perdure_shared import functions, limits
+from perdure_shared.commits import By
+from perdure_shared.context import Context
+from perdure_shared.errors import ActionFailed, Failure
+from perdure_shared.events import ledger as events
+from perdure_shared.ports import World
+from perdure_shared.tasks import Tasks, wait_for_event
+
+
+class Effects:
+    def __init__(self, world: World, ledger: Ledger) -> None:
+        self._world = world
+        self._ledger = ledger
+        self._tasks = Tasks()
+        self._running: dict[str, asyncio.Event] = {}  # by ledger entry; set once it has returned or timed out
+
+    def is_running(self, entry: str) -> bool:
+        """Here, at least: a thread may live on after its timeout."""
+        return entry in self._running
+
+    def launch(self, action: Action[..., Any], entry: str, attempt: events.Attempted, context: Context) -> None:
+        self._running[entry] = accounted = asyncio.Event()
+
+        def finished(_: object) -> None:
+            accounted.set()
+            if self._running.get(entry) is accounted:
+                del self._running[entry]
+
+        self._tasks.spawn(self._run(action, entry, attempt, context, accounted)).add_done_callback(finished)
+
+    async def wait_for(self, entry: str) -> None:
+        if (accounted := self._running.get(entry)) is not None:
+            await accounted.wait()
+
+    async def finish(self) -> None:
+        """At shutdown, each effect gets the rest of its timeout, so that none is left in doubt for no reason."""
+        for accounted in list(self._running.values()):
+            await wait_for_event(accounted, limits.LATE_RESULT_SECONDS)
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+
+    async def _run(
+        self,
+        action: Action[..., Any],
+        entry: str,
+        attempt: events.Attempted,
+        context: Context,
+        accounted: asyncio.Event,
+    ) -> None:
+        by, number = By(sender="_agent", principal=context.principal), attempt.attempt
+
+        async def doubt(error: BaseException) -> None:
+            await self._ledger.commit(action.name, entry, by, lambda it: it.doubt_attempt(number, Failure.of(error)))
+
+        async def effect() -> Any:
+            if self._world.clock.now() >= attempt.deadline:
+                raise ActionFailed("the process was held up past the deadline, so it did not begin")
+            return await action.bind(attempt.input)(context)
+
+        task = functions.start(effect())
+        try:
+            await asyncio.wait([task], timeout=action.timeout)
+            if not task.done():
+                if functions.signature_of(action.fn).is_async:  # a thread cannot be stopped, so it is waited for
+                    task.cancel()
+                await doubt(TimeoutError(f"timed out after {action.timeout:g} s"))
+                accounted.set()
+                await asyncio.wait([task], timeout=limits.LATE_RESULT_SECONDS)
+            if not task.done() or task.cancelled():
+                return
+            value, error, _ = task.result()
+        finally:
+            task.cancel()
+        if error is None:
+            output = action.stored_result(value)
+            await self._ledger.commit(action.name, entry, by, lambda it: it.record_result(number, output))
+        elif isinstance(error, ActionFailed):
+            reason = Failure.of(error).message
+            await self._ledger.commit(
+                action.name, entry, by, lambda it: it.conclude(events.Freed, number, "action", reason=reason)
+            )
+        else:
+            await doubt(error)

@@ -1,0 +1,108 @@
+"""What stands between a call and its effect, besides approval: the principal's scopes, and the action's own check."""
+
+import asyncio
+from datetime import timedelta
+from typing import Any
+
+from perdure_agent.action import Action
+from perdure_agent.action_call import ActionCall
+from perdure_agent.ledger import Ledger
+from perdure_agent.scope import TurnScope
+from perdure_shared import functions
+from perdure_shared.context import Context, Settlement
+from perdure_shared.errors import ActionFailed, Failure, Refusal
+from perdure_shared.values import Json
+
+_SCOPE_LOOKUPS = 3
+
+
+class Stopped(Exception):
+    """The call ends here, with no effect."""
+
+    def __init__(self, code: str, message: str, missing: list[str] | None = None) -> None:
+        self.failure = Failure(code=code, message=message)
+        self.missing = missing
+
+
+class Gate:
+    def __init__(self, scope: TurnScope, ledger: Ledger, action: Action[..., Any], call: ActionCall) -> None:
+        self._scope = scope
+        self._ledger = ledger
+        self._action = action
+        self._request = call.request
+
+    async def admit(self) -> None:
+        await self._check_scopes()
+        if self._action.checker is None:
+            return
+        deadline = self._scope.lease.now() + timedelta(seconds=self._action.timeout)
+        context = Context(self._request.entry, 1, deadline, self._scope.submission.principal, self._scope)
+        context.settled = await self._settled_under_lock()
+        verdict, error, _ = await self.call(self._action.checker, context)
+        if isinstance(error, ActionFailed):
+            raise Stopped("refused", Failure.of(error).message)
+        if error is not None:
+            raise Stopped("check_failed", f"its check failed, so nothing was done: {Failure.of(error)}")
+        if verdict is not None and verdict is not True:
+            raise Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
+
+    async def call(self, fn: functions.Function, context: Context) -> functions.Outcome:
+        """A check or a reconciler: it takes the same input as the action."""
+        action, lease = self._action, self._scope.lease
+
+        async def invoke() -> Any:
+            return await functions.call(fn, [action.value(self._request.input)], None, context)
+
+        await lease.confirm()
+        with lease.timing(action.timeout):
+            return await functions.attempt(invoke(), action.timeout)
+
+    def rule(self, name: str) -> Any:
+        try:
+            if name == "permissions":
+                return self._action.permissions(self._request.input)
+            if name == "summary":
+                return self._action.summarize(self._request.input)
+            return self._action.rule(name, self._request.input)
+        except Exception as error:
+            raise Stopped("rule_failed", f"its {name} failed, so nothing was done: {Failure.of(error)}") from None
+
+    async def _check_scopes(self) -> None:
+        if not (needed := self.rule("permissions")):
+            return
+        for tries_left in reversed(range(_SCOPE_LOOKUPS)):
+            try:
+                held = await self._scope.scopes()
+                break
+            except Refusal as refusal:
+                if not tries_left:
+                    raise Stopped(refusal.code, f"{refusal}, so nothing was done") from None
+                await asyncio.sleep(1)
+        if missing := sorted(needed - (held or frozenset())):
+            raise Stopped("forbidden", f"{self._scope.submission.principal} lacks {', '.join(missing)}", missing)
+
+    async def _settled_under_lock(self) -> list[Settlement]:
+        """Without this call's own key, so that a repeat is not refused for being counted twice."""
+        request, action = self._request, self._action
+        if request.lock is None:
+            return []
+        lock = await self._ledger.read(request.action, request.lock)
+        found: dict[str, tuple[Json, Json]] = dict(lock.settled_under)
+        for id in sorted(lock.freed_under - found.keys()):
+            entry = await self._ledger.read(request.action, id)
+            if entry.settlement is not None:
+                found[id] = entry.attempts[entry.settlement.attempt - 1].input, entry.settlement.output
+        found.pop(request.entry, None)
+        try:
+            return [Settlement(action.value(input), _typed(action, output)) for input, output in found.values()]
+        except Refusal as refusal:
+            raise Stopped(
+                "check_failed", f"what settled earlier no longer fits the action's input: {refusal}"
+            ) from None
+
+
+def _typed(action: Action[..., Any], output: Json) -> Any:
+    try:
+        return action.output.decode(output, "result")
+    except Refusal:
+        return output

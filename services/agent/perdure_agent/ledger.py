@@ -1,0 +1,142 @@
+"""The ledger, which spans all conversations. One entry, for one key of one action, goes
+
+    free ──attempted──▶ live ──doubted──▶ in doubt ──attempted (only if idempotent)──▶ live
+      ▲                   ├──────────────────┴──▶ settled
+      └──────freed────────┘
+
+The same aggregate, under another id, is a lock: held by one call at a time, and remembering what settled under it.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from perdure_shared import limits
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.commits import By, Cause, Change
+from perdure_shared.errors import Failure, Unavailable
+from perdure_shared.events import ledger as events
+from perdure_shared.events.event import Event
+from perdure_shared.messages import ReplyTo
+from perdure_shared.ports import World
+from perdure_shared.repository import Repository
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json
+
+
+class LedgerEntry(Aggregate):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self.state: Literal["free", "live", "in_doubt", "settled"] = "free"
+        self.attempts: list[events.Attempted] = []
+        self.conclusions: dict[int, events.Concluded] = {}
+        self.settlement: events.Settled | None = None
+        self.doubt: Failure | None = None
+        self.waiters: dict[str, ReplyTo] = {}
+        self.locked_by: str | None = None
+        self.settled_under: dict[str, tuple[Json, Json]] = {}
+        self.freed_under: set[str] = set()  # a late result may yet settle one of these
+
+    def attempts_of(self, ref: str) -> list[events.Attempted]:
+        return [attempt for attempt in self.attempts if attempt.owner.ref == ref]
+
+    def is_open(self, attempt: int) -> bool:
+        return self.state in ("live", "in_doubt") and attempt == len(self.attempts)
+
+    # Decisions
+
+    def doubt_attempt(self, attempt: int, error: Failure) -> list[Event]:
+        return [events.Doubted(error=error)] if self.is_open(attempt) and self.state == "live" else []
+
+    def conclude(
+        self, kind: type[events.Concluded], attempt: int, witness: events.Witness, **more: Json
+    ) -> list[Event]:
+        if not self.is_open(attempt):
+            return []
+        owner = [self.attempts[-1].owner] if self.state == "in_doubt" else []  # otherwise it is awake, and looking
+        return [kind(attempt=attempt, witness=witness, wake=[*owner, *self.waiters.values()] or None, **more)]
+
+    def record_result(self, attempt: int, output: Json) -> list[Event]:
+        """What the action itself returned is always recorded, however late."""
+        owner = self.attempts[attempt - 1].owner
+        if self.is_open(len(self.attempts)) and self.attempts[-1].owner == owner:
+            return self.conclude(events.Settled, len(self.attempts), "action", output=output)
+        denied = isinstance(self.conclusions.get(self.attempts_of(owner.ref)[-1].attempt), events.Freed)
+        late = events.LateResult(attempt=attempt, output=output, owner=owner if denied else None)
+        if self.state == "free":
+            return [late, events.Settled(attempt=attempt, witness="action", output=output)]
+        return [late]
+
+    def add_waiter(self, waiter: ReplyTo) -> list[Event]:
+        full = len(self.waiters) >= limits.LEDGER_WAITERS
+        return [] if full or waiter.ref in self.waiters else [events.WaiterAdded(waiter=waiter)]
+
+    def unlock(self, ref: str, **under: Json) -> list[Event]:
+        if self.locked_by != ref:
+            return [events.Withdrawn(ref=ref)]
+        return [events.Unlocked(ref=ref, wake=list(self.waiters.values()) or None, **under)]
+
+    # Events
+
+    def on_attempted(self, event: events.Attempted) -> None:
+        self.attempts.append(event)
+        self.state, self.doubt = "live", None
+
+    def on_doubted(self, event: events.Doubted) -> None:
+        self.state, self.doubt = "in_doubt", event.error
+
+    def on_settled(self, event: events.Settled) -> None:
+        self.state, self.settlement, self.conclusions[event.attempt], self.waiters = "settled", event, event, {}
+
+    def on_freed(self, event: events.Freed) -> None:
+        self.state, self.conclusions[event.attempt], self.waiters = "free", event, {}
+
+    def on_late_result(self, event: events.LateResult) -> None:
+        """For the audit, and the notifier."""
+
+    def on_waiter_added(self, event: events.WaiterAdded) -> None:
+        self.waiters[event.waiter.ref] = event.waiter
+
+    def on_withdrawn(self, event: events.Withdrawn) -> None:
+        self.waiters.pop(event.ref, None)
+
+    def on_locked(self, event: events.Locked) -> None:
+        self.locked_by = event.ref
+
+    def on_unlocked(self, event: events.Unlocked) -> None:
+        self.locked_by, self.waiters = None, {}
+        if event.entry is not None and event.settled:
+            self.settled_under[event.entry] = event.input, event.output
+        elif event.entry is not None:
+            self.freed_under.add(event.entry)
+
+
+class Ledger:
+    """Reads and appends wait out an outage: an outcome must not be lost to one."""
+
+    def __init__(self, world: World) -> None:
+        self.repository = Repository(world, LedgerEntry)
+
+    async def read(self, action: str, id: str) -> LedgerEntry:
+        with self.repository.open(Address("ledger", action, id)) as entry:
+            while True:
+                try:
+                    await self.repository.refresh(entry)
+                    return entry.aggregate
+                except Unavailable:
+                    await asyncio.sleep(0.25)
+
+    async def commit(self, action: str, id: str, by: By, decide: Callable[[LedgerEntry], Sequence[Event]]) -> bool:
+        with self.repository.open(Address("ledger", action, id)) as entry:
+
+            def change() -> Change | None:
+                decided = decide(entry.aggregate)
+                return Change(decided, by, Cause()) if decided else None
+
+            while True:
+                try:
+                    if entry.aggregate.commits == 0:  # it may have left the cache since it was read
+                        await self.repository.refresh(entry)
+                    return await self.repository.commit(entry, change)
+                except Unavailable:
+                    await asyncio.sleep(0.25)

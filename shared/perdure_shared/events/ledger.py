@@ -1,0 +1,90 @@
+"""The events of the ledger. An entry is one key of one action; a lock is one value of its `lock=`."""
+
+from datetime import datetime
+from typing import Literal
+
+from perdure_shared.errors import Failure
+from perdure_shared.events.event import Event
+from perdure_shared.messages import ReplyTo
+from perdure_shared.values import Json
+
+Witness = Literal["action", "reconcile", "person"]
+
+
+class Attempted(Event):
+    """Committed before the effect. `owner` is the call that must follow it to its outcome."""
+
+    TOPIC = "attempted"
+    attempt: int
+    owner: ReplyTo
+    input: Json = None
+    input_hash: str
+    deadline: datetime
+
+
+class Doubted(Event):
+    TOPIC = "doubted"
+    error: Failure
+
+
+class Waking(Event):
+    """The notifier tells each of these calls to look again."""
+
+    wake: list[ReplyTo] | None = None
+
+
+class Concluded(Waking):
+    attempt: int
+    witness: Witness
+    by: str | None = None
+    reason: str | None = None
+
+
+class Settled(Concluded):
+    """It happened."""
+
+    TOPIC = "settled"
+    output: Json = None
+
+
+class Freed(Concluded):
+    """It did not happen, so the key may be tried again."""
+
+    TOPIC = "freed"
+
+
+class LateResult(Event):
+    """An attempt returned after someone had concluded it. If that was "it did not happen", `owner` is told."""
+
+    TOPIC = "late_result"
+    attempt: int
+    output: Json = None
+    owner: ReplyTo | None = None
+
+
+class WaiterAdded(Event):
+    TOPIC = "waiter_added"
+    waiter: ReplyTo
+
+
+class Withdrawn(Event):
+    """A call that began will make no attempt. This fails the append of a frozen process that was about to."""
+
+    TOPIC = "withdrawn"
+    ref: str
+
+
+class Locked(Event):
+    TOPIC = "locked"
+    ref: str
+
+
+class Unlocked(Waking):
+    """With `entry`, something was attempted under the lock; with `settled`, it happened."""
+
+    TOPIC = "unlocked"
+    ref: str
+    entry: str | None = None
+    settled: bool | None = None
+    input: Json = None
+    output: Json = None
