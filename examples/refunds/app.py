@@ -1,5 +1,3 @@
-"""A support agent that refunds orders. See README.md beside this file."""
-
 from decimal import Decimal
 
 import bank

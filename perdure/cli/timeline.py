@@ -78,6 +78,8 @@ def _details(event: Stored) -> str:
             return _content(event["content"])
         case "asked" | "recalled":
             return " ".join(event["to"][field] for field in ("kind", "name", "id"))
+        case "approval_requested" if "action" in event:
+            return brief(event["summary"])
         case "taken_over":
             return "its last holder fell silent"
     words = [brief(event[field], 60) for field in _NAMES if event.get(field) is not None]

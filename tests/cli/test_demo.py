@@ -97,3 +97,12 @@ async def test_composes_commands_serve_the_report_example(cluster, api):
     await cluster.client.approve(approval)
 
     assert await until(conversation.state) == {"report": draft}
+
+
+async def test_the_refunds_demo_from_a_wheel(installed, tmp_path):
+    finished = await perdure("demo", "refunds", env={"PYTHONPATH": str(installed)}, cwd=tmp_path)
+
+    assert finished.status == 0, finished
+    for words in ("from another process", "SIGKILL", "taken_over", "Payments at the bank: 1"):
+        assert words in finished.out
+    assert not survivors(finished.out)

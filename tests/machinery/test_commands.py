@@ -249,3 +249,26 @@ async def test_a_waiting_run_holds_no_slot_or_message(rig):
         await reaches(run, "waiting")
 
     await rig.bare.drained()
+
+
+async def test_a_command_that_was_refused_leaves_no_copy_to_act_later(rig):
+    client = await rig.serve(listener)
+    await refused(client.get_run(listener, "r").cancel(), "not_found")
+
+    run = await client.start(listener, id="r")
+    await rig.bare.drained()
+
+    assert (await run.status()).status == "waiting"
+
+
+async def test_a_lost_receipt_is_asked_for_again(rig):
+    lost = []
+
+    async def publish(real, subject, *args):
+        lost.append(subject) if ".reply." in subject and not lost else await real(subject, *args)
+
+    await rig.serve(echo, services=[])
+    await rig.start("workflow", lambda world: replace(world, bus=Tampered(world.bus, publish=publish)))
+
+    assert (await rig.client.start(echo, 1)).duplicate is False
+    assert len(lost) == (await rig.bare.types()).count("started") == 1

@@ -12,8 +12,8 @@ def spending(tokens, script, name="scripted"):
     return ScriptedModel(script, name=name, usage=Usage(input_tokens=tokens))
 
 
-def looping(tokens, **options):
-    agent = Agent("loop", model=spending(tokens, lambda request: tool_call("again")), **options)
+def looping(tokens, says="Once more.", **options):
+    agent = Agent("loop", model=spending(tokens, lambda request: [says, tool_call("again")]), **options)
     agent.tool(name="again")(lambda: None)
     return agent
 
@@ -125,3 +125,13 @@ async def test_a_cancel_reaches_the_sub_agent(rig):
 
     await until(lambda: gate.interrupted)
     await rig.bare.sees("agent.helper.>", "aborted")
+
+
+async def test_a_sub_agent_that_runs_out_of_steps_is_an_error_to_its_parent(rig):
+    def ask(request):
+        return tool_call("loop", prompt="Go") if request.step == 0 else request.messages[-1]["content"][0]["content"]
+
+    inner = looping(1, says="", max_steps=2)
+    client = await rig.serve(inner, Agent("parent", model=ScriptedModel(ask), tools=[inner]))
+
+    assert "max_steps" in (await client.conversation("parent").run_turn("Go")).output

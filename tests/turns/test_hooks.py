@@ -172,3 +172,23 @@ async def test_a_typed_turn_with_no_step_left_is_not_asked(rig, api):
 
     with pytest.raises(PromptFailed, match="before the model gave its answer"):
         await (await chat_with(rig, adder([], max_steps=1))).run_turn("Go", output=Answer)
+
+
+async def test_a_call_that_never_ran_stops_nothing(rig, api):
+    ran = []
+    api.script(use("add", n="one"), use("add", n=1))
+
+    await (await chat_with(rig, adder(ran, stop_when=has_tool_call("add")))).run_turn("Go")
+
+    assert ran == [1]
+
+
+async def test_input_that_a_hook_rejected_does_not_reach_the_model_later(rig, api):
+    agent = adder([])
+    agent.before_step(lambda step: 1 / ("secret" not in step.turn.text))
+    chat = await chat_with(rig, agent)
+
+    await refused(chat.run_turn("a secret"), "hook_failed")
+    await chat.run_turn("Hi")
+
+    assert said(api.requests[0]) == ["Hi"]

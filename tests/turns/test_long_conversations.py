@@ -74,3 +74,25 @@ async def test_the_bytes_stored_for_a_turn_do_not_grow_with_the_history(rig, api
         sizes.append((await rig.bare.js.stream_info(rig.bare.stream("LOG"))).state.bytes)
 
     assert sizes[29] - sizes[28] < 1.1 * (sizes[2] - sizes[1]) < 6000
+
+
+@pytest.mark.parametrize("stop", ["max_tokens", "refusal"])
+async def test_half_a_summary_replaces_nothing(rig, api, stop):
+    chat = await chat_with(rig, compact_at=1000)
+    api.script(Reply([text("Noted.")], input_tokens=999), Reply([text("The user")], stop=stop), "Tea.")
+    await chat.run_turn("I like tea")
+
+    assert (await chat.run_turn("What do I like?")).output == "Tea."
+    assert said(api.requests[-1])[0] == "I like tea"
+
+
+async def test_a_history_too_long_for_one_summary_is_summarized_in_rounds_with_nothing_left_out(rig, api):
+    chat = await chat_with(rig, compact_at=1000)
+    roles = ["user", "assistant"]
+    await chat.add_messages([{"role": roles[n % 2], "content": f"fact{n}! " + "x" * 5000} for n in range(30)])
+
+    await chat.run_turn("Well?")
+
+    *rounds, last = ["".join(said(request)) for request in api.requests]
+    assert len(rounds) > 2 and all(any(f"fact{n}!" in it for it in rounds) for n in range(30))
+    assert last.endswith("Well?") and "fact" not in last

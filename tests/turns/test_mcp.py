@@ -67,3 +67,9 @@ async def test_a_clash_of_names_or_a_missing_server_is_refused_at_start_up(rig, 
     await refused(
         rig.serve(Agent("a", tools=[MCPServer(command=["no-such-program"])])), "unavailable", "no-such-program"
     )
+
+
+async def test_a_server_that_is_down_holds_up_only_its_own_agent(rig, api):
+    client = await rig.serve(Agent("a", tools=[MCPServer(command=["no-such-program"])]), Agent("b"))
+
+    assert (await client.conversation("b").run_turn("Hi")).output == "Hello."

@@ -8,9 +8,9 @@ import pytest
 from pydantic import BaseModel
 
 from conftest import REAL_KEY
-from perdure import Agent, Claude, PromptFailed, Retry
-from rig.messages_api import Error, Reply, blocks, results, text, thinking, use
-from rig.waiting import reaches, refused
+from perdure import Agent, Claude, PromptFailed, Retry, Step, TurnConfig, workflow
+from rig.messages_api import Error, MessagesApi, Reply, blocks, results, text, thinking, use
+from rig.waiting import Gate, reaches, refused, until
 
 QUICK = Retry(retries=2, delay=0.01)
 
@@ -180,3 +180,78 @@ async def test_against_the_real_api(rig, monkeypatch):
 
     assert (await chat.run_turn("What is the secret number?", output=Answer)).output == Answer(n=4217)
     assert (await chat.run_turn('Give it under the key "n".', output=dict[str, int])).output == {"n": 4217}
+
+
+async def test_a_client_chosen_for_one_turn_is_not_used_for_another(rig, api):
+    async with MessagesApi() as tenants:
+        own = Claude("big", client=anthropic.AsyncAnthropic(api_key="tenant", base_url=tenants.url))
+        agent = Agent("a")
+        agent.before_turn(lambda turn: TurnConfig(model=own if turn.text == "tenant" else "big"))
+        chat = await chat_with(rig, agent)
+
+        await chat.run_turn("tenant")
+        await chat.run_turn("another")
+
+    assert (len(tenants.requests), len(api.requests)) == (1, 1)
+
+
+async def test_a_fallback_may_have_the_same_name_on_another_endpoint(rig, api):
+    api.respond = lambda request: Error(529, "overloaded_error")
+    async with MessagesApi() as spare:
+        fallback = Claude("same", client=anthropic.AsyncAnthropic(api_key="spare", base_url=spare.url))
+        chat = await chat_with(rig, Agent("a", model="same", fallback=fallback, retry=Retry(0)))
+
+        assert (await chat.run_turn("Go")).output == "Hello."
+
+
+async def test_replies_that_end_loosely_do_not_spoil_the_history(rig, api):
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    chat = await chat_with(rig, Agent("a", max_steps=1))
+    api.script([thinking()], Reply([text("Searching."), search], stop="pause_turn"), "Fine.")
+
+    assert [(await chat.run_turn("Go")).output for _ in range(3)] == ["", "Searching.", "Fine."]
+
+
+async def test_what_the_provider_will_not_take_is_left_out_of_later_turns(rig, api):
+    agent = Agent("a")
+    agent.tool(name="look")(lambda: "poison")
+    chat = await chat_with(rig, agent)
+
+    def respond(request):
+        if blocks(request, "image"):
+            return Error(400, "invalid_request_error", "bad image")
+        return (
+            Reply([], stop="refusal") if "poison" in results(request) else "Fine." if results(request) else use("look")
+        )
+
+    api.respond = respond
+    await chat.add_messages([{"role": "user", "content": [{"type": "image", "source": {}}]}])
+
+    await refused(chat.run_turn("One"), "invalid_request")
+    await refused(chat.run_turn("Two"), "refusal")
+    assert (await chat.run_turn("Three")).output == "Fine."
+    used = [{"role": "assistant", "content": blocks(api.requests[-1], "tool_use")}]
+    await refused(chat.add_messages(used), "invalid", "already used")
+
+
+async def test_a_cancelled_call_is_counted_all_the_way_up(rig, api):
+    gate = Gate()
+    api.script(use("inner", prompt="Go"), Reply([text("Slow")], input_tokens=5000, midway=gate.wait))
+    inner = Agent("inner")
+
+    @workflow(agent="outer")
+    async def ask(step: Step) -> None:
+        await step.prompt("ask", "Go")
+
+    run = await (await rig.serve(inner, Agent("outer", tools=[inner]), ask)).start(ask)
+    await gate.reached()
+    await until(lambda: streamed(rig, b'"Sl"'))
+
+    await run.cancel()
+
+    await rig.bare.sees("workflow.>", "spent", 2)
+    assert (await run.status()).usage.input_tokens == 5010
+
+
+async def streamed(rig, words):
+    return any(words in record.data for record in await rig.bare.records(stream="CHUNKS", prefix="chunks"))

@@ -73,6 +73,7 @@ BAD = [
     (SUBMIT, PROMPT | {"output_schema": {"type": "integr"}}, "invalid", "output_schema.type"),
     (SUBMIT, PROMPT | {"output_schema": {"pattern": "("}}, "invalid", "output_schema"),
     (SUBMIT, PROMPT | {"output_schema": {"$ref": "#/$defs/none"}}, "invalid", "output_schema: $ref"),
+    (SUBMIT, PROMPT | {"output_schema": {"title": "t", "$ref": "#/title"}}, "invalid", "output_schema: $ref"),
     ("agent.helper.notified", {"conversation": "c", "submission_id": "s"}, "forbidden", "only services"),
 ]
 

@@ -151,3 +151,26 @@ async def test_a_run_whose_undo_is_gone_stalls_until_it_is_cancelled_again(rig):
     await run.cancel()
 
     await reaches(run, "cancelled")
+
+
+async def test_removing_a_report_does_not_swallow_a_later_one(rig):
+    def version(announces):
+        @order
+        async def reporting(step: Step) -> None:
+            if announces:
+                await step.update_state({"status": "drafting"})
+            await step.wait_for_signal("go")
+            await step.update_state({"status": "final"})
+
+        return reporting
+
+    client = await rig.serve(pricer, version(True))
+    run = await client.start("order", origin={"agent": "pricer", "conversation": "c"})
+    await reaches(run, "waiting")
+    await rig.deploy(pricer, version(False))
+
+    await run.signal("go")
+    await run.result()
+    await rig.bare.drained()
+
+    assert await client.conversation(pricer, "c").state() == {"status": "final"}

@@ -1,6 +1,7 @@
 """`step.do`: results, retries, timeouts and compensations."""
 
 import asyncio
+import itertools
 import random
 import sys
 import threading
@@ -9,9 +10,9 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, FutureDatetime, SecretStr
 
-from perdure import Context, NonRetryable, Retry, RunFailed, Step, StepFailed, workflow
+from perdure import Context, NonRetryable, PerdureError, Retry, RunFailed, Step, StepFailed, workflow
 from perdure_shared import limits
 from perdure_shared.ports import Chance
 from rig.waiting import Gate, reaches, refused, until
@@ -269,3 +270,52 @@ async def test_a_thread_that_a_cancel_cannot_interrupt_is_waited_for_and_undone(
 
     await reaches(run, "cancelled")
     assert undone == ["charge-1"]
+
+
+async def test_a_thread_that_the_code_stopped_waiting_for_is_still_undone(rig):
+    release, undone = threading.Event(), []
+
+    @workflow
+    async def shop(step: Step) -> None:
+        await step.race(step.do("book", release.wait, undo=lambda: undone.append("book")), step.sleep("limit", 0.05))
+        await step.do("release", release.set)
+        raise ValueError
+
+    await refused(outcome(rig, shop), "exception")
+
+    assert undone == ["book"]
+
+
+async def test_as_completed_takes_tasks_but_not_coroutines(rig):
+    @workflow
+    async def racing(step: Step, wrap: bool) -> int:
+        steps = [step.do("echo", int, 7)]
+        return sum([await it for it in asyncio.as_completed(list(map(asyncio.create_task, steps)) if wrap else steps)])
+
+    assert await outcome(rig, racing, True) == 7
+    await refused(outcome(rig, racing, False), "invalid", "no fixed order")
+
+
+async def test_values_that_a_replay_would_change_are_pinned_or_refused(rig):
+    ticks = itertools.count()
+
+    class Params(BaseModel):
+        at: int = Field(default_factory=lambda: next(ticks) // 4)
+
+    class Login(BaseModel):
+        password: SecretStr
+
+    class Meeting(BaseModel):
+        at: FutureDatetime
+
+    @workflow
+    async def drifting(step: Step, params: Params) -> None:
+        for _ in range(5):
+            assert await step.do("keep", lambda: params.at) == params.at
+        await step.do("login", lambda: Login(password="x"))
+
+    async def expiring(step: Step, meeting: Meeting) -> None: ...
+
+    await refused(outcome(rig, drifting, {}), "invalid", "holds a secret")
+    with pytest.raises(PerdureError, match="future time"):
+        workflow(expiring)

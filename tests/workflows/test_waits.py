@@ -300,3 +300,14 @@ async def test_a_warm_run_does_the_same_work_for_each_wait_however_long_it_gets(
 
     assert len(handed_over) > rounds**2 / 2 if "cache_size" in rig.settings else len(handed_over) == rounds
     assert len(await rig.bare.events(type="timer_set")) <= 1
+
+
+async def test_a_timeout_does_not_queue_behind_the_steps_that_it_limits(rig, monkeypatch):
+    monkeypatch.setattr(limits, "OPEN_STEPS", 5)
+
+    @workflow
+    async def wide(step: Step) -> str:
+        everyone = asyncio.gather(*(step.wait_for_signal(f"vote {n}") for n in range(20)))
+        return (await step.race(all=everyone, limit=step.sleep("limit", 0.05)))[0]
+
+    assert await (await started(rig, wide)).result() == "limit"

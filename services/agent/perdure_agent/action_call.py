@@ -52,6 +52,8 @@ class ActionCall:
 
     def waits(self, now: datetime) -> bool:
         """A wake that came while the call was still deciding to wait counts too."""
+        if self.submission.end is not None and self.wait is not None and self.wait.on in ("lock", "attempt"):
+            return False  # it will make no attempt now, so has nothing to wait for
         asleep = self.undecided or (self.wait is not None and self.wait.wakes == self.wakes)
         return asleep and (self.due is None or self.due > now)
 

@@ -25,6 +25,10 @@ class Effects:
         """Here, at least: a thread may live on after its timeout."""
         return entry in self._running
 
+    def is_awaited(self, entry: str) -> bool:
+        """Running here, and within its timeout."""
+        return entry in self._running and not self._running[entry].is_set()
+
     def launch(self, action: Action[..., Any], entry: str, attempt: events.Attempted, context: Context) -> None:
         self._running[entry] = accounted = asyncio.Event()
 

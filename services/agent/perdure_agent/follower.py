@@ -184,7 +184,7 @@ class Follower:
             await self._end(error=Failure(code="action_failed", message=message), attempted=True)
         elif entry.state == "in_doubt":
             await self._resolve_doubt(entry, attempts)
-        elif self._effects.is_running(request.entry):
+        elif self._effects.is_awaited(request.entry):
             with self._lease.timing((attempts[-1].deadline - self._lease.world.clock.now()).total_seconds()):
                 await self._effects.wait_for(request.entry)
         else:
