@@ -15,6 +15,8 @@ from perdure_agent.hooks import (
 )
 from perdure_agent.mcp import MCPServer
 from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
+from perdure_notifier.channels import Email, NatsSubject, Slack, Webhook
+from perdure_notifier.schedule import Schedule
 from perdure_shared.client.client import Client
 from perdure_shared.context import Context
 from perdure_shared.errors import (
@@ -32,6 +34,7 @@ from perdure_shared.errors import (
     StepFailed,
     WaitTimeout,
 )
+from perdure_shared.messages import Notice
 from perdure_shared.retry import Retry
 from perdure_shared.usage import Budget, Price, Usage
 from perdure_workflow.step import Step
@@ -46,13 +49,16 @@ __all__ = [
     "Claude",
     "Client",
     "Context",
+    "Email",
     "MCPServer",
     "Model",
     "ModelError",
     "ModelReply",
     "ModelRequest",
     "ModelStep",
+    "NatsSubject",
     "NonRetryable",
+    "Notice",
     "PerdureError",
     "Price",
     "PromptAborted",
@@ -63,6 +69,8 @@ __all__ = [
     "PromptTimeout",
     "Retry",
     "RunFailed",
+    "Schedule",
+    "Slack",
     "Step",
     "StepFailed",
     "ToolCall",
@@ -71,6 +79,7 @@ __all__ = [
     "TurnInfo",
     "Usage",
     "WaitTimeout",
+    "Webhook",
     "WorkflowReport",
     "has_tool_call",
     "step_count_is",

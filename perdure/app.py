@@ -1,20 +1,28 @@
-"""An app: the agents and workflows that a deployment serves."""
+"""An app: all that a deployment serves."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, get_args
 
 from perdure_agent.action import Action
 from perdure_agent.agent import Agent
 from perdure_agent.tools import AgentTool
+from perdure_notifier.channels import Channel
+from perdure_notifier.schedule import Schedule
 from perdure_shared.errors import Refusal
 from perdure_shared.identity import ScopeSource
+from perdure_shared.messages import Alert, Notice
+from perdure_shared.notices import Routing
+from perdure_shared.subjects import check_name
 from perdure_workflow.workflow import Workflow
 
-Named = TypeVar("Named", Agent, Workflow[Any])
+Named = TypeVar("Named", Agent, Workflow[Any], Schedule)
 
 
 class App:
-    """`scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything."""
+    """`scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything.
+
+    `alerts` names the channel for all that needs a person, or for each of `approval`, `in_doubt`, `errored`, `stalled`.
+    """
 
     def __init__(
         self,
@@ -22,13 +30,33 @@ class App:
         agents: Iterable[Agent] = (),
         workflows: Iterable[Workflow[Any]] = (),
         scopes: ScopeSource | None = None,
+        schedules: Iterable[Schedule] = (),
+        channels: Mapping[str, Channel | Callable[[Notice], object]] | None = None,
+        alerts: Mapping[Alert, str] | str | None = None,
     ) -> None:
         self.agents = _by_name(agents, Agent, "agents", "an Agent")
         self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
         if not (scopes is None or isinstance(scopes, Mapping) or callable(scopes)):
             raise Refusal("invalid", "scopes: give a mapping from principal to scopes, or a function")
         self.scopes = scopes
+        self.schedules = _by_name(schedules, Schedule, "schedules", "a Schedule")
+        self.channels = {check_name(name, "channel"): channel for name, channel in (channels or {}).items()}
+        routes = dict.fromkeys(get_args(Alert), alerts) if isinstance(alerts, str) else dict(alerts or {})
+        self.routing = Routing(frozenset(self.channels), routes)
+        self._check_outreach()
         self.check()
+
+    def _check_outreach(self) -> None:
+        for name, channel in self.channels.items():
+            if not (isinstance(channel, Channel) or callable(channel)):
+                raise Refusal("invalid", f"channels: {name!r} is neither a channel, such as Slack(url), nor a function")
+        for alert, name in self.routing.alerts.items():
+            if alert not in get_args(Alert):
+                raise Refusal("invalid", f"alerts: {alert!r:.80} is not one of {', '.join(get_args(Alert))}")
+            self.routing.check(name, "alerts")
+        for schedule in self.schedules.values():
+            if self.scopes is not None and schedule.principal is None:
+                raise Refusal("invalid", f"schedule {schedule.name!r} needs principal=, since the App has scopes")
 
     def check(self) -> None:
         """Also when a service starts, since actions can be added to an agent later."""
@@ -45,6 +73,7 @@ class App:
         named |= {
             it.agent for agent in self.agents.values() for it in agent.tools.values() if isinstance(it, AgentTool)
         }
+        named |= {it.definition.target for it in self.schedules.values() if it.definition.kind == "agent"}
         return named - self.agents.keys()
 
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 def build_service(name: str, app: App, world: World) -> Service:
     """Each is imported only by the process that runs it."""
     app.check()
-    world = replace(world, access=Access(app.scopes))
+    world = replace(world, access=Access(app.scopes), routing=app.routing)
     if name == "agent":
         from perdure_agent.service import AgentService
 
@@ -36,7 +36,7 @@ def build_service(name: str, app: App, world: World) -> Service:
         return ConsoleService(world)
     from perdure_notifier.service import NotifierService
 
-    return NotifierService(world)
+    return NotifierService(world, app.channels, app.schedules.values())
 
 
 def serve(name: str, app: App, settings: Settings) -> None:

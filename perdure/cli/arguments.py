@@ -92,3 +92,16 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
                 return kind  # it is served, by a replica that is busy
         await asyncio.sleep(0.2)
     raise NoResponders("; ".join(problems))
+
+
+def send(
+    kind: "Kind", name: str, verb: str, body: dict[str, Any], as_json: bool, done: Callable[[dict[str, Any]], str]
+) -> None:
+    """One command, and a line about its receipt."""
+    from perdure.cli.terminal import print_json, say
+
+    async def run(wire: "Wire") -> dict[str, Any]:
+        return await wire.command(await find_kind(wire, name, kind), name, verb, body)
+
+    receipt = with_wire(run)
+    print_json(receipt) if as_json else say(done(receipt))

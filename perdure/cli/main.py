@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from perdure.cli import conversations, deployments, lists, runs
+from perdure.cli import conversations, deployments, lists, notices, runs, schedules
 
 cli = typer.Typer(
     help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
@@ -13,7 +13,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (deployments, runs, conversations, lists):
+for group in (deployments, runs, conversations, lists, notices, schedules):
     cli.add_typer(group.commands)
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Reason, find_kind, read_json, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Reason, find_kind, read_json, send, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -76,13 +76,7 @@ def show(
 
 
 def _send(workflow: str, verb: str, body: dict[str, Any], as_json: bool, done: str) -> None:
-    from perdure.cli.terminal import print_json, say
-
-    async def run(wire: "Wire") -> dict[str, Any]:
-        return await wire.command(await find_kind(wire, workflow, "workflow"), workflow, verb, body)
-
-    receipt = with_wire(run)
-    print_json(receipt) if as_json else say(f"{done} {workflow} {body['id']}")
+    send("workflow", workflow, verb, body, as_json, lambda _: f"{done} {workflow} {body['id']}")
 
 
 @commands.command()

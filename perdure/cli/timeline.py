@@ -90,7 +90,20 @@ def _details(event: Stored) -> str:
     return "  ".join(words)
 
 
-_NAMES = ("step", "name", "summary", "workflow", "hook", "from_step", "action", "missing", "on", "kind")
+_NAMES = (
+    "step",
+    "name",
+    "summary",
+    "workflow",
+    "hook",
+    "from_step",
+    "action",
+    "missing",
+    "on",
+    "kind",
+    "source",
+    "channel",
+)
 _VALUES = ("input", "output", "payload", "data", "text", "reason")
 _TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
 

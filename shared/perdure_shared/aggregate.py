@@ -8,18 +8,18 @@ costs only catching up, and the first run sees exactly what a replay will.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from eventsourcing.domain import BaseAggregate
 
-from perdure_shared import approvals
-from perdure_shared.commits import Commit
+from perdure_shared import approvals, notices
+from perdure_shared.commits import By, Commit
 from perdure_shared.errors import Refusal
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.identity import Caller
-from perdure_shared.messages import Decide, Wake
-from perdure_shared.subjects import Address
+from perdure_shared.messages import Decide, Wake, Wording
+from perdure_shared.subjects import Address, service_of
 from perdure_shared.values import Json
 
 
@@ -48,6 +48,8 @@ class Answer(NamedTuple):
 
 
 class Aggregate(BaseAggregate[str]):
+    TAIL_SUFFICES: ClassVar[bool] = False  # every commit holds the whole state
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self.owner: str | None = None
@@ -86,6 +88,11 @@ class Aggregate(BaseAggregate[str]):
         return self.owner is not None
 
     @property
+    def by_service(self) -> By:
+        sender = f"_{service_of(self.address.kind)}"
+        return By(sender=sender, principal=self.owner or sender)
+
+    @property
     def awake(self) -> bool:
         return self.woken_by is not None
 
@@ -102,6 +109,13 @@ class Aggregate(BaseAggregate[str]):
         if self.keys[verb, key] != fingerprint:
             raise Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
         return True
+
+    def has_notice(self, wording: Wording) -> bool:
+        """A key that Perdure derived is for one call in the code, whose text may differ in another attempt."""
+        key = wording.idempotency_key
+        if key is not None and key.startswith("_"):
+            return ("notice", key) in self.keys
+        return self.is_repeat("notice", key, notices.fingerprint(wording))
 
     def claim(self, message: str, delivery: int, *, after_outage: bool) -> list[Event]:
         holder = self.holder
@@ -176,6 +190,10 @@ class Aggregate(BaseAggregate[str]):
 
     def on_recalled(self, event: common.Recalled) -> None:
         """For the notifier alone."""
+
+    def on_noticed(self, event: common.Noticed) -> None:
+        if event.idempotency_key is not None:
+            self.keys["notice", event.idempotency_key] = event.digest
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         self.approvals.open(event)

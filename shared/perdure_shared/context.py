@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from perdure_shared.client.targets import WorkflowLike, start_body, workflow_name
+from perdure_shared.client.targets import WorkflowLike, start_body, wording, workflow_name
 from perdure_shared.events.common import Asked
-from perdure_shared.messages import Origin, Place
+from perdure_shared.messages import Origin, Place, Wording
 from perdure_shared.values import Json, digest
 
 
@@ -23,6 +23,8 @@ class Surroundings(Protocol):
     def handed_down(self) -> dict[str, Json]: ...
 
     async def ask_once(self, asked: Asked) -> None: ...
+
+    async def notice_once(self, wording: Wording) -> None: ...
 
 
 class Settlement(NamedTuple):
@@ -42,6 +44,7 @@ class Context:
     _surroundings: Surroundings = field(repr=False)
     settled: Sequence[Settlement] = ()
     """In an action's check: what has settled under its lock, apart from this call's own key."""
+    _series: str = field(default="", repr=False)  # tells an action's calls from those of its check and reconciler
     _calls: int = field(default=0, repr=False)
 
     @property
@@ -58,10 +61,26 @@ class Context:
         metadata: Mapping[str, Json] | None = None,
     ) -> str:
         """Start a run that reports to this conversation: once, however often the caller is retried. Returns its id."""
-        self._calls += 1
-        ref = f"_{digest(self.idempotency_key, self._calls)}"
+        ref = self._next_ref()
         body = start_body(workflow, input, id=id, metadata=metadata, origin=self._surroundings.origin)
         body |= self._surroundings.handed_down()
         to = Place(kind="workflow", name=workflow_name(workflow), id=body.pop("id", ref))
         await self._surroundings.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
         return to.id
+
+    async def notice(
+        self,
+        text: str,
+        *,
+        source: str | None = None,
+        channel: str | None = None,
+        inform_model: bool = False,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Tell a person, and perhaps this conversation's model: once, however often the caller is retried."""
+        key = idempotency_key or self._next_ref()
+        await self._surroundings.notice_once(wording(text, source, channel, inform_model, key))
+
+    def _next_ref(self) -> str:
+        self._calls += 1
+        return f"_{digest(self._series, self.idempotency_key, self._calls)}"

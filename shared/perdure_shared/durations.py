@@ -1,7 +1,8 @@
 """Durations as users write them: a timedelta, seconds, or text such as "1h 30m"."""
 
+import math
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from perdure_shared import limits
 from perdure_shared.errors import Refusal
@@ -49,3 +50,17 @@ def _parse(text: str) -> float | None:
         total += float(part[1]) * _UNITS[part[2]]
         position = part.end()
     return total if text and position == len(text) else None
+
+
+def retry_after(header: str) -> float | None:
+    """The seconds that an HTTP `Retry-After` asks for, up to a day."""
+    from email.utils import parsedate_to_datetime
+
+    try:
+        wait = float(header)
+    except ValueError:
+        try:
+            wait = (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
+        except (ValueError, TypeError):
+            return None
+    return min(max(wait, 0), 86_400) if math.isfinite(wait) else None

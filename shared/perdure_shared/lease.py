@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Generic
 
 from perdure_shared import limits
-from perdure_shared.commits import By, Cause, Change
+from perdure_shared.commits import Cause, Change
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Delivery, World
@@ -65,8 +65,7 @@ class Lease(Generic[A]):
                 raise Fenced
             if not (events := decide()):
                 return None
-            sender = f"_{self.aggregate.address.kind}"
-            return Change(events, By(sender=sender, principal=self.aggregate.owner or sender), Cause(lease=self._since))
+            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, Cause(lease=self._since))
 
         while True:
             try:

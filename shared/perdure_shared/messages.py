@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from perdure_shared import limits
 from perdure_shared.errors import Failure, Refusal
-from perdure_shared.subjects import Address, Kind, check_name
+from perdure_shared.subjects import TICKS, Address, Kind, check_name
 from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json, check_size, dumps
 
@@ -27,6 +27,8 @@ def _bounded(metadata: dict[str, Json]) -> dict[str, Json]:
 RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
 SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
 ApprovalState = Literal["pending", "approved", "rejected", "withdrawn"]
+DeliveryState = Literal["pending", "delivered", "failed"]
+Alert = Literal["approval", "in_doubt", "errored", "stalled"]
 
 Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Name = Annotated[str, AfterValidator(_name)]
@@ -60,6 +62,28 @@ class Origin(Shape):
 
     agent: Name
     conversation: Id
+
+
+class Addressee(Shape):
+    """Where a report goes, and its place in line."""
+
+    origin: Origin
+    principal: str
+    generation: int
+    number: int
+
+
+class Notice(Shape):
+    """What a channel is given. `id` is the same in every attempt, and `about` is the run or conversation."""
+
+    id: str
+    type: Literal["notice"] | Alert
+    text: str
+    source: str
+    principal: str | None = None
+    about: str
+    command: str | None = None  # that resolves it
+    at: datetime
 
 
 class ChatMessage(Shape):
@@ -126,7 +150,7 @@ class Signal(Command):
 
 
 class Control(Command):
-    """`pause`, `resume` and `cancel` of a run."""
+    """`pause`, `resume` and `cancel` of a run, and `resend` of a delivery."""
 
     id: Id
     reason: Reason | None = None
@@ -205,7 +229,35 @@ class Clear(Command):
     reason: Reason | None = None
 
 
+class Wording(Shape):
+    """A notice as its author gives it."""
+
+    text: Annotated[str, Field(pattern=r"\S", max_length=limits.NOTICE_CHARACTERS)]
+    source: Id | None = None
+    channel: Name | None = None
+    inform_model: Annotated[bool, Field(strict=True)] = False
+    idempotency_key: Id | None = None
+
+
+class SendNotice(Command, Wording):
+    conversation: Id
+
+
+class ScheduleControl(Command):
+    """`pause`, `resume` and `trigger` of a schedule."""
+
+    reason: Reason | None = None
+
+    def aggregate_id(self) -> str:
+        return TICKS
+
+
 # Only services send these.
+
+
+class Deliver(Command):
+    id: Id
+    notice: Notice
 
 
 class Wake(Command):
@@ -252,7 +304,7 @@ class MarkNotified(Command):
     submission_id: Id
 
 
-ReportKind = Literal["progress", "event", "state", "error", "complete"]
+ReportKind = Literal["progress", "event", "state", "error", "complete", "notice"]
 
 
 class Report(Command):
@@ -328,6 +380,10 @@ class RunList(TaggedListing):
 class SubmissionList(TaggedListing):
     status: SubmissionState | None = None
     conversation: Id | None = None
+
+
+class DeliveryList(Listing):
+    status: DeliveryState | None = None
 
 
 class ApprovalList(Listing):

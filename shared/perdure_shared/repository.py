@@ -13,7 +13,7 @@ from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import Change
 from perdure_shared.errors import Corrupt, Refusal, Unavailable
 from perdure_shared.events.event import Ended
-from perdure_shared.ports import Message, World
+from perdure_shared.ports import Message, Record, World
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks
 from perdure_shared.values import dumps
@@ -22,6 +22,7 @@ logger = logging.getLogger("perdure")
 
 A = TypeVar("A", bound=Aggregate)
 _RACES = 200
+_WORTH_SKIPPING = 100  # commits
 
 
 class Warm(Protocol):
@@ -176,7 +177,9 @@ class Repository(Generic[A]):
         if tail is not None and tail.sequence > entry.sequence:
             version = tail.headers.get(commits.VERSION_HEADER, "")
             missing = int(version) - entry.aggregate.commits - 1 if version.isdecimal() else 1_000
-            if missing != 0:
+            if missing > _WORTH_SKIPPING and entry.aggregate.TAIL_SUFFICES and not commits.is_stray(tail):
+                self._skip_to(entry, tail)
+            elif missing != 0:
                 async for record in world.log.read(subject, entry.sequence, tail.sequence - 1, missing):
                     if not commits.is_stray(record):
                         await self._absorb(entry, record.data, {})
@@ -187,6 +190,13 @@ class Repository(Generic[A]):
         entry.confirmed_at = requested_at
         if entry.sequence != before:
             entry.tell_listeners()
+
+    def _skip_to(self, entry: Entry[A], tail: Record) -> None:
+        """The chain before it is left to the audit."""
+        self._forget(entry)
+        with suppress(Corrupt):  # absorbing it then reports that
+            commit = commits.decode(tail.data)
+            entry.aggregate.commits, entry.hash = commit.version - 1, commit.prev
 
     async def _absorb(self, entry: Entry[A], data: bytes, at_hand: dict[str, bytes]) -> None:
         aggregate = entry.aggregate

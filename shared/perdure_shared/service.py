@@ -1,4 +1,4 @@
-"""A service: for each agent or workflow that it serves, a command loop, a work queue and its queries."""
+"""A service: for each name that it serves, a command loop, a work queue and its queries."""
 
 import asyncio
 import logging
@@ -48,12 +48,14 @@ class AggregateService(Generic[A]):
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
         self.stopping = False
 
-    def serve(self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A]) -> None:
-        common: dict[str, Verb[A]] = {
-            "approve": Verb(Decide, Aggregate.approve, scope=None),
-            "reject": Verb(Decide, Aggregate.reject, scope=None),
-            "wake": Verb(Wake, Aggregate.wake, internal=True),
-        }
+    def serve(
+        self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A] | None
+    ) -> None:
+        """Without `work`, commands do all that there is to do."""
+        common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
+        if self.kind in ("agent", "workflow"):
+            common["approve"] = Verb(Decide, Aggregate.approve, scope=None)
+            common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
         world = self.world
         work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
         self._served[name] = (
@@ -70,7 +72,7 @@ class AggregateService(Generic[A]):
 
     async def start_serving(self, name: str) -> None:
         commands, work_queue = self._served[name]
-        await work_queue.consumer.start()
+        await work_queue.start()
         await commands.consumer.start()
 
     async def finish_effects(self) -> None:
@@ -82,7 +84,8 @@ class AggregateService(Generic[A]):
             waiter.set()
         for _, work_queue in self._served.values():
             work_queue.close()
-        logger.info("stopping: running work has %g s to finish", self.world.settings.grace)
+        if self.kind != "schedule":
+            logger.info("stopping: running work has %g s to finish", self.world.settings.grace)
         await asyncio.gather(*(commands.consumer.stop(2) for commands, _ in self._served.values()))
         await self.finish_effects()
         await asyncio.gather(

@@ -7,11 +7,12 @@ from urllib.parse import quote, unquote
 
 from perdure_shared.errors import Refusal
 
-Kind = Literal["agent", "workflow", "ledger"]
+Kind = Literal["agent", "workflow", "ledger", "channel", "schedule"]
 ALL = "_all"  # in place of a name, in a query about every agent or workflow
 NOTIFIER = "_notifier"
+TICKS = "ticks"  # the id of a schedule's one aggregate
 
-_NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry"}
+_NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry", "channel": "delivery"}
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
@@ -26,6 +27,11 @@ def unescape(token: str) -> str:
     """The text that `escape` makes this token of. Any other token stands for itself, so `%5F` cannot pass for `_`."""
     text = unquote(token)
     return text if escape(text) == token else token
+
+
+def service_of(kind: str) -> str:
+    """The one service that appends to aggregates of this kind."""
+    return {"ledger": "agent", "channel": "notifier", "schedule": "notifier"}.get(kind, kind)
 
 
 def check_name(name: str, kind: str) -> str:
@@ -55,6 +61,8 @@ class Address(NamedTuple):
         return cls(cast(Kind, kind), name, unescape(token))
 
     def __str__(self) -> str:
+        if self.kind == "schedule":
+            return f"schedule {self.name!r}"
         return f"{_NOUNS[self.kind]} {self.id!r} of {self.kind} {self.name!r}"
 
 
@@ -92,6 +100,9 @@ class Subjects:
 
     def chunked(self) -> str:
         return f"{self.namespace}.chunked"
+
+    def roll_call(self) -> str:
+        return f"{self.namespace}.roll_call"
 
     def aside(self, key: str) -> str:
         return f"{self.namespace}.aside.{key}"

@@ -7,7 +7,16 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.conversations import ActionInDoubt
-from perdure_shared.messages import ApprovalState, Origin, RunState, SettledAction, SubmissionState
+from perdure_shared.events.schedules import Tick
+from perdure_shared.messages import (
+    ApprovalState,
+    DeliveryState,
+    Notice,
+    Origin,
+    RunState,
+    SettledAction,
+    SubmissionState,
+)
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
@@ -123,6 +132,28 @@ class SubmissionSummary(Summary):
     source: str
 
 
+class DeliverySummary(View):
+    channel: str
+    id: str
+    status: DeliveryState
+    notice: Notice
+    attempts: int
+    error: Failure | None = None
+
+
+class ScheduleStatus(View):
+    name: str
+    when: str
+    timezone: str
+    kind: str
+    target: str
+    principal: str
+    paused: bool
+    next: datetime | None = None
+    last: Tick | None = None
+    running: int
+
+
 class HistoryMessage(View):
     """`source` says where it came from: `submission`, `model`, `tool`, `added`, `action`, `notice` or `runtime`."""
 
@@ -130,7 +161,9 @@ class HistoryMessage(View):
     content: list[dict[str, Json]]
     source: str
     submission_id: str | None = None
-    speaker: str | None = None  # of a notice
+    speaker: str | None = None  # the source of a notice
+    sent_by: str | None = None
+    shown_to_model: bool = True
     at: datetime
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, Generic
 from pydantic import BaseModel, ValidationError
 
 from perdure_shared import limits
-from perdure_shared.commits import By, Cause, Change
+from perdure_shared.commits import Cause, Change
 from perdure_shared.consumer import Consumer
 from perdure_shared.errors import Corrupt, Refusal, Unavailable
 from perdure_shared.events.common import HandedBack
@@ -42,7 +42,13 @@ async def queue_work(world: World, address: Address, version: int) -> None:
 
 class WorkQueue(Generic[A]):
     def __init__(
-        self, world: World, repository: Repository[A], kind: Kind, name: str, work: Work[A], suspects: asyncio.Lock
+        self,
+        world: World,
+        repository: Repository[A],
+        kind: Kind,
+        name: str,
+        work: Work[A] | None,
+        suspects: asyncio.Lock,
     ) -> None:
         self._world = world
         self._repository = repository
@@ -54,6 +60,10 @@ class WorkQueue(Generic[A]):
         self._stopping = False
         queue = Queue(world.subjects.stream("WORK"), f"{kind}_{name}", world.subjects.work(kind, name))
         self.consumer = Consumer(world, queue, world.settings.concurrency, self._take)
+
+    async def start(self) -> None:
+        if self._work is not None:
+            await self.consumer.start()
 
     def close(self) -> None:
         """Holders finish what is running, and then hand their work back."""
@@ -99,12 +109,11 @@ class WorkQueue(Generic[A]):
 
     async def _claim(self, entry: Entry[A], message: WorkMessage, delivery: Delivery) -> None:
         def claim() -> Change | None:
-            aggregate, sender = entry.aggregate, f"_{self._kind}"
+            aggregate = entry.aggregate
             if aggregate.woken_by != message.version or self.holds(entry):
                 return None
             events = aggregate.claim(delivery.id, delivery.count, after_outage=self._after_outage())
-            by = By(sender=sender, principal=aggregate.owner or sender)
-            return Change(events, by, Cause(message=delivery.id)) if events else None
+            return Change(events, aggregate.by_service, Cause(message=delivery.id)) if events else None
 
         alone = await self._wait_if_suspect(entry, message, delivery)
         try:
@@ -138,6 +147,7 @@ class WorkQueue(Generic[A]):
         return ended is not None and self._world.clock.monotonic() - ended < 3 * self._world.settings.lease
 
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
+        assert self._work is not None
         work = asyncio.create_task(self._work(lease))
 
         def stop_being_alone() -> None:

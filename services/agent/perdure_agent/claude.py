@@ -2,14 +2,11 @@
 
 import asyncio
 import copy
-import math
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from perdure_agent.model import Emit, ModelError, ModelReply, ModelRequest
 from perdure_agent.output import Schema, subschemas
-from perdure_shared.durations import Duration, seconds
+from perdure_shared.durations import Duration, retry_after, seconds
 from perdure_shared.errors import Refusal
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
@@ -217,18 +214,5 @@ def _classify(error: Any, request: ModelRequest, usage: Usage | None) -> ModelEr
             word in lowered for word in ("output_config", "output format", "output_format", "schema", "grammar")
         ):
             code = "output_unsupported"
-    retry_after = _retry_after(error.response.headers.get("retry-after", ""))
-    return ModelError(
-        f"{error.type or status}: {text}", code=code, transient=transient, retry_after=retry_after, usage=usage
-    )
-
-
-def _retry_after(header: str) -> float | None:
-    try:
-        wait = float(header)
-    except ValueError:
-        try:
-            wait = (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
-        except (ValueError, TypeError):
-            return None
-    return min(max(wait, 0), 86_400) if math.isfinite(wait) else None
+    wait = retry_after(error.response.headers.get("retry-after", ""))
+    return ModelError(f"{error.type or status}: {text}", code=code, transient=transient, retry_after=wait, usage=usage)

@@ -15,7 +15,16 @@ from perdure_agent import output
 from perdure_agent.action_call import ActionCall
 from perdure_agent.model import Block, ModelRequest
 from perdure_agent.reports import Reports
-from perdure_agent.transcript import Entry, Transcript, blocks_of, call_ids, notice_entry, result_block, text_block
+from perdure_agent.transcript import (
+    Entry,
+    Transcript,
+    blocks_of,
+    call_ids,
+    notice_entry,
+    result_block,
+    sent_notice,
+    text_block,
+)
 from perdure_agent.turn import KEPT_REPLIES, Call, Submission, Turn, TurnStep
 from perdure_shared import approvals, usage
 from perdure_shared.aggregate import Aggregate
@@ -277,6 +286,11 @@ class Conversation(Aggregate):
         action.absorb(event)
         self._add_notice(action.outcome_entry(event.timestamp))
 
+    def on_noticed(self, event: common.Noticed) -> None:
+        super().on_noticed(event)
+        self.owner = self.owner or event.principal
+        self._add_notice(sent_notice(event.text, event.source, event.sent_by, event.inform_model, event.timestamp))
+
     def _add_notice(self, entry: Entry) -> None:
         (self.notices if self.active else self.transcript.entries).append(entry)
 
@@ -364,6 +378,8 @@ class Conversation(Aggregate):
     def on_report_received(self, event: events.ReportReceived) -> None:
         self.owner = self.owner or event.principal
         for report, state in self.reports.receive(event):
+            if report.kind == "notice":
+                self._add_notice(sent_notice(**report.data, at=event.timestamp))
             if report.hook:
                 self.owed_hooks.append(OwedHook(f"on_workflow_{report.kind}", report, state))
 

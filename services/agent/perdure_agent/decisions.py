@@ -4,7 +4,7 @@ from perdure_agent import output
 from perdure_agent.conversation import Conversation
 from perdure_agent.transcript import blocks_of, check_messages
 from perdure_agent.turn import Submission
-from perdure_shared import limits, messages
+from perdure_shared import limits, messages, notices
 from perdure_shared.aggregate import Verdict
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import common
@@ -106,6 +106,17 @@ def add_messages(conversation: Conversation, command: messages.AddMessages, call
         messages=command.messages, principal=caller.principal, idempotency_key=key, digest=fingerprint
     )
     return Verdict([added], {"duplicate": False})
+
+
+def notice(
+    conversation: Conversation, command: messages.SendNotice, caller: Caller, routing: notices.Routing
+) -> Verdict:
+    caller.check_new_id(command.idempotency_key or "", "idempotency_key")
+    if conversation.has_notice(command):
+        return Verdict([], {"duplicate": True})
+    _check_creation(conversation, caller)
+    routing.check(command.channel)
+    return Verdict([notices.noticed(command, caller.principal, caller.principal)], {"duplicate": False})
 
 
 def mark_notified(conversation: Conversation, command: messages.MarkNotified, caller: Caller) -> Verdict:

@@ -49,6 +49,7 @@ class Gate:
     async def call(self, fn: functions.Function, context: Context) -> functions.Outcome:
         """A check or a reconciler: it takes the same input as the action."""
         action, lease = self._action, self._scope.lease
+        context._series = "check" if fn is action.checker else "reconcile"
 
         async def invoke() -> Any:
             return await functions.call(fn, [action.value(self._request.input)], None, context)

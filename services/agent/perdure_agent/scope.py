@@ -10,12 +10,12 @@ from perdure_agent.chunks import ChunkWriter
 from perdure_agent.conversation import Conversation
 from perdure_agent.served import ServedAgent
 from perdure_agent.turn import Submission
-from perdure_shared import functions, limits
+from perdure_shared import functions, limits, notices
 from perdure_shared.errors import Failure, PerdureError
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Origin
+from perdure_shared.messages import Origin, Wording
 from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json
 
@@ -116,3 +116,8 @@ class TurnScope:
 
     async def ask_once(self, asked: Asked) -> None:
         await self.lease.commit(lambda: [] if asked.ref in self.conversation.asked_once else [asked])
+
+    async def notice_once(self, wording: Wording) -> None:
+        self.lease.world.routing.check(wording.channel)
+        noticed = notices.noticed(wording, f"agent {self.agent.name}", self.submission.principal)
+        await self.lease.commit(lambda: [] if self.conversation.has_notice(wording) else [noticed])

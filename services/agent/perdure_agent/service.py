@@ -21,7 +21,7 @@ from perdure_shared import messages, usage
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal, Unavailable
-from perdure_shared.identity import Caller
+from perdure_shared.identity import NOTIFY, Caller
 from perdure_shared.lease import Lease
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
@@ -54,6 +54,7 @@ class AgentService(AggregateService[Conversation]):
                 "cancel": Verb(messages.CancelSubmission, decisions.cancel),
                 "clear": Verb(messages.Clear, decisions.clear),
                 "add_messages": Verb(messages.AddMessages, decisions.add_messages),
+                "notice": Verb(messages.SendNotice, partial(decisions.notice, routing=world.routing), scope=NOTIFY),
                 "settle": Verb(
                     messages.Settle, lambda _, verdict, caller: verdict, prepare=partial(self._settle, served)
                 ),
@@ -147,7 +148,8 @@ class AgentService(AggregateService[Conversation]):
                     await wait_for_event(changed, left)
 
     async def _history(self, name: str, page: messages.ConversationPage, caller: Caller) -> Answer:
-        entries = (await self.load(Address("agent", name, page.conversation), caller)).transcript.entries
+        conversation = await self.load(Address("agent", name, page.conversation), caller)
+        entries = conversation.transcript.entries + conversation.notices
         found, size = [], 0
         for entry in entries[page.after : page.after + page.limit]:
             found.append(entry.view())

@@ -37,6 +37,7 @@ class Entry:
     hidden: bool = False
     withheld: bool = False  # its images, documents and results, which the provider may not take
     speaker: str | None = None  # of a notice
+    sent_by: str | None = None
 
     @property
     def thinks(self) -> bool:
@@ -44,7 +45,7 @@ class Entry:
 
     def shown(self, *, thinking: bool) -> list[Block]:
         if self.speaker is not None:
-            return [text_block(marked(self.content[0]["text"], self.speaker))]
+            return [text_block(marked(self.content[0]["text"], self.speaker, self.sent_by))]
         blocks = [
             self._fitted(block)
             for block in self.content
@@ -66,6 +67,8 @@ class Entry:
             source=self.source,
             submission_id=self.submission_id,
             speaker=self.speaker,
+            sent_by=self.sent_by,
+            shown_to_model=not self.hidden,
             at=self.at,
         )
 
@@ -102,7 +105,8 @@ class Transcript:
 
     def estimated_tokens(self) -> int:
         """What the last reply reported, and a cautious guess for the text that has come since."""
-        blocks = (block for entry in self.entries[self.measured :] for block in entry.shown(thinking=False))
+        since = (entry for entry in self.entries[self.measured :] if not entry.hidden)
+        blocks = (block for entry in since for block in entry.shown(thinking=False))
         return self.tokens + sum(len(str(block.get("text") or block.get("content") or "")) for block in blocks) // 3
 
     def messages(self) -> list[dict[str, Json]]:
@@ -138,6 +142,10 @@ def _drop_loose_ends(messages: list[dict[str, Json]]) -> None:
 
 def notice_entry(text: str, speaker: str, source: str, at: datetime, submission_id: str | None = None) -> Entry:
     return Entry("user", [text_block(text)], source, at, submission_id, speaker=speaker)
+
+
+def sent_notice(text: str, source: str, sent_by: str, inform_model: bool, at: datetime) -> Entry:
+    return Entry("user", [text_block(text)], "notice", at, hidden=not inform_model, speaker=source, sent_by=sent_by)
 
 
 def call_ids(messages: Sequence[ChatMessage]) -> set[str]:

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from perdure_console.projection import tag_value
 from perdure_shared.identity import READ, Caller
-from perdure_shared.messages import ApprovalList, Listing, RunList, SubmissionList
+from perdure_shared.messages import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
 from perdure_shared.service import PAGE_BYTES
 from perdure_shared.values import Json, dumps
 
@@ -37,6 +37,14 @@ def approvals(db: sqlite3.Connection, query: ApprovalList, caller: Caller) -> Ro
 
 def doubts(db: sqlite3.Connection, query: Listing, caller: Caller) -> Row:
     return _page(db, "doubts", query, caller, {}, lambda row: from_json(row["descriptor"]))
+
+
+def deliveries(db: sqlite3.Connection, query: DeliveryList, caller: Caller) -> Row:
+    def describe(row: sqlite3.Row) -> Row:
+        decoded = {"notice": from_json(row["notice"]), "error": from_json(row["error"] or "null")}
+        return {"channel": row["name"], "id": row["id"], "status": row["status"], "attempts": row["attempts"]} | decoded
+
+    return _page(db, "deliveries", query, caller, {}, describe)
 
 
 def _visible(table: str, caller: Caller) -> tuple[str, list[Json]]:

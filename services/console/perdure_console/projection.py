@@ -4,13 +4,13 @@ import json
 import sqlite3
 
 from perdure_shared import approvals
-from perdure_shared.events import common, conversations, runs
+from perdure_shared.events import common, conversations, deliveries, runs
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, dumps
 from perdure_shared.views import describe_doubt
 
-VERSION = 1
+VERSION = 2
 
 SCHEMA = """
 CREATE TABLE position (sequence INTEGER, hash TEXT);
@@ -47,6 +47,13 @@ CREATE INDEX approvals_by_status ON approvals (status);
 CREATE TABLE doubts (
     number INTEGER PRIMARY KEY, ref TEXT UNIQUE, name TEXT, owner TEXT, descriptor TEXT, created_at REAL
 );
+
+CREATE TABLE deliveries (
+    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, notice TEXT, error TEXT, created_at REAL,
+    status TEXT DEFAULT 'pending', attempts INTEGER DEFAULT 0,
+    UNIQUE (name, id)
+);
+CREATE INDEX deliveries_by_status ON deliveries (status);
 """
 
 _RUN_CHANGES = {
@@ -75,6 +82,7 @@ _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
 _APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
 INDEXED = frozenset(
     {"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS, *_DOUBT_EVENTS}
+    | {"queued", "delivery_failed", "delivered", "resent"}
 )
 
 
@@ -91,6 +99,8 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _run(db, address, event)
     elif address.kind == "agent":
         _submission(db, address, event)
+    elif address.kind == "channel":
+        _delivery(db, address, event)
 
 
 def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
@@ -154,6 +164,22 @@ def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
         db.execute("REPLACE INTO doubts (ref, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?)", row)
     elif isinstance(event, conversations.ActionEnded):
         db.execute("DELETE FROM doubts WHERE ref = ?", (event.ref,))
+
+
+def _delivery(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    def update(changes: str, *values: Json) -> None:
+        db.execute(f"UPDATE deliveries SET {changes} WHERE name = ? AND id = ?", (*values, address.name, address.id))
+
+    if isinstance(event, deliveries.Queued):
+        row = address.name, address.id, dumps(event.notice), event.timestamp.timestamp()
+        db.execute("INSERT OR IGNORE INTO deliveries (name, id, notice, created_at) VALUES (?, ?, ?, ?)", row)
+    elif isinstance(event, deliveries.DeliveryFailed):
+        status = "pending" if event.retry_at else "failed"
+        update("status = ?, error = ?, attempts = attempts + 1", status, dumps(event.error))
+    elif isinstance(event, deliveries.Delivered):
+        update("status = 'delivered', error = NULL, attempts = attempts + 1")
+    elif isinstance(event, deliveries.Resent):
+        update("status = 'pending'")
 
 
 def _insert(db: sqlite3.Connection, table: str, metadata: dict[str, Json] | None, at: float, **row: Json) -> None:

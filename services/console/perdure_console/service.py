@@ -33,6 +33,7 @@ class ConsoleService:
                 ("workflow", "list", messages.RunList, lists.runs),
                 ("agent", "list", messages.SubmissionList, lists.submissions),
                 ("agent", "in_doubt", messages.Listing, lists.doubts),
+                ("channel", "list", messages.DeliveryList, lists.deliveries),
                 ("*", "approvals", messages.ApprovalList, lists.approvals),
             )
         ]

@@ -1,1 +1,1 @@
-"""The notifier: turns committed events into commands, and keeps the timers."""
+"""The notifier: turns committed events into commands, and keeps the timers, channels and schedules."""

@@ -46,7 +46,7 @@ class Relay:
         for number, event in enumerate(await commits.events_of(commit, source, self._world.payloads), 1):
             if isinstance(event, TimerSet):
                 await self._timers.file(source, event.due)
-            for index, outgoing in enumerate(route(source, event)):
+            for index, outgoing in enumerate(route(source, event, f"{commit.id}-{number}")):
                 await send(self._world, outgoing, request_id=f"{commit.id}-{number}-{index}")
 
 

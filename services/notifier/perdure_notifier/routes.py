@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+from perdure_notifier.alerts import notice_for
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations, ledger, runs
-from perdure_shared.events.event import Ended, Event
-from perdure_shared.messages import Origin, ReplyTo
+from perdure_shared.events.event import Alerting, Ended, Event
+from perdure_shared.messages import Addressee, Origin, ReplyTo
 from perdure_shared.subjects import NOTIFIER, Address
 from perdure_shared.values import Json
 
 RELAYED = frozenset(
     {"asked", "recalled", "refused", "reported", "timer_set", "completed", "errored", "cancelled", "aborted", "skipped"}
     | {"spent", "settled", "freed", "unlocked", "late_result"}
+    | {"noticed", "approval_requested", "action_in_doubt", "stalled"}
 )
 
 
@@ -21,8 +23,16 @@ class Outgoing(NamedTuple):
     body: dict[str, Json]
 
 
-def route(source: Address, event: Event) -> list[Outgoing]:
-    """In the order in which they must be stored."""
+def route(source: Address, event: Event, ref: str) -> list[Outgoing]:
+    """In the order in which they must be stored. `ref` names the event."""
+    commands = _commands(source, event)
+    if isinstance(event, Alerting | common.Noticed) and event.channel is not None:
+        body = {"id": ref, "notice": notice_for(source, event, ref)}
+        commands.append(Outgoing(Address("channel", event.channel, ref), "deliver", body))
+    return commands
+
+
+def _commands(source: Address, event: Event) -> list[Outgoing]:
     body: dict[str, Json]
     match event:
         case common.Asked():
@@ -36,12 +46,15 @@ def route(source: Address, event: Event) -> list[Outgoing]:
             return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": event.error})]
         case common.Refused(origin=Origin() as origin):
             # Generation 0: a run that never began has no order to keep.
-            to_origin = runs.Addressee(origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1)
+            to_origin = Addressee(origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1)
             return [_report(source, to_origin, {"kind": "error", "error": event.error})]
-        case runs.Reported(to=runs.Addressee() as addressee):
+        case runs.Reported(to=Addressee() as addressee):
             body = {"kind": event.kind, "data": event.data, "mode": event.mode, "error": event.error}
             return [_report(source, addressee, body)]
-        case runs.RunEnded(report_to=runs.Addressee() as addressee):
+        case common.Noticed(to=Addressee() as addressee):
+            data = event.model_dump(include={"text", "source", "sent_by", "inform_model"})
+            return [_report(source, addressee, {"kind": "notice", "data": data})]
+        case runs.RunEnded(report_to=Addressee() as addressee):
             body = {"kind": "error" if event.error else "complete", "data": event.output, "error": event.error}
             return [*_resolve(event), _report(source, addressee, body)]
         case conversations.SubmissionEnded(reply_to=ReplyTo()):
@@ -79,7 +92,7 @@ def _resolve(event: Ended) -> list[Outgoing]:
     return [Outgoing(waiter.address, "resolve", body)]
 
 
-def _report(source: Address, to: runs.Addressee, body: dict[str, Json]) -> Outgoing:
+def _report(source: Address, to: Addressee, body: dict[str, Json]) -> Outgoing:
     place = {"workflow": source.name, "run_id": source.id, "generation": to.generation, "number": to.number}
     conversation = Address("agent", to.origin.agent, to.origin.conversation)
     return Outgoing(

@@ -1,24 +1,29 @@
-"""The notifier service. It needs none of the app's code."""
+"""The notifier service: the relay and the timers, which need none of the app's code; its channels and schedules."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
+from perdure_notifier.delivery import AnyChannel, ChannelService
 from perdure_notifier.relay import Relay
+from perdure_notifier.schedule import Schedule
+from perdure_notifier.scheduler import ScheduleService
 from perdure_notifier.timers import Timers
 from perdure_shared.ports import World
-from perdure_shared.queries import Queries
+from perdure_shared.service import Service
 
 
 class NotifierService:
-    queries: Sequence[Queries] = ()
-
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, channels: Mapping[str, AnyChannel], schedules: Iterable[Schedule]) -> None:
         timers = Timers(world)
         self._consumers = [Relay(world, timers).consumer, *timers.consumers]
+        self._parts: list[Service] = [ChannelService(world, channels), ScheduleService(world, schedules)]
+        self.queries = [queries for part in self._parts for queries in part.queries]
 
     async def start(self) -> None:
+        for part in self._parts:
+            await part.start()
         for consumer in self._consumers:
             await consumer.start()
 
     async def stop(self) -> None:
-        await asyncio.gather(*(consumer.stop(0.5) for consumer in self._consumers))
+        await asyncio.gather(*(it.stop(0.5) for it in self._consumers), *(part.stop() for part in self._parts))

@@ -1,6 +1,7 @@
 """One attempt of a step's function, from its call to the event that records it."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,7 +12,7 @@ from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Origin
+from perdure_shared.messages import Origin, Wording
 from perdure_shared.values import Json
 from perdure_workflow.history import StepRecord
 from perdure_workflow.requests import Call
@@ -81,9 +82,19 @@ class Attempt:
         return self.lease.aggregate.lineage.handed_down([])
 
     async def ask_once(self, asked: Asked) -> None:
-        def decide() -> list[Event]:
+        await self._commit(lambda: [] if asked.ref in self.lease.aggregate.asked_once else [asked])
+
+    async def notice_once(self, wording: Wording) -> None:
+        try:
+            self.lease.world.routing.check(wording.channel)
+            await self._commit(lambda: self.lease.aggregate.notice(wording))
+        except Refusal as refusal:
+            raise NonRetryable(refusal.message, code=refusal.code) from None
+
+    async def _commit(self, decide: Callable[[], list[Event]]) -> None:
+        def while_wanted() -> list[Event]:
             if not self.wanted:
                 raise NonRetryable(f"step {self.call.id!r} has ended")
-            return [] if asked.ref in self.lease.aggregate.asked_once else [asked]
+            return decide()
 
-        await self.lease.commit(decide)
+        await self.lease.commit(while_wanted)

@@ -6,11 +6,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import approvals
-from perdure_shared.errors import ApprovalRejected, PerdureError, StepFailed, WaitTimeout
+from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refusal, StepFailed, WaitTimeout
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.functions import Function
-from perdure_shared.messages import Place
+from perdure_shared.messages import Place, Wording
+from perdure_shared.notices import Routing
 from perdure_shared.ports import Chance
 from perdure_shared.retry import Retry
 from perdure_shared.subjects import Kind
@@ -28,7 +29,9 @@ class Opening:
     now: datetime
     chance: Chance
     budgets: Sequence[Budget]  # the workflow's own
+    routing: Routing
     reports: int = 0
+    notice_keys: set[str | None] = field(default_factory=set)
 
     @property
     def principal(self) -> str:
@@ -152,3 +155,24 @@ class Note(Request):
             events.append(self.report.model_copy(update={"to": opening.run.addressee(opening.reports)}))
             opening.reports += 1
         return [*events, runs.StepCompleted(step=self.id, output=self.value(opening))]
+
+
+@dataclass(kw_only=True)
+class NoticeNote(Note):
+    """Its refusal is recorded, so that a deploy which adds or removes the channel does not change a replay."""
+
+    kind: str = "report"
+    wording: Wording
+
+    def start(self, opening: Opening) -> list[Event]:
+        started, completed = super().start(opening)
+        try:
+            opening.routing.check(self.wording.channel)
+            noticed = opening.run.notice(self.wording, opening.reports)
+        except Refusal as refusal:
+            return [started, runs.StepFailed(step=self.id, error=Failure(code=refusal.code, message=refusal.message))]
+        if (key := self.wording.idempotency_key) is not None and key in opening.notice_keys:
+            return [started, completed]
+        opening.notice_keys.add(key)
+        opening.reports += len(noticed)
+        return [started, *noticed, completed]

@@ -9,13 +9,24 @@ Commands are decided here. What the workflow's code does next is decided in plan
 from collections.abc import Iterable
 from typing import Literal
 
-from perdure_shared import limits, usage
+from perdure_shared import limits, notices, usage
 from perdure_shared.aggregate import Aggregate, Verdict
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
-from perdure_shared.messages import Control, Count, Lineage, Resolve, Restart, RunState, Signal, Start
+from perdure_shared.messages import (
+    Addressee,
+    Control,
+    Count,
+    Lineage,
+    Resolve,
+    Restart,
+    RunState,
+    Signal,
+    Start,
+    Wording,
+)
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
 from perdure_shared.views import RunStatus
@@ -66,15 +77,20 @@ class Run(Aggregate):
     def lineage(self) -> Lineage:
         return (self.start and self.start.lineage) or Lineage()
 
-    def addressee(self, ahead: int = 0) -> runs.Addressee | None:
+    def addressee(self, ahead: int = 0) -> Addressee | None:
         if self.start is None or self.start.origin is None:
             return None
-        return runs.Addressee(
+        return Addressee(
             origin=self.start.origin,
             principal=self.start.owner,
             generation=self.generation,
             number=self.reports + ahead + 1,
         )
+
+    def notice(self, wording: Wording, ahead: int = 0) -> list[Event]:
+        if self.has_notice(wording):
+            return []
+        return [notices.noticed(wording, f"workflow {self.address.name}", self.owner or "", self.addressee(ahead))]
 
     def view(self, steps: int) -> RunStatus:
         problem = self.end or self.stall or self.unwinding
@@ -342,6 +358,10 @@ class Run(Aggregate):
     def on_reported(self, event: runs.Reported) -> None:
         self.reports += 1
         self.error_just_reported = event.kind == "error"
+
+    def on_noticed(self, event: common.Noticed) -> None:
+        super().on_noticed(event)
+        self.reports += 1
 
     def on_idled(self, event: common.Idled) -> None:
         super().on_idled(event)

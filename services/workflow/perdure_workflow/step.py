@@ -1,6 +1,7 @@
 """`Step`: all that a workflow's code may do. To add helpers, annotate the workflow with a subclass."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar, overload
@@ -15,6 +16,7 @@ from perdure_shared.client.targets import (
     checked,
     start_body,
     submit_body,
+    wording,
     workflow_name,
 )
 from perdure_shared.durations import Duration, seconds
@@ -28,7 +30,7 @@ from perdure_shared.subjects import Kind, check_name
 from perdure_shared.values import Codec, Json, codec, to_json
 from perdure_shared.views import Decision
 from perdure_workflow.execution import Execution
-from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, Request, SignalWait, SleepUntil
+from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, NoticeNote, Request, SignalWait, SleepUntil
 
 T = TypeVar("T")
 _SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", *Start.SERVICE_FIELDS}
@@ -59,6 +61,12 @@ class Step:
     @property
     def run_id(self) -> str:
         return self._execution.run.id
+
+    @property
+    def metadata(self) -> dict[str, Json]:
+        """A copy of what the run was started with. A schedule adds `schedule` and `tick`."""
+        start = self._execution.run.start
+        return copy.deepcopy(start.metadata or {}) if start else {}
 
     @overload
     async def do(
@@ -307,6 +315,19 @@ class Step:
         if mode not in ("set", "merge", "reset") or not isinstance(data, dict if mode != "reset" else type(None)):
             raise Refusal("invalid", 'update_state takes an object with mode "merge" or "set", or only mode="reset"')
         await self._report(Reported(kind="state", data=data, mode=mode))
+
+    async def notice(
+        self,
+        text: str,
+        *,
+        source: str | None = None,
+        channel: str | None = None,
+        inform_model: bool = False,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Tell a person through `channel`. It also enters the history of the run's origin, if it has one."""
+        note = NoticeNote(wording=wording(text, source, channel, inform_model, idempotency_key))
+        await self._execution.request("step.notice", self._execution.last_step, note)
 
     async def _report(self, report: Reported) -> None:
         """Known by the step before it, so that removing one report does not shift the later ones onto its record."""

@@ -79,7 +79,7 @@ class Worker:
         if execution is None or not execution.current:
             self._behind = True
             return Plan()
-        opening = Opening(run, lease.now(), lease.world.chance, self._workflow.budgets)
+        opening = Opening(run, lease.now(), lease.world.chance, self._workflow.budgets, lease.world.routing)
         running = {step: attempt.must_finish for step, (attempt, _) in self._attempts.items()}
         plan = Planner(execution, opening, running, closing=lease.closing).plan()
         if plan.events and plan.events[-1].TOPIC in ("completed", "errored", "cancelled") and not self._attempts:

@@ -6,16 +6,17 @@ from typing import Any, Self, TypeVar, Unpack
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Window, fetch_page
 from perdure_shared.client.run import RunHandle
+from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 from perdure_shared.client.wire import Wire
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PerdureError, Refusal
-from perdure_shared.messages import ApprovalState, owner_of
+from perdure_shared.messages import ApprovalState, DeliveryState, owner_of
 from perdure_shared.ports import Chance, Clock
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import escape
+from perdure_shared.subjects import check_name, escape
 from perdure_shared.values import Json, codec, to_json
-from perdure_shared.views import Approval, Doubt, RunSummary, SubmissionSummary
+from perdure_shared.views import Approval, DeliverySummary, Doubt, RunSummary, ScheduleStatus, SubmissionSummary
 
 R = TypeVar("R")
 
@@ -123,6 +124,22 @@ class Client:
         id = action if isinstance(action, str) else action.id
         body = {"action": id, "happened": happened, "result": to_json(result, "result"), "reason": reason}
         await self._wire.command("agent", owner_of(id, "action").name, "settle", body)
+
+    async def deliveries(
+        self, channel: str | None = None, *, status: DeliveryState | None = None, **window: Unpack[Window]
+    ) -> Page[DeliverySummary]:
+        """What was sent, or is being sent, through the channels."""
+        return await fetch_page(self._wire, "channel", "list", DeliverySummary, name=channel, status=status, **window)
+
+    async def resend(self, delivery: DeliverySummary, reason: str | None = None) -> None:
+        """Try a failed delivery again, with the same id."""
+        await self._wire.command("channel", delivery.channel, "resend", {"id": delivery.id, "reason": reason})
+
+    async def schedules(self) -> list[ScheduleStatus]:
+        return await fetch_page(self._wire, "schedule", "list", ScheduleStatus)
+
+    def schedule(self, name: str) -> ScheduleHandle:
+        return ScheduleHandle(self._wire, check_name(name, "schedule"))
 
     async def _decide(self, verb: str, approval: Approval | str, reason: str | None) -> None:
         id = approval if isinstance(approval, str) else approval.id

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 from perdure_shared.client.lists import Page, SubmissionFilters, fetch_page
 from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
-from perdure_shared.client.targets import TurnInput, submit_body
+from perdure_shared.client.targets import TurnInput, submit_body, wording
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import Refusal
 from perdure_shared.subjects import Address
@@ -115,6 +115,18 @@ class ConversationHandle:
     async def add_messages(self, messages: Sequence[Mapping[str, Json]], *, idempotency_key: str | None = None) -> None:
         """Write history without a turn. During a turn, they go in when it ends."""
         await self._send("add_messages", messages=to_json(messages, "messages"), idempotency_key=idempotency_key)
+
+    async def notice(
+        self,
+        text: str,
+        *,
+        source: str | None = None,
+        channel: str | None = None,
+        inform_model: bool = False,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Tell a person through `channel`, and with `inform_model` the model too. It starts no turn."""
+        await self._send("notice", **dict(wording(text, source, channel, inform_model, idempotency_key)))
 
     async def clear(self, reason: str | None = None) -> None:
         """Skip what is pending, abort what is running, and begin an empty history. The log keeps the old one."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 from pydantic import ValidationError
 
 from perdure_shared.errors import Refusal
-from perdure_shared.messages import Body, Origin, Start
+from perdure_shared.messages import Origin, Shape, Start, Wording
 from perdure_shared.subjects import Address, check_name
 from perdure_shared.values import Codec, Json, codec, explain, to_json
 
@@ -42,7 +42,7 @@ def agent_name(agent: AgentLike | str) -> str:
     return check_name(getattr(agent, "name", agent), "agent")  # type: ignore[arg-type]
 
 
-def checked(shape: type[Body], fields: Mapping[str, Json]) -> dict[str, Json]:
+def checked(shape: type[Shape], fields: Mapping[str, Json]) -> dict[str, Json]:
     """Refuse here what the service would refuse, while the caller can still be told at once."""
     present = {name: value for name, value in fields.items() if value is not None}
     try:
@@ -50,6 +50,13 @@ def checked(shape: type[Body], fields: Mapping[str, Json]) -> dict[str, Json]:
     except ValidationError as error:
         raise Refusal("invalid", explain(error)) from None
     return present
+
+
+def wording(
+    text: str, source: str | None, channel: str | None, inform_model: bool, idempotency_key: str | None
+) -> Wording:
+    fields = {"text": text, "source": source, "channel": channel, "inform_model": inform_model}
+    return Wording(**checked(Wording, to_json(fields | {"idempotency_key": idempotency_key}, "the notice")))
 
 
 def start_body(

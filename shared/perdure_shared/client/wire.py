@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from perdure_shared.errors import NoResponders, PerdureError, Refusal, StoreFull, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Bus, Chance, Clock, Message
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import ALL, Subjects, escape
+from perdure_shared.subjects import ALL, Subjects, escape, service_of
 from perdure_shared.tasks import wait_for_event
 from perdure_shared.values import Json, dumps
 
@@ -90,13 +90,14 @@ class Wire:
 
     async def nobody_serves(self, kind: str, name: str) -> str:
         if name == ALL:
-            return "lists come from the console service, and it is not running"
+            service = "notifier" if kind == "schedule" else "console"
+            return f"this list comes from the {service} service, and it is not running"
         with suppress(PerdureError):
             served = (await self.query(kind, ALL, "names", {}, timeout=0))["names"]
             if name in served:
-                return f"the {kind} service is slow to answer"
-            return f"no service has a {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
-        return f"no {kind} service is running, so there is no {kind} {name!r}"
+                return f"the {service_of(kind)} service is slow to answer"
+            return f"no service has the {kind} {name!r} (there is: {', '.join(served) or 'none'})"
+        return f"no {service_of(kind)} service is running, so there is no {kind} {name!r}"
 
     def _encode(self, body: Mapping[str, Json]) -> bytes:
         try:

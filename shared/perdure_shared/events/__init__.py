@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from perdure_shared.events import common, conversations, ledger, runs
+from perdure_shared.events import common, conversations, deliveries, ledger, runs, schedules
 from perdure_shared.events.event import Event
 
 
@@ -15,4 +15,6 @@ EVENTS: dict[str, dict[str, type[Event]]] = {
     "workflow": _by_topic(common, runs),
     "agent": _by_topic(common, conversations),
     "ledger": _by_topic(ledger),
+    "channel": _by_topic(common, deliveries),
+    "schedule": _by_topic(common, schedules),
 }

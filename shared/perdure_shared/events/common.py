@@ -3,8 +3,8 @@
 from datetime import datetime
 
 from perdure_shared.errors import Failure
-from perdure_shared.events.event import Event
-from perdure_shared.messages import Origin, Place, ReplyTo, SettledAction
+from perdure_shared.events.event import Alerting, Event
+from perdure_shared.messages import Addressee, Origin, Place, ReplyTo, SettledAction
 from perdure_shared.usage import Spend
 from perdure_shared.values import Json
 
@@ -103,8 +103,24 @@ class Refused(Event):
     principal: str | None = None
 
 
-class ApprovalRequested(Event):
+class Noticed(Event):
+    """`sent_by` is the principal that sent it, or the agent or workflow whose code did. `to` is a run's origin."""
+
+    TOPIC = "noticed"
+    text: str
+    source: str
+    sent_by: str
+    principal: str
+    channel: str | None = None
+    inform_model: bool = False
+    idempotency_key: str | None = None
+    digest: str | None = None
+    to: Addressee | None = None
+
+
+class ApprovalRequested(Alerting):
     TOPIC = "approval_requested"
+    ALERT = "approval"
     approval: str
     ref: str
     summary: str

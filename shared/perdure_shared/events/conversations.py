@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
-from perdure_shared.events.event import Ended, Event
+from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.messages import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
@@ -15,7 +15,7 @@ OutputMode = Literal["native", "tool"]
 
 
 class Submitted(Event):
-    """`source` is what began it: `client`, `workflow` or `agent`."""
+    """`source` is what began it: `client`, `workflow`, `agent` or `schedule`."""
 
     TOPIC = "submitted"
     submission_id: str
@@ -185,8 +185,9 @@ class ActionWoken(Event):
     output: Json = None
 
 
-class ActionInDoubt(ActionEvent):
+class ActionInDoubt(ActionEvent, Alerting):
     TOPIC = "action_in_doubt"
+    ALERT = "in_doubt"
     id: str
     action: str
     input: Json = None

@@ -7,7 +7,7 @@ from eventsourcing.domain import CanMutateAggregate
 from pydantic import BaseModel, ConfigDict, Field
 
 from perdure_shared.errors import Failure
-from perdure_shared.messages import ReplyTo
+from perdure_shared.messages import Alert, ReplyTo
 from perdure_shared.usage import Spend
 from perdure_shared.values import Json
 
@@ -30,6 +30,14 @@ class Event(BaseModel, CanMutateAggregate[str]):
         getattr(aggregate, f"on_{self.TOPIC}")(self)
         if self.PROGRESS:
             aggregate.note_progress()
+
+
+class Alerting(Event):
+    """Something that needs a person. With `channel`, the notifier tells one."""
+
+    ALERT: ClassVar[Alert]
+
+    channel: str | None = None
 
 
 class Ended(Event):

@@ -3,11 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from perdure_shared.errors import Failure
-from perdure_shared.events.event import Ended, Event
-from perdure_shared.messages import Lineage, Origin, ReplyTo, ReportKind
+from perdure_shared.events.event import Alerting, Ended, Event
+from perdure_shared.messages import Addressee, Lineage, Origin, ReplyTo, ReportKind
 from perdure_shared.values import Json
 
 
@@ -88,17 +86,6 @@ class SignalRejected(Event):
     reason: str
 
 
-class Addressee(BaseModel):
-    """Where a report goes, and its place in line."""
-
-    model_config = ConfigDict(frozen=True)
-
-    origin: Origin
-    principal: str
-    generation: int
-    number: int
-
-
 class Reported(Event):
     TOPIC = "reported"
     kind: ReportKind
@@ -126,8 +113,9 @@ class Restarted(Controlled):
     from_step: str | None = None
 
 
-class Stalled(Event):
+class Stalled(Alerting):
     TOPIC = "stalled"
+    ALERT = "stalled"
     error: Failure
 
 
@@ -152,8 +140,9 @@ class Completed(RunEnded):
     TOPIC = "completed"
 
 
-class Errored(RunEnded):
+class Errored(RunEnded, Alerting):
     TOPIC = "errored"
+    ALERT = "errored"
 
 
 class Cancelled(RunEnded):

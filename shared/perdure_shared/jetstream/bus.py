@@ -74,6 +74,8 @@ class NatsBus:
             await self._connection.call(subject, data, headers)
         except NoResponders:
             namespace = self._connection.subjects.namespace
+            if not subject.startswith(f"{namespace}."):
+                raise Unavailable("no stream has that subject") from None
             raise Unavailable(f"NATS has no streams for namespace {namespace!r}; has a service started?") from None
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:

@@ -1,0 +1,178 @@
+"""A schedule as the log has it. Each command moves its plan on, and a conditional append makes each tick start once."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Literal
+
+from perdure_notifier import timing
+from perdure_shared import limits, messages
+from perdure_shared.aggregate import Aggregate, Verdict
+from perdure_shared.errors import NotYet, Refusal
+from perdure_shared.events import common
+from perdure_shared.events import schedules as events
+from perdure_shared.events.event import Event
+from perdure_shared.events.schedules import Definition, Plan, Tick
+from perdure_shared.identity import Caller
+from perdure_shared.subjects import NOTIFIER, Address
+from perdure_shared.values import Json, digest
+from perdure_shared.views import ScheduleStatus
+
+_REMEMBERED_DEFINITIONS = 10
+_LATE = timedelta(seconds=limits.TICK_LATE_SECONDS)
+
+
+def digest_of(definition: Definition) -> str:
+    return digest(definition.model_dump(mode="json"))
+
+
+class Ticker(Aggregate):
+    TAIL_SUFFICES = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self.plan: Plan | None = None
+
+    def view(self) -> ScheduleStatus:
+        plan = self._deployed()
+        return ScheduleStatus(
+            name=self.address.name,
+            timezone=plan.definition.timing.timezone,
+            **plan.definition.model_dump(include={"when", "kind", "target", "principal"}),
+            paused=plan.paused,
+            next=plan.next,
+            last=plan.last,
+            running=len(plan.running),
+        )
+
+    def define(self, definition: Definition, now: datetime) -> list[Event]:
+        """A tick that is owed stays owed, unless the timing has changed."""
+        old, defined = self.plan, events.Defined(digest=digest_of(definition))
+        draft = Draft(self.address.name, old or Plan(definition=definition), now, defined)
+        if old is not None:
+            earlier = [it for it in (*old.superseded, digest_of(old.definition)) if it != defined.digest]
+            draft.set(definition=definition, superseded=earlier[-_REMEMBERED_DEFINITIONS:])
+        if old is None or old.definition.timing != definition.timing:
+            draft.begin_afresh()
+        return draft.finish()
+
+    def tick(self, command: messages.Wake, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        if self.plan is None or command.due != self.timer:
+            return Verdict()
+        draft = self._draft(max(clock(), command.due))
+        draft.set(timer=None)
+        return Verdict(draft.finish())
+
+    def resolve(self, command: messages.Resolve, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        tick = next((it for it in self.plan.running if it.id == command.ref), None) if self.plan else None
+        if tick is None:
+            return Verdict()
+        draft = self._draft(clock(), events.TickEnded(due=tick.due, error=command.error))
+        draft.set(running=[it for it in draft.plan.running if it != tick])
+        if draft.plan.last == tick:
+            draft.set(last=tick.model_copy(update={"status": "failed" if command.error else "completed"}))
+        return Verdict(draft.finish())
+
+    def pause(self, command: messages.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        draft = self._draft(clock(), events.Paused(reason=command.reason))
+        if draft.plan.paused:
+            return Verdict()
+        draft.set(paused=True, next=None)
+        return Verdict(draft.finish())
+
+    def resume(self, command: messages.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        draft = self._draft(clock(), events.Resumed(reason=command.reason))
+        if not draft.plan.paused:
+            return Verdict()
+        draft.set(paused=False)
+        draft.begin_afresh()
+        return Verdict(draft.finish())
+
+    def trigger(self, command: messages.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        draft = self._draft(clock())
+        if len(draft.plan.running) >= limits.TICKS_AT_ONCE:
+            raise Refusal("too_large", f"{self.address} already has {limits.TICKS_AT_ONCE} ticks running")
+        tick = draft.start(draft.now, caller.derived_id[:12], command.reason)
+        return Verdict(draft.finish(), {"id": tick.id, "at": tick.at})
+
+    def _draft(self, now: datetime, *first: Event) -> "Draft":
+        return Draft(self.address.name, self._deployed(), now, *first)
+
+    def _deployed(self) -> Plan:
+        if self.plan is None:
+            raise NotYet(f"{self.address} has not been deployed yet")
+        return self.plan
+
+    def on_asked(self, event: common.Asked) -> None:
+        """For the notifier alone."""
+
+    def on_planned(self, event: events.Planned) -> None:
+        self.plan, self.timer, self.owner = event.plan, event.plan.timer, NOTIFIER
+
+
+class Draft:
+    """The next commit, as it is being decided."""
+
+    def __init__(self, name: str, plan: Plan, now: datetime, *first: Event) -> None:
+        self.name = name
+        self.plan = plan
+        self.now = now
+        self.events = list(first)
+
+    def set(self, **changes: Json) -> None:
+        self.plan = self.plan.model_copy(update=changes)
+
+    def begin_afresh(self) -> None:
+        since = max(self.now, self.plan.last.due) if self.plan.last else self.now  # another's clock may be ahead
+        self.set(next=None if self.plan.paused else timing.after(self.plan.definition.timing, since))
+
+    def finish(self) -> list[Event]:
+        """Starts what is due, and sets the timer. A tick that must wait needs none: an outcome moves the plan on."""
+        waits = False
+        for _ in range(2 * limits.TICKS_AT_ONCE):
+            if (due := self.plan.next) is None or due > self.now or (waits := not self._pass(due)):
+                break
+        timer = None if waits else self.plan.next
+        if timer is not None and timer != self.plan.timer:
+            self.events.append(common.TimerSet(due=timer))
+        self.set(timer=timer)
+        return [*self.events, events.Planned(plan=self.plan)]
+
+    def _pass(self, due: datetime) -> bool:
+        """Starts or skips this tick. False if it must wait for one that is running."""
+        definition, running = self.plan.definition, self.plan.running
+        following, late = timing.after(definition.timing, due), self.now - due > _LATE
+        overtaken = following is not None and following <= self.now
+        if definition.missed != "all" and overtaken:
+            return self._skip(due, "missed", timing.latest(definition.timing, due, self.now))
+        if running and definition.overlap == "queue":
+            return False
+        if definition.missed == "none" and late:
+            return self._skip(due, "missed", following)
+        if len(running) >= (limits.TICKS_AT_ONCE if definition.overlap == "allow" else 1):
+            if definition.missed == "all" and (late or overtaken):
+                return False
+            if definition.overlap != "replace":
+                return self._skip(due, "overlap", following)
+            for tick in running:
+                to = messages.Place(**Address.parse(tick.at)._asdict())
+                self.events.append(common.Recalled(ref=tick.id, to=to, reason="the next tick replaces it"))
+            self.set(running=[])
+        self.start(due)
+        self.set(next=following)
+        return True
+
+    def _skip(self, due: datetime, reason: Literal["missed", "overlap"], to: datetime | None) -> bool:
+        self.events.append(events.TicksSkipped(due=due, reason=reason))
+        self.set(next=to)
+        return True
+
+    def start(self, due: datetime, manual: str | None = None, reason: str | None = None) -> Tick:
+        definition, body = self.plan.definition, dict(self.plan.definition.body)
+        id = f"_{self.name}-manual-{manual}" if manual else f"_{self.name}-{due:%Y%m%dT%H%M%SZ}"
+        body["metadata"] = {"schedule": self.name, "tick": due.isoformat()} | body.get("metadata", {})
+        to = messages.Place(kind=definition.kind, name=definition.target, id=body.pop("conversation", id))
+        tick = Tick(due=due, id=id, at=to.address.key)
+        self.events.append(events.Ticked(due=due, manual=bool(manual) or None, reason=reason))
+        self.events.append(common.Asked(ref=id, to=to, body=body, principal=definition.principal))
+        self.set(last=tick, running=[*self.plan.running, tick])
+        return tick

@@ -1,0 +1,48 @@
+"""What the agent and workflow services know of channels: their names, and which alerts go to which."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from perdure_shared.errors import Refusal
+from perdure_shared.events.common import Noticed
+from perdure_shared.events.event import Alerting, Event
+from perdure_shared.messages import Addressee, Alert, Wording
+from perdure_shared.values import digest
+
+
+@dataclass(frozen=True)
+class Routing:
+    channels: frozenset[str] = frozenset()
+    alerts: Mapping[Alert, str] = field(default_factory=dict)
+
+    def check(self, channel: str | None, field: str = "channel") -> None:
+        if channel is not None and channel not in self.channels:
+            known = ", ".join(sorted(self.channels)) or "none"
+            raise Refusal("invalid", f"{field}: the app has no channel {channel!r:.80} (it has: {known})")
+
+    def with_alerts(self, events: Sequence[Event]) -> Sequence[Event]:
+        """Recorded in the event, since the notifier that relays it may serve another app, or a later one."""
+        return [
+            it.model_copy(update={"channel": self.alerts[it.ALERT]})
+            if isinstance(it, Alerting) and it.ALERT in self.alerts
+            else it
+            for it in events
+        ]
+
+
+def fingerprint(wording: Wording) -> str:
+    return digest(wording.text, wording.source, wording.channel, wording.inform_model)
+
+
+def noticed(wording: Wording, sent_by: str, principal: str, to: Addressee | None = None) -> Noticed:
+    return Noticed(
+        text=wording.text,
+        source=wording.source or sent_by,
+        sent_by=sent_by,
+        principal=principal,
+        channel=wording.channel,
+        inform_model=wording.inform_model,
+        idempotency_key=wording.idempotency_key,
+        digest=None if wording.idempotency_key is None else fingerprint(wording),
+        to=to,
+    )
