@@ -1,49 +1,34 @@
-from decimal import Decimal
+import os
+from datetime import datetime, timedelta
 
 import bank
-from pydantic import BaseModel, Field
+from support import support
 
-from perdure import ActionFailed, Agent, App, Context
-
-ORDER_TOTALS = {"A-1": Decimal("80.00"), "A-2": Decimal("250.00")}
+from perdure import App, Notice, Schedule, Slack, Step, workflow
 
 
-class Refund(BaseModel):
-    order_id: str
-    amount: Decimal = Field(gt=0, decimal_places=2)
+@workflow
+async def digest(step: Step) -> None:
+    """Tell the operators what was refunded in the day before the tick."""
+    until = datetime.fromisoformat(step.metadata["tick"]) if "tick" in step.metadata else await step.now()
+    paid = [it for it in await step.do("payments", bank.payments) if until - timedelta(days=1) < it.at <= until]
+    await step.notice(f"Refunds in the last day: {len(paid)}, for {sum(it.amount for it in paid)}.", channel="ops")
 
 
-support = Agent("support", instructions="You settle refund requests. Look the order up first.")
+async def terminal(notice: Notice) -> None:
+    print(f"ops: {notice.text!r} {notice.command or ''}", flush=True)
 
 
-@support.tool
-async def lookup_order(order_id: str) -> dict:
-    """Find an order, and what was paid for it."""
-    return {"order_id": order_id, "total": ORDER_TOTALS[order_id]}
-
-
-@support.action(
-    permissions=["refunds:write"],
-    once_per=lambda refund: (refund.order_id, refund.amount),
-    lock=lambda refund: refund.order_id,
-    approval=lambda refund: refund.amount > 100,
-    approver_scope="refunds:approve",
+app = App(
+    agents=[support],
+    workflows=[digest],
+    schedules=[Schedule("digest", "every day at 09:00", timezone="Europe/London", workflow=digest, principal="ops")],
+    channels={"ops": Slack(url) if (url := os.environ.get("SLACK_WEBHOOK_URL")) else terminal},
+    alerts="ops",
+    scopes={
+        "ana": {"refunds:write"},
+        "max": {"refunds:approve"},
+        "ops": {"perdure:operate"},
+        "disputes": {"perdure:notify"},
+    },
 )
-async def issue_refund(refund: Refund, ctx: Context) -> bank.Receipt:
-    """Pay money back to the customer."""
-    return await bank.refund(refund.order_id, refund.amount, reference=ctx.idempotency_key)
-
-
-@issue_refund.check
-async def within_the_total(refund: Refund, ctx: Context) -> None:
-    left = ORDER_TOTALS.get(refund.order_id, 0) - sum(earlier.input.amount for earlier in ctx.settled)
-    if refund.amount > left:
-        raise ActionFailed(f"only {left} of order {refund.order_id} is left to refund")
-
-
-@issue_refund.reconcile
-async def find_refund(refund: Refund, ctx: Context) -> bank.Receipt | None:
-    return await bank.find(reference=ctx.idempotency_key)
-
-
-app = App(agents=[support], scopes={"ana": {"refunds:write"}, "max": {"refunds:approve"}, "ops": {"perdure:operate"}})

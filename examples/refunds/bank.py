@@ -1,10 +1,12 @@
 """A small bank that pays whatever it is asked, as often as it is asked. Run it with `python bank.py [PORT]`."""
 
 import asyncio
+import itertools
 import json
 import os
 import sys
 import time
+from datetime import UTC, datetime
 from decimal import Decimal
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +19,7 @@ class Receipt(BaseModel):
     order_id: str
     amount: Decimal
     reference: str
+    at: datetime
 
 
 async def refund(order_id: str, amount: Decimal, reference: str) -> Receipt:
@@ -24,7 +27,11 @@ async def refund(order_id: str, amount: Decimal, reference: str) -> Receipt:
 
 
 async def find(reference: str) -> Receipt | None:
-    return next((Receipt(**payment) for payment in await _call("GET") if payment["reference"] == reference), None)
+    return next((payment for payment in await payments() if payment.reference == reference), None)
+
+
+async def payments() -> list[Receipt]:
+    return [Receipt(**payment) for payment in await _call("GET")]
 
 
 async def _call(method: str, body: dict | None = None):
@@ -45,8 +52,8 @@ class Counter(BaseHTTPRequestHandler):
 
     def do_POST(self):
         payment = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        payment |= {"payment": next(self.server.numbers), "at": datetime.now(UTC).isoformat()}
         self.server.payments.append(payment)
-        payment["payment"] = len(self.server.payments)
         print(f"paid {payment['amount']} for order {payment['order_id']}", flush=True)
         time.sleep(float(os.environ.get("BANK_DELAY", 0)))  # the money has gone, and the caller does not know yet
         self.answer(payment)
@@ -62,6 +69,6 @@ class Counter(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     with ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8099), Counter) as server:
-        server.payments = []
+        server.payments, server.numbers = [], itertools.count(1)
         print(f"bank ready on 127.0.0.1:{server.server_port}", flush=True)
         server.serve_forever()

@@ -131,7 +131,8 @@ def approvals(
 
     def card(it: Any) -> list[str]:
         expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
-        summary = " ".join(it["summary"].split())
+        summary = " ".join(it["summary"].split()) + (f" (risk: {it['risk']})" if it["risk"] else "")
+        expiry = f", {it['status']} by {it['decided_by']}" if it["decided_by"] else expiry
         return [f"{it['id']}\n  {summary}, for {it['requester']}{expiry}\n  {dumps(it['input']).decode()}"]
 
     body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}

@@ -1,5 +1,6 @@
 """`perdure`."""
 
+import io
 import sys
 
 import typer
@@ -18,6 +19,8 @@ for group in (deployments, runs, conversations, lists, notices, schedules):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     try:
         cli(prog_name="perdure")
     except Exception as error:

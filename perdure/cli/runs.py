@@ -148,14 +148,10 @@ def cancel(
 
 
 def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str) -> None:
-    from perdure.cli.terminal import print_json, say
     from perdure_shared.messages import owner_of
 
-    owner = owner_of(approval, "approval")
-    receipt = with_wire(
-        lambda wire: wire.command(owner.kind, owner.name, verb, {"approval": approval, "reason": reason})
-    )
-    print_json(receipt) if as_json else say(f"already {done}" if receipt["duplicate"] else done)
+    owner, body = owner_of(approval, "approval"), {"approval": approval, "reason": reason}
+    send(owner.kind, owner.name, verb, body, as_json, lambda it: f"already {done}" if it["duplicate"] else done)
 
 
 @commands.command()
@@ -173,16 +169,18 @@ def reject(approval: str, reason: Reason = None, as_json: AsJson = False) -> Non
 @commands.command()
 def settle(
     action: Annotated[str, typer.Argument(help="The id that `in-doubt` gives.")],
-    happened: Annotated[bool, typer.Option("--happened/--did-not-happen", help="What the receiver says.")],
+    happened: Annotated[
+        bool | None, typer.Option("--happened/--did-not-happen", help="What the receiver says.")
+    ] = None,
     result: Annotated[str | None, typer.Option(help=f"If it happened, its result: {JSON_HELP}")] = None,
     reason: Reason = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what became of an action in doubt."""
-    from perdure.cli.terminal import print_json, say
     from perdure_shared.messages import owner_of
 
-    owner = owner_of(action, "action")
+    if happened is None:
+        raise typer.BadParameter("look at the receiver, and give --happened or --did-not-happen")
+    name = owner_of(action, "action").name
     body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
-    receipt = with_wire(lambda wire: wire.command("agent", owner.name, "settle", body))
-    print_json(receipt) if as_json else say("already settled" if receipt["duplicate"] else "settled")
+    send("agent", name, "settle", body, as_json, lambda it: "already settled" if it["duplicate"] else "settled")

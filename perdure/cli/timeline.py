@@ -11,7 +11,17 @@ from perdure_shared.values import Json
 
 Stored = dict[str, Json]
 
-_MACHINERY = {"woken", "leased", "idled", "timer_set", "timer_fired", "configured", "action_woken", "admitted"}
+_MACHINERY = {
+    "woken",
+    "leased",
+    "idled",
+    "timer_set",
+    "timer_fired",
+    "configured",
+    "action_woken",
+    "planned",
+    "admitted",
+}
 
 
 async def fetch(wire: Wire, address: Address) -> list[Stored]:
@@ -24,7 +34,8 @@ async def fetch(wire: Wire, address: Address) -> list[Stored]:
 
 
 def print_summary(address: Address, status: Stored) -> None:
-    state = status.get("status") or ("running" if status["running"] else "idle")
+    waits = status.get("approvals") or status.get("in_doubt")
+    state = status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle")
     say(f"{address.name} {address.id}: {state}", "bold")
     if error := status.get("error"):
         say(_error(error, width=2_000))
@@ -32,6 +43,8 @@ def print_summary(address: Address, status: Stored) -> None:
         print_value(status.get("output", status.get("state")))
     for approval in status.get("approvals", ()):
         say(f"waits for approval of {approval['summary']}: perdure approve {approval['id']}")
+    for doubt in status.get("in_doubt", ()):
+        say(f"{doubt['action']} is in doubt: perdure settle {doubt['id']} --happened, or --did-not-happen")
     if any((usage := status["usage"]).values()):
         say(
             "tokens: "

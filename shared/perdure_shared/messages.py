@@ -272,11 +272,12 @@ class SettledAction(Shape):
 
 
 class Count(Command):
-    """Tokens spent on something that this aggregate asked another to do."""
+    """What was spent and settled in something that this aggregate asked another to do."""
 
     id: Id
     ref: str
     usage: Spend | None = None
+    actions: list[SettledAction] | None = None
 
 
 class Resolve(Count):
@@ -284,7 +285,6 @@ class Resolve(Count):
 
     output: Json = None
     error: Failure | None = None
-    actions: list[SettledAction] | None = None
 
     def outcome(self) -> dict[str, Json]:
         return {name: getattr(self, name) for name in ("ref", "output", "error", "usage", "actions")}

@@ -178,6 +178,8 @@ class ConversationStatus(View):
     usage: Usage
     running: str | None = None
     pending: int
+    approvals: list[Approval] = []
+    in_doubt: list[Doubt] = []
 
 
 class Chunk(View):

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from perdure import ActionFailed, Agent, App, PerdureError, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from rig.messages_api import results
-from rig.waiting import reaches, refused
+from rig.waiting import Gate, reaches, refused, until
 
 
 class Outcome(BaseModel):
@@ -260,3 +260,34 @@ async def test_without_scopes_anyone_may_approve_even_their_own(rig):
     assert (await handle.result()).actions[0].output == "x"
     with pytest.raises(PerdureError, match="not such an id"):
         await rig.client.approve("x")
+
+
+async def test_an_approval_is_withdrawn_once_another_call_has_settled_its_key(shop):
+    await shop.open(approval=True)
+    handle = await shop.ask(["A", 250], ["A", "250.00"])
+    first, _ = await shop.approvals(handle, 2)
+
+    await shop.max.approve(first)
+
+    assert (await shop.told(handle), len(shop.payments)) == ([1, 1], 1)
+    assert not await shop.max.approvals()
+
+
+async def test_a_parent_that_was_cancelled_hears_what_its_sub_agent_then_paid(shop):
+    gate = Gate()
+    shop.before_paying = lambda ctx: gate.wait()
+    shop.build()
+    front = Agent("front", model=ScriptedModel([tool_call("support", prompt='[["A", 5]]')]), tools=[shop.agent])
+    chat = (await shop.rig.serve(app=App(agents=[front, shop.agent], scopes=shop.scopes))).conversation(front)
+    handle = await chat.run_turn("Go", "submit")
+    await gate.reached()
+    await handle.cancel()
+    await shop.rig.bare.sees("agent.support.>", "aborted")
+
+    gate.open()
+
+    async def actions():
+        return (await handle.status()).actions
+
+    assert [action.output for action in await until(actions)] == [1]
+    assert "had carried out refund" in (await chat.history())[-1].text

@@ -38,6 +38,7 @@ COMMANDS = [
     ("agent.bot.submit", CHAT | {"messages": [ASSISTANT, USER]}, {"operator"}),
     ("agent.bot.add_messages", CHAT | {"messages": [USER]}, CONTROL),
     ("agent.bot.add_messages", CHAT | {"messages": [ASSISTANT]}, {"operator"}),
+    ("agent.bot.notice", CHAT | {"text": "Hi"}, CONTROL | {"notifier"}),
     ("agent.bot.cancel", TURN, CONTROL),
     ("agent.bot.clear", CHAT, CONTROL),
     *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake")),

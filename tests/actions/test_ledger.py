@@ -303,3 +303,69 @@ def test_mistakes_are_refused_at_start_up():
     ]:
         with pytest.raises(PerdureError, match=says):
             build(*options)
+
+
+@pytest.mark.parametrize("rule", ["approval", "permissions"])
+async def test_a_rule_that_finds_nothing_lets_nothing_through(shop, rule):
+    await shop.open(**{rule: lambda refund: {}.get(refund.order)})
+
+    assert (await shop.told(await shop.ask(["A", 50])), shop.payments) == (["rule_failed"], [])
+
+
+async def test_a_retry_that_fails_cleanly_does_not_free_what_the_first_attempt_may_have_paid(shop):
+    async def refuse_retries(ctx):
+        if ctx.attempt == 2:
+            raise ActionFailed("connection refused")
+
+    shop.before_paying, shop.after_paying = refuse_retries, failing(ConnectionResetError())
+    await shop.open(idempotent=True)
+
+    assert await shop.told(await shop.ask(["A", 50])) == [2]
+    assert not await shop.rig.bare.events(type="freed")
+
+
+async def test_an_idempotent_action_is_not_retried_once_its_scope_is_gone(shop):
+    async def revoke(ctx):
+        shop.scopes["ana"] = set()
+        raise ConnectionResetError
+
+    shop.before_paying = revoke
+    await shop.open(idempotent=True)
+
+    await shop.doubt(await shop.ask(["A", 50]))
+
+    assert len(await shop.rig.bare.events(type="attempted")) == 1
+
+
+async def test_a_late_result_settles_the_key_also_while_another_call_has_it(shop):
+    first, second = Gate(), Gate()
+
+    async def slow_then_failing(ctx):
+        if not first.arrivals:
+            return await first.wait()
+        await second.wait()
+        raise ActionFailed("declined")
+
+    shop.before_paying = slow_then_failing
+    await shop.open(timeout=0.3)
+    await shop.ops.settle(await shop.doubt(await shop.ask(["A", 50])), happened=False)
+    other = await shop.ask(["A", 50])
+    await second.reached()
+
+    first.open()  # its timeout did not cancel it
+    await shop.rig.bare.sees("ledger.>", "late_result")
+    second.open()
+
+    assert await shop.told(other) == ["action_failed"]
+    assert (await shop.told(await shop.ask(["A", 50])), len(shop.payments)) == ([1], 1)
+
+
+@pytest.mark.parametrize("found", [[], "", {"error": "not found"}])
+async def test_a_reconciler_that_finds_something_empty_or_of_another_type_settles_nothing(shop, found):
+    shop.before_paying = failing(ConnectionResetError())
+    await shop.open(reconcile=lambda refund: found)
+    handle = await shop.ask(["A", 50])
+
+    await shop.doubt(handle)
+
+    assert (await handle.status()).actions == []

@@ -1,7 +1,7 @@
 """An action: a tool with an effect, and the rules under which it may have it."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sized
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
@@ -102,6 +102,8 @@ class Action(FunctionTool[P, R]):
         if inspect.iscoroutine(result):  # it would count as true, or as a key that never repeats
             result.close()
             raise TypeError(f"{name} must not be async")
+        if result is None and callable(given) and name in ("permissions", "approval"):
+            raise TypeError("it returned None")  # a missed look-up must not let the call through
         return result
 
     def permissions(self, input: dict[str, Json]) -> frozenset[str]:
@@ -118,6 +120,13 @@ class Action(FunctionTool[P, R]):
     def summarize(self, input: dict[str, Json]) -> str:
         text = self.rule("summary", input) or f"{self.name} {dumps(input).decode()}"
         return str(to_json(str(text)[:500], "summary"))
+
+    def is_result(self, found: object) -> bool:
+        """Of a reconciler. An empty search result, or something of another type, does not show that it happened."""
+        if found is None or found is False or (isinstance(found, Sized) and not len(found)):
+            return False
+        self.output.decode(self.output.encode(found, "its result"), "its result")
+        return True
 
     def stored_result(self, value: object) -> Json:
         """The effect has happened, so a result that cannot be stored must not undo that fact."""

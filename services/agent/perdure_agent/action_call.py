@@ -13,6 +13,7 @@ from perdure_shared.messages import SettledAction
 from perdure_shared.values import Json, dumps
 
 _WAITS_FOR = {
+    "approval": "approval",
     "attempt": "another attempt with the same key",
     "lock": "another attempt that holds its lock",
     "doubt": "its outcome, which is in doubt",
@@ -54,12 +55,13 @@ class ActionCall:
         """A wake that came while the call was still deciding to wait counts too."""
         if self.submission.end is not None and self.wait is not None and self.wait.on in ("lock", "attempt"):
             return False  # it will make no attempt now, so has nothing to wait for
-        asleep = self.undecided or (self.wait is not None and self.wait.wakes == self.wakes)
+        wait = self.wait
+        asleep = wait is not None and wait.wakes == self.wakes and (wait.on != "approval" or self.undecided)
         return asleep and (self.due is None or self.due > now)
 
     @property
     def waits_for(self) -> str:
-        reason = "approval" if self.undecided or self.wait is None else _WAITS_FOR[self.wait.on]
+        reason = _WAITS_FOR[self.wait.on if self.wait else "approval"]
         return f"{self.request.action} waits for {reason}"
 
     def pending(self) -> dict[str, Json]:
@@ -94,13 +96,21 @@ class ActionCall:
             error = Failure(code="in_progress", message=f"{why} after this had begun; a notice will give its outcome")
             return [events.ToolReturned(**place, call_id=self.call.id, error=error)]
         error = Failure(code="cancelled", message=f"{why}, so nothing was done")
-        withdrawn = (
-            [common.ApprovalWithdrawn(approval=self.approval.approval, reason=why)]
-            if self.approval and self.undecided
-            else []
-        )
         returned = [] if self.call.deferred else [events.ToolReturned(**place, call_id=self.call.id, error=error)]
-        return [*withdrawn, events.ActionEnded(**place, ref=self.ref, error=error), *returned]
+        return [*self.withdrawal(why), events.ActionEnded(**place, ref=self.ref, error=error), *returned]
+
+    def withdrawal(self, why: str) -> list[Event]:
+        if self.approval is None or not self.undecided:
+            return []
+        return [common.ApprovalWithdrawn(approval=self.approval.approval, reason=why)]
+
+    def passed_up(self, ended: events.ActionEnded) -> events.ActionEnded:
+        submitted = self.submission.submitted
+        parent = submitted.reply_to if submitted and self.submission.end else None
+        if parent is None or parent.kind != "agent" or ended.error or ended.repeat:
+            return ended
+        settled = SettledAction(action=self.request.action, input=self.request.input, output=ended.output)
+        return ended.model_copy(update={"reply_to": parent, "settled": settled})
 
     def await_approval(self, event: common.ApprovalRequested) -> None:
         if event.input != self.request.input:
@@ -113,7 +123,7 @@ class ActionCall:
             case events.ActionBegan():
                 self.began = True
             case events.ActionWaits():
-                self.wait, self.waits_so_far = event, self.waits_so_far + 1
+                self.wait, self.waits_so_far = event, self.waits_so_far + (event.on != "approval")
             case events.ActionWoken():
                 self.wakes, self.late = self.wakes + 1, event if event.late else self.late
             case events.ActionInDoubt():
@@ -129,3 +139,9 @@ class ActionCall:
     @property
     def _is_settled(self) -> bool:
         return self.end is not None and (self.late is not None or not (self.end.error or self.end.repeat))
+
+
+def sub_agents_entry(settled: SettledAction, at: datetime, submission_id: str) -> Entry:
+    what = f"{settled.action} with {dumps(settled.input).decode()}: {dumps(settled.output).decode()}"
+    text = shorten(f"A sub-agent that was cancelled had carried out {what}", _SHOWN_CHARACTERS)
+    return notice_entry(text, f"action {settled.action}", "action", at, submission_id)

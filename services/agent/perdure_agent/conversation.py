@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from perdure_agent import output
-from perdure_agent.action_call import ActionCall
+from perdure_agent.action_call import ActionCall, sub_agents_entry
 from perdure_agent.model import Block, ModelRequest
 from perdure_agent.reports import Reports
 from perdure_agent.transcript import (
@@ -248,7 +248,11 @@ class Conversation(Aggregate):
         self.transcript.entries.append(Entry("user", [block], "tool", at, submission.id, limit))
 
     def on_spent(self, event: common.Spent) -> None:
-        self._count(self.submissions[event.submission_id or ""], event.usage)
+        submission = self.submissions[event.submission_id or ""]
+        self._count(submission, event.usage)
+        for settled in event.actions or ():
+            submission.settled.append(settled)
+            self._add_notice(sub_agents_entry(settled, event.timestamp, submission.id))
 
     def on_denied(self, event: events.Denied) -> None:
         """For the audit."""

@@ -136,9 +136,11 @@ def resolve(conversation: Conversation, command: messages.Resolve, caller: Calle
 
 
 def count(conversation: Conversation, command: messages.Count, caller: Caller) -> Verdict:
-    """Tokens that a sub-agent spent after it was recalled."""
+    """What a sub-agent that was recalled has spent and settled."""
     submission, _ = conversation.calls_by_ref.get(command.ref, (None, None))
-    return Verdict([submission.spent(command.usage)] if submission and command.usage else [])
+    if submission is None or not (command.usage or command.actions):
+        return Verdict()
+    return Verdict([submission.spent(command.usage or {}, command.actions)])
 
 
 def look_again(conversation: Conversation, command: messages.LookAgain, caller: Caller) -> Verdict:

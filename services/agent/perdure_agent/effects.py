@@ -72,9 +72,7 @@ class Effects:
         task = functions.start(effect())
         try:
             await asyncio.wait([task], timeout=action.timeout)
-            if not task.done():
-                if functions.signature_of(action.fn).is_async:  # a thread cannot be stopped, so it is waited for
-                    task.cancel()
+            if not task.done():  # cancelling it would not stop its thread or request, only lose their result
                 await doubt(TimeoutError(f"timed out after {action.timeout:g} s"))
                 accounted.set()
                 await asyncio.wait([task], timeout=limits.LATE_RESULT_SECONDS)
@@ -86,7 +84,7 @@ class Effects:
         if error is None:
             output = action.stored_result(value)
             await self._ledger.commit(action.name, entry, by, lambda it: it.record_result(number, output))
-        elif isinstance(error, ActionFailed):
+        elif isinstance(error, ActionFailed) and context.attempt == 1:  # a retry cannot speak for earlier attempts
             reason = Failure.of(error).message
             await self._ledger.commit(
                 action.name, entry, by, lambda it: it.conclude(events.Freed, number, "action", reason=reason)

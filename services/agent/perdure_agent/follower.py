@@ -10,6 +10,7 @@ confirmed, and giving up always moves that version. So a process that was frozen
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from perdure_agent import hooks
@@ -23,7 +24,7 @@ from perdure_shared import approvals, limits
 from perdure_shared.client.targets import inside_turn
 from perdure_shared.commits import By
 from perdure_shared.context import Context
-from perdure_shared.errors import ActionFailed, Failure
+from perdure_shared.errors import ActionFailed, Failure, Refusal
 from perdure_shared.events import common, ledger
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
@@ -77,8 +78,10 @@ class Follower:
     async def _approach(self, entry: LedgerEntry) -> None:
         call, request, version = self._call, self._request, entry.commits
         self._check_decision()
+        if call.undecided and call.due is not None and call.due <= self._lease.now():
+            return await self._commit(lambda: call.withdrawal("the request expired"))
         if call.undecided:
-            return await self._commit(self._expire)
+            return await (self._defer_to(entry) if entry.settlement else self._await_decision([]))
         if self._gate is None:
             raise Stopped("unknown_tool", "the action no longer exists, so nothing was done")
         if call.began and entry.state == "free":
@@ -104,11 +107,6 @@ class Follower:
             raise Stopped("expired", f"nobody approved it, and {decision.reason}")
         if self._call.submission.end is not None:
             raise Stopped("cancelled", "its turn ended before it was attempted")
-
-    def _expire(self) -> list[Event]:
-        assert self._call.approval is not None
-        withdrawn = common.ApprovalWithdrawn(approval=self._call.approval.approval, reason="the request expired")
-        return [withdrawn] if self._call.undecided else []
 
     async def _defer_to(self, entry: LedgerEntry) -> None:
         """Another call has the key."""
@@ -136,7 +134,15 @@ class Follower:
             via=submission.lineage.via,
             expires_at=None if expiry is None else self._lease.now() + timedelta(seconds=expiry),
         )
-        await self._commit(lambda: [requested])
+        await self._await_decision([requested])
+
+    async def _await_decision(self, first: Sequence[Event]) -> None:
+        """It also waits on its key, so that nobody is left deciding what another call has settled."""
+        if self._action is not None and self._action.options.get("once_per") is not None:
+            await self._append(self._request.entry, lambda it: [] if it.settlement else it.add_waiter(self._me))
+            if (await self._ledger.read(self._request.action, self._request.entry)).settlement is not None:
+                return
+        await self._wait("approval", None, first)
 
     async def _attempt(self, gate: Gate, version: int) -> None:
         ref, lock_id = self._call.ref, self._request.lock
@@ -197,9 +203,12 @@ class Follower:
         assert doubt is not None
         pause = self._lease.now() + timedelta(seconds=min(2 ** min(self._call.waits_so_far, 20), _LONGEST_PAUSE))
         if action is not None and action.idempotent and len(attempts) < limits.IDEMPOTENT_ATTEMPTS:
-            if (self._rested or doubt.code == "crash") and not self._lease.closing:
+            if not (self._rested or doubt.code == "crash") or self._lease.closing:
+                return await self._wait("retry", pause)
+            assert self._gate is not None
+            with suppress(Stopped):  # without its scopes it stays in doubt
+                await self._gate.check_scopes()
                 return await self._launch(version)
-            return await self._wait("retry", pause)
         if action is None or action.reconciler is None:
             until = None
         elif await self._reconcile(attempt, len(attempts)):
@@ -227,7 +236,11 @@ class Follower:
         # Judged before asking: "nothing happened" says little if the attempt could still act while we asked.
         is_over = self._lease.world.clock.now() >= attempt.deadline and not self._effects.is_running(entry)
         result, error, _ = await self._gate.call(self._action.reconciler, self._context(attempt, count))
-        if error is None and result is not None and result is not False:
+        try:
+            found = error is None and self._action.is_result(result)
+        except Refusal as refusal:
+            found, error = False, refusal
+        if found:
             output = self._action.stored_result(result)
             await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=output))
             return True
@@ -285,7 +298,9 @@ class Follower:
         place = {"submission_id": request.submission_id, "ref": call.ref}
         denied = [events.Denied(**place, action=request.action, missing=missing)] if missing else []
         ended = events.ActionEnded(**place, output=output, error=error, missing=missing, repeat=repeat or None)
-        await self._commit(lambda: [*denied, ended])
+        await self._commit(
+            lambda: [*call.withdrawal("its key was settled by another call"), *denied, call.passed_up(ended)]
+        )
 
     async def _unlock(self, **under: Json) -> None:
         assert self._request.lock is not None

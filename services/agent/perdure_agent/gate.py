@@ -32,7 +32,7 @@ class Gate:
         self._request = call.request
 
     async def admit(self) -> None:
-        await self._check_scopes()
+        await self.check_scopes()
         if self._action.checker is None:
             return
         deadline = self._scope.lease.now() + timedelta(seconds=self._action.timeout)
@@ -68,7 +68,7 @@ class Gate:
         except Exception as error:
             raise Stopped("rule_failed", f"its {name} failed, so nothing was done: {Failure.of(error)}") from None
 
-    async def _check_scopes(self) -> None:
+    async def check_scopes(self) -> None:
         if not (needed := self.rule("permissions")):
             return
         for tries_left in reversed(range(_SCOPE_LOOKUPS)):

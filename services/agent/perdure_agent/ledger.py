@@ -31,6 +31,7 @@ class LedgerEntry(Aggregate):
         self.attempts: list[events.Attempted] = []
         self.conclusions: dict[int, events.Concluded] = {}
         self.settlement: events.Settled | None = None
+        self.late: events.LateResult | None = None
         self.doubt: Failure | None = None
         self.waiters: dict[str, ReplyTo] = {}
         self.locked_by: str | None = None
@@ -54,7 +55,10 @@ class LedgerEntry(Aggregate):
         if not self.is_open(attempt):
             return []
         owner = [self.attempts[-1].owner] if self.state == "in_doubt" else []  # otherwise it is awake, and looking
-        return [kind(attempt=attempt, witness=witness, wake=[*owner, *self.waiters.values()] or None, **more)]
+        concluded = kind(attempt=attempt, witness=witness, wake=[*owner, *self.waiters.values()] or None, **more)
+        if kind is events.Freed and self.late is not None:  # an earlier attempt turned out to have happened
+            return [concluded, events.Settled(attempt=self.late.attempt, witness="action", output=self.late.output)]
+        return [concluded]
 
     def record_result(self, attempt: int, output: Json) -> list[Event]:
         """What the action itself returned is always recorded, however late."""
@@ -80,6 +84,7 @@ class LedgerEntry(Aggregate):
 
     def on_attempted(self, event: events.Attempted) -> None:
         self.attempts.append(event)
+        self.waiters.pop(event.owner.ref, None)
         self.state, self.doubt = "live", None
 
     def on_doubted(self, event: events.Doubted) -> None:
@@ -92,7 +97,7 @@ class LedgerEntry(Aggregate):
         self.state, self.conclusions[event.attempt], self.waiters = "free", event, {}
 
     def on_late_result(self, event: events.LateResult) -> None:
-        """For the audit, and the notifier."""
+        self.late = self.late or event
 
     def on_waiter_added(self, event: events.WaiterAdded) -> None:
         self.waiters[event.waiter.ref] = event.waiter

@@ -29,7 +29,7 @@ from perdure_shared.service import PAGE_BYTES, AggregateService
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks, wait_for_event
 from perdure_shared.values import dumps
-from perdure_shared.views import ConversationStatus
+from perdure_shared.views import ConversationStatus, describe_doubt
 
 logger = logging.getLogger("perdure")
 
@@ -167,6 +167,8 @@ class AgentService(AggregateService[Conversation]):
             usage=usage.total(conversation.spend),
             running=conversation.active.id if conversation.active else None,
             pending=len(conversation.pending),
+            approvals=conversation.approvals.views(),
+            in_doubt=[describe_doubt(it.doubt) for it in conversation.open_actions.values() if it.doubt],
         )
 
 

@@ -45,6 +45,8 @@ class Call:
         error = Failure(code="cancelled", message=f"{why} before this call returned")
         if self.began:
             error = Failure(code="in_doubt", message=f"{error.message}: whether it took effect is unknown")
+        if self.asked and not self.answer:
+            error = Failure(code="cancelled", message=f"{error.message}; a notice will tell of any action that it took")
         recalled = [common.Recalled(ref=self.ref, to=self.asked, reason=why)] if self.asked and not self.answer else []
         return [*recalled, conversations.ToolReturned(submission_id=submission_id, call_id=self.id, error=error)]
 
@@ -135,9 +137,9 @@ class Submission:
         reasons = [it.action.waits_for if it.action else f"{it.name} is with a sub-agent" for it in turn.open_calls]
         return reasons or [f"the model is tried again at {turn.retry_at:%Y-%m-%dT%H:%M:%SZ}"]
 
-    def spent(self, spend: usage.Spend) -> common.Spent:
+    def spent(self, spend: usage.Spend, actions: list[SettledAction] | None = None) -> common.Spent:
         reply_to = self.submitted.reply_to if self.submitted and self.end else None
-        return common.Spent(usage=spend, submission_id=self.id, reply_to=reply_to)
+        return common.Spent(usage=spend, actions=actions, submission_id=self.id, reply_to=reply_to)
 
     def ended(
         self, kind: type[conversations.SubmissionEnded], error: Failure | None = None, **more: Json

@@ -13,7 +13,7 @@ from perdure_shared.values import Json
 RELAYED = frozenset(
     {"asked", "recalled", "refused", "reported", "timer_set", "completed", "errored", "cancelled", "aborted", "skipped"}
     | {"spent", "settled", "freed", "unlocked", "late_result"}
-    | {"noticed", "approval_requested", "action_in_doubt", "stalled"}
+    | {"noticed", "approval_requested", "action_in_doubt", "action_ended", "stalled"}
 )
 
 
@@ -61,7 +61,10 @@ def _commands(source: Address, event: Event) -> list[Outgoing]:
             body = {"conversation": source.id, "submission_id": event.submission_id}
             return [*_resolve(event), Outgoing(source, "notified", body)]
         case common.Spent(reply_to=ReplyTo() as waiter):
-            return [Outgoing(waiter.address, "count", {"id": waiter.id, "ref": waiter.ref, "usage": event.usage})]
+            body = {"id": waiter.id, "ref": waiter.ref, "usage": event.usage, "actions": event.actions}
+            return [Outgoing(waiter.address, "count", body)]
+        case conversations.ActionEnded(reply_to=ReplyTo() as waiter):
+            return [Outgoing(waiter.address, "count", {"id": waiter.id, "ref": waiter.ref, "actions": [event.settled]})]
         case ledger.Waking():
             return [Outgoing(it.address, "look_again", {"id": it.id, "ref": it.ref}) for it in event.wake or ()]
         case ledger.LateResult(owner=ReplyTo() as owner):

@@ -96,7 +96,8 @@ class Wire:
             served = (await self.query(kind, ALL, "names", {}, timeout=0))["names"]
             if name in served:
                 return f"the {service_of(kind)} service is slow to answer"
-            return f"no service has the {kind} {name!r} (there is: {', '.join(served) or 'none'})"
+            article = "an" if kind == "agent" else "a"
+            return f"no service has {article} {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
         return f"no {service_of(kind)} service is running, so there is no {kind} {name!r}"
 
     def _encode(self, body: Mapping[str, Json]) -> bytes:

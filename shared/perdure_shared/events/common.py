@@ -84,10 +84,11 @@ class Answered(Event):
 
 
 class Spent(Event):
-    """Tokens that no outcome accounts for, since their call was cancelled. With `reply_to`, they count there too."""
+    """What no outcome accounts for, since its call was cancelled. With `reply_to`, it counts there too."""
 
     TOPIC = "spent"
     usage: Spend
+    actions: list[SettledAction] | None = None
     submission_id: str | None = None
     reply_to: ReplyTo | None = None
 

@@ -166,11 +166,11 @@ class ActionBegan(ActionEvent):
     TOPIC = "action_began"
 
 
-ActionWait = Literal["attempt", "lock", "doubt", "retry"]
+ActionWait = Literal["approval", "attempt", "lock", "doubt", "retry"]
 
 
 class ActionWaits(ActionEvent):
-    """For another call's attempt or lock, for a doubt to be settled, or to try again. `wakes` have been heeded."""
+    """For a decision, another call's attempt or lock, the end of a doubt, or a retry. `wakes` have been heeded."""
 
     TOPIC = "action_waits"
     on: ActionWait
@@ -198,13 +198,18 @@ class ActionInDoubt(ActionEvent, Alerting):
 
 
 class ActionEnded(ActionEvent):
-    """With `repeat`, the output is that of an earlier call with the same key."""
+    """With `repeat`, the output is that of an earlier call with the same key.
+
+    If it settled after its turn had ended, `reply_to` is the parent turn that must hear of `settled`.
+    """
 
     TOPIC = "action_ended"
     output: Json = None
     error: Failure | None = None
     missing: list[str] | None = None
     repeat: bool | None = None
+    reply_to: ReplyTo | None = None
+    settled: SettledAction | None = None
 
 
 class ActionCorrected(ActionEvent):
