@@ -1,21 +1,17 @@
 """Builds one service of an app, and runs it."""
 
-import asyncio
 import gc
 import logging
-from collections.abc import Coroutine
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from perdure.app import App
+from perdure.loops import run_loop
 from perdure_shared.identity import Access
 from perdure_shared.ports import World
 from perdure_shared.service import Service
 from perdure_shared.settings import Settings
 
 logger = logging.getLogger("perdure")
-
-T = TypeVar("T")
 
 
 def build_service(name: str, app: App, world: World) -> Service:
@@ -56,11 +52,3 @@ def serve(name: str, app: App, settings: Settings) -> None:
         await Host(name, settings, lambda world: build_service(name, app, world), ready).run()
 
     run_loop(run())
-
-
-def run_loop(main: Coroutine[Any, Any, T]) -> T:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.run(main)
-    return uvloop.run(main)

@@ -1,12 +1,13 @@
 """What the client commands share: their options, how they read JSON, and how they connect."""
 
+import functools
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
 import typer
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
     from perdure_shared.subjects import Kind
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -58,6 +60,16 @@ def read_time(argument: str | None, option: str) -> datetime | None:
             return datetime.now().astimezone() - timedelta(seconds=seconds(text.removesuffix(" ago")))
     problem = "could be day or month first" if re.match(r"\d\d?[-/.]\d\d?[-/.]", text) else "is not a time"
     raise Refusal("invalid", f'{option}: {argument!r} {problem}; write 2026-03-01, "2026-03-01 14:30", or "2h"')
+
+
+def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        from perdure.loops import run_loop
+
+        run_loop(command(*args, **kwargs))
+
+    return run
 
 
 def with_wire(use: Callable[["Wire"], Awaitable[T]]) -> T:

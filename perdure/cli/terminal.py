@@ -33,8 +33,12 @@ def say(text: str = "", style: str = "", end: str = "\n") -> None:
     Console(soft_wrap=True).print(Text(harmless(text), style), end=end)
 
 
+def json_text(value: object) -> str:
+    return harmless(to_json(value, indent=2).decode())
+
+
 def print_json(value: object) -> None:
-    print(harmless(to_json(value, indent=2).decode()))
+    print(json_text(value))
 
 
 def print_value(value: object) -> None:
@@ -45,15 +49,19 @@ def print_value(value: object) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(table_text(headers, rows))
+
+
+def table_text(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*(Text(harmless(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 100_000)
+    console = Console(color_system=None, width=None if sys.stdout.isatty() else 100_000)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def print_error(error: PerdureError, *, as_json: bool) -> None:

@@ -33,10 +33,13 @@ async def fetch(wire: Wire, address: Address) -> list[Stored]:
     return commits
 
 
-def print_summary(address: Address, status: Stored) -> None:
+def state_of(status: Stored) -> str:
     waits = status.get("approvals") or status.get("in_doubt")
-    state = status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle")
-    say(f"{address.name} {address.id}: {state}", "bold")
+    return str(status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle"))
+
+
+def print_summary(address: Address, status: Stored) -> None:
+    say(f"{address.name} {address.id}: {state_of(status)}", "bold")
     if error := status.get("error"):
         say(_error(error, width=2_000))
     if status.get("output") is not None or status.get("state"):
@@ -63,18 +66,21 @@ async def print_unserved(wire: Wire, status: Stored) -> None:
             say(f"It waits on the {kind} {name!r}, but {error}.\n", "bold")
 
 
-def print_timeline(commits: Sequence[Stored], *, everything: bool = False, with_source: bool = False) -> None:
+def print_timeline(
+    commits: Sequence[Stored], *, everything: bool = False, with_source: bool = False, versions: bool = False
+) -> None:
     rows = []
     for commit in commits:
         time = datetime.fromisoformat(commit["at"]).astimezone()
         when = time.strftime("%H:%M:%S.%f" if with_source else "%Y-%m-%d %H:%M:%S.%f")[:-3]
         source = [commit["aggregate"].partition(".")[0]] if with_source else []
+        source += [f"v{commit['version']}"] * versions
         for event in commit["events"]:
             if everything or event["type"] not in _MACHINERY:
                 sender = commit["by"]["sender"]
                 by = "" if sender.startswith("_") else f" (by {commit['by']['principal']})"
                 rows.append([when, *source, event["type"], (_details(event) + by).strip()])
-    print_table([""] * (3 + with_source), rows)
+    print_table([""] * (3 + with_source + versions), rows)
 
 
 def _error(error: Stored, width: int = 200) -> str:

@@ -14,7 +14,7 @@ from eventsourcing.domain import BaseAggregate
 
 from perdure_shared import approvals, notices
 from perdure_shared.commits import By, Commit
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Gone, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.identity import Caller
@@ -64,6 +64,7 @@ class Aggregate(BaseAggregate[str]):
         self.idle_until: datetime | None = None
         self.time_reached = NEVER
         self.approvals = approvals.Approvals(address)
+        self.tombstone: common.Tombstone | None = None
 
     @classmethod
     def blank(cls, address: Address) -> Self:
@@ -93,6 +94,11 @@ class Aggregate(BaseAggregate[str]):
         return By(sender=sender, principal=self.owner or sender)
 
     @property
+    def outcome(self) -> str | None:
+        """How it has ended, if nothing is left to do or to wait for."""
+        return None
+
+    @property
     def awake(self) -> bool:
         return self.woken_by is not None
 
@@ -102,6 +108,11 @@ class Aggregate(BaseAggregate[str]):
         return self.awake and (self.holder is None or self.holder.message is None)
 
     # Decisions
+
+    def check_not_gone(self, code: RefusalCode) -> None:
+        if (it := self.tombstone) is not None:
+            when = f"{it.how} on {it.timestamp:%Y-%m-%d}"
+            raise Gone(code, f"{self.address} was {when} ({it.outcome}), and its id cannot be used again")
 
     def is_repeat(self, verb: str, key: str | None, fingerprint: str | None) -> bool:
         if key is None or (verb, key) not in self.keys:
@@ -190,6 +201,9 @@ class Aggregate(BaseAggregate[str]):
 
     def on_recalled(self, event: common.Recalled) -> None:
         """For the notifier alone."""
+
+    def on_tombstone(self, event: common.Tombstone) -> None:
+        self.tombstone = event
 
     def on_noticed(self, event: common.Noticed) -> None:
         if event.idempotency_key is not None:

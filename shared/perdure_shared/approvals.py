@@ -47,7 +47,8 @@ class Approvals:
             raise Refusal("conflict", f"it was withdrawn: {outcome.reason}")
         if request.expires_at is not None and caller.sent_at > request.expires_at:
             raise Refusal("conflict", f"it expired at {request.expires_at.isoformat()}")
-        return [decision(approval=command.approval, by=caller.principal, reason=command.reason)]
+        checked = None if caller.scopes is None else request.scope
+        return [decision(approval=command.approval, by=caller.principal, scope=checked, reason=command.reason)]
 
     def open(self, event: ApprovalRequested) -> None:
         # No later commit vouches for the last one, so the hash chain alone would not show this edit.

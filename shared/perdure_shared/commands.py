@@ -15,7 +15,7 @@ from perdure_shared import commits, limits
 from perdure_shared.aggregate import Verdict, command_identity
 from perdure_shared.commits import By, Cause, Change
 from perdure_shared.consumer import Consumer
-from perdure_shared.errors import Corrupt, Failure, NotYet, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import Corrupt, Failure, Gone, NotYet, Refusal, StoreFull, Unavailable
 from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
 from perdure_shared.identity import OPERATE, Caller
@@ -193,6 +193,7 @@ class Commands(Generic[A]):
 
     def _change(self, job: Job, entry: Entry[A], principal: str, decide: Callable[[A], Verdict]) -> Change | None:
         aggregate, delivery = entry.aggregate, job.delivery
+        aggregate.check_not_gone("conflict")
         by = By(sender=job.envelope.sender, principal=principal)
         fingerprint = None
         if job.request_id is not None and not job.envelope.from_service:
@@ -255,6 +256,7 @@ class Commands(Generic[A]):
         return None
 
     async def _commit_refusal(self, job: Job, refusal: Refusal) -> bool:
+        """So that whoever waits hears of it, and so that `recover` knows that it is not owed."""
         fields = job.fields
         try:
             event = Refused(
@@ -266,10 +268,18 @@ class Commands(Generic[A]):
             )
         except ValidationError:
             return False
-        if event.reply_to is None and event.origin is None:
+        unheard = event.reply_to is None and event.origin is None
+        if unheard and (job.request_id is None or isinstance(refusal, Corrupt | Gone | NotYet)):
             return False
         target = fields.get("conversation") or fields.get("id")
-        if isinstance(refusal, Corrupt) or not isinstance(target, str) or len(target) > limits.ID_LENGTH:
+        if isinstance(refusal, Gone) and str(target).startswith("_"):
+            return True  # a derived id is used once, so this is a repeat
+        if (
+            unheard
+            or isinstance(refusal, Corrupt | Gone)
+            or not isinstance(target, str)
+            or len(target) > limits.ID_LENGTH
+        ):
             target = f"_refused-{digest(*job.identity)}"
         verdict = Verdict([event], job.receipt)
         await self._apply(job, Address(self._kind, self._name, target), job.envelope.sender, lambda _: verdict)

@@ -1,7 +1,7 @@
 """Format 1 of the log: a commit as bytes, and back."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -87,6 +87,14 @@ def is_stray(record: Record) -> bool:
     return VERSION_HEADER not in record.headers
 
 
+def is_tombstone(commit: Commit) -> bool:
+    return bool(commit.events) and commit.events[0].get("type") == "tombstone"
+
+
+def headers_for(version: int, topics: Iterable[str]) -> dict[str, str]:
+    return {VERSION_HEADER: str(version), EVENTS_HEADER: ",".join(dict.fromkeys(topics))}
+
+
 def encode(
     change: Change, *, id: str, address: Address, version: int, at: datetime, prev: str | None, room: int
 ) -> Encoded:
@@ -114,9 +122,8 @@ def encode(
         "cause": {name: value for name, value in vars(change.cause).items() if value is not None},
         "prev": prev,
     }
-    topics = ",".join(dict.fromkeys(event.TOPIC for event in change.events))
     data = dumps(envelope)[:-1] + b',"events":[' + b",".join(parts) + b"]}"
-    return Encoded(data, {VERSION_HEADER: str(version), EVENTS_HEADER: topics}, payloads)
+    return Encoded(data, headers_for(version, (event.TOPIC for event in change.events)), payloads)
 
 
 def _event_bytes(event: Event) -> bytes:

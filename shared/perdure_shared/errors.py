@@ -36,6 +36,10 @@ class NotYet(Refusal):
         super().__init__("not_found", message)
 
 
+class Gone(Refusal):
+    """It was pruned or erased, and its id stays taken."""
+
+
 class Unavailable(Refusal):
     """NATS or a service did not answer. Trying again may work."""
 

@@ -13,7 +13,7 @@ from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import Change
 from perdure_shared.errors import Corrupt, Refusal, Unavailable
 from perdure_shared.events.event import Ended
-from perdure_shared.ports import Message, Record, World
+from perdure_shared.ports import Message, World
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks
 from perdure_shared.values import dumps
@@ -177,31 +177,29 @@ class Repository(Generic[A]):
         if tail is not None and tail.sequence > entry.sequence:
             version = tail.headers.get(commits.VERSION_HEADER, "")
             missing = int(version) - entry.aggregate.commits - 1 if version.isdecimal() else 1_000
-            if missing > _WORTH_SKIPPING and entry.aggregate.TAIL_SUFFICES and not commits.is_stray(tail):
-                self._skip_to(entry, tail)
-            elif missing != 0:
+            is_tombstone = tail.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone")
+            leap = missing > _WORTH_SKIPPING and entry.aggregate.TAIL_SUFFICES
+            if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
                 async for record in world.log.read(subject, entry.sequence, tail.sequence - 1, missing):
                     if not commits.is_stray(record):
                         await self._absorb(entry, record.data, {})
                     entry.sequence = record.sequence
             if not commits.is_stray(tail):
-                await self._absorb(entry, tail.data, {})
+                await self._absorb(entry, tail.data, {}, leap=leap)
             entry.sequence = tail.sequence
         entry.confirmed_at = requested_at
         if entry.sequence != before:
             entry.tell_listeners()
 
-    def _skip_to(self, entry: Entry[A], tail: Record) -> None:
-        """The chain before it is left to the audit."""
-        self._forget(entry)
-        with suppress(Corrupt):  # absorbing it then reports that
-            commit = commits.decode(tail.data)
-            entry.aggregate.commits, entry.hash = commit.version - 1, commit.prev
-
-    async def _absorb(self, entry: Entry[A], data: bytes, at_hand: dict[str, bytes]) -> None:
+    async def _absorb(self, entry: Entry[A], data: bytes, at_hand: dict[str, bytes], *, leap: bool = False) -> None:
+        """With `leap`, or from a tombstone, the history begins at this commit. What precedes is left to the audit."""
         aggregate = entry.aggregate
         try:
             commit = commits.decode(data)
+            if leap or commits.is_tombstone(commit):
+                self._forget(entry)
+                aggregate = entry.aggregate
+                aggregate.commits, entry.hash = commit.version - 1, commit.prev
             commits.check_link(commit, aggregate.address, aggregate.commits, entry.hash)
             events = await commits.events_of(
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand

@@ -101,6 +101,7 @@ class AggregateService(Generic[A]):
         changed = asyncio.Event()
         with self.repository.open(address) as entry, entry.listening(changed.set):
             await self.repository.refresh(entry)
+            entry.aggregate.check_not_gone("not_found")
             caller.check_access(entry.aggregate.owner, READ, address)
             self._waiting.add(changed)
             try:

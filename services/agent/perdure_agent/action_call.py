@@ -16,6 +16,7 @@ _WAITS_FOR = {
     "approval": "approval",
     "attempt": "another attempt with the same key",
     "lock": "another attempt that holds its lock",
+    "hold": "an operator to release actions, after a restore",
     "doubt": "its outcome, which is in doubt",
     "retry": "its next attempt",
 }
@@ -53,7 +54,7 @@ class ActionCall:
 
     def waits(self, now: datetime) -> bool:
         """A wake that came while the call was still deciding to wait counts too."""
-        if self.submission.end is not None and self.wait is not None and self.wait.on in ("lock", "attempt"):
+        if self.submission.end is not None and self.wait is not None and self.wait.on in ("lock", "attempt", "hold"):
             return False  # it will make no attempt now, so has nothing to wait for
         wait = self.wait
         asleep = wait is not None and wait.wakes == self.wakes and (wait.on != "approval" or self.undecided)

@@ -34,7 +34,7 @@ from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
-from perdure_shared.views import SubmissionStatus, describe_doubt
+from perdure_shared.views import ConversationStatus, SubmissionStatus, describe_doubt
 
 
 class OwedHook(NamedTuple):
@@ -63,6 +63,11 @@ class Conversation(Aggregate):
         self.spend: usage.Spend = {}
         self.reports = Reports()
         self.owed_hooks: deque[OwedHook] = deque()
+
+    @property
+    def outcome(self) -> str | None:
+        busy = self.awake or self.active or self.pending or self.parked or self.open_actions or self.owed_hooks
+        return None if busy else "idle"
 
     def next_up(self, now: datetime) -> Submission | None:
         """The submission whose turn there is work on."""
@@ -130,6 +135,22 @@ class Conversation(Aggregate):
             waiting_for=submission.waiting_for(now),
             usage=usage.total(submission.spend),
             metadata=submitted.metadata if submitted else None,
+        )
+
+    @property
+    def history(self) -> list[Entry]:
+        return self.transcript.entries + self.notices
+
+    def summary(self) -> ConversationStatus:
+        return ConversationStatus(
+            conversation=self.id,
+            owner=self.owner,
+            state=self.reports.state,
+            usage=usage.total(self.spend),
+            running=self.active.id if self.active else None,
+            pending=len(self.pending),
+            approvals=self.approvals.views(),
+            in_doubt=[describe_doubt(it.doubt) for it in self.open_actions.values() if it.doubt],
         )
 
     def end(

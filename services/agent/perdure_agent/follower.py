@@ -8,7 +8,6 @@ any point. Taking a lock or making an attempt is conditional on the very version
 confirmed, and giving up always moves that version. So a process that was frozen in between can do neither.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -18,20 +17,18 @@ from perdure_agent.action import Action
 from perdure_agent.action_call import ActionCall
 from perdure_agent.effects import Effects
 from perdure_agent.gate import Gate, Stopped
-from perdure_agent.ledger import Ledger, LedgerEntry
+from perdure_agent.ledger import HOLD, Ledger, LedgerEntry
 from perdure_agent.scope import TurnScope
 from perdure_shared import approvals, limits
 from perdure_shared.client.targets import inside_turn
 from perdure_shared.commits import By
 from perdure_shared.context import Context
-from perdure_shared.errors import ActionFailed, Failure, Refusal
+from perdure_shared.errors import Failure
 from perdure_shared.events import common, ledger
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.messages import ReplyTo
 from perdure_shared.values import Json
-
-logger = logging.getLogger("perdure")
 
 _LONGEST_PAUSE = 3_600
 _POLL_SECONDS = 30  # for a call that found no room among the waiters
@@ -153,30 +150,45 @@ class Follower:
                 return
             if lock.locked_by != ref:
                 return await self._wait_on(lock_id, "lock", lambda it: it.locked_by not in (None, ref))
+        hold = await self._ledger.read(HOLD.name, HOLD.id)
+        if (hold.locked_by or self._request.timestamp <= hold.unlocked_at) and await self._happened_before(version):
+            return None
+        if hold.locked_by:
+            return await self._wait_on(HOLD.id, "hold", lambda it: it.locked_by is not None)
         await gate.admit()
         await self._lease.confirm()
         self._check_decision()
         await self._launch(version)
 
+    async def _happened_before(self, version: int) -> bool:
+        """A restored log does not know what was done after its export, but the receiver does."""
+        attempt, _ = await self._next_attempt()
+        found, _ = await self._look_for(attempt, 1)
+        if found is not None:
+            await self._swap(
+                self._request.entry,
+                version,
+                attempt,
+                ledger.Settled(attempt=attempt.attempt, witness="reconcile", output=found[0]),
+            )
+        return found is not None
+
+    async def _next_attempt(self) -> tuple[ledger.Attempted, int]:
+        assert self._action is not None
+        entry = await self._ledger.read(self._request.action, self._request.entry)
+        deadline = self._lease.world.clock.now() + timedelta(seconds=self._action.timeout)
+        return entry.next_attempt(self._me, self._request, deadline), len(entry.attempts_of(self._call.ref)) + 1
+
     async def _launch(self, version: int) -> None:
         assert self._action is not None
-        action, request = self._action, self._request
-        entry = await self._ledger.read(request.action, request.entry)
-        attempt = ledger.Attempted(
-            attempt=len(entry.attempts) + 1,
-            owner=self._me,
-            input=request.input,
-            input_hash=request.input_hash,
-            deadline=self._lease.world.clock.now() + timedelta(seconds=action.timeout),
-        )
-        context = self._context(attempt, len(entry.attempts_of(self._call.ref)) + 1)
-        if await self._swap(request.entry, version, attempt):
+        attempt, count = await self._next_attempt()
+        if await self._swap(self._request.entry, version, attempt):
             self._rested = False
-            self._effects.launch(action, request.entry, attempt, context)
+            self._effects.launch(self._action, self._request.entry, attempt, self._context(attempt, count))
 
-    async def _swap(self, id: str, version: int, event: Event) -> bool:
+    async def _swap(self, id: str, version: int, *decided: Event) -> bool:
         await self._lease.confirm()
-        return await self._append(id, lambda it: [event] if it.commits == version else [])
+        return await self._append(id, lambda it: decided if it.commits == version else [])
 
     # After an attempt
 
@@ -203,7 +215,8 @@ class Follower:
         assert doubt is not None
         pause = self._lease.now() + timedelta(seconds=min(2 ** min(self._call.waits_so_far, 20), _LONGEST_PAUSE))
         if action is not None and action.idempotent and len(attempts) < limits.IDEMPOTENT_ATTEMPTS:
-            if not (self._rested or doubt.code == "crash") or self._lease.closing:
+            held = (await self._ledger.read(HOLD.name, HOLD.id)).locked_by
+            if held or self._lease.closing or not (self._rested or doubt.code == "crash"):
                 return await self._wait("retry", pause)
             assert self._gate is not None
             with suppress(Stopped):  # without its scopes it stays in doubt
@@ -231,28 +244,19 @@ class Follower:
         return await self._wait("doubt", until, [] if known else [announced])
 
     async def _reconcile(self, attempt: ledger.Attempted, count: int) -> bool:
-        assert self._gate is not None and self._action is not None and self._action.reconciler is not None
         entry, number = self._request.entry, attempt.attempt
         # Judged before asking: "nothing happened" says little if the attempt could still act while we asked.
         is_over = self._lease.world.clock.now() >= attempt.deadline and not self._effects.is_running(entry)
-        result, error, _ = await self._gate.call(self._action.reconciler, self._context(attempt, count))
-        try:
-            found = error is None and self._action.is_result(result)
-        except Refusal as refusal:
-            found, error = False, refusal
-        if found:
-            output = self._action.stored_result(result)
-            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=output))
-            return True
-        if isinstance(error, ActionFailed) and is_over:
-            reason = Failure.of(error).message
-            await self._append(entry, lambda it: it.conclude(ledger.Freed, number, "reconcile", reason=reason))
-            return True
-        if error is not None and not isinstance(error, ActionFailed):
-            logger.warning(
-                "reconciling %s failed, and will be tried again: %s", self._request.action, Failure.of(error)
-            )
-        return False
+        found, denial = await self._look_for(attempt, count)
+        if found is not None:
+            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=found[0]))
+        elif denial is not None and is_over:
+            await self._append(entry, lambda it: it.conclude(ledger.Freed, number, "reconcile", reason=denial))
+        return found is not None or (denial is not None and is_over)
+
+    async def _look_for(self, attempt: ledger.Attempted, count: int) -> tuple[tuple[Json] | None, str | None]:
+        assert self._gate is not None
+        return await self._gate.reconcile(self._context(attempt, count))
 
     def _context(self, attempt: ledger.Attempted, count: int) -> Context:
         return Context(self._request.entry, count, attempt.deadline, self._call.submission.principal, self._scope)
@@ -263,7 +267,7 @@ class Follower:
         if on == "attempt" and self._request.lock is not None and self._call.began:
             await self._unlock()  # the key's owner may need it
         await self._append(id, lambda it: it.add_waiter(self._me) if is_taken(it) else [])
-        entry = await self._ledger.read(self._request.action, id)
+        entry = await self._ledger.read(self._book(id), id)
         if is_taken(entry):
             listed = self._call.ref in entry.waiters
             full = len(entry.waiters) >= limits.LEDGER_WAITERS
@@ -316,7 +320,10 @@ class Follower:
 
     async def _append(self, id: str, decide: Callable[[LedgerEntry], Sequence[Event]]) -> bool:
         by = By(sender="_agent", principal=self._call.submission.principal)
-        return await self._ledger.commit(self._request.action, id, by, decide)
+        return await self._ledger.commit(self._book(id), id, by, decide)
+
+    def _book(self, id: str) -> str:
+        return HOLD.name if id == HOLD.id else self._request.action
 
     async def _commit(self, decide: Callable[[], Sequence[Event]]) -> None:
         """A cancel ends a call that has not begun."""

@@ -1,6 +1,7 @@
 """What stands between a call and its effect, besides approval: the principal's scopes, and the action's own check."""
 
 import asyncio
+import logging
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,8 @@ from perdure_shared import functions
 from perdure_shared.context import Context, Settlement
 from perdure_shared.errors import ActionFailed, Failure, Refusal
 from perdure_shared.values import Json
+
+logger = logging.getLogger("perdure")
 
 _SCOPE_LOOKUPS = 3
 
@@ -38,7 +41,7 @@ class Gate:
         deadline = self._scope.lease.now() + timedelta(seconds=self._action.timeout)
         context = Context(self._request.entry, 1, deadline, self._scope.submission.principal, self._scope)
         context.settled = await self._settled_under_lock()
-        verdict, error, _ = await self.call(self._action.checker, context)
+        verdict, error, _ = await self._call(self._action.checker, context)
         if isinstance(error, ActionFailed):
             raise Stopped("refused", Failure.of(error).message)
         if error is not None:
@@ -46,7 +49,23 @@ class Gate:
         if verdict is not None and verdict is not True:
             raise Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
 
-    async def call(self, fn: functions.Function, context: Context) -> functions.Outcome:
+    async def reconcile(self, context: Context) -> tuple[tuple[Json] | None, str | None]:
+        """The result that the receiver has (boxed, as it may be null), or why it is sure to have none."""
+        action = self._action
+        if action.reconciler is None:
+            return None, None
+        result, error, _ = await self._call(action.reconciler, context)
+        try:
+            if error is None:
+                return (action.stored_result(result),) if action.is_result(result) else None, None
+        except Refusal as refusal:
+            error = refusal
+        if isinstance(error, ActionFailed):
+            return None, Failure.of(error).message
+        logger.warning("reconciling %s failed: %s", action.name, Failure.of(error))
+        return None, None
+
+    async def _call(self, fn: functions.Function, context: Context) -> functions.Outcome:
         """A check or a reconciler: it takes the same input as the action."""
         action, lease = self._action, self._scope.lease
         context._series = "check" if fn is action.checker else "reconcile"
@@ -94,6 +113,8 @@ class Gate:
             if entry.settlement is not None:
                 found[id] = entry.attempts[entry.settlement.attempt - 1].input, entry.settlement.output
         found.pop(request.entry, None)
+        if any(input is None for input, _ in found.values()):
+            raise Stopped("check_failed", "something that settled under its lock was erased, so it cannot be checked")
         try:
             return [Settlement(action.value(input), _typed(action, output)) for input, output in found.values()]
         except Refusal as refusal:

@@ -9,6 +9,7 @@ The same aggregate, under another id, is a lock: held by one call at a time, and
 
 import asyncio
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Literal
 
 from perdure_shared import limits
@@ -16,12 +17,15 @@ from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import By, Cause, Change
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
-from perdure_shared.events.event import Event
+from perdure_shared.events.conversations import ActionRequested
+from perdure_shared.events.event import NEVER, Event
 from perdure_shared.messages import ReplyTo
 from perdure_shared.ports import World
 from perdure_shared.repository import Repository
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json
+
+HOLD = Address("ledger", "_restore", "hold")  # a lock that a restore takes, and that every attempt waits for
 
 
 class LedgerEntry(Aggregate):
@@ -35,8 +39,13 @@ class LedgerEntry(Aggregate):
         self.doubt: Failure | None = None
         self.waiters: dict[str, ReplyTo] = {}
         self.locked_by: str | None = None
+        self.unlocked_at = NEVER
         self.settled_under: dict[str, tuple[Json, Json]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
+
+    @property
+    def outcome(self) -> str | None:
+        return None if self.state in ("live", "in_doubt") or self.locked_by else self.state
 
     def attempts_of(self, ref: str) -> list[events.Attempted]:
         return [attempt for attempt in self.attempts if attempt.owner.ref == ref]
@@ -45,6 +54,10 @@ class LedgerEntry(Aggregate):
         return self.state in ("live", "in_doubt") and attempt == len(self.attempts)
 
     # Decisions
+
+    def next_attempt(self, owner: ReplyTo, request: ActionRequested, deadline: datetime) -> events.Attempted:
+        asked = {"input": request.input, "input_hash": request.input_hash}
+        return events.Attempted(attempt=len(self.attempts) + 1, owner=owner, deadline=deadline, **asked)
 
     def doubt_attempt(self, attempt: int, error: Failure) -> list[Event]:
         return [events.Doubted(error=error)] if self.is_open(attempt) and self.state == "live" else []
@@ -109,7 +122,7 @@ class LedgerEntry(Aggregate):
         self.locked_by = event.ref
 
     def on_unlocked(self, event: events.Unlocked) -> None:
-        self.locked_by, self.waiters = None, {}
+        self.locked_by, self.waiters, self.unlocked_at = None, {}, event.timestamp
         if event.entry is not None and event.settled:
             self.settled_under[event.entry] = event.input, event.output
         elif event.entry is not None:

@@ -1,12 +1,13 @@
 """What a turn needs of a model. Content blocks are those of the Anthropic Messages API."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from perdure_shared.errors import PerdureError
 from perdure_shared.usage import Usage
-from perdure_shared.values import Json
+from perdure_shared.values import Json, dumps
 
 Block = dict[str, Json]
 Emit = Callable[[Literal["text", "thinking", "usage"], Any], None]  # text as it comes, and the Usage so far
@@ -58,3 +59,13 @@ class Model(Protocol):
         """Whether to use native structured output for this schema, rather than the output tool."""
 
     async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply: ...
+
+
+def as_sent(model: Model | None, request: ModelRequest) -> dict[str, Json]:
+    """The request in the provider's own form, if the model can say what that is."""
+    body = getattr(model, "body", None)
+    return vars(request) if body is None else dict(body(request))
+
+
+def digest_sent(body: dict[str, Json]) -> str:
+    return hashlib.sha256(dumps(body)).hexdigest()[:32]

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure_agent import compaction, follow_up, hooks
 from perdure_agent.calls import run_calls
-from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
 from perdure_shared import usage
@@ -25,6 +25,7 @@ class TurnRunner:
         self._scope = scope
         self._submission = scope.submission
         self._conversation = scope.conversation
+        self._sent: str | None = None
         self._config: hooks.TurnConfig | None = None
         self._maybe_streamed = scope.submission.turn is not None  # part of the next reply, by an earlier attempt
 
@@ -157,7 +158,7 @@ class TurnRunner:
         for budget in scope.budgets_left():
             if objection := budget.objection(turn.model):
                 return await self._fail(objection)
-        model = await self._model(turn)
+        model, self._sent = await self._model(turn), None
         try:
             if compaction.is_due(self._conversation.transcript, turn):
                 await self._compact(turn, model)
@@ -186,7 +187,7 @@ class TurnRunner:
         reply = await self._ask(model, request, number)
         if reply.stop_reason not in KEPT_REPLIES:
             scope.stream.write("discard", step=number)
-        replied = events.Replied(submission_id=self._submission.id, model=turn.model, **vars(reply))
+        replied = events.Replied(submission_id=self._submission.id, model=turn.model, sent=self._sent, **vars(reply))
         await scope.stream.flush()
         await scope.commit(lambda: [replied])
         scope.in_flight = {}
@@ -211,6 +212,7 @@ class TurnRunner:
             forced=turn.must_compact,
             model=turn.model,
             usage=reply.usage,
+            sent=self._sent,
         )
         await self._scope.commit(lambda: [compacted])
         self._scope.in_flight = {}
@@ -226,6 +228,7 @@ class TurnRunner:
 
         await scope.confirm()
         try:
+            self._sent = digest_sent(as_sent(model, request))
             reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
             scope.in_flight = {request.model: reply.usage}
             content = to_json(reply.content, "the model's reply")
@@ -249,6 +252,7 @@ class TurnRunner:
             mode = served.output_mode(served.fallback, submission.schema)
             fallback = events.Adjusted(submission_id=submission.id, model=served.fallback.name, output_mode=mode)
         recorded, fatal = follow_up.after_failure(submission, error, scope.lease.now(), pause, fallback)
+        recorded[0] = recorded[0].model_copy(update={"sent": self._sent})
         scope.in_flight = {}
         await scope.stream.flush()
         if fatal is None:

@@ -17,7 +17,7 @@ from perdure_agent.served import ServedAgent
 from perdure_agent.settle import settle
 from perdure_agent.turn import Submission
 from perdure_agent.worker import Worker, Workshop
-from perdure_shared import messages, usage
+from perdure_shared import messages
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal, Unavailable
@@ -29,7 +29,6 @@ from perdure_shared.service import PAGE_BYTES, AggregateService
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks, wait_for_event
 from perdure_shared.values import dumps
-from perdure_shared.views import ConversationStatus, describe_doubt
 
 logger = logging.getLogger("perdure")
 
@@ -148,8 +147,7 @@ class AgentService(AggregateService[Conversation]):
                     await wait_for_event(changed, left)
 
     async def _history(self, name: str, page: messages.ConversationPage, caller: Caller) -> Answer:
-        conversation = await self.load(Address("agent", name, page.conversation), caller)
-        entries = conversation.transcript.entries + conversation.notices
+        entries = (await self.load(Address("agent", name, page.conversation), caller)).history
         found, size = [], 0
         for entry in entries[page.after : page.after + page.limit]:
             found.append(entry.view())
@@ -159,17 +157,7 @@ class AgentService(AggregateService[Conversation]):
         return {"messages": found, "next": end if end < len(entries) else None}
 
     async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> Answer:
-        conversation = await self.load(Address("agent", name, query.conversation), caller)
-        return ConversationStatus(
-            conversation=conversation.id,
-            owner=conversation.owner,
-            state=conversation.reports.state,
-            usage=usage.total(conversation.spend),
-            running=conversation.active.id if conversation.active else None,
-            pending=len(conversation.pending),
-            approvals=conversation.approvals.views(),
-            in_doubt=[describe_doubt(it.doubt) for it in conversation.open_actions.values() if it.doubt],
-        )
+        return (await self.load(Address("agent", name, query.conversation), caller)).summary()
 
 
 def _find(conversation: Conversation, submission_id: str) -> Submission:

@@ -64,6 +64,7 @@ class Index:
         try:
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA secure_delete = ON")
             with db:
                 db.execute("BEGIN IMMEDIATE")  # replicas may share the file
                 tables = {row["name"] for row in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
@@ -90,6 +91,7 @@ class Index:
         with self.db:
             self.db.execute("BEGIN IMMEDIATE")
             self._create(self.db)
+        self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _position(self) -> tuple[int, str]:
         sequence, hash = self.db.execute("SELECT sequence, hash FROM position").fetchone()
@@ -131,3 +133,5 @@ class Index:
                 self.db.execute(
                     "UPDATE position SET sequence = ?, hash = ?", (last.sequence, commits.sha256(last.data))
                 )
+        if any(getattr(event, "how", None) == "erased" for _, _, events in batch for event in events):
+            self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the journal still has the old pages

@@ -37,6 +37,7 @@ CREATE INDEX submissions_by_conversation ON submissions (name, conversation, sta
 CREATE INDEX submissions_by_owner ON submissions (owner);
 
 CREATE TABLE tags (of TEXT, key TEXT, value TEXT, number INTEGER, PRIMARY KEY (of, key, value, number)) WITHOUT ROWID;
+CREATE INDEX tags_by_row ON tags (of, number);
 
 CREATE TABLE approvals (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
@@ -82,7 +83,7 @@ _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
 _APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
 INDEXED = frozenset(
     {"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS, *_DOUBT_EVENTS}
-    | {"queued", "delivery_failed", "delivered", "resent"}
+    | {"queued", "delivery_failed", "delivered", "resent", "tombstone"}
 )
 
 
@@ -91,7 +92,9 @@ def tag_value(value: Json) -> str:
 
 
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
-    if event.TOPIC in _APPROVAL_EVENTS:
+    if isinstance(event, common.Tombstone):
+        _remove(db, address)
+    elif event.TOPIC in _APPROVAL_EVENTS:
         _approval(db, address, event)
     elif event.TOPIC in _DOUBT_EVENTS:
         _doubt(db, address, event)
@@ -180,6 +183,16 @@ def _delivery(db: sqlite3.Connection, address: Address, event: Event) -> None:
         update("status = 'delivered', error = NULL, attempts = attempts + 1")
     elif isinstance(event, deliveries.Resent):
         update("status = 'pending'")
+
+
+def _remove(db: sqlite3.Connection, address: Address) -> None:
+    tables = {"workflow": ("runs", "id"), "agent": ("submissions", "conversation"), "channel": ("deliveries", "id")}
+    if address.kind in tables:
+        table, column = tables[address.kind]
+        rows, place = f"FROM {table} WHERE name = ? AND {column} = ?", (address.name, address.id)
+        db.execute(f"DELETE FROM tags WHERE of = ? AND number IN (SELECT number {rows})", (table, *place))
+        db.execute(f"DELETE {rows}", place)
+        db.execute("DELETE FROM approvals WHERE id > ? AND id < ?", (f"{address.key}.", f"{address.key}/"))
 
 
 def _insert(db: sqlite3.Connection, table: str, metadata: dict[str, Json] | None, at: float, **row: Json) -> None:

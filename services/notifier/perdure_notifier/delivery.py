@@ -37,6 +37,10 @@ class Delivery(Aggregate):
         self.failures = 0
         self.retry_at: datetime | None = None
 
+    @property
+    def outcome(self) -> str | None:
+        return None if self.status == "pending" or self.awake else self.status
+
     def deliver(self, command: messages.Deliver, caller: Caller) -> Verdict:
         return Verdict() if self.exists else Verdict([events.Queued(notice=command.notice)], wakes=True)
 

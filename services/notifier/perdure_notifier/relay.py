@@ -2,7 +2,7 @@
 
 import logging
 
-from perdure_notifier.routes import RELAYED, Outgoing, route
+from perdure_notifier.routes import RELAYED, Outgoing, relays
 from perdure_notifier.timers import Timers
 from perdure_shared import commits, limits
 from perdure_shared.consumer import Consumer
@@ -43,11 +43,12 @@ class Relay:
         source = Address.parse(commit.aggregate)
         if delivery.subject != self._world.subjects.log(commit.aggregate):
             raise Corrupt(f"it belongs to {commit.aggregate}")
-        for number, event in enumerate(await commits.events_of(commit, source, self._world.payloads), 1):
+        events = await commits.events_of(commit, source, self._world.payloads)
+        for request_id, outgoing in relays(source, commit, events):
+            await send(self._world, outgoing, request_id)
+        for event in events:
             if isinstance(event, TimerSet):
                 await self._timers.file(source, event.due)
-            for index, outgoing in enumerate(route(source, event, f"{commit.id}-{number}")):
-                await send(self._world, outgoing, request_id=f"{commit.id}-{number}-{index}")
 
 
 async def send(world: World, outgoing: Outgoing, request_id: str) -> None:

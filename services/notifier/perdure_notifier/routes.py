@@ -1,8 +1,10 @@
 """Which commands follow from which event. Each event carries all that is needed, so the notifier keeps no state."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perdure_notifier.alerts import notice_for
+from perdure_shared.commits import Commit, is_tombstone
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.events.event import Alerting, Ended, Event
@@ -23,8 +25,14 @@ class Outgoing(NamedTuple):
     body: dict[str, Json]
 
 
-def route(source: Address, event: Event, ref: str) -> list[Outgoing]:
-    """In the order in which they must be stored. `ref` names the event."""
+def relays(source: Address, commit: Commit, events: Sequence[Event]) -> Iterator[tuple[str, Outgoing]]:
+    """Each with its request id, in the order in which they must be stored. What a tombstone restates is old news."""
+    for number, event in enumerate(() if is_tombstone(commit) else events, 1):
+        for index, outgoing in enumerate(_route(source, event, f"{commit.id}-{number}")):
+            yield f"{commit.id}-{number}-{index}", outgoing
+
+
+def _route(source: Address, event: Event, ref: str) -> list[Outgoing]:
     commands = _commands(source, event)
     if isinstance(event, Alerting | common.Noticed) and event.channel is not None:
         body = {"id": ref, "notice": notice_for(source, event, ref)}

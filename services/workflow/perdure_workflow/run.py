@@ -69,6 +69,10 @@ class Run(Aggregate):
             return "running" if self.holder else "queued"
         return "waiting"
 
+    @property
+    def outcome(self) -> str | None:
+        return None if self.live or self.awake else self.status if self.end else "refused"
+
     def ref(self, step: str) -> str:
         """Names a step outside the run: as an idempotency key, a submission, or a child."""
         return f"_{digest(self.address.name, self.id, self.generation, step)}"

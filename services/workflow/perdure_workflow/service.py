@@ -60,6 +60,8 @@ class WorkflowService(AggregateService[Run]):
                     for event in await commits.events_of(
                         commits.decode(record.data), conversation, self.world.payloads
                     ):
+                        if event.TOPIC == "tombstone":
+                            raise Refusal("conflict", f"origin: {conversation} was pruned or erased")
                         if event.TOPIC != "refused" and (principal := getattr(event, "principal", None)):
                             return str(principal)
         return None

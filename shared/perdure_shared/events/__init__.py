@@ -14,7 +14,7 @@ def _by_topic(*modules: ModuleType) -> dict[str, type[Event]]:
 EVENTS: dict[str, dict[str, type[Event]]] = {
     "workflow": _by_topic(common, runs),
     "agent": _by_topic(common, conversations),
-    "ledger": _by_topic(ledger),
+    "ledger": _by_topic(ledger) | {common.Tombstone.TOPIC: common.Tombstone},
     "channel": _by_topic(common, deliveries),
     "schedule": _by_topic(common, schedules),
 }

@@ -1,6 +1,7 @@
 """Events of any aggregate: who works on it, when it must wake, what it asks of others, and its approvals."""
 
 from datetime import datetime
+from typing import Literal
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Event
@@ -104,6 +105,20 @@ class Refused(Event):
     principal: str | None = None
 
 
+class Tombstone(Event):
+    """All that precedes it is removed. `removed` has the sequence and SHA-256 of each record; a stray has no hash.
+
+    A run, conversation or delivery ends here. In the ledger, the rest of the commit restates what still holds.
+    """
+
+    TOPIC = "tombstone"
+    how: Literal["pruned", "erased"]
+    outcome: str
+    reason: str | None = None
+    archive: str | None = None  # its seal
+    removed: list[tuple[int, str | None]]
+
+
 class Noticed(Event):
     """`sent_by` is the principal that sent it, or the agent or workflow whose code did. `to` is a run's origin."""
 
@@ -136,8 +151,11 @@ class ApprovalRequested(Alerting):
 
 
 class Decided(Event):
+    """`scope` is the one that `by` was found to hold. An app without scopes checks none."""
+
     approval: str
     by: str
+    scope: str | None = None
     reason: str | None = None
 
 

@@ -69,7 +69,11 @@ class TurnStarted(TurnEvent):
     scopes: list[str] | None = None  # the most that `authorize_turn` left
 
 
-class Replied(TurnEvent):
+class ModelCall(TurnEvent):
+    sent: str | None = None  # a digest of the request, by which a replay shows that it has rebuilt the very same
+
+
+class Replied(ModelCall):
     """A reply that was cut off or refused is paid for, but stays out of the history."""
 
     TOPIC = "replied"
@@ -79,7 +83,7 @@ class Replied(TurnEvent):
     usage: Usage
 
 
-class ModelFailed(TurnEvent):
+class ModelFailed(ModelCall):
     TOPIC = "model_failed"
     model: str
     error: Failure
@@ -121,7 +125,7 @@ class ToolReturned(TurnEvent):
     input: dict[str, Json] | None = None
 
 
-class Compacted(TurnEvent):
+class Compacted(ModelCall):
     """For the model, the summary replaces the first `upto` messages, except this turn's input.
 
     With `partial`, another round follows. Without a summary, the turn goes on uncompacted.
@@ -166,11 +170,11 @@ class ActionBegan(ActionEvent):
     TOPIC = "action_began"
 
 
-ActionWait = Literal["approval", "attempt", "lock", "doubt", "retry"]
+ActionWait = Literal["approval", "attempt", "lock", "hold", "doubt", "retry"]
 
 
 class ActionWaits(ActionEvent):
-    """For a decision, another call's attempt or lock, the end of a doubt, or a retry. `wakes` have been heeded."""
+    """`wakes` is how many it has heeded."""
 
     TOPIC = "action_waits"
     on: ActionWait

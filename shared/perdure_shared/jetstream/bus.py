@@ -11,17 +11,16 @@ from nats.aio.msg import Msg
 
 from perdure_shared import limits
 from perdure_shared.errors import NoResponders, Unavailable
-from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.heartbeats import Heartbeats
-from perdure_shared.jetstream.pulls import pull
+from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND, provision
 from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
 
 
 class NatsDelivery:
     def __init__(self, message: Msg, requested_at: float, connection: Connection, heartbeats: Heartbeats) -> None:
-        tokens = message.reply.split(".")
-        count, sequence, _, stored_at = tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+        count, sequence, _, stored_at = delivery_numbers(message)
         self.subject = message.subject
         self.headers: Headers = message.headers or {}
         self.data = message.data
@@ -106,6 +105,9 @@ class NatsBus:
         }
         for patience in (0.05, 0.2, 0.5, 1, None):
             try:
+                with suppress(ApiError):  # `recover` may have given it a position, which cannot be changed
+                    found = (await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}"))["config"]
+                    config |= {name: found[name] for name in ("deliver_policy", "opt_start_seq") if name in found}
                 await self._connection.api(
                     f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}",
                     {"stream_name": queue.stream, "config": config},

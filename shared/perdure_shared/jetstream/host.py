@@ -83,7 +83,8 @@ class Host:
     async def _lifespan(self) -> AsyncIterator[None]:
         await self._connection.open(self._connection.settings.nats_wait, self._broker.connect)
         try:
-            await provision(self._connection)
+            if not await provision(self._connection):
+                raise Unavailable("the log is being restored; run `perdure audit restore` to its end first")
             yield
         finally:
             await self._tasks.stop()

@@ -9,7 +9,7 @@ from nats.aio.msg import Msg
 
 from perdure_shared.errors import StoreFull, Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
-from perdure_shared.jetstream.pulls import pull
+from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.ports import Headers, Record
 from perdure_shared.values import Json
@@ -53,6 +53,9 @@ class NatsLog:
 
     async def end(self) -> int:
         return int((await self._connection.api(f"STREAM.INFO.{self._stream}"))["state"]["last_seq"])
+
+    async def purge(self, subject: str, before: int | None = None) -> None:
+        await self._connection.api(f"STREAM.PURGE.{self._stream}", {"filter": subject, "seq": before or 0})
 
     async def next(self, subject: str, after: int) -> Record | None:
         return await self._get({"seq": after + 1, "next_by_subj": subject})
@@ -99,10 +102,10 @@ class NatsLog:
                 await pull(self._connection, consumer, min(left, 2_000), 0, batch.append)
                 left = left - len(batch) if batch else 0
                 for message in batch:
-                    sequences, delivered = message.metadata.sequence, delivered + 1
-                    if sequences.consumer != delivered:
+                    _, sequence, number, _ = delivery_numbers(message)
+                    if int(number) != (delivered := delivered + 1):
                         raise Unavailable(f"messages were dropped while reading {subject}")
-                    after = sequences.stream
+                    after = int(sequence)
                     if after <= until:
                         yield Record(message.subject, after, message.headers or {}, message.data)
         finally:

@@ -6,6 +6,7 @@ and its `get` waits for ever for a missing chunk. Neither will do for what the l
 
 import hashlib
 from base64 import urlsafe_b64encode
+from collections.abc import AsyncIterator
 
 from nats.nuid import NUID
 from pydantic_core import from_json
@@ -48,6 +49,18 @@ class NatsPayloads:
             return None
         chunks = self._stream.read(f"$O.{self._bucket}.C.{listing['nuid']}", 0, record.sequence, listing["chunks"])
         return b"".join([chunk.data async for chunk in chunks])
+
+    async def names(self) -> AsyncIterator[str]:
+        end = await self._stream.end()
+        async for record in self._stream.read(f"$O.{self._bucket}.M.>", 0, end, end):
+            if record.headers:
+                yield from_json(record.data)["name"]
+
+    async def delete(self, name: str) -> None:
+        """The listing last, so that a delete that was cut off is found again."""
+        if (record := await self._stream.last(self._listing(name))) is not None:
+            await self._stream.purge(f"$O.{self._bucket}.C.{from_json(record.data)['nuid']}")
+            await self._stream.purge(self._listing(name))
 
     def _listing(self, name: str) -> str:
         return f"$O.{self._bucket}.M.{urlsafe_b64encode(name.encode()).decode()}"

@@ -16,6 +16,12 @@ from perdure_shared.values import dumps
 _BYTES = 32 * limits.MIB  # half of what the server lets a client fall behind
 
 
+def delivery_numbers(message: Msg) -> list[str]:
+    """Its delivery count, its sequence in the stream and in the consumer, and when it was stored."""
+    tokens = message.reply.split(".")
+    return tokens[4:8] if len(tokens) == 9 else tokens[6:10]
+
+
 async def pull(connection: Connection, consumer: str, count: int, wait: float, receive: Callable[[Msg], None]) -> None:
     """Hand over up to `count` messages that are there, or come within `wait`. `consumer` is `stream.name`."""
     await connection.wait_until_up(5)

@@ -9,6 +9,7 @@ from perdure_shared.subjects import Subjects
 from perdure_shared.values import Json
 
 SECOND = 1_000_000_000
+RESTORING = "being restored"  # the log's description meanwhile
 _STREAM_NOT_FOUND = 10059
 _ATTEMPTS = 20
 
@@ -39,25 +40,27 @@ def _configs(subjects: Subjects) -> list[dict[str, Json]]:
     ]
 
 
-async def provision(connection: Connection) -> None:
-    """Create what is missing. A stream that exists is left as its operator has it."""
+async def provision(connection: Connection) -> bool:
+    """Create what is missing, and leave the rest as its operator has it. False while a restore is unfinished."""
+    whole = True
     common = {"storage": "file", "discard": "new", "num_replicas": connection.settings.replicas}
     for config in _configs(connection.subjects):
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                await _create(connection, common | config)
+                whole &= (await _create(connection, common | config)).get("description") != RESTORING
                 break
             except Unavailable as error:  # another replica is creating it, or the cluster has no leader yet
                 if attempt == _ATTEMPTS or connection.closed.is_set():
                     reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
                     raise Unavailable(f"cannot create stream {config['name']}: {reason}") from None
                 await asyncio.sleep(0.02 * attempt)
+    return whole
 
 
-async def _create(connection: Connection, config: dict[str, Json]) -> None:
+async def _create(connection: Connection, config: dict[str, Json]) -> Json:
     try:
-        await connection.api(f"STREAM.INFO.{config['name']}")
+        return (await connection.api(f"STREAM.INFO.{config['name']}"))["config"]
     except ApiError as error:
         if error.number != _STREAM_NOT_FOUND:
             raise
-        await connection.api(f"STREAM.CREATE.{config['name']}", config)
+        return (await connection.api(f"STREAM.CREATE.{config['name']}", config))["config"]

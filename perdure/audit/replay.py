@@ -1,0 +1,159 @@
+"""Rebuilds a run or conversation as it was, with what the model was sent; and holds today's code against old runs."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from perdure.audit.spool import Moment, Spool
+from perdure_agent import compaction
+from perdure_agent.claude import Claude
+from perdure_agent.conversation import Conversation
+from perdure_agent.model import ModelRequest, as_sent, digest_sent
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.commits import Commit
+from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.events import conversations, runs
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json, dumps
+from perdure_workflow.execution import Execution
+from perdure_workflow.run import Run
+from perdure_workflow.workflow import Workflow
+
+
+@dataclass
+class Request:
+    """`exact`: it has the digest that was recorded when it was sent. None for a call that left no record."""
+
+    version: int
+    submission_id: str
+    outcome: str
+    exact: bool | None
+    body: dict[str, Json]
+
+
+@dataclass
+class Rebuilt:
+    aggregate: Aggregate
+    at: datetime
+    commits: list[dict[str, Json]] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+
+    def status(self) -> dict[str, Json]:
+        aggregate = self.aggregate
+        aggregate.check_not_gone("not_found")
+        if isinstance(aggregate, Run):
+            return aggregate.view(len(aggregate.history.started)).model_dump(mode="json")
+        assert isinstance(aggregate, Conversation)
+        return aggregate.summary().model_dump(mode="json") | {
+            "submissions": [aggregate.view(it, self.at) for it in aggregate.submissions.values()],
+            "history": [entry.view() for entry in aggregate.history],
+        }
+
+
+async def rebuild(spool: Spool, address: Address, at: int | datetime | None, *, requests: bool = True) -> Rebuilt:
+    rebuilt = None
+    async for moment in spool.moments(address.key):
+        commit = moment.commit
+        if _is_past(commit, at):
+            break
+        rebuilt = rebuilt or Rebuilt(moment.aggregate, commit.at)
+        rebuilt.aggregate, rebuilt.at = moment.aggregate, commit.at
+        whole = [{"type": it.TOPIC, **it.model_dump(mode="json", exclude_none=True)} for it in moment.events]
+        rebuilt.commits.append(commit.model_dump(mode="json", exclude_none=True) | {"events": whole})
+        if requests and isinstance(moment.aggregate, Conversation):
+            rebuilt.requests += _requests(moment.aggregate, moment)
+    if rebuilt is None:
+        raise Refusal("not_found", f"the log has no {address}" + ("" if at is None else f" at {at}"))
+    return rebuilt
+
+
+def _is_past(commit: Commit, at: int | datetime | None) -> bool:
+    return at is not None and (commit.version > at if isinstance(at, int) else commit.at > at)
+
+
+def _requests(conversation: Conversation, moment: Moment) -> Iterator[Request]:
+    submission, event, version = conversation.active, moment.events[0], moment.commit.version
+    if submission is None or (turn := submission.turn) is None:
+        return
+    if isinstance(event, conversations.ModelCall) and event.sent is not None:
+        candidates = [] if event.TOPIC == "compacted" else [conversation.request(submission)]
+        if event.TOPIC != "replied" and (upto := compaction.cut(conversation.transcript, turn)) is not None:
+            candidates.append(compaction.next_round(conversation.transcript, turn, upto)[0])
+        body = next((it for request in candidates for it in _forms(request) if digest_sent(it) == event.sent), None)
+        yield Request(version, submission.id, event.TOPIC, body is not None, body or vars(candidates[0]))
+    elif not turn.open_calls and any(it.TOPIC in ("aborted", "taken_over") for it in moment.events):
+        yield Request(version, submission.id, "cut off, if it was sent", None, vars(conversation.request(submission)))
+
+
+def _forms(request: ModelRequest) -> Iterator[dict[str, Json]]:
+    yield as_sent(None, request)
+    for cache in (True, False):
+        try:
+            yield as_sent(Claude(request.model, cache=cache), request)
+        except Exception:  # the SDK cannot express its schema, so another kind of model was asked
+            return
+
+
+async def divergences(
+    spool: Spool, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None = None
+) -> AsyncIterator[tuple[Address, str | None]]:
+    """Each run, and how the code departs from its history, if it does. No step, tool or model is called."""
+    for key in spool.aggregates("workflow."):
+        address = Address.parse(key)
+        try:
+            run, end = await _before_its_end(spool, key, at)
+        except Corrupt as fault:
+            yield address, fault.message
+            continue
+        if run is None or run.start is None:
+            continue
+        if address.name in workflows:
+            yield address, await _diverges(workflows[address.name], run, end)
+        elif end is None:
+            yield address, f"{address} has not ended, and the app has no such workflow"
+
+
+async def _before_its_end(spool: Spool, key: str, at: int | datetime | None) -> tuple[Run | None, runs.RunEnded | None]:
+    """Its last generation, without the commit that ends it: that abandons steps which the code still waits for."""
+    last, end = 0, None
+    async for _, _, commit, events in spool.moments(key):
+        if _is_past(commit, at):
+            break
+        if any(it.TOPIC in ("restarted", "tombstone") for it in events):
+            end = None
+        if end is None:
+            last, end = commit.version, next((it for it in events if isinstance(it, runs.RunEnded)), None)
+    run = None
+    async for aggregate, _, commit, _ in spool.moments(key):
+        if commit.version > last:
+            break
+        run = aggregate
+        if end is not None and commit.version == last:
+            break
+    return run if isinstance(run, Run) else None, end
+
+
+async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None) -> str | None:
+    execution = Execution(run, workflow.main)
+    try:
+        await execution.advance()
+        task, error = execution.task, execution.error
+        assert task is not None
+        if execution.misfit is not None:
+            return execution.misfit.message
+        if isinstance(end, runs.Completed):
+            if error is not None or not task.done():
+                asks = f"asks for {next(iter(execution.waiting), 'something')!r}"
+                return f"{run.address} completed, but the code now {f'raises {error}' if error else asks}"
+            if task.result() != end.output:
+                then, now = dumps(end.output).decode(), dumps(task.result()).decode()
+                return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
+        if end is None and not run.awake and not run.paused and not run.stall and not run.unwinding and task.done():
+            return f"{run.address} waits, but the code now {f'raises {error}' if error else 'returns'} instead"
+        lost = [it.id for it in run.history.to_undo if it.id not in execution.undoable]
+        return (
+            f"{run.address}: step {lost[0]!r} may need undoing, but has no undo now" if lost and end is None else None
+        )
+    finally:
+        execution.drop()

@@ -1,0 +1,126 @@
+"""The usual questions, answered in the same pass that verifies the log."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from perdure.audit.rules import Fields
+from perdure.audit.source import Cut, Source
+from perdure.audit.verify import Findings, Verifier
+from perdure_shared.subjects import Address
+from perdure_shared.usage import Usage
+from perdure_shared.values import Json
+
+COLUMNS = {
+    "actions": ("at", "agent", "conversation", "action", "requester", "approver", "input", "outcome", "result", "key"),
+    "approvals": ("at", "of", "summary", "requester", "input", "decision", "by", "reason"),
+    "denials": ("at", "agent", "conversation", "principal", "action", "missing"),
+    "doubts": ("at", "action", "key", "input", "cause", "outcome", "settled_by", "reason"),
+    "usage": ("agent", "principal", "model", "calls", *Usage.model_fields),
+}
+
+
+@dataclass
+class Report:
+    cut: Cut
+    findings: Findings
+    sections: dict[str, list[Fields]]
+
+
+async def make(source: Source, since: datetime | None, until: datetime | None) -> Report:
+    """A row is in the window if it began there, whenever it ended."""
+    verifier, tally = Verifier(source), _Tally()
+    async for commit in verifier.commits():
+        with suppress(KeyError, TypeError, ValueError):  # the verifier has named it
+            at = datetime.fromisoformat(commit["at"])
+            tally.counting = (since is None or since <= at) and (until is None or at < until)
+            if commit["events"][0]["type"] != "tombstone":
+                for event in commit["events"]:
+                    tally.take(Address.parse(commit["aggregate"]), commit, event)
+    usage = [dict(zip(COLUMNS["usage"], who, strict=False)) | sums for who, sums in sorted(tally.usage.items())]
+    rows = tally.rows | {"usage": usage}
+    sections = {name: [{column: row.get(column) for column in COLUMNS[name]} for row in rows[name]] for name in COLUMNS}
+    return Report(source.cut, verifier.findings, sections)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.counting = True
+        self.rows: dict[str, list[Fields]] = {name: [] for name in COLUMNS}
+        self.usage: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+        self._principals: dict[tuple[Address, str], str] = {}  # of open submissions
+        self._open: dict[str, Fields] = {}  # rows that later events add to, by ref, approval or ledger key
+        self._inputs: dict[str, Json] = {}
+
+    def take(self, address: Address, commit: Fields, event: Fields) -> None:
+        if address.kind == "ledger":
+            self._ledger(address, commit, event)
+        elif "approval" in event:
+            self._approval(address, commit, event)
+        elif address.kind == "agent":
+            self._conversation(address, commit, event)
+
+    def _add(self, section: str, commit: Fields, **row: Json) -> Fields:
+        row["at"] = commit["at"]
+        if self.counting:
+            self.rows[section].append(row)
+        return row
+
+    def _approval(self, address: Address, commit: Fields, event: Fields) -> None:
+        if event["type"] == "approval_requested":
+            asked = {name: event.get(name) for name in ("summary", "requester", "input", "ref")}
+            self._open[event["approval"]] = self._add("approvals", commit, of=str(address), decision="pending", **asked)
+            return self._open.get(event["ref"], {}).update(outcome="waits for approval")
+        row = self._open.pop(event["approval"])
+        row.update(decision=event["type"].removeprefix("approval_"), by=event.get("by"), reason=event.get("reason"))
+        if event["type"] == "approved":
+            self._open.get(row["ref"], {}).update(approver=event["by"], outcome="open")
+
+    def _conversation(self, address: Address, commit: Fields, event: Fields) -> None:
+        type, submission = event["type"], (address, event.get("submission_id", ""))
+        principal = self._principals.get(submission, commit["by"]["principal"])
+        place = {"agent": address.name, "conversation": address.id}
+        if type == "submitted":
+            self._principals[submission] = event["principal"]
+        elif type in ("completed", "skipped", "errored"):  # an aborted one may yet have spent tokens
+            self._principals.pop(submission, None)
+        elif type == "action_requested":
+            asked = {"action": event["action"], "input": event["input"], "key": event["entry"]}
+            self._open[event["ref"]] = self._add(
+                "actions", commit, **place, **asked, requester=principal, outcome="open"
+            )
+        elif type == "action_in_doubt":
+            self._open[event["ref"]]["outcome"] = "in doubt"
+        elif type == "action_ended" and (error := event.get("error")):
+            self._open[event["ref"]].update(outcome=error["code"], result=error["message"])
+        elif type in ("action_ended", "action_corrected"):
+            self._open[event["ref"]].update(
+                outcome="repeat" if event.get("repeat") else "settled", result=event.get("output")
+            )
+        elif type == "denied":
+            denied = {"action": event.get("action", "(the turn)"), "missing": " ".join(event.get("missing", ()))}
+            self._add("denials", commit, **place, principal=principal, **denied)
+        elif type in ("replied", "model_failed", "compacted"):
+            self._spend(address, principal, {event["model"]: event.get("usage", {})})
+        elif type == "spent" and "lease" in commit["cause"]:  # otherwise it is a sub-agent's, and counted there
+            self._spend(address, principal, event["usage"])
+
+    def _spend(self, address: Address, principal: str, spend: Fields) -> None:
+        for model, usage in spend.items() if self.counting else ():
+            self.usage[address.name, principal, model].update(dict.fromkeys(Usage.model_fields, 0) | usage, calls=1)
+
+    def _ledger(self, address: Address, commit: Fields, event: Fields) -> None:
+        type, key = event["type"], address.key
+        if type == "attempted":
+            self._inputs[key] = event.get("input")
+        elif type == "doubted" and key not in self._open:
+            about = {"action": address.name, "key": address.id, "input": self._inputs.get(key)}
+            self._open[key] = self._add("doubts", commit, **about, cause=event["error"]["message"], outcome="in doubt")
+        elif type in ("settled", "freed"):
+            self._inputs.pop(key, None)
+            outcome, who = (
+                "happened" if type == "settled" else "did not happen",
+                event.get("by") or f"({event['witness']})",
+            )
+            self._open.pop(key, {}).update(outcome=outcome, settled_by=who, reason=event.get("reason"))

@@ -1,0 +1,128 @@
+"""What the log says about one aggregate: how it stands, what it caused, and what it still owes to others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from perdure.audit.source import Source
+from perdure.audit.spool import Spool
+from perdure_agent import decisions
+from perdure_notifier.routes import Outgoing, relays
+from perdure_notifier.ticker import Ticker
+from perdure_shared import messages
+from perdure_shared.aggregate import Aggregate, Verdict
+from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.events import conversations, runs
+from perdure_shared.events.event import NEVER
+from perdure_shared.identity import Caller
+from perdure_shared.subjects import NOTIFIER, Address
+from perdure_shared.values import to_json
+from perdure_workflow.run import Run
+
+# A command that changes nothing leaves no trace, so the receiver's own decision says whether it is still owed.
+_DECISIONS: dict[tuple[str, str], tuple[type[messages.Command], Callable[[Any, Any, Caller], Verdict]]] = {
+    ("workflow", "start"): (messages.Start, lambda run, *given: run.repeated_start(*given) or Verdict(wakes=True)),
+    ("workflow", "cancel"): (messages.Control, Run.cancel),
+    ("workflow", "resolve"): (messages.Resolve, Run.resolve),
+    ("workflow", "count"): (messages.Count, Run.count),
+    ("agent", "cancel"): (messages.CancelSubmission, decisions.cancel),
+    ("agent", "resolve"): (messages.Resolve, decisions.resolve),
+    ("agent", "count"): (messages.Count, decisions.count),
+    ("agent", "look_again"): (messages.LookAgain, decisions.look_again),
+    ("agent", "notified"): (messages.MarkNotified, decisions.mark_notified),
+    ("agent", "report"): (messages.Report, partial(decisions.report, hooks=frozenset())),
+    ("schedule", "resolve"): (messages.Resolve, partial(Ticker.resolve, clock=lambda: NEVER)),
+    ("schedule", "count"): (messages.Count, lambda *_: Verdict()),
+}
+
+
+@dataclass
+class Facts:
+    aggregate: Aggregate
+    last_at: datetime = NEVER
+    made: set[str] = field(default_factory=set)  # aggregates that exist only for it
+    used: set[str] = field(default_factory=set)  # conversations with names of their own, that it prompted
+    ledger: set[str] = field(default_factory=set)
+    calls: set[str] = field(default_factory=set)  # of actions
+    told: set[str] = field(default_factory=set)  # its parent and its origin
+    origin: str | None = None
+    owed: list[tuple[str, Outgoing]] = field(default_factory=list)
+
+    @property
+    def unfinished(self) -> str | None:
+        if self.aggregate.outcome is None and (
+            self.aggregate.tombstone is None or self.aggregate.address.kind == "ledger"
+        ):
+            return "it has not finished"
+        return f"its {self.owed[0][1].verb} has not yet reached {self.owed[0][1].to}" if self.owed else None
+
+
+async def facts_of(spool: Spool, key: str) -> Facts:
+    facts: Facts | None = None
+    async for aggregate, _, commit, events in spool.moments(key):
+        facts = facts or Facts(aggregate)
+        facts.aggregate, facts.last_at = aggregate, commit.at
+        for event in events:
+            if isinstance(event, conversations.ActionRequested):
+                facts.calls.add(event.ref)
+                facts.ledger |= {Address("ledger", event.action, id).key for id in (event.entry, event.lock) if id}
+            elif isinstance(event, runs.Started) and event.origin is not None:
+                facts.origin = Address("agent", event.origin.agent, event.origin.conversation).key
+        for request_id, outgoing in relays(aggregate.address, commit, events):
+            to, taken = outgoing.to, spool.has_taken(request_id)
+            if outgoing.verb in ("resolve", "report"):
+                facts.told.add(to.key)
+            elif outgoing.verb in ("start", "submit", "deliver"):
+                its_own = (
+                    to.kind == "channel"
+                    or to.id.startswith("_")
+                    or (to.kind == "workflow" and _began(spool, to, request_id))
+                )
+                (facts.made if its_own else facts.used).add(to.key)
+            if not taken and await _is_owed(spool, outgoing, commit.at):
+                facts.owed.append((request_id, outgoing))
+    if facts is None:
+        raise Refusal("not_found", f"the log has no {Address.parse(key)}")
+    return facts
+
+
+def _began(spool: Spool, run: Address, request_id: str) -> bool:
+    first = next(spool.records(run.key), None)
+    return first is not None and request_id.encode() in first.data
+
+
+async def _is_owed(spool: Spool, outgoing: Outgoing, at: datetime) -> bool:
+    try:
+        target = await spool.rebuild(outgoing.to.key)
+        if target.tombstone is not None:
+            return outgoing.verb in ("start", "submit") and at > target.tombstone.timestamp  # it must be refused
+        if (outgoing.to.kind, outgoing.verb) not in _DECISIONS:
+            return True
+        shape, decide = _DECISIONS[outgoing.to.kind, outgoing.verb]
+        command = shape.model_validate(to_json({k: v for k, v in outgoing.body.items() if v is not None}, "a relay"))
+        verdict = decide(target, command, Caller(NOTIFIER, NOTIFIER, NEVER))
+    except (Corrupt, Refusal, ValueError, OverflowError):
+        return True
+    return bool(verdict.events or verdict.wakes)
+
+
+async def with_all_it_caused(spool: Spool, root: str, *, shared_too: bool) -> dict[str, Facts]:
+    """In the order in which they were reached. `shared_too` also follows conversations that others may use."""
+    found, queue = {}, [root]
+    for key in queue:
+        if key not in found and (key == root or spool.has(key)):
+            facts = found[key] = await facts_of(spool, key)
+            queue += sorted(facts.made | facts.ledger | (facts.used if shared_too else set()))
+    return found
+
+
+async def select(source: Source, root: Address | None, since: datetime | None, until: datetime | None) -> Source:
+    """Each aggregate comes with its history from the start, so that its chain can be checked."""
+    spool = await Spool.of(source)
+    keys, end = spool.window(since, until)
+    if root is not None:
+        keys &= (await with_all_it_caused(spool, root.key, shared_too=True)).keys()
+    filter = {"of": root and root.key, "since": since, "until": until}
+    return spool.part(keys, {name: value for name, value in filter.items() if value}, end if until else None)

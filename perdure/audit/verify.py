@@ -1,0 +1,192 @@
+"""Checks a log in one pass: its chains, payloads, gaps and rules. It keeps no commit in memory."""
+
+import hashlib
+import heapq
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+from pydantic_core import from_json
+
+from perdure.audit.rules import Broken, Fields, Rules
+from perdure.audit.source import Payload, Source, Stored
+from perdure_shared import commits
+from perdure_shared.errors import Corrupt
+from perdure_shared.events import EVENTS
+
+_LISTED = 1_000  # faults, and strays
+_MARK = 40  # bytes: a sequence and a hash
+
+
+@dataclass
+class Findings:
+    commits: int = 0
+    aggregates: int = 0
+    fault_count: int = 0
+    faults: list[str] = field(default_factory=list)
+    stray_count: int = 0
+    strays: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def fault(self, message: str) -> None:
+        self.fault_count += 1
+        if len(self.faults) < _LISTED:
+            self.faults.append(message)
+
+    def require_none(self, consequence: str) -> None:
+        if self.faults:
+            raise Corrupt(f"{self.faults[0]} ({self.fault_count:,} in all), so {consequence}")
+
+
+class Verifier:
+    """With `upto`, it also works out what an anchor at that sequence signs."""
+
+    def __init__(self, source: Source, upto: int | None = None) -> None:
+        self.findings = Findings()
+        self._source = source
+        self._upto = upto or 0
+        self._rules = Rules()
+        self._heads: dict[str, tuple[int, bytes]] = {}
+        self._payloads: dict[str, bytes] = {}  # of the next commit
+        self._last = 0
+        self._gaps = array("q")  # first and last of each
+        self._removed = array("q")
+        self._tombstoned: set[str] = set()
+        self._removals: Counter[str] = Counter()
+        self._marks = bytearray()
+        self._removed_marks: list[bytes] = []
+
+    async def run(self) -> Findings:
+        async for _ in self.commits():
+            pass
+        return self.findings
+
+    async def commits(self) -> AsyncIterator[Fields]:
+        """Each commit that can be read, with its large events in their place."""
+        try:
+            async for item in self._source.items():
+                if isinstance(item, Payload):
+                    self._payloads[item.name] = item.data
+                elif (commit := self._take(item)) is not None:
+                    yield commit
+        except Corrupt as fault:
+            self.findings.fault(fault.message)
+            self.findings.notes.append("nothing after that line was checked")
+        else:
+            self._conclude()
+        self.findings.aggregates = len(self._heads)
+
+    def fingerprint(self) -> tuple[int, str]:
+        """The count and one hash of the commits up to `upto`, with those that only a tombstone remembers."""
+        present = (bytes(self._marks[at : at + _MARK]) for at in range(0, len(self._marks), _MARK))
+        digest, count, last = hashlib.sha256(), 0, b""
+        for mark in heapq.merge(present, sorted(self._removed_marks)):
+            if mark != last:  # both are there while a removal is unfinished
+                digest.update(last := mark)
+                count += 1
+        return count, digest.hexdigest()
+
+    def _take(self, stored: Stored) -> Fields | None:
+        findings, payloads, self._payloads = self.findings, self._payloads, {}
+        if stored.sequence > self._last + 1:
+            self._gaps.extend((self._last + 1, stored.sequence - 1))
+        self._last = stored.sequence
+        if stored.is_stray:
+            findings.stray_count += 1
+            if len(findings.strays) < _LISTED:
+                findings.strays.append(stored.place)
+            return None
+        findings.commits += 1
+        hash = hashlib.sha256(stored.data).digest()
+        if stored.sequence <= self._upto:
+            self._marks += stored.sequence.to_bytes(8) + hash
+        head = self._heads.get(stored.key)
+        self._heads[stored.key] = (head[0] + 1 if head else 1), hash
+        try:
+            commit: Fields = from_json(stored.data)
+            self._heads[stored.key] = int(commit["version"]), hash
+            for problem in self._problems(stored, commit, head, payloads):
+                findings.fault(f"{stored.place}, version {commit['version']}: {problem}")
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
+            findings.fault(
+                f"{stored.place}: not a commit, or one that does not follow from those before ({error!r:.100})"
+            )
+            return None
+        return commit
+
+    def _problems(
+        self, stored: Stored, commit: Fields, head: tuple[int, bytes] | None, payloads: dict[str, bytes]
+    ) -> Iterator[str]:
+        key, events, version = stored.key, commit["events"], commit["version"]
+        if commit["format"] != commits.FORMAT:
+            yield f"it has format {commit['format']!r:.20}, and this version reads format {commits.FORMAT}"
+            return
+        if commit["aggregate"] != key:
+            yield f"it belongs to {commit['aggregate']:.300}"
+        if head is not None or events[0]["type"] != "tombstone":
+            if version != (expected := head[0] + 1 if head else 1):
+                yield f"version {expected} should come here"
+            elif commit["prev"] != (head[1].hex() if head else None):
+                yield "the hash chain breaks: the commit before it was changed, or this one was"
+        if stored.headers is not None:
+            expected_headers = commits.headers_for(version, (event["type"] for event in events))
+            if any(stored.headers.get(name) != value for name, value in expected_headers.items()):
+                yield "its headers do not match it"
+        kind = key.partition(".")[0]
+        known, checks = EVENTS[kind], self._rules.checks.get(kind, {})
+        for index, event in enumerate(events):
+            if "stored" in event:
+                data = payloads.get(commits.payload_name(key, checksum := event["stored"]["sha256"]))
+                if data is None or commits.sha256(data) != checksum:
+                    yield f"payload {checksum} is {'missing' if data is None else 'altered'}"
+                    continue
+                event = events[index] = from_json(data)
+            if (type := event["type"]) not in known or "v" in event:
+                yield f"the event {type!r:.80} is unknown to this version"
+            elif type == "tombstone":
+                yield from self._tombstone(key, commit, event)
+            if (check := checks.get(type)) is not None:
+                try:
+                    check(key, commit, event)
+                except Broken as broken:
+                    yield str(broken)
+
+    def _tombstone(self, key: str, commit: Fields, event: Fields) -> Iterator[str]:
+        self._tombstoned.add(key)
+        self._removals[f"aggregates {event['how']} by {commit['by']['principal']}"] += 1
+        self._removed.extend(sequence for sequence, _ in event["removed"])
+        kept = [(sequence, hash) for sequence, hash in event["removed"] if hash is not None]
+        self._removed_marks += (at.to_bytes(8) + bytes.fromhex(hash) for at, hash in kept if at <= self._upto)
+        if len(kept) != commit["version"] - 1 or (kept and kept[-1][1] != commit["prev"]):
+            yield "the tombstone's hashes are not those of the commits before it"
+
+    def _conclude(self) -> None:
+        findings, cut = self.findings, self._source.cut
+        for message in self._rules.unexplained(_Absent(self._tombstoned, self._heads if cut.filter else None)):
+            findings.fault(message)
+        if cut.filter is None:
+            self._gaps.extend((self._last + 1, cut.end) if cut.end > self._last else ())
+            self._check_gaps()
+        else:
+            findings.notes.append("this is only part of a log, so a missing aggregate does not show")
+        findings.notes += (f"{what}: {count:,}" for what, count in (self._removals + self._rules.notes).items())
+
+    def _check_gaps(self) -> None:
+        removed = sorted(set(self._removed))
+        for first, last in zip(self._gaps[::2], self._gaps[1::2], strict=True):
+            if missing := last - first + 1 - (bisect_right(removed, last) - bisect_left(removed, first)):
+                span = f"sequence {first}" if first == last else f"sequences {first} to {last}"
+                self.findings.fault(f"{span}: {missing:,} missing from the stream, and no tombstone accounts for that")
+
+
+@dataclass
+class _Absent:
+    """The aggregates that a log is not expected to have: removed ones, and those left out of a partial export."""
+
+    tombstoned: set[str]
+    present: dict[str, tuple[int, bytes]] | None
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.tombstoned or (self.present is not None and key not in self.present)

@@ -1,0 +1,196 @@
+"""`perdure audit`: the commands that only read."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perdure.cli import upkeep
+from perdure.cli.arguments import AsJson, read_json, read_time, run_async
+from perdure.cli.lists import Time
+from perdure.cli.logs import Conversation, File, Run, chosen, opened
+
+if TYPE_CHECKING:
+    from perdure.audit.report import Report
+    from perdure.audit.verify import Findings
+
+commands = typer.Typer(
+    name="audit", help="Export, verify, replay, prune and restore the log.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@commands.command()
+@run_async
+async def export(
+    file: Annotated[str, typer.Argument(help="JSON Lines; compressed if it ends in .gz; - for standard output.")],
+    since: Time = None,
+    until: Time = None,
+    run: Run = None,
+    conversation: Conversation = None,
+) -> None:
+    """Write the log to a file: all of it, what was active in a period, or one thing and all that it caused."""
+    from perdure.audit import exports
+    from perdure.cli.terminal import harmless
+
+    root, window = chosen(run, conversation), (read_time(since, "--since"), read_time(until, "--until"))
+    async with opened(None) as source:
+        if root or any(window):
+            from perdure.audit.survey import select
+
+            source = await select(source, root, *window)
+        with exports.creating(file) as output:
+            seal = await exports.write(source, output)
+    print(harmless(f"exported {seal.lines - 1:,} records, sealed as {seal.sha256}"), file=sys.stderr)
+
+
+@commands.command()
+@run_async
+async def verify(
+    file: File = None,
+    anchor: Annotated[str | None, typer.Option(metavar="FILE", help="Also show a cut tail or a rewrite.")] = None,
+    public_key: Annotated[str | None, typer.Option(help="Whose anchor it must be.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the chains, the payloads, the gaps and the rules. Exits with 1 on a fault."""
+    from perdure.audit.verify import Verifier
+
+    if public_key is not None and anchor is None:
+        raise typer.BadParameter("--public-key needs --anchor")
+    async with opened(file) as source:
+        if anchor is None:
+            findings = await Verifier(source).run()
+            findings.notes.append("without --anchor, a cut tail or a wholesale rewrite does not show")
+        else:
+            from perdure.audit import anchors
+
+            findings = await anchors.verify(
+                source, anchors.Anchor.read(read_json(f"@{anchor}", "--anchor")), public_key
+            )
+    _print_findings(findings, as_json)
+    raise typer.Exit(1 if findings.faults else 0)
+
+
+def _print_findings(findings: "Findings", as_json: bool) -> None:
+    from perdure.cli.terminal import print_json, say
+
+    if as_json:
+        return print_json({"ok": not findings.faults, **vars(findings)})
+    for label, lines in (("fault", findings.faults), ("stray", findings.strays), ("note", findings.notes)):
+        for line in lines:
+            say(f"{label}: {' '.join(line.split())}", "red" if label == "fault" else "")
+    counts = f"{findings.commits:,} commits in {findings.aggregates:,} aggregates"
+    say(f"FAILED: {counts}; faults: {findings.fault_count:,}" if findings.faults else f"verified: {counts}", "bold")
+
+
+@commands.command()
+@run_async
+async def anchor(
+    file: File = None,
+    key: Annotated[Path, typer.Option(help="An Ed25519 key; made if it is missing.")] = Path("~/.perdure/anchor.key"),
+    output: Annotated[str, typer.Option("--output", "-o")] = "-",
+) -> None:
+    """Verify the log, and write a signed checkpoint of it, to keep elsewhere."""
+    from perdure.audit import anchors, exports
+
+    async with opened(file) as source:
+        private_key, made = anchors.load_key(key.expanduser())
+        signed = await anchors.make(source, private_key)
+    with exports.creating(output) as target:
+        target.write(signed.model_dump_json(indent=2).encode() + b"\n")
+    new = f", a new one in {key}" if made else ""
+    print(f"anchored {signed.commits:,} commits with the key {signed.public_key}{new}", file=sys.stderr)
+
+
+@commands.command()
+@run_async
+async def replay(
+    file: File = None,
+    run: Run = None,
+    conversation: Conversation = None,
+    at: Annotated[str | None, typer.Option(help="A version, or a time.")] = None,
+    app: Annotated[str | None, typer.Option("--app", help="Hold this app's workflows against the runs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rebuild a run or conversation, with each request to the model; or check new code against every run."""
+    from perdure.audit.spool import Spool
+    from perdure.cli import replays
+    from perdure.loading import load_app
+
+    address = chosen(run, conversation)
+    if app is not None and conversation is not None:
+        raise typer.BadParameter("--app checks runs, not conversations")
+    when = int(at) if at is not None and at.isascii() and at.isdecimal() else read_time(at, "--at")
+    workflows = None if app is None else load_app(app).workflows
+    async with opened(file, address.key if address else "workflow.>" if app else None) as source:
+        spool = await Spool.of(source, address.key if address else None)
+    if address is not None and (workflows is None or not spool.has(address.key)):
+        await replays.show_one(spool, address, when, as_json)
+    elif not await (
+        replays.show_all(spool, when, as_json) if workflows is None else replays.check(spool, workflows, when, as_json)
+    ):
+        raise typer.Exit(1)
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+    html = "html"
+
+
+class Section(StrEnum):
+    actions = "actions"
+    approvals = "approvals"
+    denials = "denials"
+    doubts = "doubts"
+    usage = "usage"
+
+
+@commands.command()
+@run_async
+async def report(
+    file: File = None,
+    format: Annotated[Format | None, typer.Option(help="Default: by the name of --output, or a table.")] = None,
+    section: Annotated[Section | None, typer.Option(help="Default: all; in CSV, actions.")] = None,
+    since: Time = None,
+    until: Time = None,
+    output: Annotated[str, typer.Option("--output", "-o")] = "-",
+    as_json: AsJson = False,
+) -> None:
+    """Actions, approvals, denials, doubts and usage. Exits with 1 if the log does not verify."""
+    from perdure.audit import exports, formats
+    from perdure.audit.report import make
+
+    window = read_time(since, "--since"), read_time(until, "--until")
+    format = format or Format.__members__.get("json" if as_json else Path(output).suffix[1:].lower(), Format.table)
+    async with opened(file) as source:
+        made = await make(source, *window)
+    with exports.creating(output) as target:
+        target.write(_render(made, format, section).encode())
+    if made.findings.faults:
+        print(formats.cell(formats.verdict(made)), file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _render(report: "Report", format: Format, section: Section | None) -> str:
+    from perdure.audit import formats
+    from perdure.audit.report import COLUMNS
+    from perdure.cli.terminal import json_text, table_text
+
+    names = [section.value] if section else list(COLUMNS)
+    if format == "csv":
+        return formats.as_csv(report, names[0])
+    if format == "html":
+        return formats.as_html(report, names)
+    if format == "json":
+        return json_text({"verified": not report.findings.faults} | {it: report.sections[it] for it in names}) + "\n"
+    parts = [formats.cell(formats.verdict(report))]
+    for name in names:
+        rows = [[" ".join(formats.cell(it).split()) for it in row.values()] for row in report.sections[name]]
+        parts.append(f"{name.capitalize()}\n{table_text(COLUMNS[name], rows) if rows else 'none'}")
+    return "\n\n".join(parts) + "\n"
+
+
+commands.add_typer(upkeep.audit_commands)

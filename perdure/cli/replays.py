@@ -1,0 +1,62 @@
+"""What `perdure audit replay` prints."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from perdure.audit import replay
+from perdure.audit.spool import Spool
+from perdure.cli import timeline
+from perdure.cli.terminal import print_json, print_table, say
+from perdure_shared.errors import Corrupt, Gone, Refusal
+from perdure_shared.subjects import Address
+from perdure_workflow.workflow import Workflow
+
+_EXACTNESS = {True: "exactly as sent", False: "NOT as sent: this version builds it differently", None: "rebuilt"}
+
+
+async def show_one(spool: Spool, address: Address, at: int | datetime | None, as_json: bool) -> None:
+    rebuilt = await replay.rebuild(spool, address, at)
+    status = rebuilt.status()
+    if as_json:
+        return print_json(status | {"commits": rebuilt.commits, "requests": rebuilt.requests})
+    timeline.print_summary(address, status)
+    timeline.print_timeline(rebuilt.commits, versions=True)
+    for request in rebuilt.requests:
+        say(f"\nThe request at version {request.version} ({request.outcome}), {_EXACTNESS[request.exact]}:", "bold")
+        print_json(request.body)
+
+
+async def show_all(spool: Spool, at: int | datetime | None, as_json: bool) -> bool:
+    rows, readable = [], True
+    for key in (*spool.aggregates("workflow."), *spool.aggregates("agent.")):
+        address = Address.parse(key)
+        try:
+            state = timeline.state_of((await replay.rebuild(spool, address, at, requests=False)).status())
+        except (Corrupt, Gone) as refusal:
+            state, readable = refusal.message, readable and isinstance(refusal, Gone)
+        except Refusal:
+            continue  # it did not exist yet
+        rows.append(
+            ["--run" if address.kind == "workflow" else "--conversation", f"{address.name}/{address.id}", state]
+        )
+    if as_json:
+        print_json({"ok": readable, "items": [{option[2:]: name, "status": state} for option, name, state in rows]})
+    else:
+        print_table([""] * 3, rows) if rows else say("none")
+    return readable
+
+
+async def check(spool: Spool, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None, as_json: bool) -> bool:
+    checked, found = 0, []
+    async for address, problem in replay.divergences(spool, workflows, at):
+        checked += 1
+        if problem is not None:
+            found.append({"workflow": address.name, "id": address.id, "message": problem})
+            if not as_json:
+                say(problem, "red")
+    if as_json:
+        print_json({"ok": not found, "runs": checked, "divergences": found})
+    else:
+        say(f"runs replayed: {checked:,}; divergences: {len(found):,}", "bold")
+    return not found

@@ -1,0 +1,124 @@
+"""What an operator's tools do to JetStream, and no service does."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime
+
+from perdure_shared.errors import NoResponders, Refusal, Unavailable
+from perdure_shared.jetstream.bus import NatsBus
+from perdure_shared.jetstream.connection import ApiError, Connection
+from perdure_shared.jetstream.log import NatsLog
+from perdure_shared.jetstream.payloads import NatsPayloads
+from perdure_shared.jetstream.streams import RESTORING, SECOND
+from perdure_shared.ports import Record, World
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import ALL, escape
+from perdure_shared.values import Json
+
+
+class Admin:
+    def __init__(self, connection: Connection, bus: NatsBus) -> None:
+        self.connection = connection
+        self.log, self.chunks = (NatsLog(connection, connection.subjects.stream(it)) for it in ("LOG", "CHUNKS"))
+        self.payloads = NatsPayloads(connection)
+        self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks)
+        self._log_name = connection.subjects.stream("LOG")
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, settings: Settings) -> AsyncIterator["Admin"]:
+        connection = Connection(settings, escape(settings.sender))
+        await connection.open(settings.nats_wait)
+        bus = NatsBus(connection, escape(settings.sender))
+        try:
+            yield cls(connection, bus)
+        finally:
+            await bus.close()
+
+    async def log_info(self) -> dict[str, Json]:
+        try:
+            return await self.connection.api(f"STREAM.INFO.{self._log_name}")
+        except (ApiError, NoResponders):
+            namespace = self.world.settings.namespace
+            raise Refusal(
+                "not_found", f"NATS has no log for namespace {namespace!r}; check PERDURE_NAMESPACE"
+            ) from None
+
+    async def running_services(self) -> list[str]:
+        found = []
+        for service, kind, verb in (
+            ("agent", "agent", "names"),
+            ("workflow", "workflow", "names"),
+            ("notifier", "channel", "names"),
+            ("console", "channel", "list"),
+        ):
+            subject = self.world.subjects.query(escape(self.world.settings.sender), kind, ALL, verb)
+            with suppress(NoResponders):
+                try:
+                    await self.world.bus.request(subject, b'{"limit":1}' if verb == "list" else b"{}", 2)
+                except NoResponders:
+                    raise
+                except Unavailable:
+                    pass  # it is there, and busy
+                found.append(service)
+        return found
+
+    async def queued(self, stream: str) -> AsyncIterator[Record]:
+        """One by one: a work queue allows no second consumer."""
+        queue, after = NatsLog(self.connection, self.connection.subjects.stream(stream)), 0
+        end = await queue.end()
+        while after < end and (record := await queue.next(">", after)):
+            after = record.sequence
+            yield record
+
+    async def is_queued(self, message_id: str) -> bool:
+        """Whether the message that the log names as a lease is still there."""
+        sequence, _, stored_at = message_id.partition("@")
+        for stream in ("CMD", "WORK"):
+            with suppress(ApiError, ValueError):
+                name = self.connection.subjects.stream(stream)
+                found = await self.connection.api(f"STREAM.MSG.GET.{name}", {"seq": int(sequence)})
+                if abs(datetime.fromisoformat(found["message"]["time"]).timestamp() - int(stored_at) / SECOND) < 1e-4:
+                    return True
+        return False
+
+    async def notifier(self) -> dict[str, Json] | None:
+        with suppress(ApiError):
+            return await self.connection.api(f"CONSUMER.INFO.{self._log_name}.notifier")
+        return None
+
+    async def wait_for_notifier(self) -> None:
+        end = await self.log.end()
+        for _ in range(int(self.world.settings.timeout * 10) + 1):
+            info = await self.notifier()
+            if info and (info["ack_floor"]["stream_seq"] >= end or info["num_pending"] == info["num_ack_pending"] == 0):
+                return
+            await asyncio.sleep(0.1)
+        raise Unavailable("the notifier has not relayed all of the log, so nothing was removed; is it running?")
+
+    async def position_notifier(self, after: int) -> None:
+        """Only if it has no position. One that a running notifier has made again reads the log, and repeats nothing."""
+        config = {
+            "durable_name": "notifier",
+            "filter_subject": self.world.subjects.log(">"),
+            "ack_policy": "explicit",
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": after + 1,
+        }
+        if await self.notifier() is None:
+            with suppress(ApiError):
+                body = {"stream_name": self._log_name, "config": config}
+                await self.connection.api(f"CONSUMER.DURABLE.CREATE.{self._log_name}.notifier", body)
+
+    async def mark_restoring(self, restoring: bool) -> None:
+        config = (await self.log_info())["config"] | {"description": RESTORING if restoring else ""}
+        await self.connection.api(f"STREAM.UPDATE.{self._log_name}", config)
+
+    async def load(self, records: Sequence[Record]) -> None:
+        """Each at its own sequence. They go out together, and only the last is waited for."""
+        for record in records:
+            headers = {**record.headers, "Nats-Expected-Last-Sequence": str(record.sequence - 1)}
+            await (self.connection.call if record is records[-1] else self.connection.send)(
+                record.subject, record.data, headers
+            )
