@@ -14,7 +14,7 @@ from perdure_shared.settings import Settings
 logger = logging.getLogger("perdure")
 
 
-def build_service(name: str, app: App, world: World) -> Service:
+def build_service(name: str, app: App, world: World, *, simulated: bool = False) -> Service:
     """Each is imported only by the process that runs it."""
     app.check()
     world = replace(world, access=Access(app.scopes), routing=app.routing)
@@ -29,7 +29,7 @@ def build_service(name: str, app: App, world: World) -> Service:
     if name == "console":
         from perdure_console.service import ConsoleService
 
-        return ConsoleService(world)
+        return ConsoleService(world, on_demand=simulated)
     from perdure_notifier.service import NotifierService
 
     return NotifierService(world, app.channels, app.schedules.values())

@@ -51,7 +51,11 @@ class NoResponders(Unavailable):
     """Nothing is subscribed there."""
 
 
-class StoreFull(Unavailable):
+class Declined(Unavailable):
+    """JetStream answered, and said no."""
+
+
+class StoreFull(Declined):
     """JetStream has no room. Nothing was stored."""
 
 

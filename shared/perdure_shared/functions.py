@@ -5,8 +5,9 @@ import functools
 import inspect
 import typing
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from perdure_shared.errors import Refusal
 from perdure_shared.threads import in_thread
 
 Function = Callable[..., Any]
+Interceptor = Callable[[Function, str | None, Context | None, Callable[[Function], Awaitable[Any]]], Awaitable[Any]]
+
+# Set only in a simulated process, which watches the calls, crashes around them, and may put another function in.
+interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 _signatures: "weakref.WeakKeyDictionary[Function, Signature]" = weakref.WeakKeyDictionary()
 
@@ -102,8 +107,18 @@ def resolved(annotation: Any, where: str) -> Any:
 
 
 async def call(
-    fn: Function, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, context: Context | None = None
+    fn: Function,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    context: Context | None = None,
+    step: str | None = None,
 ) -> Any:
+    if (intercept := interceptor.get()) is None:
+        return await _call(fn, args, kwargs, context)
+    return await intercept(fn, step, context, lambda chosen: _call(chosen, args, kwargs, context))
+
+
+async def _call(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None, context: Context | None) -> Any:
     signature, positional, named = signature_of(fn), list(args), dict(kwargs or {})
     if (wanted := signature.context) is not None and context is not None:
         if wanted.kind != wanted.KEYWORD_ONLY and signature.context_index <= len(positional):

@@ -44,7 +44,7 @@ class AggregateService(Generic[A]):
         self.queries = [Queries(world, world.subjects.query("*", kind, ALL, "names"), self._directory())]
         self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
         self._suspects = asyncio.Lock()
-        self._waiting: set[asyncio.Event] = set()
+        self._waiting: dict[asyncio.Event, None] = {}
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
         self.stopping = False
 
@@ -103,11 +103,11 @@ class AggregateService(Generic[A]):
             await self.repository.refresh(entry)
             entry.aggregate.check_not_gone("not_found")
             caller.check_access(entry.aggregate.owner, READ, address)
-            self._waiting.add(changed)
+            self._waiting[changed] = None
             try:
                 yield entry, changed
             finally:
-                self._waiting.discard(changed)
+                del self._waiting[changed]
 
     async def load(
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True

@@ -8,14 +8,16 @@ from contextlib import suppress
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.bare_loop import BareLoop
 
 _threads = threading.BoundedSemaphore(limits.THREADS)
 
 
 async def in_thread(fn: Callable[[], Any]) -> Any:
+    if isinstance(loop := asyncio.get_running_loop(), BareLoop):  # simulated time cannot wait for a thread
+        return await loop.run_in_executor(None, fn)
     while not _threads.acquire(blocking=False):
         await asyncio.sleep(0.05)
-    loop = asyncio.get_running_loop()
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
     def finish(value: Any, error: BaseException | None) -> None:

@@ -25,7 +25,7 @@ _READ_BYTES = 256 * 1024
 class Chunks:
     def __init__(self, world: World) -> None:
         self.world = world
-        self._readers: dict[str, set[asyncio.Event]] = {}
+        self._readers: dict[str, list[asyncio.Event]] = {}
 
     def subject(self, address: Address, submission_id: str) -> str:
         return self.world.subjects.chunks(f"{address.key}.{digest(submission_id)}")
@@ -39,11 +39,11 @@ class Chunks:
 
     @contextmanager
     def watching(self, subject: str, reader: asyncio.Event) -> Iterator[None]:
-        self._readers.setdefault(subject, set()).add(reader)
+        self._readers.setdefault(subject, []).append(reader)
         try:
             yield
         finally:
-            self._readers[subject].discard(reader)
+            self._readers[subject].remove(reader)
             if not self._readers[subject]:
                 del self._readers[subject]
 

@@ -22,7 +22,8 @@ Decoded = tuple[Record, Address | None, list[Event]]
 
 
 class Index:
-    def __init__(self, world: World, path: Path) -> None:
+    def __init__(self, world: World, path: Path | None) -> None:
+        """Without a path, in memory."""
         self._world = world
         self._path = path
         self._lock = asyncio.Lock()
@@ -34,7 +35,7 @@ class Index:
     async def catch_up(self) -> None:
         """Returns once the index holds all that was in the log when this was called."""
         async with self._lock:
-            if not self._path.exists():
+            if self._path is not None and not self._path.exists():
                 self._rebuild()
             end = await self._world.log.end()
             if not await self._is_of_this_log(end):
@@ -58,8 +59,9 @@ class Index:
         self.db.close()
 
     def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(self._path, isolation_level=None, timeout=30)
+        if self._path is not None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        db = sqlite3.connect(self._path or ":memory:", isolation_level=None, timeout=30)
         db.row_factory = sqlite3.Row
         try:
             db.execute("PRAGMA journal_mode = WAL")

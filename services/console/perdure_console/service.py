@@ -23,9 +23,11 @@ _FOLLOW_SECONDS = 1
 
 
 class ConsoleService:
-    def __init__(self, world: World) -> None:
-        settings = world.settings
-        self._index = Index(world, settings.index or Path(".perdure", f"{settings.namespace}-index.sqlite"))
+    def __init__(self, world: World, *, on_demand: bool = False) -> None:
+        """`on_demand` keeps the index in memory, and does nothing between queries."""
+        path = world.settings.index or Path(".perdure", f"{world.settings.namespace}-index.sqlite")
+        self._index = Index(world, None if on_demand else path)
+        self._on_demand = on_demand
         self._tasks = Tasks()
         self.queries = [
             Queries(world, world.subjects.query("*", kind, ALL, verb), {verb: self._listing(body, read)})
@@ -39,7 +41,8 @@ class ConsoleService:
         ]
 
     async def start(self) -> None:
-        self._tasks.spawn(self._follow())
+        if not self._on_demand:
+            self._tasks.spawn(self._follow())
 
     async def stop(self) -> None:
         await self._tasks.stop()

@@ -88,7 +88,7 @@ class ScheduleService(AggregateService[Ticker]):
             call, now = RollCall.model_validate_json(message.data), self.world.clock.monotonic()
             recent = {key: at for key, at in self._heard.items() if now - at < 3 * self.world.settings.lease}
             self._heard = recent | dict.fromkeys(call.has.items(), now)
-            for name in self._digests.keys() & call.has.keys():
+            for name in sorted(self._digests.keys() & call.has.keys()):
                 if call.has[name] != self._digests[name]:
                     self._contend(name)
             if call.asks and self._digests and not self.stopping:

@@ -47,7 +47,9 @@ class Attempt:
         deadline = lease.now() + timedelta(seconds=call.timeout)
         context = Context(run.ref(call.id)[1:], self.record.attempts, deadline, run.owner or "", self)
         with lease.timing(call.timeout):
-            value, error, _ = await functions.attempt(functions.call(call.fn, call.args, None, context), call.timeout)
+            value, error, _ = await functions.attempt(
+                functions.call(call.fn, call.args, None, context, call.id), call.timeout
+            )
         if error is None:
             try:
                 what = f"the result of step {call.id!r}"

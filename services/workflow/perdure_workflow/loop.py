@@ -9,10 +9,11 @@ import asyncio
 import contextvars
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
+from perdure_shared.bare_loop import BareLoop
 from perdure_shared.errors import PerdureError
 
 _CALLBACKS_PER_SETTLE = 1_000_000
@@ -22,7 +23,9 @@ class Spinning(PerdureError):
     code = "spinning"
 
 
-class RunLoop(asyncio.AbstractEventLoop):
+class RunLoop(BareLoop):
+    NO_IO = "a workflow's own code cannot do I/O or use threads; move that into step.do()"
+
     def __init__(self, now: float, start_timer: Callable[[float], asyncio.Future[Any]]) -> None:
         self.now = now
         self._start_timer = start_timer
@@ -37,8 +40,8 @@ class RunLoop(asyncio.AbstractEventLoop):
         return asyncio._get_running_loop() is self or self._has_survivors
 
     def settle(self) -> None:
-        """Run until all the code is blocked. Call this outside any task: since 3.14 only one can be current."""
-        with self._entered():
+        """Run until all the code is blocked."""
+        with self.entered():
             for _ in range(_CALLBACKS_PER_SETTLE):
                 if not self._ready:
                     return
@@ -57,20 +60,11 @@ class RunLoop(asyncio.AbstractEventLoop):
             with suppress(Spinning):
                 self.settle()
         self._has_survivors = bool(self._tasks)
-        with self._entered():
+        with self.entered():
             for task in list(self._tasks):
                 with suppress(BaseException):
                     task.get_coro().close()
         self._tasks.clear()
-
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        outer = asyncio._get_running_loop()
-        asyncio._set_running_loop(self)
-        try:
-            yield
-        finally:
-            asyncio._set_running_loop(outer)
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         context = contextvars.copy_context() if context is None else context
@@ -98,9 +92,6 @@ class RunLoop(asyncio.AbstractEventLoop):
         if (timer := self._timers.get(id(handle))) is not None:
             timer.cancel()
 
-    def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
-
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> asyncio.Task[Any]:
         if _is_called_by_as_completed():
             coro.close()
@@ -117,18 +108,6 @@ class RunLoop(asyncio.AbstractEventLoop):
     def time(self) -> float:
         return self.now
 
-    def get_debug(self) -> bool:
-        return False
-
-    def get_task_factory(self) -> None:
-        return None
-
-    def is_running(self) -> bool:
-        return True
-
-    def is_closed(self) -> bool:
-        return False
-
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Only leftovers of dropped or abandoned code come here."""
 
@@ -141,12 +120,3 @@ def _is_called_by_as_completed() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise PerdureError("a workflow's own code cannot do I/O or use threads; move that into step.do()", code="invalid")
-
-
-for _name in vars(asyncio.AbstractEventLoop):
-    if not _name.startswith("_") and _name not in vars(RunLoop):
-        setattr(RunLoop, _name, _refuse)

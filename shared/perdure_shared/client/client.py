@@ -1,6 +1,6 @@
 """`Client`: the way in from Python."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from perdure_shared.client.conversation import ConversationHandle
@@ -24,6 +24,8 @@ R = TypeVar("R")
 class Client:
     """Use it as `async with Client() as client`. Each argument defaults to its `PERDURE_*` variable."""
 
+    _close: Callable[[], Awaitable[None]] | None = None
+
     def __init__(
         self,
         nats_url: str | None = None,
@@ -39,7 +41,16 @@ class Client:
         self._on_behalf_of = on_behalf_of
         self._open_wire: Wire | None = None
 
+    @classmethod
+    def _on(cls, wire: Wire) -> Self:
+        """With no connection of its own."""
+        client = cls.__new__(cls)
+        client._open_wire = wire
+        return client
+
     async def __aenter__(self) -> Self:
+        if self._open_wire is not None:
+            return self
         from perdure_shared.jetstream.bus import NatsBus  # here, so that importing a workflow does not import NATS
         from perdure_shared.jetstream.connection import Connection
 
@@ -52,8 +63,9 @@ class Client:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._open_wire = None
-        await self._close()
+        if self._close is not None:
+            self._open_wire = None
+            await self._close()
 
     @property
     def _wire(self) -> Wire:

@@ -1,12 +1,11 @@
 """A handle on one run."""
 
-import asyncio
 from collections.abc import Generator
 from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.wire import Wire
-from perdure_shared.durations import Duration, seconds
+from perdure_shared.durations import Duration
 from perdure_shared.errors import RunFailed, WaitTimeout
 from perdure_shared.values import Codec, Json, to_json
 from perdure_shared.views import ENDED, RunStatus
@@ -38,8 +37,7 @@ class RunHandle(Generic[R]):
     async def result(self, *, timeout: Duration | None = None) -> R:
         """Waits through any outage. Raises `RunFailed` if the run errors or is cancelled."""
         try:
-            async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
-                status = await self._ended()
+            status = await self._wire.within(timeout, self._ended)
         except TimeoutError:
             raise WaitTimeout(f"{self!r} has not ended yet, and goes on") from None
         if status.error is not None:

@@ -1,13 +1,12 @@
 """Handles on one submission: its result, and its turn as it streams."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared.client.targets import inside_turn
 from perdure_shared.client.wire import Wire
-from perdure_shared.durations import Duration, seconds
+from perdure_shared.durations import Duration
 from perdure_shared.errors import PromptInvalid, PromptTimeout, Refusal, prompt_error
 from perdure_shared.messages import SettledAction
 from perdure_shared.subjects import Address
@@ -61,8 +60,7 @@ class SubmissionHandle(Generic[T]):
     async def result(self, *, timeout: Duration | None = None) -> TurnResult[T]:
         """Waits through any outage. Raises a `PromptError` if the turn ends without an answer."""
         try:
-            async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
-                status = await self._ended()
+            status = await self._wire.within(timeout, self._ended)
         except TimeoutError:
             raise PromptTimeout(f"{self!r} has not ended yet, and goes on") from None
         if status.error is not None:

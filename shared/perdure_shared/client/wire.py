@@ -2,17 +2,21 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import TypeVar
 
 from pydantic_core import from_json
 
+from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import NoResponders, PerdureError, Refusal, StoreFull, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Bus, Chance, Clock, Message
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import ALL, Subjects, escape, service_of
 from perdure_shared.tasks import wait_for_event
 from perdure_shared.values import Json, dumps
+
+T = TypeVar("T")
 
 LONG_POLL_SECONDS = 5
 
@@ -87,6 +91,11 @@ class Wire:
     async def follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
         """One long poll, of something known to exist."""
         return await self.query(kind, name, verb, {**body, "wait": LONG_POLL_SECONDS}, timeout=math.inf)
+
+    async def within(self, timeout: Duration | None, work: Callable[[], Awaitable[T]]) -> T:
+        """Raises `TimeoutError`."""
+        async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
+            return await work()
 
     async def nobody_serves(self, kind: str, name: str) -> str:
         if name == ALL:

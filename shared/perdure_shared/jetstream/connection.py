@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 from pydantic_core import from_json
 
 from perdure_shared import limits
-from perdure_shared.errors import NoResponders, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import Declined, NoResponders, Refusal, StoreFull, Unavailable
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import Subjects
@@ -27,9 +27,7 @@ _API_SECONDS = 5
 _NO_ROOM = {10002, 10023, 10047, 10077}
 
 
-class ApiError(Unavailable):
-    """JetStream answered, and said no."""
-
+class ApiError(Declined):
     def __init__(self, error: dict[str, Json]) -> None:
         super().__init__(f"JetStream refused: {error.get('description')}")
         self.number: int = error.get("err_code", 0)

@@ -1,13 +1,13 @@
 """A stream as an append-only log, with the expected last sequence of a subject as its only lock."""
 
-import asyncio
 from base64 import b64decode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 from nats.aio.msg import Msg
 
-from perdure_shared.errors import StoreFull, Unavailable
+from perdure_shared.appending import Appending
+from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND
@@ -19,34 +19,25 @@ _SLOT_CONTESTED = {10071, 10158, 10164}
 _WORTH_A_CONSUMER = 16  # records; fewer are quicker to fetch one by one
 
 
-class NatsLog:
+class NatsLog(Appending):
     def __init__(self, connection: Connection, stream: str) -> None:
         self._connection = connection
         self._stream = stream
 
-    async def append(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed.is_set()
+
+    async def offer(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
         # Clusters before 2.9.21 let several racers pass the sequence check, but only one pass the id check.
         headers = {**headers, "Nats-Expected-Last-Subject-Sequence": str(after), "Nats-Msg-Id": f"{subject}:{after}"}
-        unanswered, pause = False, 0.01
-        while not self._connection.closed.is_set():
-            try:
-                ack = await self._connection.call(subject, data, headers)
-                if not ack.get("duplicate"):
-                    return int(ack["seq"])
-            except (ApiError, StoreFull) as error:
-                if not unanswered and (isinstance(error, StoreFull) or error.number not in _SLOT_CONTESTED):
-                    raise
-            except Unavailable:
-                unanswered = True  # it may have been stored, or may yet be
-            with suppress(Unavailable):
-                if slot := await self.next(subject, after):
-                    return slot.sequence if slot.data == data else None
-                tail = await self.last(subject)
-                if (tail.sequence if tail else 0) < after:  # the store lost what we had read
-                    return None
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.5)
-        raise Unavailable("the connection to NATS is closed")
+        try:
+            ack = await self._connection.call(subject, data, headers)
+        except ApiError as error:
+            if error.number in _SLOT_CONTESTED:
+                return None
+            raise
+        return None if ack.get("duplicate") else int(ack["seq"])
 
     async def last(self, subject: str) -> Record | None:
         return await self._get({"last_by_subj": subject})

@@ -1,0 +1,133 @@
+"""Lets a test on any event loop await the simulation. Virtual time moves only while it does."""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+from perdure.simulation.checks import Receipt
+from perdure.simulation.loop import VirtualLoop
+from perdure.simulation.server import Stream
+from perdure_shared.client.wire import Wire
+from perdure_shared.durations import Duration
+from perdure_shared.errors import PerdureError
+from perdure_shared.ports import World
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json
+from perdure_shared.views import ENDED
+
+T = TypeVar("T")
+
+PATIENCE_DAYS = 400
+_SLICE = 5_000  # callbacks, between turns of the test's own loop
+_SLICES_AT_ONE_INSTANT = 10_000
+
+
+class Bridge:
+    def __init__(self, loop: VirtualLoop) -> None:
+        self._loop = loop
+        self._calls: dict[asyncio.Future[Any], tuple[asyncio.Task[Any], float]] = {}
+        self._driving = False
+        self._slices = 0
+
+    async def call(self, work: Coroutine[Any, Any, T], context: contextvars.Context, seconds: float = 0) -> T:
+        """Returns once it is done, and so is all that can be done at that instant."""
+        if (outer := asyncio.get_running_loop()) is self._loop:
+            return await work
+        done: asyncio.Future[T] = outer.create_future()
+        task = self._loop.create_task(work, context=context.copy())
+        self._calls[done] = task, self._loop.now + seconds + PATIENCE_DAYS * 86_400
+        if not self._driving:
+            self._driving = True
+            outer.call_soon(self._drive, outer)
+        try:
+            return await done
+        finally:
+            task.cancel()
+            self._calls.pop(done, None)
+
+    def _drive(self, outer: asyncio.AbstractEventLoop, grace: int = 0) -> None:
+        """After a call ends, the test's tasks get a few turns to make their next before time moves."""
+        loop = self._loop
+        for _ in range(200):
+            loop.run_ready(_SLICE)
+            self._slices += 1
+            if loop.is_busy and self._slices < _SLICES_AT_ONE_INSTANT:
+                break
+            if self._finish():
+                grace = 5
+            if grace or not self._calls:
+                break
+            self._pass_time()
+        self._driving = bool(self._calls or grace)
+        if self._driving:
+            outer.call_soon(self._drive, outer, max(grace - 1, 0))
+
+    def _finish(self) -> bool:
+        ended = [done for done, (task, _) in self._calls.items() if task.done() or done.done()]
+        for done in ended:
+            task, self._slices = self._calls.pop(done)[0], 0
+            if not done.done():
+                error = asyncio.CancelledError() if task.cancelled() else task.exception()
+                done.set_exception(error) if error else done.set_result(task.result())
+        return bool(ended)
+
+    def _pass_time(self) -> None:
+        time, limit = self._loop.next_time(), min(limit for _, limit in self._calls.values())
+        if self._loop.is_busy:
+            problem = "the simulation is spinning, and time does not pass"
+        elif time is None or time > limit:
+            problem = "nothing more will happen" if time is None else f"{PATIENCE_DAYS} days have passed"
+            problem += ", and this still waits: does it need a signal, an approval, a settlement or a service?"
+        else:
+            self._slices = 0
+            return self._loop.move_to(time)
+        for done in self._calls:
+            done.set_exception(PerdureError(problem, code="stuck"))
+
+
+class SimulatedWire(Wire):
+    def __init__(
+        self,
+        world: World,
+        on_behalf_of: str | None,
+        bridge: Bridge,
+        context: contextvars.Context,
+        watched: list[Stream],
+        receipts: list[Receipt],
+    ) -> None:
+        super().__init__(world.bus, world.settings, on_behalf_of, world.clock, world.chance)
+        self._call: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]] = lambda work: bridge.call(work, context)
+        self._watched = watched
+        self._receipts = receipts
+
+    async def command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        receipt: dict[str, Json] = await self._call(super().command(kind, name, verb, body))
+        self._receipts.append((Address.parse(f"{kind}.{name}."), verb, {**body, **receipt}))
+        return receipt
+
+    async def query(
+        self, kind: str, name: str, verb: str, body: Mapping[str, Json], *, timeout: float | None = None
+    ) -> dict[str, Json]:
+        answer: dict[str, Json] = await self._call(super().query(kind, name, verb, body, timeout=timeout))
+        return answer
+
+    async def within(self, timeout: Duration | None, work: Callable[[], Awaitable[T]]) -> T:
+        result: T = await self._call(super().within(timeout, work))
+        return result
+
+    async def follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        answer: dict[str, Json] = await self._call(self._follow(kind, name, verb, body))
+        return answer
+
+    async def _follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        """Asks only when something was stored: three days of long polls would be fifty thousand."""
+        while True:
+            stored = asyncio.Event()
+            for stream in self._watched:
+                stream.watchers.append(stored.set)
+            answer = await self.query(kind, name, verb, body, timeout=math.inf)
+            if answer.get("chunks") or answer["status"] in ENDED:
+                return answer
+            await stored.wait()

@@ -1,0 +1,172 @@
+"""The audit's rules and Perdure's promises, held against a simulation that has come to rest."""
+
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+
+from pydantic_core import from_json
+
+from perdure.app import App
+from perdure.audit.source import Live
+from perdure.audit.spool import Moment, Spool
+from perdure.audit.survey import Facts, facts_of
+from perdure.audit.verify import Verifier
+from perdure.simulation.faults import Happening
+from perdure.simulation.server import Server
+from perdure.simulation.stand_ins import Began
+from perdure_agent.action import Action
+from perdure_agent.conversation import Conversation
+from perdure_agent.ledger import LedgerEntry
+from perdure_shared.aggregate import Aggregate
+from perdure_shared.events import common, conversations, ledger, runs
+from perdure_shared.messages import owner_of
+from perdure_shared.ports import World
+from perdure_shared.subjects import Address
+from perdure_shared.values import Json
+from perdure_workflow.run import Run
+
+Receipt = tuple[Address, str, dict[str, Json]]  # what it was sent to, its verb, and its body with the answer
+
+
+class Checks:
+    def __init__(
+        self,
+        app: App,
+        world: World,
+        server: Server,
+        trace: list[Happening],
+        calls: list[Began],
+        receipts: list[Receipt],
+    ) -> None:
+        self._world = world
+        self._server = server
+        self._trace = trace
+        self._calls = calls
+        self._receipts = receipts
+        self._actions = {
+            it.name: it for agent in app.agents.values() for it in agent.tools.values() if isinstance(it, Action)
+        }
+        self._authors = {int(it.data.split()[0]): it.process for it in trace if it.what == "appends"}
+        self._recorded: dict[str, int] = {}  # by idempotency key, the sequence of the result
+        self._attempts: dict[str, list[int]] = {}
+        self.facts: dict[str, Facts] = {}
+
+    async def violations(self) -> AsyncIterator[str]:
+        source = await Live.of(self._world)
+        if faults := (await Verifier(source).run()).faults:
+            for fault in faults:
+                yield f"the log does not verify: {fault}"
+            return
+        spool = await Spool.of(source)
+        for key in spool.aggregates():
+            granted_to: dict[int, str] = {}
+            async for moment in spool.moments(key):
+                for problem in self._moment(moment, granted_to):
+                    yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
+            self.facts[key] = await facts_of(spool, key)
+        for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest()):
+            yield problem
+
+    def _moment(self, moment: Moment, granted_to: dict[int, str]) -> Iterator[str]:
+        aggregate, stored, commit, events = moment
+        author = granted_to[commit.version] = self._authors[stored.sequence]
+        if (lease := commit.cause.lease) is not None and granted_to[lease] != author:
+            yield f"{author} committed under the lease that the log gave to {granted_to[lease]}"
+        for event in events:
+            if isinstance(event, runs.StepCompleted) and isinstance(aggregate, Run):
+                self._recorded[aggregate.ref(event.step)[1:]] = stored.sequence
+            elif isinstance(event, conversations.ToolReturned) and isinstance(aggregate, Conversation):
+                if event.error is None and (turn := aggregate.submissions[event.submission_id].turn) is not None:
+                    self._recorded[turn.call(event.call_id).ref[1:]] = stored.sequence
+            elif isinstance(event, ledger.Attempted) and isinstance(aggregate, LedgerEntry):
+                self._attempts.setdefault(aggregate.id, []).append(stored.sequence)
+                action = self._actions.get(aggregate.address.name)
+                if aggregate.state != "free" and action is not None and not action.idempotent:
+                    yield "an action was retried blindly"
+
+    def _kept(self) -> Iterator[str]:
+        """Accepted means kept, and one decision wins."""
+        for target, verb, body in self._receipts:
+            if verb == "start" and target._replace(id=body["id"]).key not in self.facts:
+                yield f"run {body['id']!r} got a receipt, and is not in the log"
+            elif verb == "submit":
+                found = self._aggregate(target._replace(id=body["conversation"]))
+                if body["submission_id"] not in getattr(found, "submissions", ()):
+                    yield f"submission {body['submission_id']!r} got a receipt, and is not in the log"
+            elif verb in ("approve", "reject"):
+                owner = self._aggregate(owner_of(body["approval"], "approval"))
+                outcome = owner and owner.approvals.outcomes.get(body["approval"])
+                if not isinstance(outcome, common.Approved if verb == "approve" else common.Rejected):
+                    yield f"{verb} of {body['approval']} got a receipt, and did not win"
+
+    def _once(self) -> Iterator[str]:
+        """Recorded once, and no effect without its attempt in the ledger."""
+        effects, seen = [it.fn for it in self._actions.values()], Counter[str]()
+        for fn, key, log_end, just_thawed in self._calls:
+            if fn in effects:
+                seen[key] += 1
+                if seen[key] > sum(sequence <= log_end for sequence in self._attempts.get(key, ())):
+                    yield f"{fn.__name__} ran for key {key} with no attempt of its own in the ledger"
+            elif self._recorded.get(key, log_end + 1) <= log_end and not just_thawed:  # no check can outrun a freeze
+                yield f"{getattr(fn, '__name__', fn)} ran again after its result was recorded"
+
+    def _cancels(self) -> Iterator[str]:
+        """What was cancelled before it arrived never runs."""
+        cancelled: set[str] = set()
+        for it in self._trace:
+            if it.what == "acknowledges" and re.search(r"\._notifier\.\w+\.[\w-]+\.cancel$", it.subject):
+                body = from_json(it.data)
+                cancelled.add(body.get("submission_id") or body["id"])
+            elif it.what == "appends" and it.data.split()[1].startswith((b"submitted", b"started")):
+                commit = from_json(self._server.log.records[int(it.data.split()[0])][0].data)
+                if (id := commit["events"][0].get("submission_id") or it.subject.rpartition(".")[2]) in cancelled:
+                    yield f"{id} began in {it.subject}, though its cancel had been dealt with"
+
+    def _at_rest(self) -> Iterator[str]:
+        """Everything has ended, or waits for something that it can name, and holds nothing meanwhile."""
+        streams, subjects = self._server.streams, self._world.subjects
+        timers = {from_json(it.data)["aggregate"] for it, _ in streams[subjects.stream("TIMERS")].records.values()}
+        for record, _ in streams[subjects.stream("ASIDE")].records.values():
+            yield f"set aside: {from_json(record.data)['reason']}"
+        for key, facts in self.facts.items():
+            aggregate = facts.aggregate
+            for _, outgoing in facts.owed:
+                yield f"{aggregate.address}: its {outgoing.verb} never reached {outgoing.to}"
+            if aggregate.awake:
+                yield f"{aggregate.address} has work that nobody does"
+            elif aggregate.idle_until is not None and aggregate.outcome is None and key not in timers:
+                yield f"{aggregate.address} waits for a time, and has no timer"
+            elif aggregate.outcome is None and aggregate.address.kind != "schedule" and not self.waits_for(aggregate):
+                yield f"{aggregate.address} has not ended, and waits for nothing"
+
+    def waits_for(self, aggregate: Aggregate) -> list[str]:
+        named = [f"a timer, until {aggregate.idle_until}"] if aggregate.idle_until else []
+        named += [f"approval of {it.summary}" for it in aggregate.approvals.pending.values()]
+        if isinstance(aggregate, Run):
+            named += [aggregate.status] * (aggregate.status in ("paused", "stalled"))
+            for step in aggregate.history.open.values():
+                named += [f"the signal {step.signal!r}"] * (step.signal is not None)
+                named += self._open(step.asked.address, step.ref) if step.asked else []
+        elif isinstance(aggregate, Conversation):
+            for action in aggregate.open_actions.values():
+                key = (
+                    action.request.lock if action.wait and action.wait.on == "lock" else None
+                ) or action.request.entry
+                entry = self._aggregate(Address("ledger", action.request.action, key))
+                named += [action.waits_for] * (entry is not None and entry.outcome is None)
+            for call in aggregate.active.turn.open_calls if aggregate.active and aggregate.active.turn else ():
+                named += self._open(call.asked.address, call.ref) if call.asked else []
+        elif isinstance(aggregate, LedgerEntry):
+            ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref
+            named += [f"call {ref}"] * any(
+                ref in getattr(it.aggregate, "open_actions", ()) for it in self.facts.values()
+            )
+        return named
+
+    def _open(self, address: Address, ref: str | None) -> list[str]:
+        asked = self._aggregate(address)
+        ends = asked.submissions.get(ref or "") if isinstance(asked, Conversation) else asked
+        return [str(address)] if ends is not None and getattr(ends, "end", None) is None else []
+
+    def _aggregate(self, address: Address) -> Aggregate | None:
+        return self.facts[address.key].aggregate if address.key in self.facts else None

@@ -1,0 +1,220 @@
+"""The ports, as one simulated process has them: each call crosses a link that can be slow, lossy or down."""
+
+import asyncio
+import math
+import random
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from datetime import timedelta
+
+from perdure.simulation.process import Process
+from perdure.simulation.server import Consumer, Pending, Pull, Stream, Subscription
+from perdure_shared import commits, limits
+from perdure_shared.appending import Appending
+from perdure_shared.errors import NoResponders, Refusal, Unavailable
+from perdure_shared.ports import PART_HEADER, PARTS_HEADER, Chance, Delivery, Headers, Message, Queue, Record, World
+from perdure_shared.settings import Settings
+from perdure_shared.subjects import Subjects
+
+_MAX_PAYLOAD = 8 * limits.MIB
+
+
+def world_of(process: Process, settings: Settings) -> World:
+    streams, subjects = process.server.streams, Subjects(settings.namespace)
+    log, chunks = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS"))
+    chance = Chance(random.Random(process.faults.random.getrandbits(64)))
+    return World(settings, MemoryBus(process), log, MemoryPayloads(process), chunks, clock=process, chance=chance)
+
+
+class MemoryLog(Appending):
+    def __init__(self, process: Process, stream: Stream) -> None:
+        self._process = process
+        self._stream = stream
+
+    @property
+    def closed(self) -> bool:
+        return False
+
+    async def offer(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
+        process, label = self._process, f"appending {headers.get(commits.EVENTS_HEADER)} to {subject}"
+        await process.point(f"before {label}")
+        await process.hop()
+        if (sequence := process.server.append(self._stream, subject, after, data, headers)) is not None:
+            process.faults.note(
+                process.name, "appends", subject, b"%d %b" % (sequence, headers.get(commits.EVENTS_HEADER, "").encode())
+            )
+        await process.point(f"after {label}")
+        await process.hop_back()
+        return sequence
+
+    async def _ask(self, subject: str, after: int, until: int) -> list[Record]:
+        await self._process.hop()
+        found = self._stream.between(subject, after, until)
+        await self._process.hop()
+        return found
+
+    async def last(self, subject: str) -> Record | None:
+        await self._process.hop()
+        found = self._stream.last(subject)
+        await self._process.hop()
+        return found
+
+    async def next(self, subject: str, after: int) -> Record | None:
+        return next(iter(await self._ask(subject, after, 2**62)), None)
+
+    async def end(self) -> int:
+        await self._process.hop()
+        return self._stream.end
+
+    async def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
+        for record in await self._ask(subject, after, until):
+            yield record
+
+
+class MemoryPayloads:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._process.hop()
+        self._process.server.payloads.setdefault(name, data)
+        await self._process.hop_back()
+
+    async def get(self, name: str) -> bytes | None:
+        await self._process.hop()
+        return self._process.server.payloads.get(name)
+
+
+class MemoryDelivery:
+    def __init__(self, process: Process, consumer: Consumer, pending: Pending) -> None:
+        self.subject, sequence, self.headers, self.data = pending.record
+        self.id = f"{sequence}@{consumer.queue.stream}"
+        self.count = pending.count
+        self.stored_at = process.epoch + timedelta(seconds=pending.stored_at)
+        self.requested_at = process.loop.now
+        self.process = process
+        self._consumer, self._pending = consumer, pending
+        self._until = -math.inf
+        pending.deliveries.append(self)
+
+    def last_beat(self) -> float:
+        return min(self.process.loop.now, self._until, self.process.silent_since)
+
+    def keep_alive(self, until: float) -> None:
+        self._until = until
+
+    def let_go(self) -> None:
+        self._until = self.last_beat()
+
+    async def ack(self) -> None:
+        process = self.process
+        self.let_go()
+        await process.point(f"before acknowledging {self.subject}")
+        if self._consumer.queue.name != "notifier":
+            process.faults.note(process.name, "acknowledges", self.subject, self.data)
+        process.send(lambda: self._consumer.ack(self._pending))
+        await process.point(f"after acknowledging {self.subject}")
+
+    async def nak(self, delay: float = 0) -> None:
+        def arrive() -> None:
+            self._pending.deliveries = [
+                it for it in self._pending.deliveries if it.last_beat() == self.process.loop.now
+            ]
+            self._consumer.postpone(self._pending, delay)
+
+        self._until = -math.inf
+        self.process.send(arrive)
+
+
+class MemoryBus:
+    max_bytes = _MAX_PAYLOAD - limits.HEADER_ROOM
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._server = process.server
+        self._requests = 0
+
+    @property
+    def reconnected_at(self) -> float | None:
+        return self._process.reconnected_at
+
+    def _copies(self, data: bytes) -> range:
+        if len(data) > _MAX_PAYLOAD:
+            raise Refusal("too_large", f"the message is {len(data):,} bytes, and NATS allows {_MAX_PAYLOAD:,}")
+        return range(1 + self._process.faults.strikes("duplicate", self._process.name))
+
+    async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        for _ in self._copies(data):
+            self._process.send(lambda: self._server.publish(Message(subject, "", headers or {}, data), self._process))
+
+    async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        process, copies = self._process, self._copies(data)
+        await process.point(f"before storing {subject}")
+        await process.hop()
+        self._server.store(subject, data, headers or {})
+        for _ in copies[1:]:
+            process.send(lambda: self._server.store(subject, data, headers or {}))
+        process.faults.note(process.name, "stores", subject, data)
+        await process.point(f"after storing {subject}")
+        await process.hop_back()
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
+        self._requests += 1
+        inbox, answer, parts = f"_INBOX.{self._process.name}.{self._requests}", self._process.loop.create_future(), []
+
+        def receive(message: Message) -> None:
+            parts.append(message.data)
+            number, _, total = message.headers.get(PART_HEADER, "/").partition("/")
+            if number == total and not answer.done():
+                answer.set_result(b"".join(parts))
+
+        unsubscribe = await self.subscribe(inbox, receive)
+        try:
+            await self._process.hop()
+            if not self._server.publish(Message(subject, inbox, {PARTS_HEADER: "yes"}, data), self._process):
+                raise NoResponders("nothing on NATS answers there")
+            async with asyncio.timeout(timeout):
+                return bytes(await answer)
+        except TimeoutError:
+            raise Unavailable(f"no answer within {timeout:g} s") from None
+        finally:
+            await unsubscribe()
+
+    async def subscribe(
+        self, subject: str, receive: Callable[[Message], None], group: str | None = None
+    ) -> Callable[[], Awaitable[None]]:
+        process = self._process
+
+        def arrive(message: Message) -> None:
+            if not process.offline:
+                process.loop.call_soon(receive, message, context=process.context.copy())
+
+        async def unsubscribe() -> None:
+            self._server.subscriptions.pop(subscription, None)
+
+        self._server.subscriptions[subscription := Subscription(subject, process, arrive, group)] = None
+        return unsubscribe
+
+    async def declare(self, queue: Queue) -> None:
+        self._server.consumer(queue)
+
+    async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:
+        """It waits for as long as it takes, so that days of virtual time cost nothing."""
+        process, consumer = self._process, self._server.consumer(queue)
+        arrived: asyncio.Future[list[MemoryDelivery]] = process.loop.create_future()
+
+        def hand_over(batch: list[Pending]) -> None:
+            arrived.set_result([MemoryDelivery(process, consumer, pending) for pending in batch])
+
+        await process.hop()
+        consumer.pulls.append(Pull(count, hand_over, lambda: not (process.dead or arrived.done())))
+        process.interruptible[arrived] = None
+        try:
+            consumer.dispatch()
+            deliveries = await arrived
+        finally:
+            del process.interruptible[arrived]
+        await process.hop()
+        if len(deliveries) > 1 and process.faults.strikes("reorder", process.name):
+            process.faults.random.shuffle(deliveries)
+        for delivery in deliveries:
+            receive(delivery)

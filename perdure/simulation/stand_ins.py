@@ -1,0 +1,107 @@
+"""The app as a simulation runs it: its calls watched, some replaced, and none able to reach a real model or channel."""
+
+import copy
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from perdure.app import App
+from perdure.simulation.loop import current
+from perdure.simulation.process import Process
+from perdure_agent.agent import Agent
+from perdure_agent.claude import Claude
+from perdure_agent.model import Emit, Model, ModelError, ModelReply, ModelRequest
+from perdure_notifier.channels import Channel
+from perdure_shared import functions
+from perdure_shared.context import Context
+from perdure_shared.errors import Refusal
+from perdure_shared.messages import Notice
+from perdure_shared.values import Json
+
+
+class Began(NamedTuple):
+    """A call of a step, tool or action, and how long the log was then."""
+
+    fn: functions.Function
+    key: str
+    log_end: int
+    just_thawed: bool
+
+
+def _process() -> Process:
+    process = current.get()
+    assert isinstance(process, Process)
+    return process
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self.replacements: dict[object, functions.Function] = {}
+        self.calls: list[Began] = []
+        self.notices: list[Notice] = []
+
+    def prepare(self, app: App) -> App:
+        prepared = copy.copy(app)
+        prepared.agents = {name: _watched(agent) for name, agent in app.agents.items()}
+        prepared.channels = {name: self._recording(channel) for name, channel in app.channels.items()}
+        return prepared
+
+    def _recording(self, channel: Channel | Callable[[Notice], object]) -> Callable[[Notice], Awaitable[None]]:
+        async def send(notice: Notice) -> None:
+            if not isinstance(channel, Channel):
+                await functions.call(channel, [notice])
+            if all(it.id != notice.id for it in self.notices):
+                self.notices.append(notice)
+
+        return send
+
+    async def intercept(
+        self,
+        fn: functions.Function,
+        step: str | None,
+        context: Context | None,
+        call: Callable[[functions.Function], Awaitable[Any]],
+    ) -> Any:
+        process, name = _process(), step or getattr(fn, "__name__", "a function")
+        if context is not None:
+            self.calls.append(
+                Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
+            )
+        names = [] if step is None else [step] if step.endswith("#undo") else [step, re.split(r"(?<!\\)[\[#]", step)[0]]
+        chosen = next((stand_in for it, stand_in in self.replacements.items() if it in names or it == fn), fn)
+        await process.point(f"before calling {name}")
+        process.faults.note(process.name, "calls", name)
+        result = await call(chosen)
+        await process.point(f"after calling {name}")
+        return result
+
+
+def _watched(agent: Agent) -> Agent:
+    if agent.model is None or isinstance(agent.model, str | Claude) or agent.mcp_servers:
+        raise Refusal(
+            "invalid", f"a Simulation has no network: give agent {agent.name!r} a ScriptedModel, and no MCP server"
+        )
+    twin = copy.copy(agent)
+    twin.model = _WatchedModel(agent.model)
+    twin.fallback = (
+        None if agent.fallback is None or isinstance(agent.fallback, str | Claude) else _WatchedModel(agent.fallback)
+    )
+    return twin
+
+
+class _WatchedModel:
+    def __init__(self, model: Model) -> None:
+        self.name = model.name
+        self._model = model
+
+    def can_enforce(self, schema: dict[str, Json]) -> bool:
+        return self._model.can_enforce(schema)
+
+    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        process = _process()
+        await process.point("before calling the model")
+        if process.faults.strikes("provider error", process.name):
+            raise ModelError("simulated", code="overloaded", transient=True)
+        reply = await self._model.reply(request, emit)
+        await process.point("after calling the model")
+        return reply

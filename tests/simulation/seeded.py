@@ -1,0 +1,259 @@
+"""One seed: a busy app under every fault, with people who cancel, restart and decide at random.
+
+`python -m simulation.seeded SEED` prints its trace, and `python -m simulation.seeded FIRST LAST` is the soak.
+"""
+
+import asyncio
+import logging
+import random
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+from pydantic import BaseModel
+
+from perdure import (
+    ActionFailed,
+    Agent,
+    App,
+    Context,
+    PerdureError,
+    PromptError,
+    Retry,
+    Schedule,
+    Step,
+    WaitTimeout,
+    workflow,
+)
+from perdure.testing import ScriptedModel, Simulation, tool_call
+
+WORKFLOWS = 12
+SCOPES = {"ana": {"pay"}, "max": {"perdure:approve"}, "eve": {"perdure:approve"}, "ops": {"perdure:operate"}}
+
+
+class Refund(BaseModel):
+    order: str
+    amount: int
+
+
+class Shop:
+    """Its bank does not deduplicate, but does turn away what comes after its deadline."""
+
+    def __init__(self, chance):
+        self.chance = chance
+        self.payments = []
+
+    def build(self):
+        chance = self.chance
+
+        async def script(request):
+            await asyncio.sleep(chance.random())
+            asked = [
+                it["text"] for message in request.messages for it in message["content"] if it.get("text", "")[:1] == "{"
+            ]
+            if request.step or not asked:
+                return "Done."
+            return [tool_call("look"), tool_call("refund", **Refund.model_validate_json(asked[-1]).model_dump())]
+
+        clerk = Agent("clerk", model=ScriptedModel(script))
+        clerk.tool(name="look")(lambda: "fine")
+        clerk.on_workflow_complete(lambda report: None)
+
+        def delegate(request):
+            return "Done." if request.step else tool_call("clerk", prompt=request.messages[0]["content"][0]["text"])
+
+        front = Agent("front", model=ScriptedModel(delegate), tools=[clerk])
+
+        @clerk.action(
+            permissions=["pay"],
+            once_per=lambda it: (it.order, it.amount),
+            lock=lambda it: it.order,
+            approval=lambda it: it.amount > 40,
+        )
+        async def refund(refund: Refund, ctx: Context) -> str:
+            await asyncio.sleep(chance.random())
+            if chance.random() < 0.1 or self.sim.now > ctx.deadline:
+                raise ActionFailed("declined")
+            self.payments.append((ctx.idempotency_key, refund.order, refund.amount))
+            await asyncio.sleep(40 if chance.random() < 0.05 else 0.5)
+            if chance.random() < 0.1:
+                raise ConnectionResetError
+            return "paid"
+
+        @refund.check
+        def within_100(refund: Refund, ctx: Context):
+            return refund.amount + sum(it.input.amount for it in ctx.settled) <= 100
+
+        @refund.reconcile
+        def find(refund: Refund, ctx: Context):
+            if chance.random() < 0.3:
+                return None
+            if self.has_paid(ctx.idempotency_key):
+                return "found"
+            if (self.sim.now - ctx.deadline).total_seconds() > 10:  # past any skew
+                raise ActionFailed("no such payment")
+
+        async def work(label: str) -> str:
+            await asyncio.sleep(chance.random() * chance.choice([0.1, 3, 15]))
+            if chance.random() < 0.15:
+                raise OSError("flaky")
+            return label
+
+        @workflow
+        async def errand(step: Step, label: str) -> str:
+            await step.sleep("nap", 3)
+            return await step.do("work", work, label, retry=Retry(delay=1))
+
+        @workflow(agent=clerk)
+        async def refunding(step: Step, refund: Refund) -> str:
+            await step.do("reserve", work, "hold", undo=work)
+            shared = "shared" if refund.amount == 50 else None
+            answer = await step.prompt(
+                "ask", refund.model_dump_json(), agent=front if refund.amount == 30 else clerk, conversation=shared
+            )
+            await step.notice(answer, channel="ops")
+            return answer
+
+        @workflow(agent=clerk)
+        async def fanning(step: Step, refund: Refund) -> str:
+            labels = await asyncio.gather(
+                step.child("a", errand, "a"), step.do("b", work, "b"), step.do("b", work, "c")
+            )
+            assert labels == ["a", "b", "c"]
+            await step.race(step.wait_for_signal("go"), step.sleep("give up", "1 min"))
+            with suppress(WaitTimeout):
+                await step.wait_for_approval("review", about=refund, timeout="2 min")
+            return "Done."
+
+        @workflow(agent=clerk)
+        async def hasty(step: Step, refund: Refund) -> str:
+            for timeout in (0.001, 0.5):
+                with suppress(PromptError):
+                    await step.prompt("ask", "hello", timeout=timeout)
+            await step.race(step.child("a", errand, "a"), step.sleep("blink", 0.001))
+            await step.report_progress("nearly")
+            return "Done."
+
+        schedules = [Schedule("tick", "90s", workflow=errand, input="tick", principal="ana")]
+        workflows = [errand, refunding, fanning, hasty]
+        return App(
+            agents=[clerk, front],
+            workflows=workflows,
+            schedules=schedules,
+            channels={"ops": lambda it: None},
+            alerts="ops",
+            scopes=SCOPES,
+        )
+
+    def has_paid(self, key):
+        return any(it[0] == key for it in self.payments)
+
+    async def customer(self, number):
+        chance, ana = self.chance, self.sim.client("ana")
+        await asyncio.sleep(chance.uniform(0, 30))
+        refund = Refund(order=chance.choice("AB"), amount=chance.choice([20, 30, 50, 60]))
+        origin = {"agent": "clerk", "conversation": "shared"} if chance.random() < 0.3 else None
+        run = await ana.start(
+            ["refunding", "fanning", "refunding", "hasty"][number % 4], refund, id=f"r{number}", origin=origin
+        )
+        for _ in range(chance.choice([0, 0, 1, 2])):
+            await asyncio.sleep(chance.expovariate(0.2))
+            with suppress(PerdureError):
+                await chance.choice([run.cancel, run.restart, run.pause, lambda: run.signal("go")])()
+        with suppress(PerdureError):
+            await run.resume()
+        return run
+
+    async def people(self, rounds):
+        chance, ops = self.chance, self.sim.client("ops")
+        approvers = [self.sim.client("max"), self.sim.client("eve")]
+        for _ in range(rounds):
+            await asyncio.sleep(chance.uniform(5, 25))
+            for approval in await ops.approvals():
+                decisions = [(it.approve if chance.random() < 0.8 else it.reject)(approval) for it in approvers]
+                await asyncio.gather(*decisions, return_exceptions=True)
+            for doubt in await ops.in_doubt():
+                if (self.sim.now - doubt.deadline).total_seconds() > 10:
+                    with suppress(PerdureError):
+                        await ops.settle(doubt, happened=self.has_paid(doubt.idempotency_key))
+
+    async def vandal(self):
+        wire = self.sim.client("ana")._wire
+        for verb, body in (
+            ("start", {"input": {"order": []}}),
+            ("nonsense", {}),
+            ("signal", {"id": "none", "name": "x"}),
+        ):
+            with suppress(PerdureError):
+                await wire.command("workflow", "refunding", verb, body)
+                raise AssertionError(f"a bad {verb} was accepted")
+
+    async def day(self):
+        *runs, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), self.people(6), self.vandal())
+        await self.sim.heal()
+        ops = self.sim.client("ops")
+        await ops.schedule("tick").pause()
+        for run in runs:
+            with suppress(PerdureError):
+                await run.resume()  # a duplicate of its pause may have come last
+        for _ in range(100):
+            statuses = [await run.status() for run in runs]
+            if all(it.status in ("completed", "errored", "cancelled") for it in statuses) and not await ops.in_doubt():
+                return statuses
+            await self.people(1)
+        await self.sim.check()
+        raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status == 'waiting']}")
+
+    async def judge(self, statuses):
+        await self.sim.check()
+        assert len({key for key, _, _ in self.payments}) == len(self.payments), f"paid twice: {self.payments}"
+        for order in "AB":
+            assert sum(amount for _, it, amount in self.payments if it == order) <= 100, f"overpaid: {self.payments}"
+        records = [it for it, _ in self.sim._server.log.records.values()]
+        settled = {it.subject.split(".")[-1] for it in records if "settled" in it.headers["Perdure-Events"].split(",")}
+        assert settled == {key for key, _, _ in self.payments}, "the ledger and the bank differ"
+        for status in statuses:
+            expected = ("rejected", "cancelled", "overloaded", "aborted")
+            assert status.output == "Done." or status.error.code in expected or "flaky" in status.error.message, status
+        listed = {it.id: it.status for it in await self.sim.client("ops").runs(limit=1000)}
+        assert all(listed[it.id] == it.status for it in statuses), "the index and the services differ"
+
+
+async def simulate(seed):
+    """The simulation, once it has passed. A failure has the seed and the end of the trace."""
+    shop = Shop(random.Random(seed))
+    async with Simulation(shop.build(), seed=seed, replicas=2, faults=True) as sim:
+        shop.sim = sim
+        try:
+            await shop.judge(await sim.run(shop.day()))
+            assert sim._faults.fired.total() >= 5
+        except Exception as error:
+            error.trace = sim.trace
+            error.add_note("\n".join([f"seed {seed}; its trace ends:", *sim.trace.splitlines()[-30:]]))
+            raise
+    return sim
+
+
+def _try(seed):
+    logging.disable(logging.WARNING)
+    try:
+        return asyncio.run(simulate(seed))._faults.fired
+    except Exception as error:
+        print(f"seed {seed} failed: {str(error)[:600]}", flush=True)
+        return Counter(failed=1)
+
+
+if __name__ == "__main__":
+    first, *last = map(int, sys.argv[1:])
+    if last:
+        with ProcessPoolExecutor() as pool:
+            fired = sum(pool.map(_try, range(first, last[0] + 1), chunksize=10), Counter())
+        failed = fired.pop("failed", 0)
+        print(f"{last[0] - first + 1:,} seeds, {failed} failed; faults: {dict(fired.most_common())}")
+        sys.exit(bool(failed))
+    try:
+        print(asyncio.run(simulate(first)).trace)
+    except Exception as error:
+        print(error.trace)
+        raise
