@@ -1,13 +1,19 @@
 BIN := .venv/bin
 NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NATS_SERVER
 
-.PHONY: demo test lint lock
+.PHONY: demo test soak chaos lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
 
 test: lint
 	$(NATS) && $(BIN)/pytest -n 3
+
+soak: .venv/.installed
+	cd tests && ../$(BIN)/python -m simulation.seeded 1 10000
+
+chaos: .venv/.installed
+	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 from perdure.simulation.loop import VirtualLoop
@@ -15,6 +16,7 @@ from perdure_shared.subjects import Subjects
 _NOBODY = contextvars.Context()  # the server's timers belong to no process
 
 
+@lru_cache(maxsize=4_096)
 def matches(pattern: str, subject: str) -> bool:
     wanted, tokens = pattern.split("."), subject.split(".")
     if wanted[-1] == ">" and len(tokens) >= len(wanted):
