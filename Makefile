@@ -13,7 +13,8 @@ soak: .venv/.installed
 	cd tests && ../$(BIN)/python -m simulation.seeded 1 10000
 
 chaos: .venv/.installed
-	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3
+	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3 \
+		&& ../$(BIN)/python -m chaos.outage
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

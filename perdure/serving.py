@@ -44,6 +44,10 @@ def serve(name: str, app: App, settings: Settings) -> None:
         for agent in sorted(app.agents_elsewhere()):
             logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
 
+    for schedule in app.schedules.values() if name == "notifier" else ():
+        if schedule.definition.kind == "workflow" and (target := schedule.definition.target) not in app.workflows:
+            logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)
+
     def ready() -> None:
         gc.freeze()  # all that was imported stays for good, so collections need not walk it
         print(f"perdure {name} ready on {settings.printable_url}", flush=True)

@@ -79,10 +79,13 @@ async def make(source: Source, key: Ed25519PrivateKey) -> Anchor:
 
 
 async def verify(source: Source, anchor: Anchor, public_key: str | None) -> Findings:
+    try:
+        key = Ed25519PublicKey.from_public_bytes(b64decode(anchor.public_key if public_key is None else public_key))
+    except ValueError:
+        raise Refusal("invalid", "the public key must be the 44 characters of base64 that `anchor` printed") from None
     verifier = Verifier(_whole(source), anchor.end)
     findings = await verifier.run()
     try:
-        key = Ed25519PublicKey.from_public_bytes(b64decode(public_key or anchor.public_key))
         key.verify(b64decode(anchor.signature), anchor.signed)
     except (InvalidSignature, ValueError):
         findings.fault("the anchor's signature is not valid: it was changed, or made with another key")

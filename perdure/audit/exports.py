@@ -11,7 +11,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -71,8 +71,19 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def _check_replaceable(path: Path, is_export: bool) -> None:
+    """An export may replace an older one, but nothing may replace what can be the only copy."""
+    with path.open("rb") as file:
+        what = "a key" if file.read(10) == b"-----BEGIN" else None
+    with suppress(Corrupt):
+        (old := Export(str(path))).close()
+        what = "an archive" if "pruned_before" in (old.cut.filter or ()) else None if is_export else "an export"
+    if what is not None:
+        raise Refusal("conflict", f"{path} is {what}; choose another name")
+
+
 @contextmanager
-def creating(name: str) -> Iterator[IO[bytes]]:
+def creating(name: str, *, is_export: bool = False) -> Iterator[IO[bytes]]:
     """The file appears whole and on disk, or not at all. Only its owner may read it."""
     path = Path(name).expanduser()
     try:
@@ -81,6 +92,8 @@ def creating(name: str) -> Iterator[IO[bytes]]:
                 yield (file := sys.stdout.buffer if name == "-" else stack.enter_context(path.open("wb")))
                 file.flush()
             return
+        if path.exists():
+            _check_replaceable(path, is_export)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
             with open(draft := Path(folder, path.name), "wb", opener=private) as file:
                 if path.suffix.lower() == ".gz":
@@ -116,8 +129,11 @@ class Export:
         self._header = next(self._lines, b"")
         self.cut = self._read_header()
 
-    def _fault(self, cause: str) -> Corrupt:
+    def close(self) -> None:
         self._stack.close()
+
+    def _fault(self, cause: str) -> Corrupt:
+        self.close()
         return Corrupt(f"{self.name}, line {max(self._number, 1)}: {cause}")
 
     def _read_lines(self) -> Iterator[bytes]:

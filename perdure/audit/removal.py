@@ -38,25 +38,29 @@ async def prune(admin: Admin, before: datetime, archive: str | None, progress: P
     """A preview, without an `archive` to write. The ledger is archived too, but stays, with its results."""
     spool, removal = await _look(admin, archive is not None, progress), Removal()
     related: set[str] = set()
+    links: dict[str, Json] = {}
     for key in spool.aggregates():
-        if not key.startswith(("ledger.", "schedule.")):
-            try:
-                facts = await facts_of(spool, key)
-            except Corrupt as fault:
-                removal.kept[key] = fault.message
-                continue
-            if facts.unfinished and facts.origin:
-                removal.kept[facts.origin] = f"{facts.aggregate.address} still reports to it"
-            elif not facts.unfinished and facts.aggregate.tombstone is None and facts.last_at < before:
-                removal.outcomes[key] = facts.aggregate.outcome or ""
-                related |= facts.ledger
+        if key.startswith("ledger.") or "._refused-" in key:
+            continue
+        try:
+            facts = await facts_of(spool, key)
+        except Corrupt as fault:
+            removal.kept[key] = fault.message
+            continue
+        if facts.unfinished:
+            removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")
+        elif facts.aggregate.tombstone is None and facts.last_at < before:
+            removal.outcomes[key], links[key] = facts.aggregate.outcome or "", facts.links
+            related |= facts.ledger
+            if facts.aggregate.outcome == "failed":
+                removal.kept[key] = "it was never delivered"
     removal.outcomes = {key: outcome for key, outcome in removal.outcomes.items() if key not in removal.kept}
     if archive is not None:
         if removal.outcomes:
             seal = await _archive(spool, {*removal.outcomes, *related}, before, archive)
             removal.archive = archive
             for key, outcome in list(removal.outcomes.items()):
-                if not await _entomb(admin, spool, key, "pruned", outcome, archive=seal):
+                if not await _entomb(admin, spool, key, "pruned", outcome, archive=seal, **links[key]):
                     removal.kept[key] = "it changed meanwhile"
                     del removal.outcomes[key]
         await _sweep(admin)
@@ -85,33 +89,37 @@ async def erase(admin: Admin, root: Address, reason: str | None, progress: Progr
     """A preview, without a `reason`."""
     spool = await _look(admin, reason is not None, progress)
     family = await with_all_it_caused(spool, root.key, shared_too=False)
-    removal = Removal()
+    removal, calls = Removal(), {ref for facts in family.values() for ref in facts.calls}
+    restated = {key: await _restated(spool, key, calls) for key in family if key.startswith("ledger.")}
     for key, facts in family.items():
+        address, tombstone = facts.aggregate.address, facts.aggregate.tombstone
         if facts.unfinished:
-            raise Refusal("conflict", f"{facts.aggregate.address} cannot be erased: {facts.unfinished}")
-        if facts.aggregate.tombstone is None or key.startswith("ledger."):
+            raise Refusal("conflict", f"{address} cannot be erased: {facts.unfinished}")
+        if restated.get(key, tombstone is None):
             removal.outcomes[key] = facts.aggregate.outcome or ""
-        elif facts.aggregate.tombstone.how == "pruned":
+        elif tombstone is not None and tombstone.how == "pruned":
             removal.kept[key] = "it was pruned, so its content is in an archive"
-        for other in sorted((facts.used | facts.told) - family.keys()):
-            removal.kept[other] = f"it has content from {facts.aggregate.address}, but a life of its own"
+        sharers = spool.conversations_with(f'"entry":"{address.id}"') if restated.get(key) else set()
+        for other in sorted((facts.used | facts.told | sharers) - family.keys()):
+            if not other.startswith("schedule."):
+                removal.kept[other] = f"it has content from {address}, but a life of its own"
     if reason is not None:
-        calls = {ref for facts in family.values() for ref in facts.calls}
         for key, outcome in removal.outcomes.items():  # the root first: after that, nothing more can come of it
-            rest = await _restated(spool, key, calls) if key.startswith("ledger.") else []
-            if not await _entomb(admin, spool, key, "erased", outcome, rest, reason=reason):
+            rest, links = restated.get(key, []), family[key].links
+            if not await _entomb(admin, spool, key, "erased", outcome, rest, reason=reason, **links):
                 raise Refusal("conflict", f"{Address.parse(key)} changed meanwhile; erase again")
         await _sweep(admin)
     return removal
 
 
 async def _restated(spool: Spool, key: str, theirs: Container[str]) -> list[Event]:
-    """The events of a ledger entry or lock, without what these calls put there. The key stays taken."""
+    """The events of a ledger entry or lock, without what these calls put there. None, if that is nothing."""
+    changed = False
     restated: list[Event] = []
     owners: list[bool] = []  # of each attempt: whether it is erased
     async for moment in spool.moments(key):
         if commits.is_tombstone(moment.commit):
-            restated, owners = [], []
+            restated, owners, changed = [], [], False
         for event in moment.events:
             blanks: dict[str, Json] = {}
             if isinstance(event, ledger.Attempted):
@@ -125,7 +133,8 @@ async def _restated(spool: Spool, key: str, theirs: Container[str]) -> list[Even
                 blanks = {"input": None, "output": None}
             if not isinstance(event, Tombstone):
                 restated.append(event.model_copy(update=blanks))
-    return restated
+                changed = changed or restated[-1] != event
+    return restated if changed else []
 
 
 async def _entomb(

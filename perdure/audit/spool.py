@@ -95,6 +95,10 @@ class Spool:
         """Whether some aggregate has committed this command of the notifier's."""
         return self._db.execute("SELECT 1 FROM records WHERE relayed = ?", (request_id,)).fetchone() is not None
 
+    def conversations_with(self, text: str) -> set[str]:
+        rows = self._db.execute("SELECT key FROM records WHERE key LIKE 'agent.%' AND instr(data, ?)", (text.encode(),))
+        return {key for (key,) in rows}
+
     def window(self, since: datetime | None, until: datetime | None) -> tuple[set[str], int]:
         """The aggregates with a commit in it, and the sequence at which it ends."""
         span = since.timestamp() if since else float("-inf"), until.timestamp() if until else float("inf")

@@ -15,6 +15,7 @@ from perdure_shared import messages
 from perdure_shared.aggregate import Aggregate, Verdict
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.events import conversations, runs
+from perdure_shared.events.common import Tombstone
 from perdure_shared.events.event import NEVER
 from perdure_shared.identity import Caller
 from perdure_shared.subjects import NOTIFIER, Address
@@ -51,12 +52,27 @@ class Facts:
     owed: list[tuple[str, Outgoing]] = field(default_factory=list)
 
     @property
+    def links(self) -> dict[str, list[str] | None]:
+        """For its tombstone."""
+        return {"caused": sorted(self.made | self.ledger) or None, "calls": sorted(self.calls) or None}
+
+    @property
+    def needs(self) -> set[str]:
+        """The conversations that it would miss, while it is unfinished."""
+        if not isinstance(ticker := self.aggregate, Ticker):
+            return self.used | ({self.origin} if self.origin else set())
+        definition = ticker.plan and ticker.plan.definition
+        named = definition and definition.body.get("conversation")
+        return {Address("agent", definition.target, named).key} if definition and named else set()
+
+    @property
     def unfinished(self) -> str | None:
         if self.aggregate.outcome is None and (
             self.aggregate.tombstone is None or self.aggregate.address.kind == "ledger"
         ):
             return "it has not finished"
-        return f"its {self.owed[0][1].verb} has not yet reached {self.owed[0][1].to}" if self.owed else None
+        owed = next((it for _, it in self.owed if it.to.kind != "schedule"), None)  # which may have been removed
+        return None if owed is None else f"its {owed.verb} has not yet reached {owed.to}"
 
 
 async def facts_of(spool: Spool, key: str) -> Facts:
@@ -68,6 +84,9 @@ async def facts_of(spool: Spool, key: str) -> Facts:
             if isinstance(event, conversations.ActionRequested):
                 facts.calls.add(event.ref)
                 facts.ledger |= {Address("ledger", event.action, id).key for id in (event.entry, event.lock) if id}
+            elif isinstance(event, Tombstone):
+                facts.made.update(event.caused or ())
+                facts.calls.update(event.calls or ())
             elif isinstance(event, runs.Started) and event.origin is not None:
                 facts.origin = Address("agent", event.origin.agent, event.origin.conversation).key
         for request_id, outgoing in relays(aggregate.address, commit, events):

@@ -20,6 +20,11 @@ _LISTED = 1_000  # faults, and strays
 _MARK = 40  # bytes: a sequence and a hash
 
 
+def _mark(sequence: int, key: str, hash: bytes) -> bytes:
+    """With the key, so that one aggregate's tombstone cannot vouch for another's commits."""
+    return sequence.to_bytes(8) + hashlib.sha256(key.encode() + hash).digest()
+
+
 @dataclass
 class Findings:
     commits: int = 0
@@ -101,7 +106,7 @@ class Verifier:
         findings.commits += 1
         hash = hashlib.sha256(stored.data).digest()
         if stored.sequence <= self._upto:
-            self._marks += stored.sequence.to_bytes(8) + hash
+            self._marks += _mark(stored.sequence, stored.key, hash)
         head = self._heads.get(stored.key)
         self._heads[stored.key] = (head[0] + 1 if head else 1), hash
         try:
@@ -135,6 +140,8 @@ class Verifier:
             if any(stored.headers.get(name) != value for name, value in expected_headers.items()):
                 yield "its headers do not match it"
         kind = key.partition(".")[0]
+        if kind != "ledger" and (key in self._tombstoned or (events[0]["type"] == "tombstone" and len(events) > 1)):
+            yield "something follows a tombstone"
         known, checks = EVENTS[kind], self._rules.checks.get(kind, {})
         for index, event in enumerate(events):
             if "stored" in event:
@@ -158,7 +165,7 @@ class Verifier:
         self._removals[f"aggregates {event['how']} by {commit['by']['principal']}"] += 1
         self._removed.extend(sequence for sequence, _ in event["removed"])
         kept = [(sequence, hash) for sequence, hash in event["removed"] if hash is not None]
-        self._removed_marks += (at.to_bytes(8) + bytes.fromhex(hash) for at, hash in kept if at <= self._upto)
+        self._removed_marks += (_mark(at, key, bytes.fromhex(hash)) for at, hash in kept if at <= self._upto)
         if len(kept) != commit["version"] - 1 or (kept and kept[-1][1] != commit["prev"]):
             yield "the tombstone's hashes are not those of the commits before it"
 

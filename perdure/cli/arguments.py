@@ -62,6 +62,13 @@ def read_time(argument: str | None, option: str) -> datetime | None:
     raise Refusal("invalid", f'{option}: {argument!r} {problem}; write 2026-03-01, "2026-03-01 14:30", or "2h"')
 
 
+def read_window(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    first, last = read_time(since, "--since"), read_time(until, "--until")
+    if first is not None and last is not None and first >= last:
+        raise typer.BadParameter("--since must be earlier than --until")
+    return first, last
+
+
 def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perdure.cli import upkeep
-from perdure.cli.arguments import AsJson, read_json, read_time, run_async
+from perdure.cli.arguments import AsJson, read_json, read_time, read_window, run_async
 from perdure.cli.lists import Time
 from perdure.cli.logs import Conversation, File, Run, chosen, opened
 
@@ -34,13 +34,13 @@ async def export(
     from perdure.audit import exports
     from perdure.cli.terminal import harmless
 
-    root, window = chosen(run, conversation), (read_time(since, "--since"), read_time(until, "--until"))
+    root, window = chosen(run, conversation), read_window(since, until)
     async with opened(None) as source:
         if root or any(window):
             from perdure.audit.survey import select
 
             source = await select(source, root, *window)
-        with exports.creating(file) as output:
+        with exports.creating(file, is_export=True) as output:
             seal = await exports.write(source, output)
     print(harmless(f"exported {seal.lines - 1:,} records, sealed as {seal.sha256}"), file=sys.stderr)
 
@@ -163,7 +163,7 @@ async def report(
     from perdure.audit import exports, formats
     from perdure.audit.report import make
 
-    window = read_time(since, "--since"), read_time(until, "--until")
+    window = read_window(since, until)
     format = format or Format.__members__.get("json" if as_json else Path(output).suffix[1:].lower(), Format.table)
     async with opened(file) as source:
         made = await make(source, *window)

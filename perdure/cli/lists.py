@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import AsJson, read_time, with_wire
+from perdure.cli.arguments import AsJson, read_window, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -49,7 +49,7 @@ def print_list(
     from perdure_shared.errors import NoResponders, Unavailable
     from perdure_shared.subjects import ALL
 
-    body |= {field: read_time(body.get(field), f"--{field}") for field in ("since", "until")}
+    body["since"], body["until"] = read_window(body.get("since"), body.get("until"))
 
     async def fetch(wire: "Wire") -> dict[str, Any]:
         try:

@@ -17,6 +17,9 @@ def schedules(context: typer.Context, as_json: AsJson = False) -> None:
 
     def row(it: Any) -> list[str]:
         last = f"{local_time(it['last']['due'])} {it['last']['status']}" if it["last"] else "never"
+        last += f" ({it['running']} running)" * (
+            it["running"] > (it["last"] is not None and it["last"]["status"] == "running")
+        )
         following = "paused" if it["paused"] else local_time(it["next"]) if it["next"] else "never"
         return [it["name"], f"{it['when']} ({it['timezone']})", f"{it['kind']} {it['target']}", last, following]
 

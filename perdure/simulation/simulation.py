@@ -234,9 +234,9 @@ async def crash_everywhere(app: App, scenario: Callable[[Simulation], Awaitable[
     It must pass each time, and so must `check`. Returns the number of crashes that were tried.
     """
     for point in itertools.count():
-        async with Simulation(app, **options) as simulation:
-            faults = simulation._faults
-            faults.crash_at = point
+        simulation = Simulation(app, **options)
+        (faults := simulation._faults).crash_at = point
+        async with simulation:
             try:
                 await scenario(simulation)
                 await simulation.check()

@@ -22,7 +22,7 @@ class Business:
     def __init__(self):
         self.effects = Counter()
         self.stuck = False
-        self.knows = False  # whether the bank can be asked what it has paid
+        self.knows = False  # whether the bank says what it has paid; None while it is down
 
     async def _effect(self, name):
         self.effects[name] += 1
@@ -56,6 +56,8 @@ class Business:
 
         @pay.reconcile
         def find(payment: Payment):
+            if self.knows is None:
+                raise ConnectionError
             return "found" if self.knows and self.effects[f"paid {payment.to} {payment.amount}"] else None
 
         @workflow

@@ -30,7 +30,7 @@ async def test_every_cut_is_consistent_while_services_run(office, tmp_path):
     ends = set()
 
     while sum(it.status == "completed" for it in await office.ana.runs("payout")) < 20:
-        with exports.creating(str(tmp_path / "cut")) as file:
+        with exports.creating(str(tmp_path / "cut"), is_export=True) as file:
             ends.add((await exports.write(await Live.of(office.admin.world), file)).lines)
         assert await faults_in(tmp_path / "cut") == []
 

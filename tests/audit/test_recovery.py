@@ -10,7 +10,7 @@ from audit.conftest import FIXTURE, faults_in
 from perdure.audit import anchors, removal
 from perdure.audit.exports import Export
 from perdure.audit.recover import Recovered, recover
-from perdure.audit.restore import restore
+from perdure.audit.restore import release, restore
 from perdure.audit.source import Live
 from perdure_shared.jetstream.admin import Admin
 from rig.processes import perdure
@@ -178,3 +178,24 @@ async def test_an_older_copy_of_the_store_is_reported_against_an_anchor(cluster,
     assert (await perdure("audit", "verify", env=env)).status == 0
     finished = await perdure("audit", "verify", "--anchor", "anchor", env=env, cwd=tmp_path)
     assert finished.status == 1 and "the tail is missing" in finished.out
+
+
+async def test_after_a_restore_an_action_waits_until_its_reconciler_can_answer(office):
+    await office.open()
+    run = await office.ana.start("payout", "bob 600")
+    (approval,) = await until(office.max.approvals)
+    await office.cli("audit", "export", "backup")
+    await office.max.approve(approval)
+    await run.result()
+    await office.rig.stop()
+    await wipe(office)
+    await restore(office.admin, Export(str(office.folder / "backup")))
+    await release(office.admin.world)
+    office.knows = None
+    await office.open()
+
+    await office.max.approve(approval)
+    await office.rig.bare.sees("agent.>", "action_waits", 3)
+    office.knows = True
+
+    assert (await run.result(), office.effects["paid bob 600"]) == ("Done.", 1)

@@ -7,8 +7,13 @@ from datetime import UTC, datetime
 import pytest
 
 from audit.conftest import faults_in
+from perdure import Schedule, Step, workflow
 from perdure.audit import anchors, removal
 from perdure.audit.source import Live
+from perdure_shared import commits
+from perdure_shared.commits import By, Cause, Change
+from perdure_shared.events.common import Tombstone
+from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.limits import MIB
 from perdure_shared.subjects import Address
@@ -40,7 +45,7 @@ async def test_prune_previews_archives_and_keeps_ids_keys_and_what_is_unfinished
     assert "would prune 0" in await office.cli("audit", "prune", "--before", "1 day")
     assert "would prune 4" in await office.cli("audit", "prune", "--before", "2999-01-01")
     assert await office.rig.bare.commits() == before
-    assert "still reports to it" in await office.cli(
+    assert "still needs it" in await office.cli(
         "audit", "prune", "--before", "2999-01-01", "--archive", "old.gz", "--yes"
     )
 
@@ -125,6 +130,7 @@ async def test_a_removal_that_dies_after_any_write_leaves_a_log_that_verifies_an
     await (await office.ana.start("file_away", "SECRET" * MIB, id="big")).result()
     await office.rig.bare.drained()
     real, done = Connection.call, set()
+    other = await office.rig._stack.enter_async_context(Admin.connect(office.admin.world.settings))
 
     async def dying(self, subject, data, *more):
         answer = await real(self, subject, data, *more)
@@ -144,8 +150,62 @@ async def test_a_removal_that_dies_after_any_write_leaves_a_log_that_verifies_an
             break
         except Killed:
             assert await office.faults() == []
+            if how == "erase" and attempt == 0:  # another's sweep takes the history that led to the rest
+                await removal._sweep(other)
             if "tombstone" in await office.rig.bare.types(RUN.key):
                 await refused(office.ana.start("payout", "eve 1", id="r"), "conflict", "cannot be used again")
 
     left = await everything_stored(office)
     assert attempt > 10 and b"SECRET" * 2 not in left and (how == "prune" or b"SECRET" not in left)
+
+
+async def test_erasing_what_was_pruned_still_reaches_the_ledger_and_names_who_repeated_its_key(office, tmp_path):
+    await office.open()
+    await office.payout("SECRET 5", "r")
+    await removal.prune(office.admin, LATER, str(tmp_path / "archive"))
+    await office.ana.conversation("clerk", "other").run_turn("SECRET 5")
+
+    done = await removal.erase(office.admin, RUN, "why")
+
+    assert "SECRET" not in json.dumps(await office.rig.bare.events("ledger.>")) and await office.faults() == []
+    assert {RUN.key, "agent.clerk.other"} <= done.kept.keys()
+    assert (await removal.erase(office.admin, RUN, "why")).outcomes == {}
+    assert "is an archive" in await office.cli("audit", "export", "archive", status=1)
+
+
+async def test_prune_keeps_the_conversations_that_waiting_runs_and_schedules_use(office):
+    @workflow(agent="clerk")
+    async def chatty(step: Step) -> None:
+        await step.prompt("ask", "bob 1", conversation="named")
+        await step.wait_for_signal("go")
+
+    schedule = Schedule("s", "yearly", agent="clerk", input="bob 2", conversation="triage", principal="ana")
+    client = await office.rig.serve(app=office.app(workflows=[chatty], schedules=[schedule]))
+    await client.start(chatty)
+    await client.conversation("clerk", "triage").run_turn("bob 3")
+    await office.rig.bare.sees("agent.>", "notified")
+    await office.rig.bare.drained()
+
+    preview = await removal.prune(office.admin, LATER, None)
+
+    assert (preview.outcomes, preview.kept.keys()) == ({}, {"agent.clerk.named", "agent.clerk.triage"})
+
+
+async def test_one_aggregates_tombstone_cannot_vouch_for_anothers_commits(office, tmp_path):
+    await office.open()
+    await (await office.ana.start("file_away", "x", id="hidden")).result()
+    await office.rig.stop()
+    world, bare = office.admin.world, office.rig.bare
+    anchor = await anchors.make(await Live.of(world), anchors.load_key(tmp_path / "key")[0])
+    removed = [(it.seq, commits.sha256(it.data)) for it in await bare.records("workflow.file_away.hidden")]
+    change = Change(
+        [Tombstone(how="pruned", outcome="completed", removed=removed)], By(sender="x", principal="x"), Cause()
+    )
+    forged = commits.encode(
+        change, id="f", address=RUN, version=len(removed) + 1, at=LATER, prev=removed[-1][1], room=MIB
+    )
+    await world.log.append(world.subjects.log(RUN.key), 0, forged.data, forged.headers)
+    await office.admin.log.purge(world.subjects.log("workflow.file_away.hidden"))
+
+    assert "rewritten" in (await anchors.verify(await Live.of(world), anchor, anchor.public_key)).faults[0]
+    await refused(anchors.verify(await Live.of(world), anchor, ""), "invalid", "public key")

@@ -61,7 +61,7 @@ async def test_a_failed_tick_does_not_stop_the_next(rig):
 
     ended = await rig.bare.sees(TICKS, "tick_ended", 2)
 
-    assert {it["error"]["message"] for it in ended} == {"on purpose"}
+    assert {it["error"]["message"] for it in ended} == {"it is errored"}
 
 
 async def test_a_turn_on_a_schedule_is_typed_and_acts_as_its_principal(rig):
@@ -169,3 +169,13 @@ async def test_the_refunds_example_has_a_dispute_webhook_and_a_digest(cluster, a
     await cluster.bare.sees("channel.>", "delivered", 2)
     await until(lambda: sum(line.startswith("ops:") for line in notifier.lines) == 2)
     assert "A-2 is disputed" in str(notifier.lines) and "Refunds in the last day: 0" in str(notifier.lines)
+
+
+async def test_mending_a_mistyped_target_gets_the_schedule_going(simulation):
+    sim = simulation(App(workflows=[echo], schedules=[Schedule("job", "1h", workflow="ehco")]))
+    await sim.advance("150 min")
+
+    await sim.restart("notifier", app_with(when="1h"))
+    await sim.advance("61 min")
+
+    assert [it.status for it in await sim.client().runs()] == ["completed"]

@@ -150,28 +150,34 @@ class Follower:
                 return
             if lock.locked_by != ref:
                 return await self._wait_on(lock_id, "lock", lambda it: it.locked_by not in (None, ref))
-        hold = await self._ledger.read(HOLD.name, HOLD.id)
-        if (hold.locked_by or self._request.timestamp <= hold.unlocked_at) and await self._happened_before(version):
+        if await self._is_held(gate, version):
             return None
-        if hold.locked_by:
-            return await self._wait_on(HOLD.id, "hold", lambda it: it.locked_by is not None)
         await gate.admit()
         await self._lease.confirm()
         self._check_decision()
         await self._launch(version)
 
-    async def _happened_before(self, version: int) -> bool:
-        """A restored log does not know what was done after its export, but the receiver does."""
-        attempt, _ = await self._next_attempt()
-        found, _ = await self._look_for(attempt, 1)
-        if found is not None:
-            await self._swap(
-                self._request.entry,
-                version,
-                attempt,
-                ledger.Settled(attempt=attempt.attempt, witness="reconcile", output=found[0]),
-            )
-        return found is not None
+    async def _is_held(self, gate: Gate, version: int) -> bool:
+        """A restored log does not know what was done after its export, so the receiver is asked first."""
+        hold = await self._ledger.read(HOLD.name, HOLD.id)
+        if not hold.locked_by and self._request.timestamp > hold.unlocked_at:
+            return False
+        attempt, count = await self._next_attempt()
+        finding = await gate.reconcile(self._context(attempt, count))
+        if finding.happened:
+            settled = ledger.Settled(attempt=attempt.attempt, witness="reconcile", output=finding.output)
+            await self._swap(self._request.entry, version, attempt, settled)
+        elif hold.locked_by:
+            await self._wait_on(HOLD.id, "hold", lambda it: it.locked_by is not None)
+        elif finding.failed:
+            await self._wait("retry", self._pause)
+        else:
+            return False
+        return True
+
+    @property
+    def _pause(self) -> datetime:
+        return self._lease.now() + timedelta(seconds=min(2 ** min(self._call.waits_so_far, 20), _LONGEST_PAUSE))
 
     async def _next_attempt(self) -> tuple[ledger.Attempted, int]:
         assert self._action is not None
@@ -213,7 +219,7 @@ class Follower:
     async def _resolve_doubt(self, entry: LedgerEntry, attempts: list[ledger.Attempted]) -> None:
         action, attempt, version, doubt = self._action, attempts[-1], entry.commits, entry.doubt
         assert doubt is not None
-        pause = self._lease.now() + timedelta(seconds=min(2 ** min(self._call.waits_so_far, 20), _LONGEST_PAUSE))
+        pause = self._pause
         if action is not None and action.idempotent and len(attempts) < limits.IDEMPOTENT_ATTEMPTS:
             held = (await self._ledger.read(HOLD.name, HOLD.id)).locked_by
             if held or self._lease.closing or not (self._rested or doubt.code == "crash"):
@@ -247,16 +253,13 @@ class Follower:
         entry, number = self._request.entry, attempt.attempt
         # Judged before asking: "nothing happened" says little if the attempt could still act while we asked.
         is_over = self._lease.world.clock.now() >= attempt.deadline and not self._effects.is_running(entry)
-        found, denial = await self._look_for(attempt, count)
-        if found is not None:
-            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=found[0]))
+        assert self._gate is not None
+        happened, output, denial, _ = await self._gate.reconcile(self._context(attempt, count))
+        if happened:
+            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=output))
         elif denial is not None and is_over:
             await self._append(entry, lambda it: it.conclude(ledger.Freed, number, "reconcile", reason=denial))
-        return found is not None or (denial is not None and is_over)
-
-    async def _look_for(self, attempt: ledger.Attempted, count: int) -> tuple[tuple[Json] | None, str | None]:
-        assert self._gate is not None
-        return await self._gate.reconcile(self._context(attempt, count))
+        return happened or (denial is not None and is_over)
 
     def _context(self, attempt: ledger.Attempted, count: int) -> Context:
         return Context(self._request.entry, count, attempt.deadline, self._call.submission.principal, self._scope)

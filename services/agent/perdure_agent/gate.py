@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure_agent.action import Action
 from perdure_agent.action_call import ActionCall
@@ -25,6 +25,15 @@ class Stopped(Exception):
     def __init__(self, code: str, message: str, missing: list[str] | None = None) -> None:
         self.failure = Failure(code=code, message=message)
         self.missing = missing
+
+
+class Finding(NamedTuple):
+    """What a reconciler says: that it happened, or why it did not, or neither. It may also have failed."""
+
+    happened: bool = False
+    output: Json = None
+    denial: str | None = None
+    failed: bool = False
 
 
 class Gate:
@@ -49,21 +58,20 @@ class Gate:
         if verdict is not None and verdict is not True:
             raise Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
 
-    async def reconcile(self, context: Context) -> tuple[tuple[Json] | None, str | None]:
-        """The result that the receiver has (boxed, as it may be null), or why it is sure to have none."""
+    async def reconcile(self, context: Context) -> Finding:
         action = self._action
         if action.reconciler is None:
-            return None, None
+            return Finding()
         result, error, _ = await self._call(action.reconciler, context)
         try:
             if error is None:
-                return (action.stored_result(result),) if action.is_result(result) else None, None
+                return Finding(True, action.stored_result(result)) if action.is_result(result) else Finding()
         except Refusal as refusal:
             error = refusal
         if isinstance(error, ActionFailed):
-            return None, Failure.of(error).message
-        logger.warning("reconciling %s failed: %s", action.name, Failure.of(error))
-        return None, None
+            return Finding(denial=Failure.of(error).message)
+        logger.warning("reconciling %s failed, and will be tried again: %s", action.name, Failure.of(error))
+        return Finding(failed=True)
 
     async def _call(self, fn: functions.Function, context: Context) -> functions.Outcome:
         """A check or a reconciler: it takes the same input as the action."""

@@ -173,12 +173,12 @@ class Email(Channel):
     ) -> None:
         super().__init__(retry, timeout)
         self._server, self._tls = (host, port), tls
-        self._sender, self._to = sender, [to] if isinstance(to, str) else list(to)
+        self._sender, self._to = sender, [to] if isinstance(to, str) else list(to or ())
         self._login = None if username is None else (username, password or "")
         if tls not in ("starttls", "implicit", "none"):
             raise Refusal("invalid", f"Email: tls is {tls!r:.80}, and must be starttls, implicit or none")
         for address in (sender, *(self._to or [""])):
-            if not address.isprintable() or "@" not in parseaddr(address)[1]:
+            if not isinstance(address, str) or not address.isprintable() or "@" not in parseaddr(address)[1]:
                 raise Refusal("invalid", f"Email: {address!r:.80} is not one address")
 
     async def send(self, notice: Notice, world: World) -> None:

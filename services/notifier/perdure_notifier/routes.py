@@ -96,6 +96,9 @@ def _resolve(event: Ended) -> list[Outgoing]:
     if (waiter := event.reply_to) is None:
         return []
     body = {"id": waiter.id, "ref": waiter.ref, "output": event.output, "error": event.error, "usage": event.usage}
+    if waiter.kind == "schedule":  # it keeps no content, so that erasing a run need not reach it
+        error = event.error and Failure(code=event.error.code, message=f"it is {event.TOPIC}")
+        return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": error})]
     if isinstance(event, conversations.SubmissionEnded):
         body["actions"] = event.actions
     if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":

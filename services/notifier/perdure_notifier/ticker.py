@@ -51,6 +51,8 @@ class Ticker(Aggregate):
         if old is not None:
             earlier = [it for it in (*old.superseded, digest_of(old.definition)) if it != defined.digest]
             draft.set(definition=definition, superseded=earlier[-_REMEMBERED_DEFINITIONS:])
+            if (old.definition.kind, old.definition.target) != (definition.kind, definition.target):
+                draft.set(running=[])  # if the old name was mistyped, those never end
         if old is None or old.definition.timing != definition.timing:
             draft.begin_afresh()
         return draft.finish()

@@ -47,6 +47,7 @@ def parse(when: Duration, timezone: str) -> Timing:
 
 
 def _from_words(text: str) -> str | None:
+    text = re.sub(r"^every (week|month|year)$", r"\1ly", text)
     text = re.sub(r"^daily at", "every day at", text).replace("at noon", "at 12:00").replace("at midnight", "at 0:00")
     if (words := _WORDS.fullmatch(text)) is None:
         return _SHORTHANDS.get(text.removeprefix("@"))

@@ -116,6 +116,8 @@ class Tombstone(Event):
     outcome: str
     reason: str | None = None
     archive: str | None = None  # its seal
+    caused: list[str] | None = None  # with `calls`, what a later erasure must still find
+    calls: list[str] | None = None
     removed: list[tuple[int, str | None]]
 
 

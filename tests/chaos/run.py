@@ -1,0 +1,213 @@
+"""Usage: python -m chaos.run SERVERS [WORKFLOWS FAULTS]. Bounded in count and time, and on loopback."""
+
+import asyncio
+import json
+import random
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from perdure import Client, PerdureError
+from perdure.audit.source import Live
+from perdure.audit.verify import Verifier
+from perdure.local import LocalDeployment
+from perdure_shared.jetstream.admin import Admin
+from perdure_shared.settings import Settings
+from rig.processes import nats_server
+
+APP = f"{Path(__file__).with_name('app.py')}:app"
+LEASE = 2
+SECONDS_AT_MOST = 1_800
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class Outside:
+    """The bank, which pays whatever comes before its deadline, however often; and the other work."""
+
+    def __init__(self):
+        self.payments = []
+        self.open = Counter()
+
+    async def serve(self, reader, writer):
+        with suppress(ValueError, ConnectionError, asyncio.CancelledError):
+            request, answer = json.loads(await reader.readline()), 0
+            if request["what"] == "pay" and time.time() < request["deadline"]:
+                self.payments.append(request["key"])
+            if request.get("key") in self.payments:
+                answer = self.payments.index(request["key"]) + 1
+            self.open[request["pid"], request["what"]] += 1
+            await asyncio.sleep(0.15)
+            self.open[request["pid"], request["what"]] -= 1
+            writer.write(b"%d\n" % answer)
+        writer.close()
+
+    def busy(self, pids, kinds=("work", "pay", "find")):
+        return any(self.open[pid, kind] for pid in pids for kind in kinds)
+
+
+class Chaos:
+    def __init__(self, folder, servers):
+        self.folder, self.chance = folder, random.Random(servers)
+        self.deployment = LocalDeployment(
+            folder,
+            {"PERDURE_LEASE": str(LEASE), "PERDURE_REPLICAS": str(servers), "PERDURE_NATS_WAIT": "60"},
+            self._echo,
+        )
+        self.ports, self.routes = (ports := free_ports(2 * servers))[:servers], ports[servers:]
+        self.deployment.url = ",".join(f"nats://127.0.0.1:{port}" for port in self.ports)
+        self.outside, self.counts, self.tracebacks = Outside(), Counter(), []
+        self.servers, self.replicas, self.mending = {}, [], set()
+
+    def _echo(self, name, line):
+        if "Traceback" in line or self.tracebacks:
+            self.tracebacks.append(f"{name} | {line}")
+
+    async def start_server(self, number):
+        argv = [
+            nats_server(),
+            "-js",
+            "-sd",
+            str(self.folder / f"n{number}"),
+            "-a",
+            "127.0.0.1",
+            "-p",
+            str(self.ports[number]),
+            "-n",
+            f"n{number}",
+        ]
+        if len(self.ports) > 1:
+            routes = ",".join(f"nats://127.0.0.1:{port}" for port in self.routes)
+            argv += [
+                "--cluster_name",
+                "chaos",
+                "--cluster",
+                f"nats://127.0.0.1:{self.routes[number]}",
+                "--routes",
+                routes,
+            ]
+        self.servers[number] = await (
+            await self.deployment.spawn("nats-server", argv, "Server is ready")
+        ).wait_until_ready()
+
+    async def start_replica(self, service):
+        for attempts_left in reversed(range(5)):
+            try:
+                return self.replicas.append(await self.deployment.start_service(service, APP))
+            except PerdureError:  # NATS went away just as it started; a supervisor would try again too
+                self.counts["failed starts"] += 1
+                if not attempts_left:
+                    raise
+
+    async def strike(self, number, admin):
+        """Waits a moment for the victim to be in the middle of something."""
+        chance, outside = self.chance, self.outside
+        on_nats, in_effect = number % 10 == 5, number % 3 == 0
+        service = "agent" if in_effect else chance.choice(["agent", "workflow", "workflow", "notifier"])
+        while len(self.mending) > 1 or not (
+            candidates := [it for it in self.replicas if on_nats or it.name == service]
+        ):
+            await asyncio.sleep(0.02)
+        leader = await self._leader(admin) if on_nats else None
+        for _ in range(0 if service == "notifier" and not on_nats else 300):
+            if busy := [it for it in candidates if outside.busy([it.process.pid], *[["pay"]] * in_effect)]:
+                candidates = busy
+                break
+            await asyncio.sleep(0.01)
+        victim = chance.choice(candidates)
+        hit = [it.process.pid for it in (self.replicas if on_nats else [victim])]
+        self.counts.update({"interrupted work": outside.busy(hit), "inside an effect": outside.busy(hit, ["pay"])})
+        if on_nats:
+            self.counts["nats-server killed"] += 1
+            await self.servers[leader].stop(grace=0)
+            return await self.start_server(leader)
+        self.replicas.remove(victim)
+        kind = chance.choice([signal.SIGKILL, signal.SIGSTOP])
+        self.counts[kind.name] += 1
+        victim.send(kind)
+        self.mending.add(task := asyncio.create_task(self._mend(victim, kind)))
+        task.add_done_callback(self.mending.discard)
+
+    async def _leader(self, admin):
+        while len(self.ports) > 1:
+            with suppress(PerdureError, KeyError):
+                stream = self.chance.choice(["LOG", "LOG", "CMD", "WORK"])
+                return int((await admin.connection.api(f"STREAM.INFO.PERDURE_{stream}"))["cluster"]["leader"][1:])
+            await asyncio.sleep(0.2)
+        return 0
+
+    async def _mend(self, victim, kind):
+        if kind == signal.SIGKILL:
+            return await self.start_replica(victim.name)
+        await asyncio.sleep(self.chance.uniform(0.5, 2) * LEASE)
+        victim.send(signal.SIGCONT)
+        self.replicas.append(victim)
+
+    async def run(self, workflows, faults):
+        bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
+        self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
+        await asyncio.gather(*map(self.start_server, range(len(self.ports))))
+        await asyncio.gather(*map(self.start_replica, ["agent", "workflow", "notifier"] * 2))
+        settings, starts = Settings(nats_url=self.deployment.url), []
+        async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
+            for number in range(faults):
+                for index in range(len(starts), workflows * (number + 1) // faults):
+                    refund = {"order": index // 4, "amount": 10 + index % 2}  # each key twice, and two keys a lock
+                    starts.append(asyncio.create_task(client.start("refunding", refund, id=f"r{index}")))
+                await self.strike(number, admin)
+            await asyncio.gather(*self.mending)
+            runs = await asyncio.gather(*starts)
+            waits = [asyncio.create_task(run.result()) for run in runs]
+            await asyncio.wait(waits, timeout=180)
+            for wait in waits:
+                wait.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)
+            return await self.judge(client, admin, [await run.status() for run in runs])
+
+    async def judge(self, client, admin, statuses):
+        verifier, settled, payments = Verifier(await Live.of(admin.world)), [], self.outside.payments
+        async for commit in verifier.commits():
+            types = [event["type"] for event in commit["events"]]
+            settled += [commit["aggregate"].rpartition(".")[2]] * types.count("settled")
+            self.counts.update(it for it in types if it in ("taken_over", "doubted"))
+        assert not verifier.findings.faults, verifier.findings.faults[:10]
+        assert len(payments) == len(set(payments)), "something was paid twice"
+        assert sorted(payments) == sorted(settled), "the bank and the ledger differ"
+        unfinished = [it for it in statuses if it.status != "completed"]
+        for status in unfinished:
+            asked = next((step.asked for step in status.steps if step.asked and not step.ended_at), None)
+            turn = asked and await client.conversation("support", asked.rpartition(".")[2]).status()
+            assert turn and turn.in_doubt, f"neither completed nor in doubt: {status} {turn}"
+            print(f"{status.id} is in doubt: {turn.in_doubt[0].error}")
+        assert len(unfinished) <= len(statuses) / 100
+        assert (
+            len({it.output for it in statuses if it.output}) == len(payments) >= (len(statuses) - len(unfinished)) / 2
+        )
+        assert not self.tracebacks, "\n".join(self.tracebacks[:60])
+        done = {"runs": len(statuses), "completed": len(statuses) - len(unfinished), "payments": len(payments)}
+        return done | {"commits verified": verifier.findings.commits, **self.counts}
+
+
+async def chaos(servers, workflows=2_000, faults=200):
+    with tempfile.TemporaryDirectory() as folder:
+        driver = Chaos(Path(folder), servers)
+        try:
+            async with asyncio.timeout(SECONDS_AT_MOST):
+                figures = await driver.run(workflows, faults)
+        finally:
+            await driver.deployment.stop(grace=0)
+    print(f"servers: {servers}; {figures}")
+    assert figures["interrupted work"] >= faults / 2 and figures["inside an effect"] >= faults / 10
+    return figures
+
+
+if __name__ == "__main__":
+    asyncio.run(chaos(*map(int, sys.argv[1:])))
