@@ -1,12 +1,20 @@
 BIN := .venv/bin
 NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NATS_SERVER
 
-.PHONY: demo test soak chaos lint lock
+export PERDURE_APP ?= examples/refunds
+COMPOSE := docker compose $(if $(CLUSTER),-f compose.yaml -f deploy/compose.cluster.yaml)
+
+.PHONY: demo up test soak chaos lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
 
+up: .venv/.installed
+	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" || { echo "Going on without the app: its senders and NATS channels are not known."; $(BIN)/perdure secure; }
+	$(COMPOSE) up --build --wait
+
 test: lint
+	sh scripts/test-tools.sh
 	$(NATS) && $(BIN)/pytest -n 3
 
 soak: .venv/.installed

@@ -2,14 +2,17 @@
 
 import gc
 import logging
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
+from perdure import telemetry
 from perdure.app import App
 from perdure.loops import run_loop
 from perdure_shared.identity import Access
 from perdure_shared.ports import World
 from perdure_shared.service import Service
 from perdure_shared.settings import Settings
+from perdure_shared.values import dumps
 
 logger = logging.getLogger("perdure")
 
@@ -35,24 +38,36 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
     return NotifierService(world, app.channels, app.schedules.values())
 
 
-def serve(name: str, app: App, settings: Settings) -> None:
+def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", port: int | None = None) -> None:
     from perdure_shared.jetstream.host import Host
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(settings.log_level.upper())
-    if name == "workflow":
-        for agent in sorted(app.agents_elsewhere()):
-            logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
-
-    for schedule in app.schedules.values() if name == "notifier" else ():
-        if schedule.definition.kind == "workflow" and (target := schedule.definition.target) not in app.workflows:
-            logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)
+    telemetry.set_up_logging(name, settings)
+    _warn_of_strangers(name, app)
+    where = f"on {settings.printable_url}"
 
     def ready() -> None:
         gc.freeze()  # all that was imported stays for good, so collections need not walk it
-        print(f"perdure {name} ready on {settings.printable_url}", flush=True)
+        line = f"perdure {name} ready {where}"
+        print(dumps({"service": name, "message": line}).decode() if settings.log_format == "json" else line, flush=True)
 
     async def run() -> None:
-        await Host(name, settings, lambda world: build_service(name, app, world), ready).run()
+        nonlocal where
+        host = Host(name, settings, lambda world: build_service(name, app, world), ready)
+        host.world.monitor.on_commit.append(telemetry.log_commit)
+        async with AsyncExitStack() as stack:
+            if port is not None:
+                from perdure.probes import listening
 
-    run_loop(run())
+                where += f", and at http://{address}:{await stack.enter_async_context(listening(host, address, port))}"
+            await host.run()
+
+    with telemetry.exporting_traces(f"perdure-{name}"):
+        run_loop(run())
+
+
+def _warn_of_strangers(name: str, app: App) -> None:
+    for agent in sorted(app.agents_elsewhere()) if name == "workflow" else ():
+        logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
+    for schedule in app.schedules.values() if name == "notifier" else ():
+        if schedule.definition.kind == "workflow" and (target := schedule.definition.target) not in app.workflows:
+            logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)

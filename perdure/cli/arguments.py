@@ -82,20 +82,22 @@ def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, No
 def with_wire(use: Callable[["Wire"], Awaitable[T]]) -> T:
     import asyncio
 
+    from perdure.telemetry import exporting_traces
     from perdure_shared.client.client import Client
 
     async def run() -> T:
         async with Client() as client:
             return await use(client._wire)
 
-    return asyncio.run(run())
+    with exporting_traces("perdure-cli"):
+        return asyncio.run(run())
 
 
 async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
     """Checked before anything is sent, since a command for a mistyped name would wait in its queue for ever."""
     import asyncio
 
-    from perdure_shared.errors import NoResponders, Unavailable
+    from perdure_shared.errors import Denied, NoResponders, Unavailable
     from perdure_shared.subjects import check_name
 
     check_name(name, " or ".join(kinds))
@@ -107,6 +109,8 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
                 return kind
             except NoResponders as error:
                 problems.append(error.message)
+            except Denied:
+                raise
             except Unavailable:
                 return kind  # it is served, by a replica that is busy
         await asyncio.sleep(0.2)

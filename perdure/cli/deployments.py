@@ -47,11 +47,16 @@ def dev(app: AppReference) -> None:
 
 
 @commands.command()
-def serve(service: ServiceName, app: AppReference) -> None:
+def serve(
+    service: ServiceName,
+    app: AppReference,
+    port: Annotated[int | None, typer.Option(help="For /healthz, /readyz and /metrics. Default: no port.")] = None,
+    host: Annotated[str, typer.Option(help="The address that --port listens on.")] = "127.0.0.1",
+) -> None:
     """Run one service."""
     from perdure import serving
     from perdure.loading import load_app
     from perdure_shared.settings import Settings
 
     settings = Settings.load()
-    serving.serve(service.value, load_app(app), settings)
+    serving.serve(service.value, load_app(app), settings, host, port)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from perdure.cli import audit, conversations, deployments, lists, notices, runs, schedules, upkeep
+from perdure.cli import audit, conversations, deployments, lists, notices, operations, runs, schedules, upkeep
 
 cli = typer.Typer(
     help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
@@ -14,7 +14,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (deployments, runs, conversations, lists, notices, schedules, audit, upkeep):
+for group in (deployments, runs, conversations, lists, notices, schedules, audit, upkeep, operations):
     cli.add_typer(group.commands)
 
 

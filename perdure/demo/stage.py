@@ -11,20 +11,18 @@ from typing import TypeVar
 
 from perdure.cli.terminal import say
 from perdure.local import SERVICES, LocalDeployment, cancel_on_termination, find_nats_server
+from perdure.shipped import shipped
 from perdure_shared.client.client import Client
 from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.settings import Settings
 
 T = TypeVar("T")
 
-_PACKAGE = Path(__file__).parent.parent
 _PATIENCE_SECONDS = 300
 
 
 def example(name: str) -> Path:
-    """Inside the package when it is installed, and beside it in a checkout."""
-    installed = _PACKAGE / "examples" / name
-    return installed if installed.is_dir() else _PACKAGE.parent / "examples" / name
+    return shipped(f"examples/{name}")
 
 
 @dataclass

@@ -4,10 +4,12 @@ import asyncio
 import math
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
+from perdure.simulation.faults import Faults
+from perdure.simulation.loop import VirtualLoop
 from perdure.simulation.process import Process
-from perdure.simulation.server import Consumer, Pending, Pull, Stream, Subscription
+from perdure.simulation.server import Consumer, Pending, Pull, Server, Stream, Subscription
 from perdure_shared import commits, limits
 from perdure_shared.appending import Appending
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
@@ -23,6 +25,13 @@ def world_of(process: Process, settings: Settings) -> World:
     log, chunks = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS"))
     chance = Chance(random.Random(process.faults.random.getrandbits(64)))
     return World(settings, MemoryBus(process), log, MemoryPayloads(process), chunks, clock=process, chance=chance)
+
+
+def idle_world(settings: Settings) -> World:
+    """For building a service only to look at it."""
+    loop = VirtualLoop()  # type: ignore[abstract]
+    server = Server(loop, Subjects(settings.namespace), settings.lease)
+    return world_of(Process("idle", server, Faults(loop, 0, active=False), datetime.now(UTC)), settings)
 
 
 class MemoryLog(Appending):

@@ -1,7 +1,6 @@
 """The app as a simulation runs it: its calls watched, some replaced, and none able to reach a real model or channel."""
 
 import copy
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from perdure_shared.context import Context
 from perdure_shared.errors import Refusal
 from perdure_shared.messages import Notice
 from perdure_shared.values import Json
+from perdure_workflow.history import step_name
 
 
 class Began(NamedTuple):
@@ -67,7 +67,7 @@ class StandIns:
             self.calls.append(
                 Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
             )
-        names = [] if step is None else [step] if step.endswith("#undo") else [step, re.split(r"(?<!\\)[\[#]", step)[0]]
+        names = [] if step is None else [step] if step.endswith("#undo") else [step, step_name(step)]
         chosen = next((stand_in for it, stand_in in self.replacements.items() if it in names or it == fn), fn)
         await process.point(f"before calling {name}")
         process.faults.note(process.name, "calls", name)

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from eventsourcing.domain import BaseAggregate
 
-from perdure_shared import approvals, notices
+from perdure_shared import approvals, notices, tracing
 from perdure_shared.commits import By, Commit
 from perdure_shared.errors import Gone, Refusal, RefusalCode
 from perdure_shared.events import common
@@ -64,6 +64,8 @@ class Aggregate(BaseAggregate[str]):
         self.idle_until: datetime | None = None
         self.time_reached = NEVER
         self.approvals = approvals.Approvals(address)
+        self.trace: str | None = None  # the span of the latest command in its first trace
+        self.commit_trace: str | None = None
         self.tombstone: common.Tombstone | None = None
 
     @classmethod
@@ -77,6 +79,9 @@ class Aggregate(BaseAggregate[str]):
     def absorb(self, commit: Commit, events: Sequence[Event]) -> None:
         self.commits = commit.version
         cause = commit.cause
+        self.commit_trace = cause.trace
+        if cause.trace and cause.verb and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
+            self.trace = cause.trace
         if cause.receipt is not None:
             self.answers[command_identity(commit.by.sender, cause.request_id, cause.message)] = Answer(
                 cause.digest, cause.receipt

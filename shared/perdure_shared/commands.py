@@ -11,7 +11,7 @@ from typing import Any, Generic
 
 from pydantic import ValidationError
 
-from perdure_shared import commits, limits
+from perdure_shared import commits, limits, tracing
 from perdure_shared.aggregate import Verdict, command_identity
 from perdure_shared.commits import By, Cause, Change
 from perdure_shared.consumer import Consumer
@@ -21,7 +21,8 @@ from perdure_shared.events.event import Event
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.inbound import Envelope, salvage_request_id
 from perdure_shared.messages import Command, refusal_body
-from perdure_shared.ports import PROBE_HEADER, Delivery, Queue, World
+from perdure_shared.monitor import log_fields
+from perdure_shared.ports import PART_HEADER, PROBE_HEADER, Delivery, Queue, World
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import Address, Kind
 from perdure_shared.values import Json, digest, dumps
@@ -89,14 +90,22 @@ class Commands(Generic[A]):
         self._repository = repository
         self._kind = kind
         self._name = name
-        self._verbs = verbs
+        self.verbs = verbs
         self._public = [word for word, verb in verbs.items() if not verb.internal]
         self._work = work
         queue = Queue(world.subjects.stream("CMD"), f"{kind}_{name}", world.subjects.command("*", kind, name, "*"))
         self.consumer = Consumer(world, queue, limits.COMMANDS_IN_FLIGHT, self._handle)
 
     async def _handle(self, delivery: Delivery) -> None:
+        if PART_HEADER in delivery.headers:  # a piece of an answer, aimed here in another's name by its reply subject
+            return await delivery.ack()
         job = Job(delivery, Envelope.of(delivery.subject))
+        verb = job.envelope.verb if job.envelope.verb in self.verbs else "unknown"
+        with tracing.span(f"process {verb} {self._name}", delivery.headers.get(tracing.HEADER), kind="CONSUMER"):
+            await self._process(job)
+
+    async def _process(self, job: Job) -> None:
+        delivery = job.delivery
         try:
             try:
                 await self._execute(job)
@@ -145,13 +154,14 @@ class Commands(Generic[A]):
         except Refusal:
             job.fields = {"request_id": salvage_request_id(data)}
             raise
-        if (verb := self._verbs.get(envelope.verb)) is None:
+        if (verb := self.verbs.get(envelope.verb)) is None:
             raise envelope.unknown_verb(self._public)
         if verb.internal and not envelope.from_service:
             raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
         command = envelope.body(verb.body, job.fields)
         derived_id = digest(*job.identity)
         address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
+        log_fields.set(address.fields)
         if job.is_probe:
             return await self._apply(job, address, envelope.sender, lambda _: Verdict())
         try:

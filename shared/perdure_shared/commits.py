@@ -43,6 +43,7 @@ class Cause(BaseModel):
     digest: str | None = None
     receipt: dict[str, Json] | None = None
     lease: int | None = None
+    trace: str | None = None  # a W3C traceparent
 
 
 class Commit(BaseModel):

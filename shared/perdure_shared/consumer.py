@@ -21,12 +21,26 @@ class Consumer:
         self._freed = asyncio.Event()
         self._starved = False
         self._stopping = False
+        self._failures = 0
         self._puller = Tasks()
         self._handlers = Tasks()
 
     async def start(self) -> None:
         await self._world.bus.declare(self._queue)
-        self._puller.spawn(self._pull_for_ever())
+        self._pulling = self._puller.spawn(self._pull_for_ever())
+        self._world.monitor.consumers.append(self)
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self._queue.stream, self._queue.name
+
+    @property
+    def is_alive(self) -> bool:
+        return self._stopping or not self._pulling.done()
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self._stopping or self._pulling.done() or self._failures)
 
     def close(self) -> None:
         self._stopping = True
@@ -57,7 +71,6 @@ class Consumer:
         self._handlers.spawn(run()).add_done_callback(lambda _: self.return_slot())
 
     async def _pull_for_ever(self) -> None:
-        failures = 0
         while True:
             while self._free == 0:
                 self._starved = True
@@ -68,15 +81,15 @@ class Consumer:
             self._free -= self._promised
             try:
                 await self._world.bus.pull(self._queue, self._promised, self._receive)
-                failures = 0
+                self._failures = 0
             except Exception as error:
-                failures += 1
-                if failures == 20 or (failures == 1 and not isinstance(error, Unavailable)):
+                self._failures += 1
+                if self._failures == 20 or (self._failures == 1 and not isinstance(error, Unavailable)):
                     logger.warning("cannot read queue %s, and will keep trying: %r", self._queue.name, error)
             finally:
                 self._free, self._promised = self._free + self._promised, 0
-            if failures:
-                await asyncio.sleep(min(0.02 * failures, 0.25))
+            if self._failures:
+                await asyncio.sleep(min(0.02 * self._failures, 0.25))
 
     def _receive(self, delivery: Delivery) -> None:
         if self._promised > 0:  # otherwise it is from a pull that we gave up on, and will come again

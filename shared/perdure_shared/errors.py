@@ -55,6 +55,14 @@ class Declined(Unavailable):
     """JetStream answered, and said no."""
 
 
+class Denied(Declined):
+    """NATS does not let this user publish there."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = "forbidden"
+
+
 class StoreFull(Declined):
     """JetStream has no room. Nothing was stored."""
 

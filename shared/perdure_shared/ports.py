@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from perdure_shared.identity import Access
+from perdure_shared.monitor import Monitor
 from perdure_shared.notices import Routing
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import Subjects
@@ -142,6 +143,7 @@ class World:
     chunks: Log  # streamed replies, kept briefly
     access: Access = field(default_factory=Access)
     routing: Routing = field(default_factory=Routing)
+    monitor: Monitor = field(default_factory=Monitor)
     clock: Clock = field(default_factory=Clock)
     chance: Chance = field(default_factory=Chance)
 

@@ -50,7 +50,8 @@ class Queries:
             return Question(message, envelope, refusal)
 
     async def answer(self, question: Question) -> None:
-        if self._world.subjects.is_inbox(question.message.reply, question.envelope.sender_token):
+        is_echo = PART_HEADER in question.message.headers
+        if not is_echo and self._world.subjects.is_inbox(question.message.reply, question.envelope.sender_token):
             await self._send(question.message, dumps(await self._answer(question)))
 
     async def _answer(self, question: Question) -> dict[str, Json]:

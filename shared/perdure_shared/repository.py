@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from perdure_shared import commits
+from perdure_shared import commits, tracing
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import Change
 from perdure_shared.errors import Corrupt, Refusal, Unavailable
@@ -143,6 +143,8 @@ class Repository(Generic[A]):
 
     async def _append(self, entry: Entry[A], change: Change) -> bool:
         world, address = self._world, entry.aggregate.address
+        if (trace := tracing.current()) is not None:
+            change = change._replace(cause=change.cause.model_copy(update={"trace": trace}))
         encoded = commits.encode(
             change,
             id=world.chance.new_id(),
@@ -163,6 +165,8 @@ class Repository(Generic[A]):
         await self._absorb(entry, encoded.data, encoded.payloads)
         entry.sequence, entry.confirmed_at = sequence, requested_at
         entry.tell_listeners()
+        for observe in world.monitor.on_commit:
+            observe(address, change.events)
         if any(isinstance(event, Ended) for event in change.events):
             await self.announce(address)
         return True

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
 from pydantic_core import from_json
 
@@ -30,6 +30,9 @@ PAGE_BYTES = limits.MIB // 2
 class Service(Protocol):
     @property
     def queries(self) -> Sequence[Queries]: ...
+
+    @property
+    def verbs(self) -> Mapping[tuple[Kind, str], Mapping[str, Verb[Any]]]: ...
 
     async def start(self) -> None: ...
 
@@ -63,6 +66,10 @@ class AggregateService(Generic[A]):
             work_queue,
         )
         self.queries.append(Queries(world, world.subjects.query("*", self.kind, name, "*"), queries))
+
+    @property
+    def verbs(self) -> dict[tuple[Kind, str], Mapping[str, Verb[Any]]]:
+        return {(self.kind, name): commands.verbs for name, (commands, _) in self._served.items()}
 
     async def start(self) -> None:
         subject = self.world.subjects.changed(self.kind, "*")

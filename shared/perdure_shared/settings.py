@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from perdure_shared import durations, limits
@@ -25,6 +25,14 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PERDURE_", env_ignore_empty=True, frozen=True)
 
     nats_url: str = Field(default="nats://127.0.0.1:4222", repr=False)
+    nats_user: str | None = None
+    nats_password: SecretStr | None = None
+    nats_creds: FilePath | None = None
+    nats_nkey: FilePath | None = None
+    nats_tls_ca: FilePath | None = None
+    nats_tls_cert: FilePath | None = None
+    nats_tls_key: FilePath | None = None
+    nats_api: str = Field(default="$JS.API", pattern=r"^[\w$.-]+$")
     nats_wait: Seconds = 5
     nats_server: str | None = None
     # Lower case only: stream names are the namespace in upper case, and must not collide.
@@ -41,6 +49,7 @@ class Settings(BaseSettings):
     cache_bytes: int = Field(default=128 * limits.MIB, ge=0)
     index: Path | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
+    log_format: Literal["text", "json"] = "text"
 
     @classmethod
     def load(cls, **given: Any) -> "Settings":

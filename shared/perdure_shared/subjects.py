@@ -60,6 +60,11 @@ class Address(NamedTuple):
             raise ValueError(f"unknown kind {kind!r}")
         return cls(cast(Kind, kind), name, unescape(token))
 
+    @property
+    def fields(self) -> dict[str, str]:
+        """For a log line."""
+        return {self.kind: self.name, _NOUNS.get(self.kind, "id"): self.id}
+
     def __str__(self) -> str:
         if self.kind == "schedule":
             return f"schedule {self.name!r}"
@@ -80,8 +85,11 @@ class Subjects:
         return f"{self.namespace}.reply.{sender_token}.{escape(request_id)}"
 
     def is_inbox(self, subject: str, sender_token: str) -> bool:
-        """A publisher picks its own reply subject, and NATS does not check it. It could name the log."""
-        return subject.startswith(("_INBOX.", f"{self.namespace}.reply.{sender_token}."))
+        """A publisher picks its own reply subject, and NATS does not check it. It could name the log.
+
+        `_R_` stands for an inbox in another account, and only the server can make one.
+        """
+        return subject.startswith(("_INBOX.", "_R_.", f"{self.namespace}.reply.{sender_token}."))
 
     def log(self, key: str) -> str:
         return f"{self.namespace}.log.{key}"

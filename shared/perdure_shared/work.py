@@ -15,6 +15,7 @@ from perdure_shared.errors import Corrupt, Refusal, Unavailable
 from perdure_shared.events.common import HandedBack
 from perdure_shared.lease import Fenced, Lease
 from perdure_shared.messages import Id
+from perdure_shared.monitor import log_fields
 from perdure_shared.ports import Delivery, Queue, World
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import Address, Kind
@@ -148,6 +149,7 @@ class WorkQueue(Generic[A]):
 
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
         assert self._work is not None
+        log_fields.set(lease.aggregate.address.fields)
         work = asyncio.create_task(self._work(lease))
 
         def stop_being_alone() -> None:

@@ -9,7 +9,6 @@ import sys
 import zipfile
 
 import pytest
-import yaml
 
 from rig.messages_api import Error, Reply, results, text, use
 from rig.processes import ROOT, perdure
@@ -47,7 +46,7 @@ async def test_the_demo_from_a_wheel(installed, tmp_path):
 
 async def test_with_a_key_the_demo_uses_claude(api):
     draft = text({"title": "By Claude", "summary": "s", "findings": ["f"]})
-    first = iter([asyncio.Event().wait])
+    first = iter([lambda: asyncio.sleep(3)])  # it may be the successor's, so it must end
     api.respond = lambda it: Reply([draft], midway=next(first, None)) if results(it) else use("search_notes", query="x")
 
     finished = await perdure("demo")
@@ -76,27 +75,17 @@ async def test_an_interrupted_demo_leaves_no_process(number):
     await until(lambda: not survivors(output), 0)
 
 
-async def test_composes_commands_serve_the_report_example(cluster, api):
-    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    assert "nats:/data" in services.pop("nats")["volumes"]
-    draft = {"title": "t", "summary": "s", "findings": ["f"]}
+async def test_init_from_a_wheel_writes_an_app_whose_test_passes(installed, tmp_path):
+    env = {"PYTHONPATH": str(installed)}
 
-    def respond(request):
-        if "output_config" in request:
-            return text(draft)
-        return "Ordered." if results(request) else use("commission_report", topic="outages")
+    assert (await perdure("init", "shop", env=env, cwd=tmp_path)).status == 0
 
-    api.respond = respond
-    for name, service in services.items():
-        assert service["command"][:2] == ["serve", name]
-        await cluster.deployment.start_service(name, str(ROOT / service["command"][2]))
-    conversation = cluster.client.conversation("analyst", "c")
-
-    await conversation.run_turn("I want a report on outages.")
-    (approval,) = await until(cluster.client.approvals)
-    await cluster.client.approve(approval)
-
-    assert await until(conversation.state) == {"report": draft}
+    tested = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path / "shop", env=os.environ | env, capture_output=True
+    )
+    assert b"1 passed" in tested.stdout, tested
+    assert "not an empty folder" in (await perdure("init", "shop", env=env, cwd=tmp_path)).err
+    assert not list(installed.rglob("secrets"))
 
 
 async def test_the_refunds_demo_from_a_wheel(installed, tmp_path):

@@ -28,6 +28,7 @@ class ActionCall:
     submission: Submission
     call: Call
     request: events.ActionRequested
+    trace: str | None = None
     approval: common.ApprovalRequested | None = None
     decision: common.Decided | common.ApprovalWithdrawn | None = None
     began: bool = False

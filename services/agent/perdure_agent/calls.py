@@ -4,7 +4,7 @@ import asyncio
 from datetime import timedelta
 from typing import Any
 
-from perdure_agent import follow_up, hooks
+from perdure_agent import follow_up, hooks, spans
 from perdure_agent.action import Action
 from perdure_agent.output import OUTPUT_TOOL
 from perdure_agent.scope import HookFailed, TurnScope
@@ -97,7 +97,13 @@ class CallRunner:
         if isinstance(tool, Action):
             await self._request(tool)
             return None
-        return await (self._delegate(tool) if isinstance(tool, AgentTool) else self._invoke(tool))
+        if isinstance(tool, AgentTool):
+            await self._delegate(tool)
+            return None
+        with spans.tool(call) as span:
+            result = await self._invoke(tool)
+            spans.describe_call(span, self._input, result.output, result.error.code if result.error else None)
+        return result
 
     async def _request(self, action: Action[..., Any]) -> None:
         """From here the call is its follower's."""

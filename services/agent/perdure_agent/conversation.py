@@ -177,7 +177,7 @@ class Conversation(Aggregate):
 
     def on_submitted(self, event: events.Submitted) -> None:
         self.owner = self.owner or event.principal
-        submission = Submission(event.submission_id, event)
+        submission = Submission(event.submission_id, event, self.commit_trace)
         self.call_ids |= call_ids(event.messages)
         self.submissions[submission.id] = self.pending[submission.id] = submission
         if event.idempotency_key is not None:
@@ -280,7 +280,7 @@ class Conversation(Aggregate):
 
     def on_action_requested(self, event: events.ActionRequested) -> None:
         submission, call = self.calls_by_ref[event.ref]
-        call.action = self.open_actions[event.ref] = ActionCall(submission, call, event)
+        call.action = self.open_actions[event.ref] = ActionCall(submission, call, event, self.commit_trace)
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         super().on_approval_requested(event)

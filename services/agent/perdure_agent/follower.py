@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from perdure_agent import hooks
+from perdure_agent import hooks, spans
 from perdure_agent.action import Action
 from perdure_agent.action_call import ActionCall
 from perdure_agent.effects import Effects
@@ -20,7 +20,6 @@ from perdure_agent.gate import Gate, Stopped
 from perdure_agent.ledger import HOLD, Ledger, LedgerEntry
 from perdure_agent.scope import TurnScope
 from perdure_shared import approvals, limits
-from perdure_shared.client.targets import inside_turn
 from perdure_shared.commits import By
 from perdure_shared.context import Context
 from perdure_shared.errors import Failure
@@ -51,7 +50,16 @@ class Follower:
 
     async def run(self) -> None:
         call = self._call
-        inside_turn.set(self._me.address)
+        self._scope.enter()
+        with spans.tool(call.call, call.trace) as span:
+            await self._run()
+            if call.end is not None:
+                spans.describe_call(
+                    span, self._request.input, call.end.output, call.end.error.code if call.end.error else None
+                )
+
+    async def _run(self) -> None:
+        call = self._call
         while call.end is None and not call.waits(self._lease.now()):
             self._wakes = call.wakes
             entry = await self._ledger.read(self._request.action, self._request.entry)

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from perdure_agent import compaction, follow_up, hooks
+from perdure_agent import compaction, follow_up, hooks, spans
 from perdure_agent.calls import run_calls
 from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
 from perdure_shared import usage
-from perdure_shared.client.targets import inside_turn
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
@@ -31,8 +30,14 @@ class TurnRunner:
 
     async def run(self) -> None:
         """Returns when the turn has ended or waits, or when the service is shutting down."""
+        self._scope.enter()
+        with spans.turn(self._conversation.address, self._submission) as span:
+            await self._run()
+            if (end := self._submission.end) is not None and end.error is not None:
+                span.fail(end.error.code)
+
+    async def _run(self) -> None:
         scope = self._scope
-        inside_turn.set(self._conversation.address)
         try:
             try:
                 await self._drive()
@@ -229,7 +234,9 @@ class TurnRunner:
         await scope.confirm()
         try:
             self._sent = digest_sent(as_sent(model, request))
-            reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
+            with spans.chat(model, request) as span:
+                reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
+                spans.describe_reply(span, request, reply)
             scope.in_flight = {request.model: reply.usage}
             content = to_json(reply.content, "the model's reply")
             ids = [block["id"] for block in content if block["type"] == "tool_use" and _is_call(block)]

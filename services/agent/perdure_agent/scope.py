@@ -11,11 +11,13 @@ from perdure_agent.conversation import Conversation
 from perdure_agent.served import ServedAgent
 from perdure_agent.turn import Submission
 from perdure_shared import functions, limits, notices
+from perdure_shared.client.targets import inside_turn
 from perdure_shared.errors import Failure, PerdureError
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
 from perdure_shared.messages import Origin, Wording
+from perdure_shared.monitor import log_fields
 from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json
 
@@ -59,6 +61,11 @@ class TurnScope:
     @property
     def info(self) -> hooks.TurnInfo:
         return hooks.turn_info(self.agent.name, self.conversation.id, self.submission, self.conversation.reports.state)
+
+    def enter(self) -> None:
+        """The current task works for this submission."""
+        inside_turn.set(self.conversation.address)
+        log_fields.set({**log_fields.get(), "submission": self.submission.id})
 
     async def commit(self, decide: Callable[[], Sequence[Event]]) -> None:
         def while_it_lasts() -> Sequence[Event]:

@@ -29,6 +29,7 @@ from perdure_shared.service import PAGE_BYTES, AggregateService
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks, wait_for_event
 from perdure_shared.values import dumps
+from perdure_shared.views import ConversationStatus, SubmissionStatus
 
 logger = logging.getLogger("perdure")
 
@@ -119,7 +120,7 @@ class AgentService(AggregateService[Conversation]):
         decided = await settle(self._workshop.ledger, served, conversation, command, caller)
         return Verdict([], {"action": command.action, "duplicate": not decided})
 
-    async def _status(self, name: str, query: messages.SubmissionQuery, caller: Caller) -> Answer:
+    async def _status(self, name: str, query: messages.SubmissionQuery, caller: Caller) -> SubmissionStatus:
         def has_ended(conversation: Conversation) -> bool:
             return _find(conversation, query.submission_id).end is not None
 
@@ -156,7 +157,7 @@ class AgentService(AggregateService[Conversation]):
         end = page.after + len(found)
         return {"messages": found, "next": end if end < len(entries) else None}
 
-    async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> Answer:
+    async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> ConversationStatus:
         return (await self.load(Address("agent", name, query.conversation), caller)).summary()
 
 

@@ -103,6 +103,7 @@ class Turn:
 class Submission:
     id: str
     submitted: conversations.Submitted | None  # None in a tombstone
+    trace: str | None = None
     turn: Turn | None = None
     spend: usage.Spend = field(default_factory=dict)
     end: conversations.SubmissionEnded | None = None

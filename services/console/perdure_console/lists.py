@@ -47,6 +47,16 @@ def deliveries(db: sqlite3.Connection, query: DeliveryList, caller: Caller) -> R
     return _page(db, "deliveries", query, caller, {}, describe)
 
 
+def backlog(db: sqlite3.Connection) -> dict[str, int]:
+    counted = {
+        "approvals_waiting": "approvals WHERE status = 'pending'",
+        "actions_in_doubt": "doubts",
+        "runs_stalled": "runs WHERE status = 'stalled'",
+        "deliveries_failed": "deliveries WHERE status = 'failed'",
+    }
+    return {name: db.execute(f"SELECT count(*) FROM {rows}").fetchone()[0] for name, rows in counted.items()}
+
+
 def _visible(table: str, caller: Caller) -> tuple[str, list[Json]]:
     """One's own, and the approvals that one may decide."""
     if caller.has(READ):

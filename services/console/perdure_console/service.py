@@ -29,6 +29,7 @@ class ConsoleService:
         self._index = Index(world, None if on_demand else path)
         self._on_demand = on_demand
         self._tasks = Tasks()
+        self.verbs: dict[Any, Any] = {}
         self.queries = [
             Queries(world, world.subjects.query("*", kind, ALL, verb), {verb: self._listing(body, read)})
             for kind, verb, body, read in (
@@ -47,6 +48,11 @@ class ConsoleService:
     async def stop(self) -> None:
         await self._tasks.stop()
         self._index.close()
+
+    async def backlog(self) -> dict[str, int]:
+        """What waits for a person."""
+        await self._index.catch_up()
+        return lists.backlog(self._index.db)
 
     def _listing(self, body: type[messages.Listing], read: Callable[..., Any]) -> Query:
         async def answer(query: messages.Listing, caller: Caller) -> Answer:

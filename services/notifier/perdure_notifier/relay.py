@@ -4,7 +4,7 @@ import logging
 
 from perdure_notifier.routes import RELAYED, Outgoing, relays
 from perdure_notifier.timers import Timers
-from perdure_shared import commits, limits
+from perdure_shared import commits, limits, tracing
 from perdure_shared.consumer import Consumer
 from perdure_shared.errors import Corrupt, Unavailable
 from perdure_shared.events.common import TimerSet
@@ -45,7 +45,8 @@ class Relay:
             raise Corrupt(f"it belongs to {commit.aggregate}")
         events = await commits.events_of(commit, source, self._world.payloads)
         for request_id, outgoing in relays(source, commit, events):
-            await send(self._world, outgoing, request_id)
+            with tracing.span(f"send {outgoing.verb} {outgoing.to.name}", commit.cause.trace, kind="PRODUCER"):
+                await send(self._world, outgoing, request_id)
         for event in events:
             if isinstance(event, TimerSet):
                 await self._timers.file(source, event.due)
@@ -53,10 +54,10 @@ class Relay:
 
 async def send(world: World, outgoing: Outgoing, request_id: str) -> None:
     body = {name: value for name, value in outgoing.body.items() if value is not None}
-    data, headers = dumps({"request_id": request_id, **body}), {}
+    data, headers = dumps({"request_id": request_id, **body}), tracing.headers()
     if len(data) > world.bus.max_bytes:
         name = commits.payload_name(outgoing.to.key, commits.sha256(data))
         await world.payloads.put(name, data)
-        data, headers = b"", {commits.PAYLOAD_HEADER: name}
+        data, headers = b"", headers | {commits.PAYLOAD_HEADER: name}
     subject = world.subjects.command(NOTIFIER, outgoing.to.kind, outgoing.to.name, outgoing.verb)
     await world.bus.store(subject, data, headers)

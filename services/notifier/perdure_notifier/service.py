@@ -17,6 +17,7 @@ class NotifierService:
         timers = Timers(world)
         self._consumers = [Relay(world, timers).consumer, *timers.consumers]
         self._parts: list[Service] = [ChannelService(world, channels), ScheduleService(world, schedules)]
+        self.verbs = {target: verbs for part in self._parts for target, verbs in part.verbs.items()}
         self.queries = [queries for part in self._parts for queries in part.queries]
 
     async def start(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from perdure_shared import functions
+from perdure_shared import functions, tracing
 from perdure_shared.context import Context
 from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
@@ -14,7 +14,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
 from perdure_shared.messages import Origin, Wording
 from perdure_shared.values import Json
-from perdure_workflow.history import StepRecord
+from perdure_workflow.history import StepRecord, step_name
 from perdure_workflow.requests import Call
 from perdure_workflow.run import Run
 
@@ -46,10 +46,12 @@ class Attempt:
             return
         deadline = lease.now() + timedelta(seconds=call.timeout)
         context = Context(run.ref(call.id)[1:], self.record.attempts, deadline, run.owner or "", self)
-        with lease.timing(call.timeout):
-            value, error, _ = await functions.attempt(
-                functions.call(call.fn, call.args, None, context, call.id), call.timeout
-            )
+        about = {"perdure.step": call.id, "perdure.attempt": context.attempt}
+        with lease.timing(call.timeout), tracing.span(f"step {step_name(call.id)}", None, about) as span:
+            calling = functions.call(call.fn, call.args, None, context, call.id)
+            value, error, _ = await functions.attempt(calling, call.timeout)
+            if error is not None:
+                span.fail(type(error).__name__)
         if error is None:
             try:
                 what = f"the result of step {call.id!r}"

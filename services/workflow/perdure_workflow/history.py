@@ -1,5 +1,6 @@
 """The steps of one generation of a run, and the order in which their outcomes were recorded."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -18,6 +19,11 @@ def step_id(name: str, key: str | None, occurrence: int) -> str:
         return text.replace("\\", "\\\\").replace("[", "\\[").replace("#", "\\#")
 
     return quoted(name) + ("" if key is None else f"[{quoted(key)}]") + ("" if occurrence == 1 else f"#{occurrence}")
+
+
+def step_name(id: str) -> str:
+    """Without its key and occurrence."""
+    return re.sub(r"\\(.)|[\[#].*", lambda found: found[1] or "", id, flags=re.DOTALL)
 
 
 def undo_id(step: str) -> str:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from perdure_shared import commits
+from perdure_shared import commits, tracing
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
@@ -16,6 +16,7 @@ from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
 from perdure_shared.subjects import Address
+from perdure_shared.views import RunStatus
 from perdure_workflow.run import Run
 from perdure_workflow.worker import Worker
 from perdure_workflow.workflow import Workflow
@@ -66,7 +67,7 @@ class WorkflowService(AggregateService[Run]):
                             return str(principal)
         return None
 
-    async def _status(self, name: str, query: RunQuery, caller: Caller) -> Answer:
+    async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:
         run = await self.load(Address("workflow", name, query.id), caller, query.wait, lambda run: not run.live)
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
@@ -78,7 +79,15 @@ def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) ->
 
 
 async def _work(workflow: Workflow[Any], lease: Lease[Run]) -> None:
-    await Worker(workflow, lease).work()
+    about = {
+        "gen_ai.operation.name": "invoke_workflow",
+        "gen_ai.workflow.name": workflow.name,
+        "perdure.run.id": lease.aggregate.id,
+    }
+    with tracing.span(f"invoke_workflow {workflow.name}", lease.aggregate.trace, about) as span:
+        await Worker(workflow, lease).work()
+        if (end := lease.aggregate.end) is not None and end.error is not None:
+            span.fail(end.error.type or end.error.code)
 
 
 async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Answer:

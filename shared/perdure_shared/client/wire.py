@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from pydantic_core import from_json
 
+from perdure_shared import tracing
 from perdure_shared.durations import Duration, seconds
-from perdure_shared.errors import NoResponders, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import Denied, NoResponders, PerdureError, Refusal, StoreFull, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Bus, Chance, Clock, Message
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import ALL, Subjects, escape, service_of
@@ -32,6 +33,10 @@ class Wire:
         self._identity = {} if on_behalf_of is None else {"on_behalf_of": on_behalf_of}
 
     async def command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+        with tracing.span(f"send {verb} {name}", kind="PRODUCER"):
+            return await self._command(kind, name, verb, body)
+
+    async def _command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
         """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
         request_id, receipts, arrived = self.chance.new_id(), list[bytes](), asyncio.Event()
         data = self._encode({**body, "request_id": request_id})
@@ -51,14 +56,14 @@ class Wire:
                     # may have been missed.
                     probing = stored and connection == self._bus.reconnected_at
                     if not probing:
-                        await self._bus.store(subject, data)
+                        await self._bus.store(subject, data, tracing.headers())
                     elif len(data) <= self._bus.max_bytes:
                         await self._bus.store(subject, data, {PROBE_HEADER: "yes"})
                     connection = connection if probing else self._bus.reconnected_at
                     stored, patience = True, min(patience * 2, 16)
                     await wait_for_event(arrived, min(patience, left))
                 except Unavailable as error:
-                    if isinstance(error, StoreFull) and not stored:
+                    if isinstance(error, StoreFull | Denied) and not stored:
                         raise
                     problem = error.message
                     await wait_for_event(arrived, 0.1)
@@ -81,7 +86,7 @@ class Wire:
             try:
                 return _accepted(await self._bus.request(subject, data, wait + patience))
             except Unavailable as error:
-                if self.clock.monotonic() >= deadline:
+                if self.clock.monotonic() >= deadline or isinstance(error, Denied):
                     if isinstance(error, NoResponders) and verb != "names":
                         raise NoResponders(await self.nobody_serves(kind, name)) from None
                     raise

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.jetstream.bus import NatsBus
@@ -15,6 +16,22 @@ from perdure_shared.ports import Record, World
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import ALL, escape
 from perdure_shared.values import Json
+
+
+class QueueState(NamedTuple):
+    waiting: int
+    in_flight: int
+    age: float  # of the first that waits, in seconds
+
+
+async def queue_state(connection: Connection, stream: str, name: str) -> QueueState:
+    info, age = await connection.api(f"CONSUMER.INFO.{stream}.{name}"), 0.0
+    if info["num_pending"]:
+        with suppress(ApiError):  # it has just been taken
+            first = {"seq": info["delivered"]["stream_seq"] + 1, "next_by_subj": info["config"]["filter_subject"]}
+            stored_at = (await connection.api(f"STREAM.MSG.GET.{stream}", first))["message"]["time"]
+            age = max(0, (datetime.now(UTC) - datetime.fromisoformat(stored_at)).total_seconds())
+    return QueueState(info["num_pending"], info["num_ack_pending"], age)
 
 
 class Admin:

@@ -6,12 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-import nats.errors
 from nats.aio.msg import Msg
 
 from perdure_shared import limits
 from perdure_shared.errors import NoResponders, Unavailable
-from perdure_shared.jetstream.connection import ApiError, Connection
+from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connection
 from perdure_shared.jetstream.heartbeats import Heartbeats
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND, provision
@@ -85,12 +84,12 @@ class NatsBus:
             receive(Message(message.subject, message.reply, message.headers or {}, message.data))
 
         async def unsubscribe() -> None:
-            with suppress(nats.errors.Error):
+            with suppress(*LINK_ERRORS):
                 await subscription.unsubscribe()
 
         try:
             subscription = await self._connection.nats.subscribe(subject, cb=on_message)
-        except nats.errors.Error as error:
+        except LINK_ERRORS as error:
             raise Unavailable(f"cannot subscribe: {error}") from None
         return unsubscribe
 

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import re
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,7 +16,8 @@ from nats.aio.msg import Msg
 from pydantic_core import from_json
 
 from perdure_shared import limits
-from perdure_shared.errors import Declined, NoResponders, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, StoreFull, Unavailable
+from perdure_shared.jetstream.security import security_options
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import Subjects
@@ -24,6 +27,8 @@ logger = logging.getLogger("perdure")
 
 _SUBJECT_BYTES = 3_500  # the server's limit is 4 KiB for a line that also holds the reply subject
 _API_SECONDS = 5
+_DENIED = re.compile(r'permissions violation for publish to "(.*)"')
+LINK_ERRORS = (OSError, RuntimeError, nats.errors.Error)  # uvloop raises RuntimeError on a socket that has just closed
 _NO_ROOM = {10002, 10023, 10047, 10077}
 
 
@@ -43,9 +48,10 @@ class Connection:
         self._sender_token = sender_token
         self._last_error: Exception | None = None
         self._interruptible: set[asyncio.Future[Any]] = set()
-        self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes]]] = {}
+        self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes], str]] = {}
         self._numbers = itertools.count()
         self.closing = False
+        self.security = security_options(settings, sender_token)
 
     def options(self) -> dict[str, Any]:
         """For nats-py, whose defaults give up after 60 reconnects and notice a dead server after minutes."""
@@ -67,25 +73,29 @@ class Connection:
     async def open(self, wait: float, connect: Callable[[], Awaitable[Client]] | None = None) -> None:
         try:
             async with asyncio.timeout(max(wait, 0.5)):
-                self.nats = await (connect() if connect else nats.connect(**self.options()))
+                self.nats = await (connect() if connect else nats.connect(**self.options(), **self.security))
         except (OSError, ValueError, nats.errors.Error) as error:
             cause = self._last_error or error
             reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause) or "no answer"
-            raise Unavailable(
-                f"cannot reach NATS at {self.settings.printable_url} ({reason}); "
-                "start one with `perdure dev APP`, or set PERDURE_NATS_URL"
-            ) from None
+            advice = "start one with `perdure dev APP`, or set PERDURE_NATS_URL"
+            if "authoriz" in reason.lower() or isinstance(cause, ssl.SSLError):
+                advice = "check PERDURE_SENDER, and the PERDURE_NATS_* credentials and certificates"
+            raise Unavailable(f"cannot reach NATS at {self.settings.printable_url} ({reason}); {advice}") from None
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         self._up.set()
 
     async def close(self) -> None:
         self.closing = True
-        with suppress(OSError, nats.errors.Error):
+        with suppress(*LINK_ERRORS):
             if self.nats.is_connected:
                 await self.nats.flush(timeout=1)
-        with suppress(OSError, nats.errors.Error):
+        with suppress(*LINK_ERRORS):
             await self.nats.close()
+
+    @property
+    def is_up(self) -> bool:
+        return self._up.is_set()
 
     async def wait_until_up(self, timeout: float) -> None:
         if self.closed.is_set():
@@ -109,7 +119,7 @@ class Connection:
         cancels = task.cancelling() if task else 0
         try:
             await self.nats.publish(subject, data, reply, dict(headers) if headers else None)
-        except (OSError, nats.errors.Error) as error:
+        except LINK_ERRORS as error:
             raise Unavailable(f"could not publish to NATS: {error}") from None
         if task and task.cancelling() > cancels:  # nats-py swallows a cancel that comes while it flushes
             raise asyncio.CancelledError
@@ -118,7 +128,7 @@ class Connection:
         await self.wait_until_up(timeout)
         inbox = f"{self._inbox}.{next(self._numbers)}"
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._requests[inbox] = answer, []
+        self._requests[inbox] = answer, [], subject
         try:
             await self.send(subject, data, headers, inbox)
             await self.wait_for(answer, timeout)
@@ -147,10 +157,10 @@ class Connection:
         return answer
 
     async def api(self, endpoint: str, body: Json = None) -> dict[str, Json]:
-        return await self.call(f"$JS.API.{endpoint}", b"" if body is None else dumps(body))
+        return await self.call(f"{self.settings.nats_api}.{endpoint}", b"" if body is None else dumps(body))
 
     async def _on_reply(self, message: Msg) -> None:
-        answer, parts = self._requests.get(message.subject, (None, []))
+        answer, parts, _ = self._requests.get(message.subject, (None, [], ""))
         if answer is None or answer.done():
             return
         headers = message.headers or {}
@@ -166,6 +176,14 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         self._last_error = error
+        denied = _DENIED.search(str(error))
+        asking = [
+            (it, to) for it, _, to in self._requests.values() if denied and to.lower() == denied[1] and not it.done()
+        ]
+        for answer, subject in asking:
+            answer.set_exception(Denied(f"NATS does not let this user publish to {subject}"))
+        if asking and not self._sender_token.startswith("_"):
+            return  # its caller is told
         if self._up.is_set() and not isinstance(error, OSError | nats.errors.StaleConnectionError):
             logger.warning("NATS: %s", error)
 

@@ -1,12 +1,14 @@
 """Runs one service as a FastStream application, on NATS."""
 
+import asyncio
+import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import nats.errors
 from faststream import FastStream
-from faststream.nats import NatsBroker
+from faststream.nats import NatsBroker, security
 
 from perdure_shared import limits
 from perdure_shared.errors import Unavailable
@@ -27,6 +29,17 @@ def world_on(connection: Connection, bus: NatsBus) -> World:
     return World(connection.settings, bus, log, NatsPayloads(connection), chunks)
 
 
+def _security(options: dict[str, Any]) -> security.NatsSecurity:
+    tls = options.get("tls")
+    if "user_credentials" in options:
+        return security.NatsCredentials(options["user_credentials"], ssl_context=tls)
+    if "nkeys_seed_str" in options:
+        return security.NatsNKey.from_seed(options["nkeys_seed_str"], ssl_context=tls)
+    if "password" in options:
+        return security.NatsUserPassword(options["user"], options["password"], ssl_context=tls)
+    return security.NatsSecurity(ssl_context=tls)
+
+
 class Host:
     """FastStream owns the lifespan, the signals and the query handlers.
 
@@ -34,23 +47,38 @@ class Host:
     """
 
     def __init__(self, name: str, settings: Settings, build: Callable[[World], Service], ready: Callable[[], None]):
-        self._connection = Connection(settings, f"_{name}")
-        self._bus = NatsBus(self._connection, f"_{name}")
-        self._service = build(world_on(self._connection, self._bus))
+        self.connection = Connection(settings, f"_{name}")
+        self._bus = NatsBus(self.connection, f"_{name}")
+        self.world = world_on(self.connection, self._bus)
+        self.service = build(self.world)
+        self.is_serving = False
         self._ready = ready
         self._tasks = Tasks()
         self._lost = False
         try:
-            self._broker = NatsBroker(**self._connection.options(), logger=None, apply_types=False, graceful_timeout=1)
+            self._broker = NatsBroker(
+                **self.connection.options(),
+                security=_security(self.connection.security),
+                logger=None,
+                apply_types=False,
+                graceful_timeout=1,
+            )
         except ValueError as error:
             raise Unavailable(f"PERDURE_NATS_URL is not a URL: {error}") from None
-        for queries in self._service.queries:
+        for queries in self.service.queries:
             self._mount(queries, group=name)
         self.app = FastStream(
             self._broker, logger=None, lifespan=self._lifespan, after_startup=[self._start], on_shutdown=[self._stop]
         )
 
     async def run(self) -> None:
+        connecting = asyncio.create_task(self._connect())
+        for number in (signal.SIGTERM, signal.SIGINT):  # FastStream heeds them only once it has started
+            asyncio.get_running_loop().add_signal_handler(number, connecting.cancel)
+        await asyncio.wait([connecting])
+        if connecting.cancelled():
+            return
+        connecting.result()
         with suppress(nats.errors.Error):  # FastStream drains the connection, which fails during an outage
             await self.app.run()
         if self._lost:
@@ -59,6 +87,7 @@ class Host:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Within the caller's own event loop, and without taking over its signals."""
+        await self._connect()
         async with self.app.lifespan_context():
             await self.app.start()
             try:
@@ -79,12 +108,21 @@ class Host:
             queries.subject, queue=group, decoder=decode, no_reply=True, max_workers=limits.QUERIES_IN_FLIGHT
         )(answer)
 
+    async def _connect(self) -> None:
+        """A cluster may answer for a while before it can make a stream."""
+        wait = self.connection.settings.nats_wait
+        deadline = self.world.clock.monotonic() + wait
+        await self.connection.open(wait, self._broker.connect)
+        try:
+            if not await provision(self.connection, lambda: self.world.clock.monotonic() < deadline):
+                raise Unavailable("the log is being restored; run `perdure audit restore` to its end first")
+        except BaseException:
+            await self._bus.close()
+            raise
+
     @asynccontextmanager
     async def _lifespan(self) -> AsyncIterator[None]:
-        await self._connection.open(self._connection.settings.nats_wait, self._broker.connect)
         try:
-            if not await provision(self._connection):
-                raise Unavailable("the log is being restored; run `perdure audit restore` to its end first")
             yield
         finally:
             await self._tasks.stop()
@@ -92,20 +130,22 @@ class Host:
 
     async def _start(self) -> None:
         try:
-            await self._service.start()
+            await self.service.start()
         except Exception:
-            await self._service.stop()  # FastStream runs no shutdown hook after a failed start
+            await self.service.stop()  # FastStream runs no shutdown hook after a failed start
             raise
-        await self._connection.nats.flush()
+        await self.connection.nats.flush()
         self._tasks.spawn(self._exit_if_closed())
+        self.is_serving = True
         self._ready()
 
     async def _stop(self) -> None:
+        self.is_serving = False
         await self._tasks.stop()
-        await self._service.stop()
-        self._connection.closing = True
+        await self.service.stop()
+        self.connection.closing = True
 
     async def _exit_if_closed(self) -> None:
-        await self._connection.closed.wait()
+        await self.connection.closed.wait()
         self._lost = True
         self.app.exit()

@@ -1,5 +1,6 @@
 """A stream as an append-only log, with the expected last sequence of a subject as its only lock."""
 
+import asyncio
 from base64 import b64decode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -16,6 +17,7 @@ from perdure_shared.values import Json
 
 _NO_MESSAGE = 10037
 _SLOT_CONTESTED = {10071, 10158, 10164}
+_GETS_AT_ONCE = 50
 _WORTH_A_CONSUMER = 16  # records; fewer are quicker to fetch one by one
 
 
@@ -52,7 +54,14 @@ class NatsLog(Appending):
         return await self._get({"seq": after + 1, "next_by_subj": subject})
 
     async def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
-        if expected >= _WORTH_A_CONSUMER:
+        if self._connection.settings.nats_api != "$JS.API":  # from another account, a consumer's messages cannot come
+            while subject.endswith(".log.>") and after < until:
+                wanted = range(after + 1, min(after + _GETS_AT_ONCE, until) + 1)
+                found = await asyncio.gather(*(self._get({"seq": sequence}) for sequence in wanted))
+                for present in filter(None, found):
+                    yield present
+                after = wanted[-1]
+        elif expected >= _WORTH_A_CONSUMER:
             async with aclosing(self._scan(subject, after, until)) as scan:
                 async for scanned in scan:
                     after = scanned.sequence

@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.log import NatsLog
+from perdure_shared.ports import Record
 from perdure_shared.values import dumps
 
 _CHUNK_BYTES = 256 * 1024
@@ -26,7 +27,7 @@ class NatsPayloads:
         self._nuid = NUID()
 
     async def put(self, name: str, data: bytes) -> None:
-        if await self._stream.last(self._listing(name)):
+        if await self._listed(name):
             return
         nuid = self._nuid.next().decode()
         size = min(_CHUNK_BYTES, self._connection.nats.max_payload)
@@ -41,14 +42,23 @@ class NatsPayloads:
             "chunks": len(starts),
             "digest": f"SHA-256={urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}",
         }
-        await self._stream.append(self._listing(name), 0, dumps(listing), {})
+        while not await self._listed(name):
+            stray = await self._stream.last(self._listing(name))
+            await self._stream.append(self._listing(name), stray.sequence if stray else 0, dumps(listing), {})
 
     async def get(self, name: str) -> bytes | None:
-        record = await self._stream.last(self._listing(name))
+        record = await self._listed(name)
         if record is None or (listing := from_json(record.data)).get("deleted"):
             return None
         chunks = self._stream.read(f"$O.{self._bucket}.C.{listing['nuid']}", 0, record.sequence, listing["chunks"])
         return b"".join([chunk.data async for chunk in chunks])
+
+    async def _listed(self, name: str) -> Record | None:
+        """As in the log, what has no headers is a stray."""
+        record = await self._stream.next(self._listing(name), 0)
+        while record is not None and not record.headers:
+            record = await self._stream.next(self._listing(name), record.sequence)
+        return record
 
     async def names(self) -> AsyncIterator[str]:
         end = await self._stream.end()
@@ -58,7 +68,7 @@ class NatsPayloads:
 
     async def delete(self, name: str) -> None:
         """The listing last, so that a delete that was cut off is found again."""
-        if (record := await self._stream.last(self._listing(name))) is not None:
+        if (record := await self._listed(name)) is not None:
             await self._stream.purge(f"$O.{self._bucket}.C.{from_json(record.data)['nuid']}")
             await self._stream.purge(self._listing(name))
 

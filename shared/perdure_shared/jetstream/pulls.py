@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import nats.errors
 from nats.aio.msg import Msg
 
 from perdure_shared import limits
 from perdure_shared.errors import Unavailable
-from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.connection import LINK_ERRORS, Connection
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.values import dumps
 
@@ -42,13 +41,15 @@ async def pull(connection: Connection, consumer: str, count: int, wait: float, r
     inbox = connection.nats.new_inbox()
     try:
         subscription = await connection.nats.subscribe(inbox, cb=on_message)
-    except nats.errors.Error as error:
+    except LINK_ERRORS as error:
         raise Unavailable(f"cannot subscribe: {error}") from None
     try:
-        await connection.send(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", dumps(request), reply=inbox)
+        await connection.send(
+            f"{connection.settings.nats_api}.CONSUMER.MSG.NEXT.{consumer}", dumps(request), reply=inbox
+        )
         await connection.wait_for(over, wait + (2 if wait else 10))
     finally:
-        with suppress(TimeoutError, OSError, nats.errors.Error):
+        with suppress(*LINK_ERRORS):
             if over.done() and not over.cancelled() and over.exception() is None:
                 await subscription.unsubscribe()
             elif connection.nats.is_connected:  # what is already on its way must not be dropped

@@ -1,9 +1,11 @@
 """The streams of one namespace. Creating them is safe to repeat, and to race."""
 
 import asyncio
+import itertools
+from collections.abc import Callable
 
 from perdure_shared import limits
-from perdure_shared.errors import NoResponders, Unavailable
+from perdure_shared.errors import Denied, NoResponders, Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.subjects import Subjects
 from perdure_shared.values import Json
@@ -40,20 +42,28 @@ def _configs(subjects: Subjects) -> list[dict[str, Json]]:
     ]
 
 
-async def provision(connection: Connection) -> bool:
+def stream_names(subjects: Subjects) -> list[str]:
+    return [config["name"] for config in _configs(subjects)]
+
+
+async def provision(connection: Connection, is_patient: Callable[[], bool] = lambda: False) -> bool:
     """Create what is missing, and leave the rest as its operator has it. False while a restore is unfinished."""
     whole = True
     common = {"storage": "file", "discard": "new", "num_replicas": connection.settings.replicas}
     for config in _configs(connection.subjects):
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in itertools.count(1):
             try:
                 whole &= (await _create(connection, common | config)).get("description") != RESTORING
                 break
             except Unavailable as error:  # another replica is creating it, or the cluster has no leader yet
-                if attempt == _ATTEMPTS or connection.closed.is_set():
+                if (
+                    (attempt >= _ATTEMPTS and not is_patient())
+                    or isinstance(error, Denied)
+                    or connection.closed.is_set()
+                ):
                     reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
                     raise Unavailable(f"cannot create stream {config['name']}: {reason}") from None
-                await asyncio.sleep(0.02 * attempt)
+                await asyncio.sleep(min(0.02 * attempt, 1))
     return whole
 
 

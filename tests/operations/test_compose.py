@@ -1,0 +1,129 @@
+"""The compose files: valid for Compose, confined, and runnable."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from urllib.request import urlopen
+
+import pytest
+
+from operations.conftest import needed, variables
+from rig.messages_api import results, text, use
+from rig.processes import ROOT, perdure
+from rig.waiting import until
+
+REFUNDS = ROOT / "examples" / "refunds"
+CLUSTER = ["-f", "compose.yaml", "-f", "deploy/compose.cluster.yaml"]
+
+
+def resolved(folder, *files):
+    ours = shutil.which(ROOT / ".tools" / "compose" / "bin" / "docker-compose")
+    plugin = (
+        shutil.which("docker") and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
+    )
+    argv = needed([ours] if ours else plugin and ["docker", "compose"], "Docker Compose")
+    finished = subprocess.run([*argv, *files, "config", "--format", "json"], cwd=folder, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return json.loads(finished.stdout)["services"]
+
+
+@pytest.mark.parametrize(("files", "count"), [([], 5), (CLUSTER, 7)])
+async def test_compose_accepts_them_and_every_service_is_confined(composed, files, count, monkeypatch):
+    await composed.secure()
+    monkeypatch.setenv("PERDURE_APP", "/srv/mine")
+
+    services = resolved(composed.folder, *files)
+
+    assert len(services) == count and services["agent"]["build"]["additional_contexts"] == {"app": "/srv/mine"}
+    for name, service in services.items():
+        assert service["read_only"] and service["restart"] and service["healthcheck"]["test"]
+        assert not service["user"].startswith(("0", "root")) and "container_name" not in service
+        assert all(name == "nats" and port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+    passwords = [it["environment"]["PERDURE_NATS_PASSWORD"] for name, it in services.items() if "nats" not in name]
+    assert len(set(passwords)) == 4
+
+
+async def test_what_init_writes_is_valid_too(tmp_path):
+    await perdure("init", "shop", cwd=tmp_path)
+    await perdure("secure", "app.py:app", cwd=tmp_path / "shop")
+
+    build = resolved(tmp_path / "shop")["workflow"]["build"]
+
+    assert (build["context"], build["additional_contexts"]["app"]) == (str(ROOT), str(tmp_path / "shop"))
+
+
+async def test_passwords_are_made_once_and_kept_private_and_out_of_the_configuration(composed):
+    secrets = composed.folder / "deploy" / "secrets"
+    await composed.secure("--sender", "ana", "--sender", "max@shop.test")
+    before = variables(secrets / "nats.env")
+    (secrets / "ana.env").unlink()
+
+    await composed.secure()
+
+    del before["PASSWORD_ANA"]
+    config = (secrets / "auth.conf").read_text()
+    assert variables(secrets / "nats.env") == before and not any(it in config for it in before.values())
+    assert '"ana"' not in config and "perdure.cmd.max%40shop%2Etest.>" in config
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (secrets, *secrets.glob("*.env")))
+    assert "cannot be a sender" in (await perdure("secure", "--sender", "_notifier", cwd=composed.folder)).err
+
+
+async def test_the_whole_refund_example_runs_under_them(composed, api):
+    api.respond = lambda it: "Refunded." if results(it) else use("issue_refund", order_id="A-2", amount=250)
+    bank = await composed.deployment.spawn("bank", [sys.executable, str(REFUNDS / "bank.py"), "0"], "bank ready")
+    await composed.secure(f"{REFUNDS}/app.py:app")
+    await composed.up(REFUNDS, BANK_ADDRESS=(await bank.wait_until_ready()).lines[0].split()[-1])
+    assert all(await asyncio.gather(*map(composed.is_healthy, composed.services)))
+
+    async def cli(user, *args):
+        finished = await perdure(*args, env=composed.env_of(user), cwd=composed.folder)
+        composed.output.append(finished.out + finished.err)
+        return finished
+
+    async def metrics(name):
+        url = f"http://127.0.0.1:{composed.port(name, 8000)}/metrics"
+        return await asyncio.to_thread(lambda: urlopen(url).read().decode())
+
+    async with composed.client("ana") as ana, composed.client("max") as max, composed.client("ops") as ops:
+        stream = await ana.conversation("support", "c").run_turn("Refund A-2", "stream")
+        (approval,) = await until(max.approvals)
+        assert "perdure_approvals_waiting 1.0" in await metrics("console")
+        assert (await cli("max", "approve", approval.id)).out == "approved\n"
+        assert "".join([it.text async for it in stream if it.type == "text"]) == "Refunded."
+        await until(ops.get_run("digest", await ops.schedule("digest").trigger()).result)
+        await ana.conversation("support", "big").add_messages([{"role": "user", "content": "x" * 5_000_000}])
+        await until(lambda: any("Refunds in the last day: 1" in line for line in composed.output))
+        assert len((await ana.conversation("support", "big").history())[0].text) == 5_000_000
+
+    verified, examined, typo = await asyncio.gather(
+        cli("auditor", "audit", "verify"),
+        cli("auditor", "doctor", "--monitor", f"http://127.0.0.1:{composed.port('nats', 8222)}"),
+        cli("ana", "start", "digets"),
+    )
+    assert (verified.status, examined.status) == (0, 0) and "verified: " in verified.out and "MB of" in examined.out
+    assert "no service has a workflow named 'digets'" in typo.err
+    assert 'perdure_outcomes_total{kind="ledger",name="issue_refund",outcome="settled"} 1.0' in await metrics("agent")
+    assert 'perdure_queue_depth{queue="notifier",stream="PERDURE_LOG"}' in await metrics("notifier")
+    said = "\n".join(composed.output) + (await cli("admin", "audit", "export", "-")).out
+    assert "Violation" not in said and said.count("bank | paid") == 1
+    assert not any(it in said for it in variables(composed.folder / "deploy" / "secrets" / "nats.env").values())
+
+
+async def test_the_three_node_variant_replicates_and_outlives_a_server(composed, api):
+    await composed.secure()
+    composed.services = resolved(composed.folder, *CLUSTER)
+    api.respond = lambda request: text({"title": "t", "summary": "s", "findings": ["f"]})
+    await composed.up(ROOT / "examples" / "report")
+
+    async with composed.client("local") as client, composed.admin() as admin:
+        run = await client.start("report", {"topic": "outages"})
+        (approval,) = await until(client.approvals)
+        assert (await admin.log_info())["config"]["num_replicas"] == 3
+        await next(
+            it for it in composed.deployment.children if any("Name:     nats-3" in line for line in it.lines)
+        ).stop(grace=5)
+        await client.approve(approval)
+
+        assert (await run.result())["title"] == "t"
