@@ -21,6 +21,7 @@ x-service: &service
     PERDURE_NATS_URL: nats://nats:4222
     PERDURE_NATS_WAIT: 1h
     PERDURE_LOG_FORMAT: json
+    PERDURE_CONSOLE_URL: ${PERDURE_CONSOLE_URL:-http://localhost:8080}
     ANTHROPIC_API_KEY:
   healthcheck:
     test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1:8000'); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
@@ -69,7 +70,9 @@ services:
     environment:
       <<: *environment
       PERDURE_INDEX: /data/index.sqlite
-    volumes: ["index:/data"]
+      PERDURE_CONSOLE_TOKENS: /etc/perdure/console-tokens
+    ports: ["127.0.0.1:8080-8089:8000"] # a range, so that it can be scaled
+    volumes: ["index:/data", "./deploy/secrets/console-tokens:/etc/perdure/console-tokens:ro"]
 
 volumes:
   nats:

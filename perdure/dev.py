@@ -1,23 +1,27 @@
 """`perdure dev`: a nats-server and every service, in one terminal."""
 
 import asyncio
+import socket
 import time
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from perdure.cli.terminal import say
 from perdure.loading import load_app
 from perdure.local import LocalDeployment, cancel_on_termination, find_nats_server
+from perdure_console.web.tokens import Tokens, is_name
 from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.settings import Settings
 
 _RESTARTS_A_MINUTE = 10
+_LINKS = 10
 
 
-async def run_dev(app: str) -> None:
+async def run_dev(app: str, console_port: int) -> None:
     settings = Settings.load()
-    load_app(app)
+    scopes = load_app(app).scopes
     program, port = find_nats_server(settings.nats_server), _local_port(settings)
     started = False
 
@@ -27,7 +31,11 @@ async def run_dev(app: str) -> None:
 
     cancel_on_termination()
     folder = Path(".perdure").resolve()
-    deployment = LocalDeployment(folder, {}, echo)
+    tokens, console_port = Tokens(settings.console_tokens or folder / "console-tokens"), _free(console_port)
+    console = f"http://127.0.0.1:{console_port}"
+    env = {"PERDURE_CONSOLE_URL": settings.console_url or console, "PERDURE_CONSOLE_TOKENS": str(tokens.path)}
+    deployment = LocalDeployment(folder, env, echo)
+    deployment.options["console"] = ["--port", str(console_port)]
     try:
         await deployment.start_nats(program, port)
         (folder / ".gitignore").write_text("*\n")
@@ -35,10 +43,21 @@ async def run_dev(app: str) -> None:
             for line in child.lines:
                 say(f"{child.name:>11} | {line}")
         started = True
+        for name in [it for it in scopes if is_name(it)][:_LINKS] if isinstance(scopes, Mapping) else [settings.sender]:
+            say(f"The console, as {name}: {console}/sign-in?token={tokens.issue(name)}")
         say(f"All ready on {deployment.url}, with data in .perdure/. Ctrl-C stops it.", "bold")
         await _supervise(deployment, app)
     finally:
         await deployment.stop(settings.grace + 5)
+
+
+def _free(port: int) -> int:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError):
+        listener = socket.create_server(("127.0.0.1", 0))
+    with listener:
+        return int(listener.getsockname()[1])
 
 
 def _local_port(settings: Settings) -> int:

@@ -113,8 +113,7 @@ async def _unserved(admin: Admin) -> AsyncIterator[Finding]:
     subjects, waiting = admin.world.subjects, Counter[tuple[str, str]]()
     for stream, first in (("CMD", 3), ("WORK", 2)):
         with suppress(ApiError):
-            info = await admin.connection.api(f"STREAM.INFO.{subjects.stream(stream)}", {"subjects_filter": ">"})
-            for subject, count in (info["state"].get("subjects") or {}).items():
+            for subject, count in (await admin.world.bus.depths(subjects.stream(stream))).items():
                 kind, name = subject.split(".")[first : first + 2]
                 if kind != "schedule" or ".cmd._notifier." not in subject:  # a removed schedule leaves those behind
                     waiting[kind, name] += count

@@ -90,6 +90,7 @@ class LocalDeployment:
         self.folder = folder
         self.env = dict(env)
         self.url = ""
+        self.options: dict[str, list[str]] = {}  # of `serve`, by service
         self.children: list[Child] = []
         self._echo = echo
 
@@ -104,7 +105,7 @@ class LocalDeployment:
         return child
 
     async def start_service(self, service: str, app: str, env: Mapping[str, str] | None = None) -> Child:
-        argv = [sys.executable, "-m", "perdure", "serve", service, app]
+        argv = [sys.executable, "-m", "perdure", "serve", service, app, *self.options.get(service, ())]
         child = await self.spawn(
             service, argv, f"perdure {service} ready", {"PERDURE_NATS_URL": self.url, **(env or {})}
         )

@@ -1,4 +1,4 @@
-"""A service's HTTP port: liveness, readiness and metrics."""
+"""A service's HTTP port: liveness, readiness and metrics, and on the console its web application."""
 
 import asyncio
 import socket
@@ -11,13 +11,19 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from perdure.metrics import Metrics
+from perdure_shared.client.wire import Wire
 from perdure_shared.errors import Unavailable
+from perdure_shared.identity import READ, Access
+from perdure_shared.jetstream.bus import NatsBus
+from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.host import Host
+from perdure_shared.subjects import CONSOLE
 
 
-def routes(host: Host) -> list[Route]:
+def routes(host: Host, access: Access) -> list[Route]:
     consumers, metrics = host.world.monitor.consumers, Metrics(host)
 
     def verdict(problems: list[str]) -> Response:
@@ -34,9 +40,38 @@ def routes(host: Host) -> list[Route]:
         return verdict([f"cannot read {'.'.join(it.place)}" for it in consumers if not it.is_ready])
 
     async def scrape(request: Request) -> Response:
+        if (person := getattr(request.state, "person", None)) is not None:  # on the console's port
+            (await access.caller(person, None, host.world.clock.now())).require(READ, "read the metrics")
         return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return [Route("/healthz", live), Route("/readyz", ready), Route("/metrics", scrape)]
+
+
+@asynccontextmanager
+async def application(name: str, host: Host, access: Access) -> AsyncIterator[ASGIApp]:
+    if name != "console":
+        yield Starlette(routes=routes(host, access))
+        return
+    from perdure_console.web.app import build
+    from perdure_console.web.door import Keys
+
+    # A connection hears none of its own messages, so the pages need their own to ask this very console for lists.
+    settings = host.world.settings.model_copy(update={"sender": CONSOLE})
+    connection = Connection(settings, CONSOLE)
+    bus, opening = NatsBus(connection, CONSOLE), asyncio.create_task(connection.open(settings.nats_wait))
+
+    def wire_for(person: str) -> Wire:
+        if not (host.is_serving and connection.is_up):
+            raise Unavailable("the console is not connected to NATS")
+        return Wire(bus, settings, person, host.world.clock, host.world.chance)
+
+    host.before_serving.append(opening)
+    try:
+        yield build(Keys(settings), wire_for, lambda: not host.is_serving, routes(host, access))
+    finally:
+        opening.cancel()
+        if not isinstance((await asyncio.gather(opening, return_exceptions=True))[0], BaseException):
+            await bus.close()
 
 
 class _Server(uvicorn.Server):
@@ -46,14 +81,16 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(host: Host, address: str, port: int) -> AsyncIterator[int]:
+async def listening(application: ASGIApp, address: str, port: int) -> AsyncIterator[int]:
     """Gives the port, which is any free one for 0."""
     try:
         listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise Unavailable(f"cannot listen on {address}:{port}: {error}") from None
     config = uvicorn.Config(
-        Starlette(routes=routes(host)),
+        application,
+        proxy_headers=False,
+        server_header=False,
         lifespan="off",
         log_config=None,
         access_log=False,

@@ -57,7 +57,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
         ],
         "workflow": owning("workflow"),
         "notifier": [*owning("channel", "schedule"), *consuming("LOG", "TIMERS"), *channels, *relaying],
-        "console": [f"{ns}.reply.>"],
+        "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>"],
     }
     subscribe = {
         "agent": [*hearing("agent"), f"{ns}.chunked"],
@@ -167,7 +167,8 @@ def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: li
     keys: dict[str, str | None] = {name: None for name in files if not name.startswith("_") and name not in _OURS}
     keys |= {path.stem: path.read_text().strip() for path in sorted(folder.glob("*.nkey"))}
     (folder / "auth.conf").write_text(server_config(subjects, keys, channels))
-    (folder / "auth.conf").chmod(0o644)  # the server runs as another user
+    for name in ("auth.conf", "console-tokens"):  # neither holds a secret, and containers run as another user
+        _touch(folder / name).chmod(0o644)
     return made
 
 

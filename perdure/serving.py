@@ -56,9 +56,10 @@ def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", p
         host.world.monitor.on_commit.append(telemetry.log_commit)
         async with AsyncExitStack() as stack:
             if port is not None:
-                from perdure.probes import listening
+                from perdure.probes import application, listening
 
-                where += f", and at http://{address}:{await stack.enter_async_context(listening(host, address, port))}"
+                web = await stack.enter_async_context(application(name, host, Access(app.scopes)))
+                where += f", and at http://{address}:{await stack.enter_async_context(listening(web, address, port))}"
             await host.run()
 
     with telemetry.exporting_traces(f"perdure-{name}"):

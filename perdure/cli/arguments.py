@@ -101,7 +101,8 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
     from perdure_shared.subjects import check_name
 
     check_name(name, " or ".join(kinds))
-    for _ in range(8):  # a service may be restarting
+    deadline = wire.clock.monotonic() + 1.5  # a service may be restarting
+    while True:
         problems = []
         for kind in kinds:
             try:
@@ -113,8 +114,9 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
                 raise
             except Unavailable:
                 return kind  # it is served, by a replica that is busy
+        if wire.clock.monotonic() > deadline:
+            raise NoResponders("; ".join(problems))
         await asyncio.sleep(0.2)
-    raise NoResponders("; ".join(problems))
 
 
 def send(

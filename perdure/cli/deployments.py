@@ -35,7 +35,9 @@ def demo(name: Annotated[DemoName, typer.Argument()] = DemoName.report) -> None:
 
 
 @commands.command()
-def dev(app: AppReference) -> None:
+def dev(
+    app: AppReference, port: Annotated[int, typer.Option(help="The console's; if it is taken, any free one.")] = 8080
+) -> None:
     """Run nats-server and every service, with data in .perdure/."""
     import asyncio
     from contextlib import suppress
@@ -43,14 +45,16 @@ def dev(app: AppReference) -> None:
     from perdure.dev import run_dev
 
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(run_dev(app))
+        asyncio.run(run_dev(app, port))
 
 
 @commands.command()
 def serve(
     service: ServiceName,
     app: AppReference,
-    port: Annotated[int | None, typer.Option(help="For /healthz, /readyz and /metrics. Default: no port.")] = None,
+    port: Annotated[
+        int | None, typer.Option(help="For health and metrics, and the console's page. Default: none.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address that --port listens on.")] = "127.0.0.1",
 ) -> None:
     """Run one service."""

@@ -55,6 +55,25 @@ def secure(
 
 
 @commands.command()
+def token(
+    name: Annotated[str, typer.Argument(help="The person, as the app's scopes name them.")],
+    revoke: Annotated[bool, typer.Option("--revoke", help="End all of their tokens instead.")] = False,
+) -> None:
+    """Make a token for the console and its API. It is shown once, and only its hash is kept."""
+    import sys
+
+    from perdure_console.web.tokens import Tokens
+    from perdure_shared.settings import Settings
+
+    composed = Path("deploy/secrets/console-tokens")
+    tokens = Tokens(
+        Settings.load().console_tokens or (composed if composed.exists() else Path(".perdure/console-tokens"))
+    )
+    print(f"tokens revoked: {tokens.revoke(name)}" if revoke else tokens.issue(name))
+    print(f"recorded in {tokens.path}", file=sys.stderr)
+
+
+@commands.command()
 @run_async
 async def doctor(
     monitor: Annotated[str | None, typer.Option(metavar="URL", help="The HTTP port of nats-server.")] = None,

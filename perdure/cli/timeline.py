@@ -6,7 +6,7 @@ from datetime import datetime
 from perdure.cli.terminal import brief, print_table, print_value, say
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import Unavailable
-from perdure_shared.subjects import Address
+from perdure_shared.subjects import Address, is_service
 from perdure_shared.values import Json
 
 Stored = dict[str, Json]
@@ -78,7 +78,7 @@ def print_timeline(
         for event in commit["events"]:
             if everything or event["type"] not in _MACHINERY:
                 sender = commit["by"]["sender"]
-                by = "" if sender.startswith("_") else f" (by {commit['by']['principal']})"
+                by = "" if is_service(sender) else f" (by {commit['by']['principal']})"
                 rows.append([when, *source, event["type"], (_details(event) + by).strip()])
     print_table([""] * (3 + with_source + versions), rows)
 

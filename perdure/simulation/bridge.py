@@ -102,8 +102,10 @@ class SimulatedWire(Wire):
         self._watched = watched
         self._receipts = receipts
 
-    async def command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
-        receipt: dict[str, Json] = await self._call(super().command(kind, name, verb, body))
+    async def command(
+        self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
+    ) -> dict[str, Json]:
+        receipt: dict[str, Json] = await self._call(super().command(kind, name, verb, body, request_id))
         self._receipts.append((Address.parse(f"{kind}.{name}."), verb, {**body, **receipt}))
         return receipt
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from datetime import UTC, datetime, timedelta
 
@@ -202,6 +203,9 @@ class MemoryBus:
 
         self._server.subscriptions[subscription := Subscription(subject, process, arrive, group)] = None
         return unsubscribe
+
+    async def depths(self, stream: str) -> dict[str, int]:
+        return dict(Counter(record.subject for record, _ in self._server.streams[stream].records.values()))
 
     async def declare(self, queue: Queue) -> None:
         self._server.consumer(queue)

@@ -21,6 +21,7 @@ from perdure_shared.identity import Caller
 from perdure_shared.messages import Decide, Wake, Wording
 from perdure_shared.subjects import Address, service_of
 from perdure_shared.values import Json
+from perdure_shared.views import HistoryMessage
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,10 @@ class Aggregate(BaseAggregate[str]):
     def unclaimed(self) -> bool:
         """There is work, and only a work message can claim it."""
         return self.awake and (self.holder is None or self.holder.message is None)
+
+    def context_of(self, request: common.ApprovalRequested) -> list[HistoryMessage]:
+        """What its approver is shown of how it came about."""
+        return []
 
     # Decisions
 

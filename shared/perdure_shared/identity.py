@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from perdure_shared.errors import Refusal
+from perdure_shared.subjects import CONSOLE, is_service
 from perdure_shared.threads import in_thread
 
 logger = logging.getLogger("perdure")
@@ -34,7 +35,7 @@ class Caller:
 
     @property
     def is_service(self) -> bool:
-        return self.sender.startswith("_")
+        return is_service(self.sender)
 
     def has(self, scope: str) -> bool:
         return self.scopes is None or scope in self.scopes or (scope in (READ, NOTIFY) and OPERATE in self.scopes)
@@ -83,9 +84,12 @@ class Access:
 
     async def caller(self, sender: str, on_behalf_of: str | None, sent_at: datetime, derived_id: str = "") -> Caller:
         principal = on_behalf_of or sender
-        if principal != sender and not sender.startswith("_"):
+        if sender == CONSOLE and principal == sender:
+            return Caller(sender, principal, sent_at, frozenset(), derived_id)
+        if principal != sender and not is_service(sender):
             if principal.startswith("_"):
                 raise Refusal("forbidden", "on_behalf_of: names that begin with _ are the services' own")
-            Caller(sender, sender, sent_at, await self.scopes_of(sender)).require(DELEGATE, "use on_behalf_of")
+            if sender != CONSOLE:
+                Caller(sender, sender, sent_at, await self.scopes_of(sender)).require(DELEGATE, "use on_behalf_of")
         scopes = None if principal.startswith("_") else await self.scopes_of(principal)
         return Caller(sender, principal, sent_at, scopes, derived_id)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from perdure_shared.errors import Refusal
 from perdure_shared.messages import Body
-from perdure_shared.subjects import escape, unescape
+from perdure_shared.subjects import escape, is_service, unescape
 from perdure_shared.values import Json, explain, parse
 
 B = TypeVar("B", bound=Body)
@@ -32,7 +32,7 @@ class Envelope(NamedTuple):
 
     @property
     def from_service(self) -> bool:
-        return self.sender_token.startswith("_")
+        return is_service(self.sender_token)
 
     def unknown_verb(self, known: Collection[str]) -> Refusal:
         return Refusal("invalid", f"verb: {self.verb!r:.80} is unknown; the verbs are {', '.join(sorted(known))}")

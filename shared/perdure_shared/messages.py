@@ -83,6 +83,7 @@ class Notice(Shape):
     principal: str | None = None
     about: str
     command: str | None = None  # that resolves it
+    url: str | None = None  # in the console
     at: datetime
 
 
@@ -328,8 +329,20 @@ class Describe(Body):
     pass
 
 
+Version = Annotated[int, Field(ge=1, lt=2**63)]
+
+
+class ApprovalQuery(Body):
+    approval: Annotated[str, Field(max_length=3_000)]
+
+
+class Overview(Body):
+    hours: Annotated[int, Field(ge=1, le=720)] = 24
+
+
 class RunQuery(Body):
     id: Id
+    at: Version | None = None
     wait: Wait = 0
     steps: Annotated[int, Field(ge=0, le=limits.STEPS_PER_RUN)] = limits.PAGE_ITEMS
 
@@ -346,6 +359,7 @@ class StreamQuery(SubmissionQuery):
 
 class ConversationQuery(Body):
     conversation: Id
+    at: Version | None = None
 
 
 class Page(Body):
@@ -359,6 +373,11 @@ class RunPage(Page):
 
 class ConversationPage(Page):
     conversation: Id
+
+
+class HistoryPage(ConversationPage):
+    at: Version | None = None
+    latest: bool = False  # the last `limit` messages
 
 
 class Listing(Body):
@@ -388,6 +407,7 @@ class DeliveryList(Listing):
 
 class ApprovalList(Listing):
     status: ApprovalState = "pending"
+    decidable: bool = False  # only those that the caller may decide
 
 
 def refusal_body(refusal: Refusal) -> dict[str, Any]:

@@ -88,6 +88,9 @@ class Bus(Protocol):
     async def subscribe(self, subject: str, receive: Callable[[Message], None]) -> Callable[[], Awaitable[None]]:
         """Returns the function that unsubscribes."""
 
+    async def depths(self, stream: str) -> dict[str, int]:
+        """How many messages a queue's stream holds, by subject."""
+
     async def declare(self, queue: Queue) -> None: ...
 
     async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
 from perdure_shared import commits, tracing
@@ -117,6 +117,20 @@ class Repository(Generic[A]):
                 await self._catch_up(entry)
                 confirm = False
         raise Unavailable(f"{entry.aggregate.address} is changing too fast to append to")
+
+    async def read_afresh(self, address: Address, version: int | None = None) -> A:
+        """From the log alone, up to this version, whatever is cached."""
+        scratch, world = Repository(self._world, self._class), self._world
+        entry, subject = scratch.acquire(address), world.subjects.log(address.key)
+        if (tail := await world.log.last(subject)) is not None:
+            expected = version or 1_000
+            async with aclosing(world.log.read(subject, 0, tail.sequence, expected)) as records:
+                async for record in records:
+                    if entry.aggregate.commits == version:
+                        break
+                    if not commits.is_stray(record):
+                        await scratch._absorb(entry, record.data, {})
+        return entry.aggregate
 
     async def announce(self, address: Address) -> None:
         """Tell other replicas to look at the log. They also look now and then, so this may be lost."""

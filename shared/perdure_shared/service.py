@@ -4,22 +4,24 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, Generic, Protocol
 
 from pydantic_core import from_json
 
-from perdure_shared import commits, limits
+from perdure_shared import approvals, commits, limits
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commands import Commands, Verb
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.identity import READ, Caller
-from perdure_shared.messages import Decide, Describe, Page, Wake
+from perdure_shared.messages import ApprovalQuery, ConversationPage, Decide, Describe, Page, RunPage, Wake, owner_of
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Queries, Query
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import ALL, Address, Kind
 from perdure_shared.tasks import wait_for_event
 from perdure_shared.values import Json
+from perdure_shared.views import ApprovalDetail
 from perdure_shared.work import Work, WorkQueue
 
 logger = logging.getLogger("perdure")
@@ -59,6 +61,13 @@ class AggregateService(Generic[A]):
         if self.kind in ("agent", "workflow"):
             common["approve"] = Verb(Decide, Aggregate.approve, scope=None)
             common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
+            page = RunPage if self.kind == "workflow" else ConversationPage
+            queries = {
+                "commits": Query(page, partial(self._commits, name)),
+                "verify": Query(page, partial(self._verify, name)),
+                "approval": Query(ApprovalQuery, partial(self._approval, name)),
+                **queries,
+            }
         world = self.world
         work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
         self._served[name] = (
@@ -131,7 +140,37 @@ class AggregateService(Generic[A]):
                 await wait_for_event(changed, left)
             return entry.aggregate
 
-    async def commits(self, name: str, page: Page, caller: Caller) -> Answer:
+    async def load_at(self, address: Address, caller: Caller, version: int | None) -> A:
+        current = await self.load(address, caller)
+        if version is None or version >= current.commits:
+            return current
+        return await self.repository.read_afresh(address, version)
+
+    async def _verify(self, name: str, page: Page, caller: Caller) -> Answer:
+        """A chain that does not hold is answered as `corrupt`."""
+        address = Address(self.kind, name, page.aggregate_id() or "")
+        if not (known := (await self.load(address, caller)).commits):
+            raise Refusal("not_found", f"there is no {address}")
+        if (stored := (await self.repository.read_afresh(address)).commits) < known:
+            raise Corrupt(f"{address} had {known} commits, and the log now has {stored}")
+        return {"commits": stored}
+
+    async def _approval(self, name: str, query: ApprovalQuery, caller: Caller) -> ApprovalDetail:
+        address = Address(self.kind, name, owner_of(query.approval, "approval").id)
+        with self.repository.open(address) as entry:
+            await self.repository.refresh(entry)
+            aggregate = entry.aggregate
+        if (request := aggregate.approvals.requests.get(query.approval)) is None:
+            raise Refusal("not_found", f"{address} has no such approval")
+        if not caller.has(request.scope):
+            caller.check_access(aggregate.owner, READ, address)
+        approval, outcome = approvals.describe(request), aggregate.approvals.outcomes.get(query.approval)
+        if outcome is None:
+            return ApprovalDetail(approval=approval, context=aggregate.context_of(request))
+        ended = {"status": outcome.TOPIC.removeprefix("approval_"), "decided_by": getattr(outcome, "by", None)}
+        return ApprovalDetail(approval=approval.model_copy(update=ended), reason=outcome.reason)
+
+    async def _commits(self, name: str, page: Page, caller: Caller) -> Answer:
         """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""
         address = Address(self.kind, name, page.aggregate_id() or "")
         aggregate = await self.load(address, caller)
@@ -147,8 +186,8 @@ class AggregateService(Generic[A]):
                     found.append(from_json(record.data))
                     size += len(record.data)
                 if record.sequence < tail.sequence and (len(found) >= page.limit or size > PAGE_BYTES):
-                    return {"commits": found, "next": record.sequence}
-        return {"commits": found, "next": None}
+                    return {"commits": found, "next": record.sequence, "position": record.sequence}
+        return {"commits": found, "next": None, "position": tail.sequence}
 
     def _directory(self) -> dict[str, Query]:
         async def names(query: Describe, caller: Caller) -> Answer:

@@ -48,6 +48,10 @@ class Settings(BaseSettings):
     cache_size: int = Field(default=2_048, ge=0)
     cache_bytes: int = Field(default=128 * limits.MIB, ge=0)
     index: Path | None = None
+    console_url: str | None = Field(default=None, pattern=r"^https?://[\w.:\[\]-]+/?$")
+    console_tokens: Path | None = None
+    console_proxy_header: str | None = None
+    console_proxies: str | None = None
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
     log_format: Literal["text", "json"] = "text"
 

@@ -10,6 +10,7 @@ from perdure_shared.errors import Refusal
 Kind = Literal["agent", "workflow", "ledger", "channel", "schedule"]
 ALL = "_all"  # in place of a name, in a query about every agent or workflow
 NOTIFIER = "_notifier"
+CONSOLE = "_console"  # may act for any person, and has no other privilege
 TICKS = "ticks"  # the id of a schedule's one aggregate
 
 _NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry", "channel": "delivery"}
@@ -27,6 +28,10 @@ def unescape(token: str) -> str:
     """The text that `escape` makes this token of. Any other token stands for itself, so `%5F` cannot pass for `_`."""
     text = unquote(token)
     return text if escape(text) == token else token
+
+
+def is_service(sender: str) -> bool:
+    return sender.startswith("_") and sender != CONSOLE
 
 
 def service_of(kind: str) -> str:

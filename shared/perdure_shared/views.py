@@ -83,6 +83,7 @@ class RunStatus(View):
     workflow: str
     status: RunState
     generation: int
+    version: int = 0
     owner: str | None = None
     output: Json = None
     error: Failure | None = None
@@ -171,6 +172,23 @@ class HistoryMessage(View):
         return text_of(self.content)
 
 
+class ApprovalDetail(View):
+    """`context` is the last messages before an action was asked for."""
+
+    approval: Approval
+    reason: str | None = None  # for its decision, or its withdrawal
+    context: list[HistoryMessage] = []
+
+
+class ConversationSummary(View):
+    agent: str
+    id: str
+    owner: str
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+
+
 class ConversationStatus(View):
     conversation: str
     owner: str | None = None
@@ -178,6 +196,7 @@ class ConversationStatus(View):
     usage: Usage
     running: str | None = None
     pending: int
+    version: int = 0
     approvals: list[Approval] = []
     in_doubt: list[Doubt] = []
 

@@ -45,15 +45,19 @@ COMMANDS = [
     *((f"agent.bot.{verb}", CHAT, set()) for verb in ("resolve", "count", "wake", "report", "notified", "look_again")),
 ]
 QUERIES = [
-    *((f"workflow.flow.{verb}", RUN, SEE) for verb in ("status", "commits")),
+    *((f"workflow.flow.{verb}", RUN, SEE) for verb in ("status", "commits", "verify")),
     *((f"agent.bot.{verb}", TURN, SEE) for verb in ("status", "stream")),
-    *((f"agent.bot.{verb}", CHAT, SEE) for verb in ("history", "state", "commits")),
+    *((f"agent.bot.{verb}", CHAT, SEE) for verb in ("history", "state", "commits", "verify")),
+    ("workflow.flow.approval", {"approval": "of the run"}, SEE | {"approver"}),
+    ("agent.bot.approval", {"approval": "of the turn"}, SEE | {"approver"}),
+    ("agent._all.overview", {}, {"operator", "reader"}),
     ("workflow.flow.status", RUN | {"on_behalf_of": "owner"}, {"owner"}),
     *((f"{target}.describe", {}, set(EVERYONE)) for target in ("agent.bot", "workflow.flow")),
 ]
 LISTS = [
     ("workflow._all.list", SEE),
     ("agent._all.list", SEE),
+    ("agent._all.conversations", SEE),
     ("agent._all.in_doubt", SEE),
     ("agent._all.approvals", SEE | {"approver"}),
 ]
@@ -96,6 +100,7 @@ async def test_commands(rig, ids):
 
 async def test_queries_and_lists(rig, ids):
     for target, body, who in QUERIES:
+        body = {name: ids.get(value, value) for name, value in body.items()}
         assert await allowed(rig.bare.query, target, body) == who, target
     for target, who in LISTS:
         assert {sender for sender in EVERYONE if (await rig.bare.query(target, {}, sender))["items"]} == who, target

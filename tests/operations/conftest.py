@@ -57,13 +57,18 @@ class Composed:
 
         text = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1|nats(?:-\d)?):(\d{4})", address, text)
         text = re.sub(r"(?<![\w/])/(etc/nats|var/tmp|data)\b", lambda it: f"{self.folder / service}/{it[1]}", text)
+        text = text.replace("/etc/perdure", f"{self.folder}/deploy/secrets")
         return {"0.0.0.0": "127.0.0.1", "8000": str(self.port(service, 8000))}.get(text, text)
 
     def environment(self, name):
         service, found = self.services[name], {}
         for file in service.get("env_file", ()):
             found |= variables(self.folder / file) if isinstance(file, str) else {}
-        found |= {key: value for key, value in service.get("environment", {}).items() if value is not None}
+        found |= {
+            key: re.sub(r"\$\{\w+:-(.*)}", r"\1", value)
+            for key, value in service.get("environment", {}).items()
+            if value is not None
+        }
         return {key: self.localized(value, name) for key, value in found.items()}
 
     async def start_nats(self, name="nats"):

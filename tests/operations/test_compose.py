@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -40,7 +40,7 @@ async def test_compose_accepts_them_and_every_service_is_confined(composed, file
     for name, service in services.items():
         assert service["read_only"] and service["restart"] and service["healthcheck"]["test"]
         assert not service["user"].startswith(("0", "root")) and "container_name" not in service
-        assert all(name == "nats" and port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+        assert all(name in ("nats", "console") and port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
     passwords = [it["environment"]["PERDURE_NATS_PASSWORD"] for name, it in services.items() if "nats" not in name]
     assert len(set(passwords)) == 4
 
@@ -84,7 +84,9 @@ async def test_the_whole_refund_example_runs_under_them(composed, api):
 
     async def metrics(name):
         url = f"http://127.0.0.1:{composed.port(name, 8000)}/metrics"
-        return await asyncio.to_thread(lambda: urlopen(url).read().decode())
+        return await asyncio.to_thread(lambda: urlopen(Request(url, headers=bearer)).read().decode())
+
+    bearer = {"Authorization": f"Bearer {(await perdure('token', 'ops', cwd=composed.folder)).out.strip()}"}
 
     async with composed.client("ana") as ana, composed.client("max") as max, composed.client("ops") as ops:
         stream = await ana.conversation("support", "c").run_turn("Refund A-2", "stream")
@@ -92,7 +94,11 @@ async def test_the_whole_refund_example_runs_under_them(composed, api):
         assert "perdure_approvals_waiting 1.0" in await metrics("console")
         assert (await cli("max", "approve", approval.id)).out == "approved\n"
         assert "".join([it.text async for it in stream if it.type == "text"]) == "Refunded."
-        await until(ops.get_run("digest", await ops.schedule("digest").trigger()).result)
+        trigger = Request(
+            f"http://127.0.0.1:{composed.port('console', 8000)}/api/schedules/digest/trigger", b"", bearer
+        )
+        await asyncio.to_thread(lambda: urlopen(trigger).close())
+        assert [it.name for it in await ops.schedules()] == ["digest"]
         await ana.conversation("support", "big").add_messages([{"role": "user", "content": "x" * 5_000_000}])
         await until(lambda: any("Refunds in the last day: 1" in line for line in composed.output))
         assert len((await ana.conversation("support", "big").history())[0].text) == 5_000_000
@@ -103,7 +109,7 @@ async def test_the_whole_refund_example_runs_under_them(composed, api):
         cli("ana", "start", "digets"),
     )
     assert (verified.status, examined.status) == (0, 0) and "verified: " in verified.out and "MB of" in examined.out
-    assert "no service has a workflow named 'digets'" in typo.err
+    assert "no service has a workflow named 'digets'" in typo.err and "queued" not in typo.err
     assert 'perdure_outcomes_total{kind="ledger",name="issue_refund",outcome="settled"} 1.0' in await metrics("agent")
     assert 'perdure_queue_depth{queue="notifier",stream="PERDURE_LOG"}' in await metrics("notifier")
     said = "\n".join(composed.output) + (await cli("admin", "audit", "export", "-")).out

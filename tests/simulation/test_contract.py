@@ -150,6 +150,7 @@ async def test_storing_needs_a_stream_and_room_and_an_id_stores_once(one, other)
         await one.bus.store(queue.subject, body, {"Nats-Msg-Id": "same"})
     await one.bus.store(queue.subject, b"3")
 
+    assert await one.bus.depths(queue.stream) == {queue.subject: 2}
     assert [it.data for it in await take(one, queue, 2)] == [b"1", b"3"]
     with pytest.raises(Unavailable):
         await one.bus.store("elsewhere.x", b"")

@@ -34,7 +34,9 @@ from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
-from perdure_shared.views import ConversationStatus, SubmissionStatus, describe_doubt
+from perdure_shared.views import ConversationStatus, HistoryMessage, SubmissionStatus, describe_doubt
+
+_CONTEXT_MESSAGES = 12
 
 
 class OwedHook(NamedTuple):
@@ -141,6 +143,10 @@ class Conversation(Aggregate):
     def history(self) -> list[Entry]:
         return self.transcript.entries + self.notices
 
+    def context_of(self, request: common.ApprovalRequested) -> list[HistoryMessage]:
+        earlier = [entry for entry in self.transcript.entries if entry.at <= request.timestamp and not entry.hidden]
+        return [entry.view() for entry in earlier[-_CONTEXT_MESSAGES:]]
+
     def summary(self) -> ConversationStatus:
         return ConversationStatus(
             conversation=self.id,
@@ -149,6 +155,7 @@ class Conversation(Aggregate):
             usage=usage.total(self.spend),
             running=self.active.id if self.active else None,
             pending=len(self.pending),
+            version=self.commits,
             approvals=self.approvals.views(),
             in_doubt=[describe_doubt(it.doubt) for it in self.open_actions.values() if it.doubt],
         )

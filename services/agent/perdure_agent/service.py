@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache, partial
 
 from perdure_agent import decisions
+from perdure_agent.action import Action
 from perdure_agent.agent import Agent
 from perdure_agent.chunks import Chunks
 from perdure_agent.claude import default_client
@@ -67,9 +68,8 @@ class AgentService(AggregateService[Conversation]):
             queries = {
                 "status": Query(messages.SubmissionQuery, partial(self._status, name)),
                 "stream": Query(messages.StreamQuery, partial(self._stream, name)),
-                "history": Query(messages.ConversationPage, partial(self._history, name)),
+                "history": Query(messages.HistoryPage, partial(self._history, name)),
                 "state": Query(messages.ConversationQuery, partial(self._state, name)),
-                "commits": Query(messages.ConversationPage, partial(self.commits, name)),
                 "describe": Query(messages.Describe, partial(_describe, served)),
             }
             self.serve(name, verbs, queries, partial(self._work, served))
@@ -147,18 +147,20 @@ class AgentService(AggregateService[Conversation]):
                         return {"chunks": chunks, "cursor": cursor, "status": status, "done": ended and not chunks}
                     await wait_for_event(changed, left)
 
-    async def _history(self, name: str, page: messages.ConversationPage, caller: Caller) -> Answer:
-        entries = (await self.load(Address("agent", name, page.conversation), caller)).history
+    async def _history(self, name: str, page: messages.HistoryPage, caller: Caller) -> Answer:
+        entries = (await self.load_at(Address("agent", name, page.conversation), caller, page.at)).history
+        if page.latest:
+            return {"messages": [entry.view() for entry in entries[-page.limit :]], "next": None, "total": len(entries)}
         found, size = [], 0
         for entry in entries[page.after : page.after + page.limit]:
             found.append(entry.view())
             if (size := size + len(dumps(entry.content))) > PAGE_BYTES:
                 break
         end = page.after + len(found)
-        return {"messages": found, "next": end if end < len(entries) else None}
+        return {"messages": found, "next": end if end < len(entries) else None, "total": len(entries)}
 
     async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> ConversationStatus:
-        return (await self.load(Address("agent", name, query.conversation), caller)).summary()
+        return (await self.load_at(Address("agent", name, query.conversation), caller, query.at)).summary()
 
 
 def _find(conversation: Conversation, submission_id: str) -> Submission:
@@ -168,4 +170,10 @@ def _find(conversation: Conversation, submission_id: str) -> Submission:
 
 
 async def _describe(served: ServedAgent, query: messages.Describe, caller: Caller) -> Answer:
-    return {"name": served.agent.name, "description": served.agent.description, "tools": list(served.tools)}
+    actions = [name for name, tool in served.tools.items() if isinstance(tool, Action)]
+    return {
+        "name": served.agent.name,
+        "description": served.agent.description,
+        "tools": list(served.tools),
+        "actions": actions,
+    }

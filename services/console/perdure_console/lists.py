@@ -14,6 +14,8 @@ from perdure_shared.values import Json, dumps
 
 Row = dict[str, Json]
 
+_BUCKETS = 30
+
 
 def runs(db: sqlite3.Connection, query: RunList, caller: Caller) -> Row:
     return _page(db, "runs", query, caller, {}, lambda row: {"workflow": row["name"], "id": row["id"], **_common(row)})
@@ -47,6 +49,28 @@ def deliveries(db: sqlite3.Connection, query: DeliveryList, caller: Caller) -> R
     return _page(db, "deliveries", query, caller, {}, describe)
 
 
+def conversations(db: sqlite3.Connection, query: Listing, caller: Caller) -> Row:
+    def describe(row: sqlite3.Row) -> Row:
+        return {"agent": row["name"], "id": row["id"], "owner": row["owner"], "turns": row["turns"]} | _times(row)
+
+    return _page(db, "conversations", query, caller, {}, describe)
+
+
+def activity(db: sqlite3.Connection, now: datetime, hours: int) -> list[Row]:
+    """In `_BUCKETS` equal spans, of which the last is not over yet."""
+    width = -(-hours * 60 // _BUCKETS)
+    first = int(now.timestamp()) // 60 // width - _BUCKETS + 1
+    sums = (
+        "SELECT minute / :width, sum(ended), sum(failed), sum(tokens) FROM activity WHERE minute >= :first GROUP BY 1"
+    )
+    found = {bucket: counts for bucket, *counts in db.execute(sums, {"width": width, "first": first * width})}
+    return [
+        {"at": datetime.fromtimestamp(bucket * width * 60, UTC)}
+        | dict(zip(("ended", "failed", "tokens"), found.get(bucket, (0, 0, 0)), strict=True))
+        for bucket in range(first, first + _BUCKETS)
+    ]
+
+
 def backlog(db: sqlite3.Connection) -> dict[str, int]:
     counted = {
         "approvals_waiting": "approvals WHERE status = 'pending'",
@@ -57,14 +81,14 @@ def backlog(db: sqlite3.Connection) -> dict[str, int]:
     return {name: db.execute(f"SELECT count(*) FROM {rows}").fetchone()[0] for name, rows in counted.items()}
 
 
-def _visible(table: str, caller: Caller) -> tuple[str, list[Json]]:
+def _visible(table: str, caller: Caller, decidable: bool) -> tuple[str, list[Json]]:
     """One's own, and the approvals that one may decide."""
-    if caller.has(READ):
+    if caller.scopes is None or (caller.has(READ) and not decidable):
         return "1", []
     if table != "approvals":
         return "owner = ?", [caller.principal]
-    scopes = dumps(sorted(caller.scopes or ())).decode()
-    return "(owner = ? OR scope IN (SELECT value FROM json_each(?)))", [caller.principal, scopes]
+    mine, scopes = "owner != ? AND" if decidable else "owner = ? OR", dumps(sorted(caller.scopes)).decode()
+    return f"({mine} scope IN (SELECT value FROM json_each(?)))", [caller.principal, scopes]
 
 
 def _common(row: sqlite3.Row) -> Row:
@@ -73,9 +97,12 @@ def _common(row: sqlite3.Row) -> Row:
         "owner": row["owner"],
         "metadata": from_json(row["metadata"]),
         "error": from_json(row["error"] or "null"),
-        "created_at": datetime.fromtimestamp(row["created_at"], UTC),
-        "updated_at": datetime.fromtimestamp(row["updated_at"], UTC),
+        **_times(row),
     }
+
+
+def _times(row: sqlite3.Row) -> Row:
+    return {name: datetime.fromtimestamp(row[name], UTC) for name in ("created_at", "updated_at")}
 
 
 def _page(
@@ -95,7 +122,7 @@ def _page(
         "number < ?": query.cursor and int(query.cursor),
     }
     conditions = [(sql, [value]) for sql, value in filters.items() if value is not None]
-    conditions.append(_visible(table, caller))
+    conditions.append(_visible(table, caller, getattr(query, "decidable", False)))
     for key, value in (getattr(query, "metadata", None) or {}).items():
         sql = "number IN (SELECT number FROM tags WHERE of = ? AND key = ? AND value = ?)"
         conditions.append((sql, [table, key, tag_value(value)]))

@@ -10,7 +10,7 @@ from perdure_shared.subjects import Address
 from perdure_shared.values import Json, dumps
 from perdure_shared.views import describe_doubt
 
-VERSION = 2
+VERSION = 3
 
 SCHEMA = """
 CREATE TABLE position (sequence INTEGER, hash TEXT);
@@ -35,6 +35,15 @@ CREATE TABLE submissions (
 CREATE INDEX submissions_by_status ON submissions (status);
 CREATE INDEX submissions_by_conversation ON submissions (name, conversation, status);
 CREATE INDEX submissions_by_owner ON submissions (owner);
+
+CREATE TABLE conversations (
+    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, turns INTEGER, created_at REAL, updated_at REAL,
+    UNIQUE (name, id)
+);
+CREATE INDEX conversations_by_name ON conversations (name);
+CREATE INDEX conversations_by_owner ON conversations (owner);
+
+CREATE TABLE activity (minute INTEGER PRIMARY KEY, ended INTEGER, failed INTEGER, tokens INTEGER);
 
 CREATE TABLE tags (of TEXT, key TEXT, value TEXT, number INTEGER, PRIMARY KEY (of, key, value, number)) WITHOUT ROWID;
 CREATE INDEX tags_by_row ON tags (of, number);
@@ -79,11 +88,12 @@ _TURN_MOVES = {
     "turn_resumed",
     "parked",
 }
+_BEGINNINGS = {"submitted", "noticed", "messages_added", "report_received"}
 _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
 _APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
 INDEXED = frozenset(
     {"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS, *_DOUBT_EVENTS}
-    | {"queued", "delivery_failed", "delivered", "resent", "tombstone"}
+    | {"queued", "delivery_failed", "delivered", "resent", "tombstone", "model_failed", "compacted", *_BEGINNINGS}
 )
 
 
@@ -92,6 +102,9 @@ def tag_value(value: Json) -> str:
 
 
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    _activity(db, event)
+    if address.kind == "agent" and event.TOPIC in _BEGINNINGS:
+        _conversation(db, address, event)
     if isinstance(event, common.Tombstone):
         _remove(db, address)
     elif event.TOPIC in _APPROVAL_EVENTS:
@@ -104,6 +117,30 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _submission(db, address, event)
     elif address.kind == "channel":
         _delivery(db, address, event)
+
+
+def _activity(db: sqlite3.Connection, event: Event) -> None:
+    usage = getattr(event, "usage", None) if isinstance(event, conversations.ModelCall) else None
+    if usage or isinstance(event, Ended):
+        db.execute(
+            "INSERT INTO activity VALUES (?, ?, ?, ?) ON CONFLICT (minute) DO UPDATE"
+            " SET ended = ended + excluded.ended, failed = failed + excluded.failed, tokens = tokens + excluded.tokens",
+            (
+                event.timestamp.timestamp() // 60,
+                not usage,
+                event.TOPIC == "errored",
+                usage.total_tokens if usage else 0,
+            ),
+        )
+
+
+def _conversation(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    at = event.timestamp.timestamp()
+    db.execute(
+        "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, id) DO UPDATE"
+        " SET turns = turns + excluded.turns, updated_at = excluded.updated_at",
+        (address.name, address.id, getattr(event, "principal", ""), event.TOPIC == "submitted", at, at),
+    )
 
 
 def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
@@ -192,6 +229,7 @@ def _remove(db: sqlite3.Connection, address: Address) -> None:
         rows, place = f"FROM {table} WHERE name = ? AND {column} = ?", (address.name, address.id)
         db.execute(f"DELETE FROM tags WHERE of = ? AND number IN (SELECT number {rows})", (table, *place))
         db.execute(f"DELETE {rows}", place)
+        db.execute("DELETE FROM conversations WHERE name = ? AND id = ? AND ?", (*place, address.kind == "agent"))
         db.execute("DELETE FROM approvals WHERE id > ? AND id < ?", (f"{address.key}.", f"{address.key}/"))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sqlite3
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from perdure_console import lists
 from perdure_console.index import Index
 from perdure_shared import messages
 from perdure_shared.errors import Unavailable
-from perdure_shared.identity import Caller
+from perdure_shared.identity import READ, Caller
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Queries, Query
 from perdure_shared.subjects import ALL
@@ -20,6 +21,7 @@ from perdure_shared.tasks import Tasks
 logger = logging.getLogger("perdure")
 
 _FOLLOW_SECONDS = 1
+_QUEUES = 50
 
 
 class ConsoleService:
@@ -28,6 +30,7 @@ class ConsoleService:
         path = world.settings.index or Path(".perdure", f"{world.settings.namespace}-index.sqlite")
         self._index = Index(world, None if on_demand else path)
         self._on_demand = on_demand
+        self._world = world
         self._tasks = Tasks()
         self.verbs: dict[Any, Any] = {}
         self.queries = [
@@ -36,10 +39,13 @@ class ConsoleService:
                 ("workflow", "list", messages.RunList, lists.runs),
                 ("agent", "list", messages.SubmissionList, lists.submissions),
                 ("agent", "in_doubt", messages.Listing, lists.doubts),
+                ("agent", "conversations", messages.Listing, lists.conversations),
                 ("channel", "list", messages.DeliveryList, lists.deliveries),
                 ("*", "approvals", messages.ApprovalList, lists.approvals),
             )
         ]
+        overview = {"overview": Query(messages.Overview, self._overview)}
+        self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
 
     async def start(self) -> None:
         if not self._on_demand:
@@ -53,6 +59,21 @@ class ConsoleService:
         """What waits for a person."""
         await self._index.catch_up()
         return lists.backlog(self._index.db)
+
+    async def _overview(self, query: messages.Overview, caller: Caller) -> Answer:
+        caller.require(READ, "see the overview")
+        world, waiting, queues = self._world, await self.backlog(), dict[str, Counter[str]]()
+        for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
+            for subject, count in (await world.bus.depths(world.subjects.stream(stream))).items():
+                queues.setdefault(" ".join(subject.split(".")[first : first + 2]), Counter(commands=0, work=0))[
+                    column
+                ] += count
+        deepest = sorted(queues.items(), key=lambda it: -it[1].total())[:_QUEUES]
+        return waiting | {
+            "activity": lists.activity(self._index.db, world.clock.now(), query.hours),
+            "queues": [{"name": name, **counts} for name, counts in deepest],
+            "timers": sum((await world.bus.depths(world.subjects.stream("TIMERS"))).values()),
+        }
 
     def _listing(self, body: type[messages.Listing], read: Callable[..., Any]) -> Query:
         async def answer(query: messages.Listing, caller: Caller) -> Answer:

@@ -65,7 +65,7 @@ def _title(notice: Notice) -> str:
 
 
 def _footer(notice: Notice) -> str:
-    return "\n".join(filter(None, [notice.command, f"About: {notice.about}"]))
+    return "\n".join(filter(None, [notice.url, notice.command, f"About: {notice.about}"]))
 
 
 @cache
@@ -141,6 +141,9 @@ class Slack(HttpChannel):
             part for text in (_title(notice), notice.text, _footer(notice)) for part in _sections(text)
         ]
         blocks = [{"type": "section", "text": {"type": "plain_text", "text": part, "emoji": False}} for part in parts]
+        if notice.url is not None:  # the one piece of markup; an id in it is percent-encoded
+            link = {"type": "mrkdwn", "text": f"<{notice.url}|Open in the console>", "verbatim": True}
+            blocks.append({"type": "section", "text": link})
         quiet = dict.fromkeys(("mrkdwn", "link_names", "unfurl_links", "unfurl_media"), False)
         await self._post(dumps({"text": title, "blocks": blocks, **quiet}), {}, final=[400, 403, 404, 410])
 

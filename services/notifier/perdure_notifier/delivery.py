@@ -19,6 +19,7 @@ from perdure_shared.events import deliveries as events
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
 from perdure_shared.lease import Lease
+from perdure_shared.links import path_of
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
@@ -106,6 +107,13 @@ async def _work(channel: channels.Channel, lease: Lease[Delivery]) -> None:
             await lease.commit(lambda: [] if delivery.is_due(lease.now()) else delivery.rest(delivery.retry_at))
 
 
+def _linked(notice: messages.Notice, world: World) -> messages.Notice:
+    if (console := world.settings.console_url) is None:
+        return notice
+    path = "/" if notice.type in ("approval", "in_doubt") else path_of(Address.parse(notice.about))
+    return notice.model_copy(update={"url": console.rstrip("/") + path})
+
+
 async def _attempt(channel: channels.Channel, lease: Lease[Delivery]) -> Event:
     delivery = lease.aggregate
     assert delivery.notice is not None
@@ -113,7 +121,9 @@ async def _attempt(channel: channels.Channel, lease: Lease[Delivery]) -> Event:
         return events.DeliveryFailed(error=lease.struck_out)
     await lease.confirm()
     with lease.timing(channel.timeout):
-        _, error, _ = await functions.attempt(channel.send(delivery.notice, lease.world), channel.timeout)
+        _, error, _ = await functions.attempt(
+            channel.send(_linked(delivery.notice, lease.world), lease.world), channel.timeout
+        )
     if error is None:
         return events.Delivered()
     failure = Failure.of(error).model_copy(update={"traceback": None})

@@ -104,6 +104,7 @@ class Run(Aggregate):
             workflow=self.address.name,
             status=self.status,
             generation=self.generation,
+            version=self.commits,
             owner=self.owner,
             output=self.end.output if self.end else None,
             error=problem.error if problem else None,

@@ -11,7 +11,7 @@ from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Control, Count, Describe, Resolve, Restart, RunPage, RunQuery, Signal, Start
+from perdure_shared.messages import Control, Count, Describe, Resolve, Restart, RunQuery, Signal, Start
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
@@ -38,7 +38,6 @@ class WorkflowService(AggregateService[Run]):
             }
             queries = {
                 "status": Query(RunQuery, partial(self._status, workflow.name)),
-                "commits": Query(RunPage, partial(self.commits, workflow.name)),
                 "describe": Query(Describe, partial(_describe, workflow)),
             }
             self.serve(workflow.name, verbs, queries, partial(_work, workflow))
@@ -68,7 +67,11 @@ class WorkflowService(AggregateService[Run]):
         return None
 
     async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:
-        run = await self.load(Address("workflow", name, query.id), caller, query.wait, lambda run: not run.live)
+        address = Address("workflow", name, query.id)
+        if query.at is None:
+            run = await self.load(address, caller, query.wait, lambda run: not run.live)
+        else:
+            run = await self.load_at(address, caller, query.at)
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
         return run.view(query.steps)

@@ -32,13 +32,17 @@ class Wire:
         self._timeout = settings.timeout
         self._identity = {} if on_behalf_of is None else {"on_behalf_of": on_behalf_of}
 
-    async def command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+    async def command(
+        self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
+    ) -> dict[str, Json]:
         with tracing.span(f"send {verb} {name}", kind="PRODUCER"):
-            return await self._command(kind, name, verb, body)
+            return await self._command(kind, name, verb, body, request_id or self.chance.new_id())
 
-    async def _command(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
+    async def _command(
+        self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str
+    ) -> dict[str, Json]:
         """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
-        request_id, receipts, arrived = self.chance.new_id(), list[bytes](), asyncio.Event()
+        receipts, arrived = list[bytes](), asyncio.Event()
         data = self._encode({**body, "request_id": request_id})
 
         def receive(message: Message) -> None:
@@ -89,6 +93,10 @@ class Wire:
                 if self.clock.monotonic() >= deadline or isinstance(error, Denied):
                     if isinstance(error, NoResponders) and verb != "names":
                         raise NoResponders(await self.nobody_serves(kind, name)) from None
+                    # From another NATS account, a subject that nobody hears gives silence and no error.
+                    is_silence = verb == "describe" and not isinstance(error, Denied | Refusal)
+                    if is_silence and (why := await self.nobody_serves(kind, name)).startswith("no service has"):
+                        raise NoResponders(why) from None
                     raise
             patience = min(patience * 2, 60)
             await asyncio.sleep(0.1)

@@ -93,6 +93,10 @@ class NatsBus:
             raise Unavailable(f"cannot subscribe: {error}") from None
         return unsubscribe
 
+    async def depths(self, stream: str) -> dict[str, int]:
+        info = await self._connection.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"})
+        return info["state"].get("subjects") or {}
+
     async def declare(self, queue: Queue) -> None:
         """Creates the consumer, or brings its settings up to date."""
         config = {

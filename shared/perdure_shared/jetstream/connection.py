@@ -47,6 +47,7 @@ class Connection:
         self._up = asyncio.Event()
         self._sender_token = sender_token
         self._last_error: Exception | None = None
+        self._patience: asyncio.Timeout | None = None  # of the first connection
         self._interruptible: set[asyncio.Future[Any]] = set()
         self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes], str]] = {}
         self._numbers = itertools.count()
@@ -72,7 +73,7 @@ class Connection:
 
     async def open(self, wait: float, connect: Callable[[], Awaitable[Client]] | None = None) -> None:
         try:
-            async with asyncio.timeout(max(wait, 0.5)):
+            async with asyncio.timeout(max(wait, 0.5)) as self._patience:
                 self.nats = await (connect() if connect else nats.connect(**self.options(), **self.security))
         except (OSError, ValueError, nats.errors.Error) as error:
             cause = self._last_error or error
@@ -176,6 +177,9 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         self._last_error = error
+        if self._patience and not hasattr(self, "nats") and "authoriz" in str(error).lower():
+            self._patience.reschedule(0)  # trying again would not make the credentials right
+            self._patience = None
         denied = _DENIED.search(str(error))
         asking = [
             (it, to) for it, _, to in self._requests.values() if denied and to.lower() == denied[1] and not it.done()

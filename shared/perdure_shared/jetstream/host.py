@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -52,6 +52,7 @@ class Host:
         self.world = world_on(self.connection, self._bus)
         self.service = build(self.world)
         self.is_serving = False
+        self.before_serving: list[Awaitable[None]] = []
         self._ready = ready
         self._tasks = Tasks()
         self._lost = False
@@ -130,6 +131,7 @@ class Host:
 
     async def _start(self) -> None:
         try:
+            await asyncio.gather(*self.before_serving)
             await self.service.start()
         except Exception:
             await self.service.stop()  # FastStream runs no shutdown hook after a failed start

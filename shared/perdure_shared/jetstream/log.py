@@ -61,7 +61,7 @@ class NatsLog(Appending):
                 for present in filter(None, found):
                     yield present
                 after = wanted[-1]
-        elif expected >= _WORTH_A_CONSUMER:
+        elif min(expected, until - after) >= _WORTH_A_CONSUMER:
             async with aclosing(self._scan(subject, after, until)) as scan:
                 async for scanned in scan:
                     after = scanned.sequence

@@ -1,0 +1,228 @@
+"""The HTTP API: the wire contract, a route for each verb."""
+
+from typing import Annotated, Any, Generic, Literal, TypeVar
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPBearer
+from pydantic import AwareDatetime, BaseModel, create_model
+
+from perdure_console.web import live
+from perdure_console.web.desk import Answer, AtDesk, TheConversation, TheRun
+from perdure_shared import messages, views
+from perdure_shared.subjects import ALL
+from perdure_shared.values import Json
+
+V = TypeVar("V")
+LastEventId = Annotated[str | None, Header()]
+
+
+class Problem(BaseModel):
+    """RFC 9457, with the wire contract's `code`."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str
+
+
+class Page(BaseModel, Generic[V]):
+    items: list[V]
+    cursor: str | None
+
+
+class Window(messages.Shape):
+    name: str | None = None
+    status: str | None = None
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    cursor: str | None = None
+    limit: int | None = None
+
+
+class Reasoned(messages.Shape):
+    reason: messages.Reason | None = None
+
+
+def _body(command: type[messages.Command], name: str, *in_the_path: str) -> Any:
+    """The command's own fields. The person and the request id are the console's to give."""
+    left_out = {"on_behalf_of", "request_id", *command.SERVICE_FIELDS, *in_the_path}
+    fields: dict[str, Any] = {
+        key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
+    }
+    return create_model(name, __base__=messages.Shape, **fields)
+
+
+Filters = Annotated[Window, Query()]
+_PROBLEM = {
+    "description": "A problem",
+    "content": {"application/problem+json": {"schema": Problem.model_json_schema()}},
+}
+_EVENTS: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {200: {"content": {"text/event-stream": {}}}},
+}
+
+router = APIRouter(prefix="/api", responses={"default": _PROBLEM}, dependencies=[Depends(HTTPBearer(auto_error=False))])
+
+
+def _given(body: BaseModel | None) -> dict[str, Json]:
+    return {} if body is None else body.model_dump(exclude_unset=True)
+
+
+@router.get("/me")
+async def me(desk: AtDesk) -> Answer:
+    return {"name": desk.person}
+
+
+def _list(path: str, kind: str, verb: str, view: Any) -> None:
+    async def handler(desk: AtDesk, filters: Filters) -> Answer:
+        return await desk.ask(kind, ALL, verb, **_given(filters))
+
+    router.get(f"/{path}", response_model=Page[view], name=f"list {path}")(handler)
+
+
+_list("runs", "workflow", "list", views.RunSummary)
+_list("conversations", "agent", "conversations", views.ConversationSummary)
+_list("submissions", "agent", "list", views.SubmissionSummary)
+_list("approvals", "agent", "approvals", views.Approval)
+_list("doubts", "agent", "in_doubt", views.Doubt)
+_list("deliveries", "channel", "list", views.DeliverySummary)
+_list("schedules", "schedule", "list", views.ScheduleStatus)
+
+
+@router.get("/overview")
+async def overview(desk: AtDesk, hours: int = 24) -> Answer:
+    return await desk.ask("workflow", ALL, "overview", hours=hours)
+
+
+@router.get("/inbox")
+async def inbox(desk: AtDesk) -> Answer:
+    """The approvals that you may decide, and the actions in doubt."""
+    return dict(zip(("approvals", "doubts"), await desk.inbox(), strict=True))
+
+
+@router.get("/inbox/events", **_EVENTS)
+async def inbox_events(request: Request, desk: AtDesk, last_event_id: LastEventId = None) -> StreamingResponse:
+    return await live.stream(request, live.inbox(desk), last_event_id)
+
+
+@router.get("/approvals/{id}", response_model=views.ApprovalDetail)
+async def approval(desk: AtDesk, id: str) -> Answer:
+    return await desk.approval(unquote(id))
+
+
+@router.post("/approvals/{id}/{verb}")
+async def decide(desk: AtDesk, id: str, verb: Literal["approve", "reject"], body: Reasoned | None = None) -> Answer:
+    return await desk.decide(unquote(id), verb, _given(body).get("reason"))
+
+
+@router.post("/doubts/{id}/settle")
+async def settle(desk: AtDesk, id: str, body: _body(messages.Settle, "Settle", "action")) -> Answer:  # type: ignore[valid-type]
+    return await desk.settle(unquote(id), **_given(body))
+
+
+@router.post("/schedules/{name}/{verb}")
+async def control_schedule(
+    desk: AtDesk, name: str, verb: Literal["pause", "resume", "trigger"], body: Reasoned | None = None
+) -> Answer:
+    return await desk.tell("schedule", name, verb, **_given(body))
+
+
+@router.post("/deliveries/{name}/{id}/resend")
+async def resend(desk: AtDesk, name: str, id: str) -> Answer:
+    return await desk.tell("channel", name, "resend", id=id)
+
+
+@router.post("/runs/{name}", status_code=202)
+async def start(desk: AtDesk, name: str, body: _body(messages.Start, "Start")) -> Answer:  # type: ignore[valid-type]
+    return await desk.tell("workflow", name, "start", **_given(body))
+
+
+@router.get("/runs/{name}/{id}", response_model=views.RunStatus)
+async def run(desk: AtDesk, run: TheRun, at: int | None = None, wait: float | None = None) -> Answer:
+    """`at` gives it as it was at that version. `wait` holds the answer until it has ended, for up to 30 seconds."""
+    return await desk.ask_about(run, "status", at=at, wait=wait)
+
+
+@router.get("/conversations/{name}/{id}", response_model=views.ConversationStatus)
+async def conversation(desk: AtDesk, conversation: TheConversation, at: int | None = None) -> Answer:
+    return await desk.ask_about(conversation, "state", at=at)
+
+
+@router.get("/conversations/{name}/{id}/history")
+async def history(desk: AtDesk, conversation: TheConversation, after: int = 0, at: int | None = None) -> Answer:
+    return await desk.ask_about(conversation, "history", after=after, at=at)
+
+
+@router.get("/conversations/{name}/{id}/submissions/{submission}", response_model=views.SubmissionStatus)
+async def submission(desk: AtDesk, conversation: TheConversation, submission: str, wait: float | None = None) -> Answer:
+    return await desk.ask_about(conversation, "status", submission_id=unquote(submission), wait=wait)
+
+
+@router.get("/conversations/{name}/{id}/submissions/{submission}/stream", **_EVENTS)
+async def stream(
+    request: Request, desk: AtDesk, conversation: TheConversation, submission: str, last_event_id: LastEventId = None
+) -> StreamingResponse:
+    return await live.stream(request, live.chunks(desk, conversation, unquote(submission)), last_event_id, pause=0)
+
+
+def _common(path: str, kind: str, the: Any, commands: dict[str, type[messages.Command]]) -> None:
+    """What runs and conversations both have."""
+
+    async def names(desk: AtDesk) -> Answer:
+        return await desk.ask(kind, ALL, "names")
+
+    async def describe(desk: AtDesk, name: str) -> Answer:
+        return await desk.ask(kind, name, "describe")
+
+    async def commits(desk: AtDesk, address: the, after: int = 0) -> Answer:
+        return await desk.ask_about(address, "commits", after=after)
+
+    async def verify(desk: AtDesk, address: the) -> Answer:
+        return await desk.ask_about(address, "verify")
+
+    async def events(
+        request: Request, desk: AtDesk, address: the, after: str | None = None, last_event_id: LastEventId = None
+    ) -> StreamingResponse:
+        return await live.stream(request, live.commits(desk, address), last_event_id or after)
+
+    def command(verb: str, shape: Any) -> None:
+        async def send(desk: AtDesk, address: the, body: shape | None = None) -> Answer:
+            return await desk.tell_about(address, verb, **_given(body))
+
+        router.post(f"/{path}/{{name}}/{{id}}/{verb}", name=f"{verb} {kind}", status_code=202)(send)
+
+    router.get(f"/{kind}s", name=f"list {kind}s")(names)
+    router.get(f"/{kind}s/{{name}}", name=f"describe {kind}")(describe)
+    for handler in (commits, verify, events):
+        options = _EVENTS if handler is events else {}
+        router.get(f"/{path}/{{name}}/{{id}}/{handler.__name__}", name=f"{handler.__name__} {kind}", **options)(handler)
+    for verb, shape in commands.items():
+        command(verb, Reasoned if shape is messages.Control else _body(shape, shape.__name__, "id", "conversation"))
+
+
+_common(
+    "runs",
+    "workflow",
+    TheRun,
+    {
+        "signal": messages.Signal,
+        "restart": messages.Restart,
+        **dict.fromkeys(("pause", "resume", "cancel"), messages.Control),
+    },
+)
+_common(
+    "conversations",
+    "agent",
+    TheConversation,
+    {
+        "submit": messages.Submit,
+        "cancel": messages.CancelSubmission,
+        "notice": messages.SendNotice,
+        "add_messages": messages.AddMessages,
+        "clear": messages.Clear,
+    },
+)

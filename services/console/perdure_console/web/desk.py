@@ -1,0 +1,89 @@
+"""The bus, as one signed-in person has it; and what a request's path and headers mean there."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+from urllib.parse import unquote
+
+from fastapi import Depends, Header, Request
+
+from perdure_shared.client.wire import Wire
+from perdure_shared.errors import NoResponders, Refusal
+from perdure_shared.messages import owner_of
+from perdure_shared.subjects import ALL, Address, Kind, check_name
+from perdure_shared.values import Json, digest
+
+Answer = dict[str, Json]
+
+_PATIENCE_SECONDS = 2
+
+
+class Desk:
+    def __init__(self, wire: Wire, person: str, key: str | None) -> None:
+        self.wire = wire
+        self.person = person
+        self.key = key
+
+    async def ask(self, kind: str, name: str, verb: str, /, **body: Json) -> Answer:
+        name = name if name == ALL else check_name(name, kind)
+        try:
+            answer = await self.wire.query(kind, name, verb, body, timeout=0)
+        except NoResponders as error:
+            if error.message.startswith("no service has"):
+                raise Refusal("not_found", error.message) from None
+            answer = await self.wire.query(kind, name, verb, body, timeout=_PATIENCE_SECONDS)
+        except Refusal as refusal:
+            if refusal.code != "unavailable":
+                raise
+            answer = await self.wire.query(kind, name, verb, body, timeout=5 * _PATIENCE_SECONDS)  # it is busy
+        del answer["ok"]
+        return answer
+
+    async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Answer:
+        """Only what some service has, since a command for any other name would wait in its queue for ever."""
+        await self.ask(kind, check_name(name, kind), "describe")
+        request_id = None if self.key is None else digest(self.person, self.key)
+        receipt = await self.wire.command(kind, name, verb, body, request_id)
+        del receipt["ok"]
+        return receipt
+
+    async def ask_about(self, address: Address, verb: str, /, **body: Json) -> Answer:
+        return await self.ask(address.kind, address.name, verb, **body, **_naming(address))
+
+    async def tell_about(self, address: Address, verb: str, /, **body: Json) -> Answer:
+        return await self.tell(address.kind, address.name, verb, **body, **_naming(address))
+
+    async def approval(self, id: str) -> Answer:
+        owner = owner_of(id, "approval")
+        return await self.ask(owner.kind, owner.name, "approval", approval=id)
+
+    async def decide(self, id: str, verb: str, reason: str | None) -> Answer:
+        owner = owner_of(id, "approval")
+        return await self.tell(owner.kind, owner.name, verb, approval=id, reason=reason)
+
+    async def settle(self, id: str, **verdict: Json) -> Answer:
+        return await self.tell("agent", owner_of(id, "action").name, "settle", action=id, **verdict)
+
+    async def inbox(self) -> tuple[Answer, Answer]:
+        approvals = await self.ask("agent", ALL, "approvals", decidable=True, limit=50)
+        return approvals, await self.ask("agent", ALL, "in_doubt", limit=50)
+
+
+def _naming(address: Address) -> dict[str, str]:
+    return {"id" if address.kind == "workflow" else "conversation": address.id}
+
+
+async def _desk(request: Request, idempotency_key: Annotated[str | None, Header(max_length=200)] = None) -> Desk:
+    connect: Callable[[str], Wire] = request.app.state.wire_for
+    return Desk(connect(request.state.person), request.state.person, idempotency_key)
+
+
+def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:
+    async def read(request: Request, name: str, id: str) -> Address:
+        return Address(kind, check_name(name, kind), request.query_params.get("id") or unquote(id))
+
+    return read
+
+
+AtDesk = Annotated[Desk, Depends(_desk)]
+TheRun = Annotated[Address, Depends(_address("workflow"))]
+TheConversation = Annotated[Address, Depends(_address("agent"))]

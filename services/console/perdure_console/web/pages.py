@@ -1,0 +1,225 @@
+"""The pages. They work without script, which only keeps them current."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal, get_args
+from urllib.parse import quote, unquote
+
+from fastapi import APIRouter, Request
+from fastapi.responses import RedirectResponse, Response
+
+from perdure_console.web import forms
+from perdure_console.web.desk import Answer, AtDesk, Desk, TheConversation, TheRun
+from perdure_console.web.forms import Form
+from perdure_console.web.rendering import SCRIPT, render
+from perdure_console.web.timeline import Timeline
+from perdure_shared.errors import Refusal
+from perdure_shared.links import path_of
+from perdure_shared.messages import RunState, owner_of
+from perdure_shared.subjects import ALL, Address
+from perdure_shared.values import Json
+from perdure_shared.views import ENDED
+
+router = APIRouter(include_in_schema=False)
+
+_ROWS = 50
+_TIMELINE_PAGES = 3
+_MESSAGES = 200
+
+
+def _go(path: str) -> Response:
+    return RedirectResponse(path, 303)
+
+
+async def _names(desk: Desk, kind: str) -> list[str]:
+    """A page of a list is still of use while that service is down."""
+    with suppress(Refusal):
+        return list((await desk.wire.query(kind, ALL, "names", {}, timeout=0))["names"])
+    return []
+
+
+@router.get("/console.js")
+async def script() -> Response:
+    return Response(SCRIPT, media_type="text/javascript")
+
+
+@router.get("/")
+async def inbox(request: Request, desk: AtDesk) -> Response:
+    async def detail(approval: Answer) -> Answer:
+        with suppress(Refusal):  # its service is down, or it cannot be read
+            owner = owner_of(approval["id"], "approval")
+            return await desk.wire.query(owner.kind, owner.name, "approval", {"approval": approval["id"]}, timeout=0)
+        return {"approval": approval, "context": []}
+
+    approvals, doubts = await desk.inbox()
+    details = await asyncio.gather(*map(detail, approvals["items"]))
+    return render(
+        request, "inbox", approvals=details, doubts=doubts["items"], more=approvals["cursor"] or doubts["cursor"]
+    )
+
+
+@router.get("/approvals/{id}")
+async def approval(request: Request, desk: AtDesk, id: str, late: bool = False) -> Response:
+    return render(request, "approval", detail=await desk.approval(unquote(id)), late=late)
+
+
+@router.post("/approvals/{id}/{verb}")
+async def decide(desk: AtDesk, form: Form, id: str, verb: Literal["approve", "reject"]) -> Response:
+    try:
+        late = (await desk.decide(unquote(id), verb, form.get("reason")))["duplicate"]
+    except Refusal as refusal:
+        if refusal.code != "conflict" or (await desk.approval(unquote(id)))["approval"]["status"] == "pending":
+            raise
+        late = True
+    return _go(f"/approvals/{quote(unquote(id), safe='')}{'?late=1' * late}")
+
+
+@router.post("/doubts/{id}/{outcome}")
+async def settle(desk: AtDesk, form: Form, id: str, outcome: Literal["happened", "did-not-happen"]) -> Response:
+    result = form.get("result") if outcome == "happened" else None
+    if result is not None and result.lstrip()[:1] in '{["':
+        result = forms.json_in(form, "result")
+    await desk.settle(unquote(id), happened=outcome == "happened", result=result, reason=form.get("reason"))
+    return _go("/")
+
+
+@router.get("/runs")
+async def runs(
+    request: Request, desk: AtDesk, name: str = "", status: str = "", tag: str = "", cursor: str = ""
+) -> Response:
+    key, _, value = (part.strip() for part in tag.partition("="))
+    metadata: dict[str, Json] = {key: value} if key else {}
+    with suppress(Refusal):
+        metadata = {key: forms.json_in({"tag": value}, "tag")} if key else {}
+    filters = {"name": name, "status": status, "metadata": metadata, "cursor": cursor}
+    page = await desk.ask("workflow", ALL, "list", limit=_ROWS, **{it: given for it, given in filters.items() if given})
+    chosen = {"name": name, "status": status, "tag": tag}
+    return render(
+        request, "runs", page=page, chosen=chosen, names=await _names(desk, "workflow"), states=get_args(RunState)
+    )
+
+
+@router.get("/start")
+async def start_form(request: Request, desk: AtDesk, name: str) -> Response:
+    workflow = await desk.ask("workflow", name, "describe")
+    return render(request, "start", workflow=workflow, fields=forms.fields_of(workflow["input_schema"]), given={})
+
+
+@router.post("/runs/{name}")
+async def start(request: Request, desk: AtDesk, form: Form, name: str) -> Response:
+    workflow = await desk.ask("workflow", name, "describe")
+    try:
+        input = forms.input_from(form, workflow["input_schema"])
+        receipt = await desk.tell("workflow", name, "start", id=form.get("id"), input=input)
+    except Refusal as refusal:
+        fields = forms.fields_of(workflow["input_schema"])
+        return render(request, "start", 400, workflow=workflow, fields=fields, given=form, problem=refusal.message)
+    return _go(path_of(Address("workflow", name, receipt["id"])))
+
+
+@router.get("/runs/{name}/{id}")
+async def run(request: Request, desk: AtDesk, address: TheRun, at: int | None = None) -> Response:
+    status, commits = await desk.ask_about(address, "status", steps=0, at=at), list[Json]()
+    page: Answer = {"next": 0}
+    for _ in range(_TIMELINE_PAGES):
+        if page["next"] is not None:
+            page = await desk.ask_about(address, "commits", after=page["next"])
+            commits += [it for it in page["commits"] if at is None or it["version"] <= at]
+    is_cut = commits[-1]["version"] < status["version"]
+    timeline = Timeline(commits, desk.wire.clock.now(), status["status"] in ENDED or is_cut or at is not None)
+    live = None if at or is_cut else page["position"]
+    return render(request, "run", address=address, run=status, timeline=timeline, at=at, is_cut=is_cut, position=live)
+
+
+@router.post("/runs/{name}/{id}/{verb}")
+async def control(
+    desk: AtDesk, form: Form, address: TheRun, verb: Literal["pause", "resume", "cancel", "restart", "signal"]
+) -> Response:
+    body = {"reason": form.get("reason"), "from_step": form.get("from_step")}
+    if verb == "signal":
+        body = {"name": form.get("signal"), "payload": forms.json_in(form, "payload")}
+    await desk.tell_about(address, verb, **body)
+    return _go(path_of(address))
+
+
+@router.get("/conversations")
+async def conversations(request: Request, desk: AtDesk, name: str = "", cursor: str = "") -> Response:
+    page = await desk.ask("agent", ALL, "conversations", limit=_ROWS, name=name or None, cursor=cursor or None)
+    return render(request, "conversations", page=page, name=name, names=await _names(desk, "agent"))
+
+
+@router.get("/chat")
+async def new_conversation(desk: AtDesk, name: str) -> Response:
+    await desk.ask("agent", name, "describe")
+    return _go(path_of(Address("agent", name, desk.wire.chance.new_id()[:16])))
+
+
+@router.get("/conversations/{name}/{id}")
+async def conversation(request: Request, desk: AtDesk, address: TheConversation, at: int | None = None) -> Response:
+    position = None
+    with suppress(Refusal):  # first, so that no later commit is missed; a new conversation has none
+        position = None if at else (await desk.ask_about(address, "commits", after=2**62))["position"]
+    state, agent = await desk.ask_about(address, "state", at=at), await desk.ask("agent", address.name, "describe")
+    history = await desk.ask_about(address, "history", at=at, latest=True, limit=_MESSAGES)
+    turns = await desk.ask("agent", ALL, "list", name=address.name, conversation=address.id, limit=1)
+    last = next(iter(turns["items"]), None) if at is None else None
+    shown = {"state": state, "history": history, "last": last, "actions": agent["actions"], "position": position}
+    return render(request, "conversation", address=address, at=at, **shown)
+
+
+@router.post("/conversations/{name}/{id}/{verb}")
+async def send(desk: AtDesk, form: Form, address: TheConversation, verb: Literal["submit", "cancel"]) -> Response:
+    body = {"prompt": form.get("prompt", "")} if verb == "submit" else {"submission_id": form.get("submission")}
+    await desk.tell_about(address, verb, **body)
+    return _go(f"{path_of(address)}#end")
+
+
+async def _events(request: Request, desk: Desk, address: Address, after: int) -> Response:
+    try:
+        verdict = await desk.ask_about(address, "verify")
+    except Refusal as refusal:
+        if refusal.code != "corrupt":
+            raise
+        verdict = {"fault": refusal.message}
+    page: Answer = {"commits": [], "next": None}
+    with suppress(Refusal):  # only if it is corrupt, which the page says
+        page = await desk.ask_about(address, "commits", after=after, limit=2 * _ROWS)
+    return render(request, "events", address=address, verdict=verdict, page=page)
+
+
+@router.get("/runs/{name}/{id}/log")
+async def run_events(request: Request, desk: AtDesk, address: TheRun, after: int = 0) -> Response:
+    return await _events(request, desk, address, after)
+
+
+@router.get("/conversations/{name}/{id}/log")
+async def conversation_events(request: Request, desk: AtDesk, address: TheConversation, after: int = 0) -> Response:
+    return await _events(request, desk, address, after)
+
+
+@router.get("/overview")
+async def overview(request: Request, desk: AtDesk, hours: int = 1) -> Response:
+    async def schedules() -> list[Json] | None:
+        with suppress(Refusal):
+            return list((await desk.wire.query("schedule", ALL, "list", {}, timeout=0))["items"])
+        return None
+
+    figures = await desk.ask("workflow", ALL, "overview", hours=hours)
+    failed = await desk.ask("channel", ALL, "list", status="failed", limit=20)
+    return render(
+        request, "overview", figures=figures, hours=hours, schedules=await schedules(), failed=failed["items"]
+    )
+
+
+@router.post("/schedules/{name}/{verb}")
+async def control_schedule(
+    desk: AtDesk, form: Form, name: str, verb: Literal["pause", "resume", "trigger"]
+) -> Response:
+    await desk.tell("schedule", name, verb)
+    return _go("/overview")
+
+
+@router.post("/deliveries/{name}/{id}/resend")
+async def resend(desk: AtDesk, form: Form, name: str, id: str) -> Response:
+    await desk.tell("channel", name, "resend", id=id)
+    return _go("/overview")

@@ -1,0 +1,68 @@
+"""Sign-in tokens. The file holds a hash and a name on each line, and is read again whenever it changes."""
+
+import hashlib
+import secrets
+from pathlib import Path
+
+from perdure_shared import limits
+from perdure_shared.errors import Refusal
+
+_PER_PERSON = 20
+
+
+def is_name(name: str) -> bool:
+    return 0 < len(name) <= limits.ID_LENGTH and name.isprintable() and name == name.strip() and name[0] != "_"
+
+
+def _hash(token: str) -> str:
+    """A token is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+class Tokens:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stamp: object = None
+        self._names: dict[str, str] = {}
+
+    def owner(self, token: str) -> str | None:
+        return self._read().get(_hash(token))
+
+    def issue(self, name: str) -> str:
+        """Past twenty, the person's oldest stops working."""
+        if not is_name(name):
+            raise Refusal("invalid", f"{name!r:.80} cannot be a person's name")
+        token, names = f"perdure_{secrets.token_urlsafe(32)}", dict(self._read())
+        for hash in [hash for hash, it in names.items() if it == name][: 1 - _PER_PERSON]:
+            del names[hash]
+        self._write(names | {_hash(token): name})
+        return token
+
+    def revoke(self, name: str) -> int:
+        before = self._read()
+        self._write(kept := {hash: it for hash, it in before.items() if it != name})
+        return len(before) - len(kept)
+
+    def _read(self) -> dict[str, str]:
+        try:
+            status = self.path.stat()
+            if (stamp := (status.st_mtime_ns, status.st_size, status.st_ino)) != self._stamp:
+                pairs = (
+                    line.split(None, 1) for line in self.path.read_text("utf-8-sig", errors="replace").splitlines()
+                )
+                self._names = {it[0].lower(): it[1].strip() for it in pairs if len(it) == 2 and is_name(it[1].strip())}
+                self._stamp = stamp
+        except OSError:
+            self._names, self._stamp = {}, None
+        return self._names
+
+    def _write(self, names: dict[str, str]) -> None:
+        """In place, since a container may have this very file mounted."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("r+" if self.path.exists() else "w", encoding="utf-8") as file:
+                file.write("".join(f"{hash} {name}\n" for hash, name in names.items()))
+                file.truncate()
+        except OSError as error:
+            raise Refusal("invalid", f"cannot write {self.path}: {error.strerror}") from None
+        self._stamp = None
