@@ -4,7 +4,7 @@ NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NA
 export PERDURE_APP ?= examples/refunds
 COMPOSE := docker compose $(if $(CLUSTER),-f compose.yaml -f deploy/compose.cluster.yaml)
 
-.PHONY: demo up test soak chaos lint lock
+.PHONY: demo up test tools soak chaos lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
@@ -13,9 +13,12 @@ up: .venv/.installed
 	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" || { echo "Going on without the app: its senders and NATS channels are not known."; $(BIN)/perdure secure; }
 	$(COMPOSE) up --build --wait
 
-test: lint
-	sh scripts/test-tools.sh
+test:
+	$(MAKE) --jobs 2 lint tools
 	$(NATS) && $(BIN)/pytest -n 3
+
+tools:
+	sh scripts/test-tools.sh
 
 soak: .venv/.installed
 	cd tests && ../$(BIN)/python -m simulation.seeded 1 10000

@@ -28,7 +28,8 @@ ID = re.compile(rb"(?<![0-9a-f])[0-9a-f]{8}(?=[0-9a-f]{24}(?![0-9a-f]))|accented
 PREV = re.compile(rb'"prev":"[0-9a-f]{64}"')
 
 
-async def fill(admin: Admin, count: int) -> int:
+async def fill(admin: Admin, count: int = 0, copies: int = 0) -> int:
+    """With that many commits, or copies of the run."""
     spool = await Spool.of(Export(str(SAMPLE)))
     family = await with_all_it_caused(spool, "workflow.payout.accented", shared_too=True)
     sample: list[tuple[Stored, dict[str, str]]] = []
@@ -36,7 +37,7 @@ async def fill(admin: Admin, count: int) -> int:
         commit = commits.decode(stored.data)
         sample.append((stored, commits.headers_for(commit.version, (it["type"] for it in commit.events))))
     sequence = 0
-    for copy in range(-(-count // len(sample))):
+    for copy in range(copies or -(-count // len(sample))):
         heads, records = {}, []
         for stored, headers in sample:
             key, data = (ID.sub(b"%08x" % copy, it) for it in (stored.key.encode(), stored.data))

@@ -9,6 +9,8 @@ from perdure_shared import limits
 
 RefusalCode = Literal["invalid", "not_found", "conflict", "forbidden", "too_large", "corrupt", "unavailable"]
 
+_OURS = ("perdure_shared.", "perdure_agent.", "perdure_workflow.", "perdure_notifier.")
+
 
 class PerdureError(Exception):
     """The root of Perdure's errors. `code` is stable; `message` is for people."""
@@ -95,11 +97,15 @@ class Failure(BaseModel):
             message = str(error)
         except Exception:
             message = "(the error has no printable message)"
+        frames = error.__traceback__  # from the user's own first frame, if there is one
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+            frames = frames.tb_next
+        lines = traceback.format_exception(type(error), error, frames or error.__traceback__)
         return cls(
             code=error.code if isinstance(error, PerdureError) else "exception",
             type=type(error).__name__,
             message=_printable(message[: limits.ERROR_CHARACTERS]),
-            traceback=_printable("".join(traceback.format_exception(error))[-limits.ERROR_CHARACTERS :]),
+            traceback=_printable("".join(lines)[-limits.ERROR_CHARACTERS :]),
         )
 
     def __str__(self) -> str:

@@ -405,9 +405,12 @@ class DeliveryList(Listing):
     status: DeliveryState | None = None
 
 
-class ApprovalList(Listing):
-    status: ApprovalState = "pending"
+class DoubtList(Listing):
     decidable: bool = False  # only those that the caller may decide
+
+
+class ApprovalList(DoubtList):
+    status: ApprovalState = "pending"
 
 
 def refusal_body(refusal: Refusal) -> dict[str, Any]:

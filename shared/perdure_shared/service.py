@@ -165,10 +165,11 @@ class AggregateService(Generic[A]):
         if not caller.has(request.scope):
             caller.check_access(aggregate.owner, READ, address)
         approval, outcome = approvals.describe(request), aggregate.approvals.outcomes.get(query.approval)
+        readable = caller.has(READ) or caller.principal == aggregate.owner
         if outcome is None:
-            return ApprovalDetail(approval=approval, context=aggregate.context_of(request))
+            return ApprovalDetail(approval=approval, readable=readable, context=aggregate.context_of(request))
         ended = {"status": outcome.TOPIC.removeprefix("approval_"), "decided_by": getattr(outcome, "by", None)}
-        return ApprovalDetail(approval=approval.model_copy(update=ended), reason=outcome.reason)
+        return ApprovalDetail(approval=approval.model_copy(update=ended), readable=readable, reason=outcome.reason)
 
     async def _commits(self, name: str, page: Page, caller: Caller) -> Answer:
         """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""

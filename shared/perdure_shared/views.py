@@ -178,6 +178,7 @@ class ApprovalDetail(View):
     approval: Approval
     reason: str | None = None  # for its decision, or its withdrawal
     context: list[HistoryMessage] = []
+    readable: bool = False  # whether the caller may read the whole run or conversation
 
 
 class ConversationSummary(View):

@@ -56,7 +56,7 @@ class Console:
 
 
 @pytest.fixture
-async def unstarted(rig, tmp_path):
+async def unstarted(rig, api, tmp_path):
     async with AsyncExitStack() as stack:
         yield Console(rig, stack, tmp_path)
 

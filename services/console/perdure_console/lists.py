@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pydantic_core import from_json
 
 from perdure_console.projection import tag_value
-from perdure_shared.identity import READ, Caller
+from perdure_shared.identity import OPERATE, READ, Caller
 from perdure_shared.messages import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
 from perdure_shared.service import PAGE_BYTES
 from perdure_shared.values import Json, dumps
@@ -85,6 +85,8 @@ def _visible(table: str, caller: Caller, decidable: bool) -> tuple[str, list[Jso
     """One's own, and the approvals that one may decide."""
     if caller.scopes is None or (caller.has(READ) and not decidable):
         return "1", []
+    if decidable and table == "doubts":
+        return "?", [caller.has(OPERATE)]
     if table != "approvals":
         return "owner = ?", [caller.principal]
     mine, scopes = "owner != ? AND" if decidable else "owner = ? OR", dumps(sorted(caller.scopes)).decode()

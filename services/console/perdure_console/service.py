@@ -38,7 +38,7 @@ class ConsoleService:
             for kind, verb, body, read in (
                 ("workflow", "list", messages.RunList, lists.runs),
                 ("agent", "list", messages.SubmissionList, lists.submissions),
-                ("agent", "in_doubt", messages.Listing, lists.doubts),
+                ("agent", "in_doubt", messages.DoubtList, lists.doubts),
                 ("agent", "conversations", messages.Listing, lists.conversations),
                 ("channel", "list", messages.DeliveryList, lists.deliveries),
                 ("*", "approvals", messages.ApprovalList, lists.approvals),

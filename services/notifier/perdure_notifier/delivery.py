@@ -9,6 +9,7 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from functools import partial
+from urllib.parse import quote
 
 from perdure_notifier import channels
 from perdure_shared import functions, messages
@@ -110,7 +111,9 @@ async def _work(channel: channels.Channel, lease: Lease[Delivery]) -> None:
 def _linked(notice: messages.Notice, world: World) -> messages.Notice:
     if (console := world.settings.console_url) is None:
         return notice
-    path = "/" if notice.type in ("approval", "in_doubt") else path_of(Address.parse(notice.about))
+    path = "/" if notice.type == "in_doubt" else path_of(Address.parse(notice.about))
+    if notice.type == "approval" and notice.command:  # its own page says so if another has decided already
+        path = f"/approvals/{quote(notice.command.split()[-1], safe='')}"
     return notice.model_copy(update={"url": console.rstrip("/") + path})
 
 

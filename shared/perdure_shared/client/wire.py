@@ -84,7 +84,7 @@ class Wire:
     ) -> dict[str, Json]:
         """Asks again while no service answers. A timeout of `math.inf` outlasts any outage."""
         data, subject = self._encode(body), self._subjects.query(self._sender, kind, name, verb)
-        wait, patience = body.get("wait", 0), 2.0
+        wait, patience = body.get("wait") or 0, 2.0
         deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
         while True:
             try:

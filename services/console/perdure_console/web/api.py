@@ -100,7 +100,7 @@ async def overview(desk: AtDesk, hours: int = 24) -> Answer:
 
 @router.get("/inbox")
 async def inbox(desk: AtDesk) -> Answer:
-    """The approvals that you may decide, and the actions in doubt."""
+    """The approvals that you may decide, and the actions in doubt if you may settle them."""
     return dict(zip(("approvals", "doubts"), await desk.inbox(), strict=True))
 
 

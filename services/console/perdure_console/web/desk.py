@@ -65,7 +65,7 @@ class Desk:
 
     async def inbox(self) -> tuple[Answer, Answer]:
         approvals = await self.ask("agent", ALL, "approvals", decidable=True, limit=50)
-        return approvals, await self.ask("agent", ALL, "in_doubt", limit=50)
+        return approvals, await self.ask("agent", ALL, "in_doubt", decidable=True, limit=50)
 
 
 def _naming(address: Address) -> dict[str, str]:

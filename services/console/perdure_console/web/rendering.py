@@ -41,6 +41,12 @@ def _pretty(value: Json, whole: bool = False) -> str:
     return f"{text[:_SHOWN_CHARACTERS]}\n… and {len(text) - _SHOWN_CHARACTERS:,} more characters"
 
 
+def _short(id: str) -> str:
+    """A generated id is told apart by its beginning."""
+    length = 9 if re.fullmatch("_?[0-9a-f]{32}", id) else 48
+    return id if len(id) <= length else f"{id[:length]}…"
+
+
 def _span(seconds: float) -> str:
     if seconds < 1:
         return f"{max(seconds, 0) * 1000:.0f} ms"
@@ -74,7 +80,7 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {"pretty": _pretty, "span": _span, "when": _when, "number": "{:,}".format}
-_templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with}
+_templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with, "short": _short}
 _templates.globals |= {
     "style": Markup(_STYLE),
     "path": lambda kind, name, id, rest="": path_of(Address(kind, name, id), rest),
