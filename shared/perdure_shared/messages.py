@@ -192,6 +192,8 @@ def owner_of(id: str, field: str) -> Address:
     try:
         address = Address.parse(id.rpartition(".")[0])
         Place(**address._asdict())
+        if address.kind not in ("agent", "workflow"):
+            raise ValueError(address.kind)
     except ValueError:
         raise Refusal("invalid", f"{field}: {id!r:.80} is not such an id") from None
     return address
@@ -369,6 +371,7 @@ class Page(Body):
 
 class RunPage(Page):
     id: Id
+    abridged: bool = False  # in place of a payload's stub, its event without the long values
 
 
 class ConversationPage(Page):

@@ -20,13 +20,14 @@ from perdure_shared.queries import Answer, Queries, Query
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import ALL, Address, Kind
 from perdure_shared.tasks import wait_for_event
-from perdure_shared.values import Json
+from perdure_shared.values import Json, abridged, dumps
 from perdure_shared.views import ApprovalDetail
 from perdure_shared.work import Work, WorkQueue
 
 logger = logging.getLogger("perdure")
 
 PAGE_BYTES = limits.MIB // 2
+_ABRIDGED_SHARE = 64  # so a page ends once 32 MiB of payloads were read for it
 
 
 class Service(Protocol):
@@ -186,6 +187,11 @@ class AggregateService(Generic[A]):
                 if not commits.is_stray(record):
                     found.append(from_json(record.data))
                     size += len(record.data)
+                    for event in found[-1]["events"] if getattr(page, "abridged", False) else ():
+                        if stub := event.get("stored"):
+                            whole = await commits.load_payload(self.world.payloads, address.key, stub["sha256"])
+                            event |= abridged(from_json(whole))
+                            size += len(dumps(event)) + len(whole) // _ABRIDGED_SHARE
                 if record.sequence < tail.sequence and (len(found) >= page.limit or size > PAGE_BYTES):
                     return {"commits": found, "next": record.sequence, "position": record.sequence}
         return {"commits": found, "next": None, "position": tail.sequence}

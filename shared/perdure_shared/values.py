@@ -162,3 +162,12 @@ def codec(annotation: Any) -> Codec[Any]:
 
 def to_json(value: object, what: str) -> Json:
     return codec(Any).encode(value, what)
+
+
+def abridged(value: Json, depth: int = 2) -> Json:
+    """With a remark in place of each value that is too long to show."""
+    if (size := len(dumps(value))) <= 2_000:
+        return value
+    if depth and isinstance(value, dict) and len(value) <= 20:
+        return {key: abridged(item, depth - 1) for key, item in value.items()}
+    return f"(too large to show: {size:,} bytes)"

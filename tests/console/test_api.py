@@ -62,12 +62,12 @@ async def test_an_idempotency_key_acts_once_for_each_person(console):
 async def test_a_run_is_controlled_and_followed_whatever_its_id(console):
     ana, id = console.http("ana"), "a/b ?#%2F.é"
     path, handle = f"/api/runs/echo/{quote(id, safe='')}", console.rig.client.get_run("echo", id)
-    await ana.post("/api/runs/echo", json={"id": id, "input": "wait"})
+    await ana.post("/api/runs/echo", json={"id": id, "input": "wait", "metadata": {"shop": 7}})
     await reaches(handle, "waiting")
     seen = await events(ana, f"{path}/events", "idled")
 
-    await ana.post(f"{path}/pause")
-    await reaches(handle, "paused")
+    await ana.post(f"{path}/pause?id=another")
+    assert (await ana.get(path)).json()["status"] == "paused"
     await ana.post(f"{path}/resume")
     await ana.post(f"{path}/signal", json={"name": "word", "payload": "hello"})
 
@@ -76,6 +76,7 @@ async def test_a_run_is_controlled_and_followed_whatever_its_id(console):
     assert [commit for it in seen for commit in it["data"]] == (await ana.get(f"{path}/commits")).json()["commits"]
     await until(lambda: console.rig.client.runs(status="completed"))
     assert [it["id"] for it in (await ana.get("/api/runs?status=completed")).json()["items"]] == [id]
+    assert [len((await ana.get(f"/api/runs?metadata=shop={it}")).json()["items"]) for it in (7, 8)] == [1, 0]
     assert sum(it["ended"] for it in (await console.http("ops").get("/api/overview")).json()["activity"]) == 1
 
 
@@ -103,6 +104,10 @@ async def test_every_error_is_a_problem_that_names_its_cause(console):
         (ana.get("/api/runs?limit=0"), 400, "limit"),
         (ana.get("/api/runs/a.*/x"), 400, "a.*"),
         (ana.get("/api/approvals/nonsense"), 400, "approval"),
+        (ana.get("/api/approvals/ledger.x.y.1"), 400, "approval"),
+        (ana.get("/api/workflows/_all"), 400, "_all"),
+        (ana.get("/api/runs/echo/x?wait=nan"), 400, "wait"),
+        (ana.post("/api/runs/echo", json={"input": "x"}, headers={"Idempotency-Key": ""}), 400, "idempotency-key"),
         (ana.get("/api/overview"), 403, "perdure:read"),
         (ana.get("/metrics"), 403, "perdure:read"),
         (ana.delete("/api/me"), 405, "Method"),
@@ -124,3 +129,13 @@ async def test_openapi_describes_the_commands_without_the_services_own_fields(co
     assert "application/problem+json" in start["responses"]["default"]["content"]
     assert document["components"]["schemas"]["Start"]["properties"].keys() == {"id", "input", "metadata", "origin"}
     assert all(it.startswith("/api/") for it in document["paths"])
+
+
+async def test_a_timeline_is_right_about_steps_whose_values_are_stored_apart(console):
+    run = await console.rig.client.start("returns", {"order_id": "x" * 700_000, "amount": 5}, id="big")
+    await run.result()
+
+    page = (await console.http("ana").get("/runs/returns/big")).text
+
+    assert page.count('class="badge completed"') == 4 and "Open the run of echo" in page
+    assert "too large to show: 700,002 bytes" in page and len(page) < 100_000

@@ -25,11 +25,14 @@ async def test_a_refund_appears_is_approved_on_a_phone_and_is_paid_once(console,
     await max.get_by_text("What led here").click()
     await expect(max.get_by_text("Refund 250 for A-2")).to_be_visible()
     await expect(button(mia, "Approve")).to_be_visible()
+    from_a_notice = await mia.context.new_page()
+    await from_a_notice.goto(f"/approvals/{approval.id}")
     await button(max, "Reject").click()  # the browser asks for a reason
     await button(max, "Approve").click()
 
     await expect(max.get_by_text("Approved by you")).to_be_visible()
-    await expect(mia.get_by_text("Approved by max")).to_be_visible()
+    for page in (mia, from_a_notice):
+        await expect(page.get_by_text("Approved by max")).to_be_visible()
     await without_script.get_by_label("Reason").fill("Too much")
     await button(without_script, "Reject").press("Enter")
     await expect(without_script.get_by_role("alert")).to_contain_text("Someone else decided first")
@@ -45,13 +48,13 @@ async def test_an_operator_settles_a_doubt(console, visit):
 
     await expect(ops.locator("article")).to_contain_text("ConnectionResetError: the bank hung up")
     await expect(ops.locator("article")).to_contain_text(doubt.idempotency_key)
-    await ops.get_by_label("Result").fill("payment 77")
+    await ops.get_by_label("Result").fill("[bank] payment 77")
     await button(ops, "It happened").click()
 
     await expect(ops.get_by_text("Nothing needs you")).to_be_visible()
     await turn.result()
     await ops.goto("/conversations/support/c")
-    await expect(ops.locator(".transcript")).to_contain_text("payment 77")
+    await expect(ops.locator(".transcript")).to_contain_text("[bank] payment 77")
     assert len(console.shop.paid) == 1
 
 
@@ -61,6 +64,8 @@ async def test_a_reply_streams_in_and_stays_text(console, visit, api):
     page = await visit("ana", "/conversations")
     await page.get_by_label("Agent to talk to").select_option("claude")
     await button(page, "New conversation").click()
+    watching = await page.context.new_page()
+    await watching.goto(page.url)
     await page.get_by_label("Message").fill("Tell me")
     await button(page, "Send").click()
 
@@ -69,13 +74,16 @@ async def test_a_reply_streams_in_and_stays_text(console, visit, api):
     await page.get_by_label("Message").fill("half a thought")
     gate.open()
 
-    await expect(page.locator(".transcript .assistant")).to_contain_text("The end.")
+    for each in (page, watching):
+        await expect(each.locator(".transcript .assistant")).to_contain_text("The end.")
     await expect(page.locator("[data-stream], main img")).to_have_count(0)
     await expect(page.get_by_label("Message")).to_have_value("half a thought")
 
 
 async def test_hostile_text_is_text_on_every_page_and_fits_a_phone(console, visit):
-    _, approval = await console.ask_for(250, f"{HOSTILE}\u202e{'w' * 300}", conversation=HOSTILE)
+    _, approval = await console.ask_for(
+        250, f"{HOSTILE}\u202e\u200f\u00ad\U000e0041\ufe01{'w' * 300}", conversation=HOSTILE
+    )
     await console.ask_for(13, HOSTILE, conversation="doubt")
     await console.rig.client.start("echo", f"fail {HOSTILE}", id=HOSTILE)
     await until(lambda: console.rig.client.runs(status="errored"))
@@ -88,6 +96,7 @@ async def test_hostile_text_is_text_on_every_page_and_fits_a_phone(console, visi
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
     await check(max)
+    await expect(max.get_by_label("The exact input")).to_contain_text(r"\u202e\u200f\xad\U000e0041\ufe01")
     await check(ops)
     for section in ("Runs", "Conversations"):
         await ops.get_by_role("link", name=section).click()

@@ -6,9 +6,9 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
-from pydantic import AwareDatetime, BaseModel, create_model
+from pydantic import BaseModel, Field, create_model
 
-from perdure_console.web import live
+from perdure_console.web import forms, live
 from perdure_console.web.desk import Answer, AtDesk, TheConversation, TheRun
 from perdure_shared import messages, views
 from perdure_shared.subjects import ALL
@@ -16,6 +16,7 @@ from perdure_shared.values import Json
 
 V = TypeVar("V")
 LastEventId = Annotated[str | None, Header()]
+Wait = Annotated[float, Query(ge=0, le=30, allow_inf_nan=False)]
 
 
 class Problem(BaseModel):
@@ -33,29 +34,19 @@ class Page(BaseModel, Generic[V]):
     cursor: str | None
 
 
-class Window(messages.Shape):
-    name: str | None = None
-    status: str | None = None
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None
-    cursor: str | None = None
-    limit: int | None = None
-
-
 class Reasoned(messages.Shape):
     reason: messages.Reason | None = None
 
 
-def _body(command: type[messages.Command], name: str, *in_the_path: str) -> Any:
+def _body(command: type[messages.Body], name: str, *in_the_path: str) -> Any:
     """The command's own fields. The person and the request id are the console's to give."""
-    left_out = {"on_behalf_of", "request_id", *command.SERVICE_FIELDS, *in_the_path}
+    left_out = {"on_behalf_of", "request_id", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
     fields: dict[str, Any] = {
         key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
     }
     return create_model(name, __base__=messages.Shape, **fields)
 
 
-Filters = Annotated[Window, Query()]
 _PROBLEM = {
     "description": "A problem",
     "content": {"application/problem+json": {"schema": Problem.model_json_schema()}},
@@ -77,20 +68,27 @@ async def me(desk: AtDesk) -> Answer:
     return {"name": desk.person}
 
 
-def _list(path: str, kind: str, verb: str, view: Any) -> None:
-    async def handler(desk: AtDesk, filters: Filters) -> Answer:
-        return await desk.ask(kind, ALL, verb, **_given(filters))
+def _list(path: str, kind: str, verb: str, query: type[messages.Body], view: Any) -> None:
+    shape = _body(query, f"{path.title()}Filters", "metadata")
+    if "metadata" in query.model_fields:
+        tags: Any = Field([], description="Each is `key=value`.")
+        shape = create_model(shape.__name__, __base__=shape, metadata=(list[str], tags))
+
+    async def handler(desk: AtDesk, filters: Annotated[shape, Query()]) -> Answer:
+        given = _given(filters)
+        metadata = forms.metadata_from(given.pop("metadata", ()))
+        return await desk.ask(kind, ALL, verb, **given, metadata=metadata or None)
 
     router.get(f"/{path}", response_model=Page[view], name=f"list {path}")(handler)
 
 
-_list("runs", "workflow", "list", views.RunSummary)
-_list("conversations", "agent", "conversations", views.ConversationSummary)
-_list("submissions", "agent", "list", views.SubmissionSummary)
-_list("approvals", "agent", "approvals", views.Approval)
-_list("doubts", "agent", "in_doubt", views.Doubt)
-_list("deliveries", "channel", "list", views.DeliverySummary)
-_list("schedules", "schedule", "list", views.ScheduleStatus)
+_list("runs", "workflow", "list", messages.RunList, views.RunSummary)
+_list("conversations", "agent", "conversations", messages.Listing, views.ConversationSummary)
+_list("submissions", "agent", "list", messages.SubmissionList, views.SubmissionSummary)
+_list("approvals", "agent", "approvals", messages.ApprovalList, views.Approval)
+_list("doubts", "agent", "in_doubt", messages.DoubtList, views.Doubt)
+_list("deliveries", "channel", "list", messages.DeliveryList, views.DeliverySummary)
+_list("schedules", "schedule", "list", messages.Describe, views.ScheduleStatus)
 
 
 @router.get("/overview")
@@ -142,7 +140,7 @@ async def start(desk: AtDesk, name: str, body: _body(messages.Start, "Start")) -
 
 
 @router.get("/runs/{name}/{id}", response_model=views.RunStatus)
-async def run(desk: AtDesk, run: TheRun, at: int | None = None, wait: float | None = None) -> Answer:
+async def run(desk: AtDesk, run: TheRun, at: int | None = None, wait: Wait = 0) -> Answer:
     """`at` gives it as it was at that version. `wait` holds the answer until it has ended, for up to 30 seconds."""
     return await desk.ask_about(run, "status", at=at, wait=wait)
 
@@ -158,7 +156,7 @@ async def history(desk: AtDesk, conversation: TheConversation, after: int = 0, a
 
 
 @router.get("/conversations/{name}/{id}/submissions/{submission}", response_model=views.SubmissionStatus)
-async def submission(desk: AtDesk, conversation: TheConversation, submission: str, wait: float | None = None) -> Answer:
+async def submission(desk: AtDesk, conversation: TheConversation, submission: str, wait: Wait = 0) -> Answer:
     return await desk.ask_about(conversation, "status", submission_id=unquote(submission), wait=wait)
 
 
@@ -176,7 +174,7 @@ def _common(path: str, kind: str, the: Any, commands: dict[str, type[messages.Co
         return await desk.ask(kind, ALL, "names")
 
     async def describe(desk: AtDesk, name: str) -> Answer:
-        return await desk.ask(kind, name, "describe")
+        return await desk.describe(kind, name)
 
     async def commits(desk: AtDesk, address: the, after: int = 0) -> Answer:
         return await desk.ask_about(address, "commits", after=after)

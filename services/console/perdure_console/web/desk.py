@@ -38,9 +38,12 @@ class Desk:
         del answer["ok"]
         return answer
 
+    async def describe(self, kind: str, name: str) -> Answer:
+        return await self.ask(kind, check_name(name, kind), "describe")
+
     async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Answer:
         """Only what some service has, since a command for any other name would wait in its queue for ever."""
-        await self.ask(kind, check_name(name, kind), "describe")
+        await self.describe(kind, name)
         request_id = None if self.key is None else digest(self.person, self.key)
         receipt = await self.wire.command(kind, name, verb, body, request_id)
         del receipt["ok"]
@@ -72,14 +75,17 @@ def _naming(address: Address) -> dict[str, str]:
     return {"id" if address.kind == "workflow" else "conversation": address.id}
 
 
-async def _desk(request: Request, idempotency_key: Annotated[str | None, Header(max_length=200)] = None) -> Desk:
+async def _desk(
+    request: Request, idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None
+) -> Desk:
     connect: Callable[[str], Wire] = request.app.state.wire_for
     return Desk(connect(request.state.person), request.state.person, idempotency_key)
 
 
 def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:
     async def read(request: Request, name: str, id: str) -> Address:
-        return Address(kind, check_name(name, kind), request.query_params.get("id") or unquote(id))
+        dots = request.query_params.get("id", "")  # see `path_of`
+        return Address(kind, check_name(name, kind), dots if id == "-" and dots in (".", "..") else unquote(id))
 
     return read
 

@@ -1,5 +1,6 @@
 """Reads what a page's forms send, and makes a form of a workflow's input schema."""
 
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -30,6 +31,19 @@ Form = Annotated[dict[str, str], Depends(_form)]
 
 def json_in(form: dict[str, str], name: str) -> Json:
     return parse(text.encode(), name) if (text := form.get(name, "").strip()) else None
+
+
+def metadata_from(tags: Iterable[str]) -> dict[str, Json]:
+    """Each is `key=value`, with JSON or else text for its value."""
+    pairs = (tag.partition("=") for tag in tags if tag.strip())
+    return {key.strip(): json_or_text(value.strip()) for key, _, value in pairs}
+
+
+def json_or_text(text: str) -> Json:
+    try:
+        return parse(text.encode(), "value")
+    except Refusal:
+        return text
 
 
 class Field(NamedTuple):

@@ -7,7 +7,7 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 
 from perdure_console.web.desk import Desk
-from perdure_shared.errors import PerdureError, Unavailable
+from perdure_shared.errors import PerdureError, Refusal, Unavailable
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest, dumps
 
@@ -58,7 +58,13 @@ def inbox(desk: Desk) -> Poll:
 
 def commits(desk: Desk, address: Address) -> Poll:
     async def poll(last: str | None) -> list[Event]:
-        page = await desk.ask_about(address, "commits", after=last or 0)
+        try:
+            page = await desk.ask_about(address, "commits", after=last or 0)
+        except Refusal as refusal:
+            if refusal.code != "not_found" or address.kind != "agent":
+                raise
+            await desk.describe(address.kind, address.name)
+            return []  # a conversation needs no start
         return [("change", str(page["position"]), page["commits"])] if page["commits"] else []
 
     return poll

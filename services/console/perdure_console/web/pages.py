@@ -78,7 +78,7 @@ async def decide(desk: AtDesk, form: Form, id: str, verb: Literal["approve", "re
 async def settle(desk: AtDesk, form: Form, id: str, outcome: Literal["happened", "did-not-happen"]) -> Response:
     result = form.get("result") if outcome == "happened" else None
     if result is not None and result.lstrip()[:1] in '{["':
-        result = forms.json_in(form, "result")
+        result = forms.json_or_text(result)
     await desk.settle(unquote(id), happened=outcome == "happened", result=result, reason=form.get("reason"))
     return _go("/")
 
@@ -87,11 +87,7 @@ async def settle(desk: AtDesk, form: Form, id: str, outcome: Literal["happened",
 async def runs(
     request: Request, desk: AtDesk, name: str = "", status: str = "", tag: str = "", cursor: str = ""
 ) -> Response:
-    key, _, value = (part.strip() for part in tag.partition("="))
-    metadata: dict[str, Json] = {key: value} if key else {}
-    with suppress(Refusal):
-        metadata = {key: forms.json_in({"tag": value}, "tag")} if key else {}
-    filters = {"name": name, "status": status, "metadata": metadata, "cursor": cursor}
+    filters = {"name": name, "status": status, "metadata": forms.metadata_from([tag]), "cursor": cursor}
     page = await desk.ask("workflow", ALL, "list", limit=_ROWS, **{it: given for it, given in filters.items() if given})
     chosen = {"name": name, "status": status, "tag": tag}
     return render(
@@ -101,13 +97,13 @@ async def runs(
 
 @router.get("/start")
 async def start_form(request: Request, desk: AtDesk, name: str) -> Response:
-    workflow = await desk.ask("workflow", name, "describe")
+    workflow = await desk.describe("workflow", name)
     return render(request, "start", workflow=workflow, fields=forms.fields_of(workflow["input_schema"]), given={})
 
 
 @router.post("/runs/{name}")
 async def start(request: Request, desk: AtDesk, form: Form, name: str) -> Response:
-    workflow = await desk.ask("workflow", name, "describe")
+    workflow = await desk.describe("workflow", name)
     try:
         input = forms.input_from(form, workflow["input_schema"])
         receipt = await desk.tell("workflow", name, "start", id=form.get("id"), input=input)
@@ -123,8 +119,9 @@ async def run(request: Request, desk: AtDesk, address: TheRun, at: int | None = 
     page: Answer = {"next": 0}
     for _ in range(_TIMELINE_PAGES):
         if page["next"] is not None:
-            page = await desk.ask_about(address, "commits", after=page["next"])
+            page = await desk.ask_about(address, "commits", after=page["next"], abridged=True)
             commits += [it for it in page["commits"] if at is None or it["version"] <= at]
+    at = at and status["version"]
     is_cut = commits[-1]["version"] < status["version"]
     timeline = Timeline(commits, desk.wire.clock.now(), status["status"] in ENDED or is_cut or at is not None)
     live = None if at or is_cut else page["position"]
@@ -150,16 +147,17 @@ async def conversations(request: Request, desk: AtDesk, name: str = "", cursor: 
 
 @router.get("/chat")
 async def new_conversation(desk: AtDesk, name: str) -> Response:
-    await desk.ask("agent", name, "describe")
+    await desk.describe("agent", name)
     return _go(path_of(Address("agent", name, desk.wire.chance.new_id()[:16])))
 
 
 @router.get("/conversations/{name}/{id}")
 async def conversation(request: Request, desk: AtDesk, address: TheConversation, at: int | None = None) -> Response:
-    position = None
+    position = None if at else 0
     with suppress(Refusal):  # first, so that no later commit is missed; a new conversation has none
         position = None if at else (await desk.ask_about(address, "commits", after=2**62))["position"]
-    state, agent = await desk.ask_about(address, "state", at=at), await desk.ask("agent", address.name, "describe")
+    state, agent = await desk.ask_about(address, "state", at=at), await desk.describe("agent", address.name)
+    at = at and state["version"]
     history = await desk.ask_about(address, "history", at=at, latest=True, limit=_MESSAGES)
     turns = await desk.ask("agent", ALL, "list", name=address.name, conversation=address.id, limit=1)
     last = next(iter(turns["items"]), None) if at is None else None
@@ -182,8 +180,11 @@ async def _events(request: Request, desk: Desk, address: Address, after: int) ->
             raise
         verdict = {"fault": refusal.message}
     page: Answer = {"commits": [], "next": None}
-    with suppress(Refusal):  # only if it is corrupt, which the page says
+    try:
         page = await desk.ask_about(address, "commits", after=after, limit=2 * _ROWS)
+    except Refusal as refusal:
+        if refusal.code != "corrupt":  # which the page says
+            raise
     return render(request, "events", address=address, verdict=verdict, page=page)
 
 

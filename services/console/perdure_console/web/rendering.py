@@ -25,18 +25,31 @@ STYLE_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()
 SCRIPT = (_HERE / "assets" / "console.js").read_text()
 
 _SHOWN_CHARACTERS = 20_000
-_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ufeff]")
+_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]")
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+
+
+def _escaped(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def _exact(value: Json) -> str:
+    """What is decided on: uncut, and with every character that has no shape of its own spelled out."""
+    text = to_json(value, indent=2).decode()
+    if text.isascii():
+        return text
+    return "".join(_escaped(it) if it != "\n" and (not it.isprintable() or _BLANK.match(it)) else it for it in text)
 
 
 def _visible(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+        return _UNSEEN.sub(lambda found: _escaped(found[0]), value)
     return "" if value is None else value
 
 
-def _pretty(value: Json, whole: bool = False) -> str:
-    text = value if isinstance(value, str) and not whole else to_json(value, indent=2).decode()
-    if whole or len(text) <= _SHOWN_CHARACTERS:
+def _pretty(value: Json) -> str:
+    text = value if isinstance(value, str) else to_json(value, indent=2).decode()
+    if len(text) <= _SHOWN_CHARACTERS:
         return text
     return f"{text[:_SHOWN_CHARACTERS]}\n… and {len(text) - _SHOWN_CHARACTERS:,} more characters"
 
@@ -79,7 +92,7 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"pretty": _pretty, "span": _span, "when": _when, "number": "{:,}".format}
+_templates.filters |= {"pretty": _pretty, "exact": _exact, "span": _span, "when": _when, "number": "{:,}".format}
 _templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with, "short": _short}
 _templates.globals |= {
     "style": Markup(_STYLE),

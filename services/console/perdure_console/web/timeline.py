@@ -49,7 +49,7 @@ class Timeline:
             for event in commit["events"]:
                 self._take(event, at, commit)
         self.start = min(times, default=0)
-        ends = [span.end or span.start for row in self.rows for span in row.spans]
+        ends = [span.end or times[-1] for row in self.rows for span in row.spans]
         self.end = max(ends, default=self.start) if is_over else max(now.timestamp(), *times)
 
     def share(self, time: float | None) -> float:
@@ -63,15 +63,14 @@ class Timeline:
         row = self._open.get(event.get("step") or event.get("approval") or event.get("ref") or "")
         if type == "signalled":
             self._signals.append(event.get("payload"))
-        if "stored" in event:
-            self.remarks.append((commit["at"], f"{type}: too large to show ({event['stored']['size']:,} bytes)"))
-        elif type == "started":
+        if type == "started":
             self.input = event.get("input")
         elif type == "step_started":
             self._begin(row, event, at)
         elif type in ("asked", "approval_requested") and event.get("awaited", True):
             row = self._open[event.get("approval") or event["ref"]] = self.rows[-1]
             body, row.asked = event.get("body", event), event.get("to")
+            body = body if isinstance(body, dict) else {"input": body}
             row.details.append(("input", body.get("prompt") or body.get("messages") or body.get("input")))
         elif type == "taken_over":
             self.remarks.append((commit["at"], "taken over, as its process had fallen silent"))

@@ -37,7 +37,7 @@ async function merge(area, fresh) {
     const twin = wanted.get(old.dataset.key);
     if (twin?.dataset.version === old.dataset.version && twin) wanted.set(old.dataset.key, old);
     else if (twin) replace(old, twin);
-    else if (isInbox && old.matches("article")) await retire(old);
+    else if (isInbox && old.matches("article")) await retire(old, wanted.has("more"));
     else old.remove();
   }
   let previous = null;
@@ -47,7 +47,7 @@ async function merge(area, fresh) {
   }
 }
 
-async function retire(card) {
+async function retire(card, isPartial) {
   if (!card.querySelector("form")) return;
   const height = card.offsetHeight;
   if (card.dataset.gone) {
@@ -55,7 +55,7 @@ async function retire(card) {
     if (outcome.dataset.version === "pending") return;
     card.replaceWith(outcome);
     card = outcome;
-  } else {
+  } else if (!isPartial) {
     const note = Object.assign(document.createElement("p"), { className: "banner", textContent: "No longer in doubt." });
     card.querySelector("form").replaceWith(note);
   }
@@ -85,7 +85,7 @@ function follow(area) {
   const source = new EventSource(area.dataset.live);
   let queue = Promise.resolve();
   const refresh = async () => {
-    await merge(area, (await fetchPage(location.href)).querySelector("[data-live]"));
+    await merge(area, (await fetchPage(location.href)).querySelector("[data-live], .cards"));
     offline.hidden = true;
     showTimes();
     followReply();
