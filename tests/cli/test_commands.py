@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import signal
 import socket
 import sys
 from datetime import UTC, datetime
 
+import httpx2
 import pytest
 from pydantic import BaseModel
 
@@ -148,8 +150,10 @@ async def test_dev_runs_everything_and_keeps_its_data(tmp_path, monkeypatch):
         argv = sys.executable, "-m", "perdure", "dev", f"{ROOT}/tests/apps/hazards.py:app"
         dev = await asyncio.create_subprocess_exec(*argv, cwd=tmp_path, stdout=asyncio.subprocess.PIPE)
         try:
-            await dev.stdout.readuntil(b"All ready")
+            link = re.search(r"http://127\S+token=\S+", (await dev.stdout.readuntil(b"All ready")).decode())[0]
             assert says in (await perdure(*command)).out
+            async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
+                assert "napper / " in (await browser.get(f"{link}&next=/runs")).text
         finally:
             dev.send_signal(signal.SIGINT)
             assert await dev.wait() == 0

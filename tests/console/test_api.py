@@ -3,8 +3,12 @@
 import json
 from urllib.parse import quote
 
+import pytest
+
 from rig.messages_api import Reply, text
 from rig.waiting import Gate, reaches, until
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 async def events(client, path, until_one_has, last=None):

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure_console.web import forms, live
 from perdure_console.web.desk import Answer, AtDesk, TheConversation, TheRun
@@ -34,7 +34,11 @@ class Page(BaseModel, Generic[V]):
     cursor: str | None
 
 
-class Reasoned(messages.Shape):
+class _Shape(messages.Shape):
+    model_config = ConfigDict(defer_build=False)  # a deferred one would warn at its first request
+
+
+class Reasoned(_Shape):
     reason: messages.Reason | None = None
 
 
@@ -44,7 +48,7 @@ def _body(command: type[messages.Body], name: str, *in_the_path: str) -> Any:
     fields: dict[str, Any] = {
         key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
     }
-    return create_model(name, __base__=messages.Shape, **fields)
+    return create_model(name, __base__=_Shape, **fields)
 
 
 _PROBLEM = {
