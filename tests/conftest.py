@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import signal
 import subprocess
 import time
 import uuid
@@ -10,6 +11,9 @@ import pytest
 from rig.messages_api import MessagesApi
 from rig.processes import Cluster, nats_server
 from rig.services import Rig
+
+# A shell starts a background job with Ctrl-C ignored, which the processes under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_KEY = os.environ.get("PERDURE_TEST_ANTHROPIC") and os.environ.get("ANTHROPIC_API_KEY")
 

@@ -319,3 +319,21 @@ async def test_values_that_a_replay_would_change_are_pinned_or_refused(rig):
     await refused(outcome(rig, drifting, {}), "invalid", "holds a secret")
     with pytest.raises(PerdureError, match="future time"):
         workflow(expiring)
+
+
+async def test_what_the_only_replica_handed_back_does_not_wait_for_its_lease(rig):
+    gate = Gate()
+
+    @workflow
+    async def held(step: Step) -> None:
+        await step.do("a", gate.wait)
+
+    client = await rig.serve(held, lease=600)
+    runs = [await client.start(held) for _ in range(3)]
+    await gate.reached(3)
+
+    await rig.deploy(held)
+
+    await gate.reached(6)
+    gate.open()
+    assert [await run.result() for run in runs] == [None] * 3

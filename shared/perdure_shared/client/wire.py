@@ -94,7 +94,7 @@ class Wire:
                     if isinstance(error, NoResponders) and verb != "names":
                         raise NoResponders(await self.nobody_serves(kind, name)) from None
                     # From another NATS account, a subject that nobody hears gives silence and no error.
-                    is_silence = verb == "describe" and not isinstance(error, Denied | Refusal)
+                    is_silence = verb == "describe" and not isinstance(error, Denied)
                     if is_silence and (why := await self.nobody_serves(kind, name)).startswith("no service has"):
                         raise NoResponders(why) from None
                     raise

@@ -49,12 +49,14 @@ async def pull(connection: Connection, consumer: str, count: int, wait: float, r
         )
         await connection.wait_for(over, wait + (2 if wait else 10))
     finally:
-        with suppress(*LINK_ERRORS):
+        with suppress(Unavailable, *LINK_ERRORS):
             if over.done() and not over.cancelled() and over.exception() is None:
                 await subscription.unsubscribe()
             elif connection.nats.is_connected:  # what is already on its way must not be dropped
                 async with asyncio.timeout(1):
                     await subscription.drain()  # type: ignore[no-untyped-call]
+                    # This makes the server forget the request. While it has only a dead one, 2.9 loses a NAK.
+                    await connection.api(f"CONSUMER.INFO.{consumer}")
             else:
                 await subscription.unsubscribe()
     status = over.result()
