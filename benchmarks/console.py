@@ -4,6 +4,7 @@ The log is copies of one real run, each with its conversation, action, notice an
 """
 
 import asyncio
+import gc
 import os
 import statistics
 import sys
@@ -71,6 +72,7 @@ async def main(runs: int) -> None:
                     while f'"{runs // 2 - 1:08x}"' not in (await client.get(last)).text:
                         await asyncio.sleep(1)
             print(f"{runs:,} runs, {count:,} commits, indexed in {time.monotonic() - began:.0f} s")
+            gc.freeze()  # or this process's own pauses would be counted
             for person in ("ops", "ana", "max"):  # sees all, owns all, and sees none
                 await measure(url, person, tokens.issue(person))
         finally:

@@ -26,6 +26,7 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_status ON runs (status);
 CREATE INDEX runs_by_name ON runs (name);
 CREATE INDEX runs_by_owner ON runs (owner);
+CREATE INDEX runs_by_owner_and_status ON runs (owner, status);
 
 CREATE TABLE submissions (
     number INTEGER PRIMARY KEY, name TEXT, conversation TEXT, id TEXT, owner TEXT, source TEXT, metadata TEXT,
@@ -35,6 +36,7 @@ CREATE TABLE submissions (
 CREATE INDEX submissions_by_status ON submissions (status);
 CREATE INDEX submissions_by_conversation ON submissions (name, conversation, status);
 CREATE INDEX submissions_by_owner ON submissions (owner);
+CREATE INDEX submissions_by_owner_and_status ON submissions (owner, status);
 
 CREATE TABLE conversations (
     number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, turns INTEGER, created_at REAL, updated_at REAL,

@@ -30,7 +30,7 @@ _STATUSES = {
 }
 _COOKIE_SECONDS = 30 * 86_400
 
-_sessions = APIRouter(include_in_schema=False)
+_signing = APIRouter(include_in_schema=False)
 
 
 def build(
@@ -40,7 +40,7 @@ def build(
         title="Perdure", version="1", docs_url=None, redoc_url=None, routes=list(probes), redirect_slashes=False
     )
     app.state.keys, app.state.wire_for, app.state.is_stopping, app.state.streams = keys, wire_for, is_stopping, 0
-    for router in (api.router, pages.router, _sessions):
+    for router in (api.router, pages.router, _signing):
         app.include_router(router)
     for kind in (PerdureError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
@@ -73,7 +73,7 @@ def _refuse(request: Request, error: PerdureError) -> Response:
     return render(request, "error", status, code=error.code, message=error.message)
 
 
-@_sessions.api_route("/sign-in", methods=["GET", "POST"])
+@_signing.api_route("/sign-in", methods=["GET", "POST"])
 async def sign_in(request: Request) -> Response:
     """A link with a token signs in too, unless another site sent the browser to it."""
     keys: Keys = request.app.state.keys
@@ -89,7 +89,7 @@ async def sign_in(request: Request) -> Response:
     return response
 
 
-@_sessions.post("/sign-out")
+@_signing.post("/sign-out")
 async def sign_out() -> Response:
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(COOKIE)
