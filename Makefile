@@ -13,9 +13,10 @@ up: .venv/.installed
 	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" || { echo "Going on without the app: its senders and NATS channels are not known."; $(BIN)/perdure secure; }
 	$(COMPOSE) up --build --wait
 
+# The tests start hundreds of processes, which should not each compile the source again.
 test:
 	$(MAKE) --jobs 2 lint tools
-	$(NATS) && $(BIN)/pytest -n 3
+	$(NATS) && PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3
 
 tools:
 	sh scripts/test-tools.sh

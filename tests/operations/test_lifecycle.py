@@ -104,7 +104,7 @@ async def test_readiness_follows_the_consumers_and_liveness_outlasts_an_outage(c
         str(port),
     ]
     env = {"PERDURE_NATS_URL": cluster.url, "PERDURE_LEASE": "1"}
-    await (await cluster.deployment.spawn("workflow", argv, "ready", env)).wait_until_ready()
+    service = await (await cluster.deployment.spawn("workflow", argv, "ready", env)).wait_until_ready()
 
     async def becomes(status):
         async def look():
@@ -114,8 +114,10 @@ async def test_readiness_follows_the_consumers_and_liveness_outlasts_an_outage(c
         assert await probe(port, "healthz") == 200
 
     await becomes(200)
+    service.send(signal.SIGSTOP)  # or it might make the stream again in between
     await cluster.bare.js.delete_stream("PERDURE_WORK")
     await cluster.bare.js.add_stream(name="SQUATTER", subjects=["perdure.work.>"])
+    service.send(signal.SIGCONT)
     await becomes(503)
     await cluster.bare.js.delete_stream("SQUATTER")
     await becomes(200)
