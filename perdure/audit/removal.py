@@ -156,7 +156,7 @@ async def _entomb(
     encoded = commits.encode(
         Change([tombstone, *rest], By(sender=sender, principal=sender), Cause(verb=how.removesuffix("d"))),
         id=world.chance.new_id(),
-        address=moment.aggregate.address,
+        key=moment.aggregate.address.key,
         version=moment.commit.version + 1,
         at=world.clock.now(),
         prev=commits.sha256(moment.stored.data),

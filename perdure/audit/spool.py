@@ -125,7 +125,7 @@ class Spool:
                 if commits.is_tombstone(commit := commits.decode(stored.data)):
                     aggregate = _CLASSES[address.kind].blank(address)
                     aggregate.commits, hash = commit.version - 1, commit.prev
-                commits.check_link(commit, address, aggregate.commits, hash)
+                commits.check_link(commit, address.key, aggregate.commits, hash)
                 events = await commits.events_of(commit, address, self, aggregate.version)
             except Corrupt as fault:
                 raise Corrupt(f"{address}: {fault}") from None

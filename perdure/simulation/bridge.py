@@ -50,16 +50,17 @@ class Bridge:
     def _drive(self, outer: asyncio.AbstractEventLoop, grace: int = 0) -> None:
         """After a call ends, the test's tasks get a few turns to make their next before time moves."""
         loop = self._loop
-        for _ in range(200):
-            loop.run_ready(_SLICE)
-            self._slices += 1
-            if loop.is_busy and self._slices < _SLICES_AT_ONE_INSTANT:
-                break
-            if self._finish():
-                grace = 5
-            if grace or not self._calls:
-                break
-            self._pass_time()
+        with loop.entered():
+            for _ in range(200):
+                loop.run_ready(_SLICE)
+                self._slices += 1
+                if loop.is_busy and self._slices < _SLICES_AT_ONE_INSTANT:
+                    break
+                if self._finish():
+                    grace = 5
+                if grace or not self._calls:
+                    break
+                self._pass_time()
         self._driving = bool(self._calls or grace)
         if self._driving:
             outer.call_soon(self._drive, outer, max(grace - 1, 0))

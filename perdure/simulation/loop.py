@@ -40,18 +40,18 @@ class VirtualLoop(BareLoop):
         return bool(self._ready)
 
     def run_ready(self, at_most: int) -> None:
-        with self.entered():
-            for _ in range(at_most):
-                if not self._ready:
-                    return
-                handle, context, callback, args = entry = self._ready.popleft()
-                if (runner := context.get(current)) is not None and runner.stopped:
-                    runner.backlog.append(entry)
-                elif not handle.cancelled():
-                    try:
-                        context.run(callback, *args)
-                    except Exception as error:
-                        self.errors.append(f"{callback!r} raised {error!r}")
+        """Call it with the loop entered."""
+        for _ in range(at_most):
+            if not self._ready:
+                return
+            handle, context, callback, args = entry = self._ready.popleft()
+            if (runner := context.get(current)) is not None and runner.stopped:
+                runner.backlog.append(entry)
+            elif not handle.cancelled():
+                try:
+                    context.run(callback, *args)
+                except Exception as error:
+                    self.errors.append(f"{callback!r} raised {error!r}")
 
     def next_time(self) -> float | None:
         while self._timers and self._timers[0][2][0].cancelled():
@@ -73,7 +73,8 @@ class VirtualLoop(BareLoop):
         for _ in range(10):  # clean-up code may wait again
             for task in list(self._tasks):
                 task.cancel()
-            self.run_ready(1_000_000)
+            with self.entered():
+                self.run_ready(1_000_000)
         self._timers.clear()
 
     def time(self) -> float:

@@ -193,7 +193,8 @@ class Simulation:
             self._loop.resume(process)
         for service in self._services:
             self._loop.create_task(service.stop(), context=self._test.context.copy())
-        self._loop.run_ready(1_000_000)
+        with self._loop.entered():
+            self._loop.run_ready(1_000_000)
         self._loop.discard()
         logging.getLogger("perdure").removeFilter(self._own_failures)
 

@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple, Self
 from eventsourcing.domain import BaseAggregate
 
 from perdure_shared import approvals, notices, tracing
-from perdure_shared.commits import By, Commit
+from perdure_shared.commits import By, Commit, by
 from perdure_shared.errors import Gone, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
@@ -31,6 +31,7 @@ class Verdict:
     events: Sequence[Event] = ()
     receipt: dict[str, Json] = field(default_factory=dict)
     wakes: bool = False
+    if_leased: Sequence[Event] = ()  # the holder's first commit, which rides along if this command becomes the lease
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Aggregate(BaseAggregate[str]):
     @property
     def by_service(self) -> By:
         sender = f"_{service_of(self.address.kind)}"
-        return By(sender=sender, principal=self.owner or sender)
+        return by(sender, self.owner or sender)
 
     @property
     def outcome(self) -> str | None:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from perdure_shared import commits, limits, tracing
 from perdure_shared.aggregate import Verdict, command_identity
-from perdure_shared.commits import By, Cause, Change
+from perdure_shared.commits import Cause, Change
 from perdure_shared.consumer import Consumer
 from perdure_shared.errors import Corrupt, Failure, Gone, NotYet, Refusal, StoreFull, Unavailable
 from perdure_shared.events.common import Leased, Refused, Woken
@@ -204,7 +204,7 @@ class Commands(Generic[A]):
     def _change(self, job: Job, entry: Entry[A], principal: str, decide: Callable[[A], Verdict]) -> Change | None:
         aggregate, delivery = entry.aggregate, job.delivery
         aggregate.check_not_gone("conflict")
-        by = By(sender=job.envelope.sender, principal=principal)
+        by = commits.by(job.envelope.sender, principal)
         fingerprint = None
         if job.request_id is not None and not job.envelope.from_service:
             fingerprint = digest(job.envelope.verb, job.fields)
@@ -219,7 +219,9 @@ class Commands(Generic[A]):
             return None
         events: list[Event] = list(verdict.events)
         if verdict.wakes and not aggregate.awake:
-            events.append(Leased(message=delivery.id, delivery=1) if self._may_lease(job) else Woken())
+            events += (
+                [Leased(message=delivery.id, delivery=1), *verdict.if_leased] if self._may_lease(job) else [Woken()]
+            )
         message = delivery.id if job.request_id is None else None
         cause = Cause(
             verb=job.envelope.verb, request_id=job.request_id, message=message, digest=fingerprint, receipt=job.receipt

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -30,6 +31,11 @@ class By(BaseModel):
 
     sender: str
     principal: str
+
+
+@lru_cache(maxsize=1_024)
+def by(sender: str, principal: str) -> By:
+    return By(sender=sender, principal=principal)
 
 
 class Cause(BaseModel):
@@ -66,6 +72,7 @@ class Change(NamedTuple):
     events: Sequence[Event]
     by: By
     cause: Cause
+    at: datetime | None = None  # if the decision rests on the time that its commit will bear
 
 
 @dataclass
@@ -96,11 +103,8 @@ def headers_for(version: int, topics: Iterable[str]) -> dict[str, str]:
     return {VERSION_HEADER: str(version), EVENTS_HEADER: ",".join(dict.fromkeys(topics))}
 
 
-def encode(
-    change: Change, *, id: str, address: Address, version: int, at: datetime, prev: str | None, room: int
-) -> Encoded:
+def encode(change: Change, *, id: str, key: str, version: int, at: datetime, prev: str | None, room: int) -> Encoded:
     """The largest events move to payloads until the commit fits in `room` bytes."""
-    key = address.key
     parts = [_event_bytes(event) for event in change.events]
     payloads: dict[str, bytes] = {}
     excess = sum(map(len, parts)) + len(parts) + _ENVELOPE_BYTES - min(room, limits.INLINE_COMMIT_BYTES)
@@ -142,8 +146,8 @@ def decode(data: bytes) -> Commit:
         raise Corrupt(f"a record is not a commit: {' '.join(str(error).split())[:200]}") from None
 
 
-def check_link(commit: Commit, address: Address, last_version: int, last_hash: str | None) -> None:
-    if commit.aggregate != address.key:
+def check_link(commit: Commit, key: str, last_version: int, last_hash: str | None) -> None:
+    if commit.aggregate != key:
         raise Corrupt(f"commit {commit.version} belongs to {commit.aggregate:.200}")
     if commit.version != last_version + 1:
         raise Corrupt(f"commit {commit.version} comes where {last_version + 1} should")

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from perdure_shared.errors import Unavailable
 from perdure_shared.ports import Delivery, Queue, World
@@ -10,9 +11,11 @@ from perdure_shared.tasks import Tasks
 
 logger = logging.getLogger("perdure")
 
+Handler = Callable[[Delivery], Coroutine[Any, Any, None]]
+
 
 class Consumer:
-    def __init__(self, world: World, queue: Queue, slots: int, handle: Callable[[Delivery], Awaitable[None]]) -> None:
+    def __init__(self, world: World, queue: Queue, slots: int, handle: Handler) -> None:
         self._world = world
         self._queue = queue
         self._handle = handle
@@ -23,7 +26,7 @@ class Consumer:
         self._stopping = False
         self._failures = 0
         self._puller = Tasks()
-        self._handlers = Tasks()
+        self._handlers = Tasks(on_done=self.return_slot)
 
     async def start(self) -> None:
         await self._world.bus.declare(self._queue)
@@ -62,13 +65,9 @@ class Consumer:
         self._free += 1
         self._freed.set()
 
-    def occupy(self, work: Callable[[], Awaitable[None]]) -> None:
+    def occupy(self, work: Coroutine[Any, Any, None]) -> None:
         """Run in a slot that was already taken."""
-
-        async def run() -> None:
-            await work()
-
-        self._handlers.spawn(run()).add_done_callback(lambda _: self.return_slot())
+        self._handlers.spawn(work)
 
     async def _pull_for_ever(self) -> None:
         while True:
@@ -94,4 +93,4 @@ class Consumer:
     def _receive(self, delivery: Delivery) -> None:
         if self._promised > 0:  # otherwise it is from a pull that we gave up on, and will come again
             self._promised -= 1
-            self.occupy(lambda: delivery.nak() if self._stopping else self._handle(delivery))
+            self.occupy(delivery.nak() if self._stopping else self._handle(delivery))

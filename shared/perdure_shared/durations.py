@@ -3,6 +3,7 @@
 import math
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from perdure_shared import limits
 from perdure_shared.errors import Refusal
@@ -42,6 +43,7 @@ def seconds(duration: Duration, field: str = "duration") -> float:
     return float(length)
 
 
+@lru_cache(maxsize=256)
 def _parse(text: str) -> float | None:
     if re.fullmatch(_NUMBER, text):
         return float(text)

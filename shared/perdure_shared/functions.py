@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from perdure_shared.context import Context
 from perdure_shared.errors import Refusal
+from perdure_shared.tasks import ends_within
 from perdure_shared.threads import in_thread
 
 Function = Callable[..., Any]
@@ -150,7 +151,7 @@ async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
     """Past the timeout the code is cancelled, and not waited for."""
     task = start(work)
     try:
-        await asyncio.wait([task], timeout=seconds)
+        await ends_within(task, seconds)
     finally:
         finished = task.done()
         task.cancel()

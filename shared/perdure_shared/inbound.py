@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
@@ -19,20 +20,16 @@ _REQUEST_ID = re.compile(rb'"request_id"\s*:\s*("(?:[^"\\]|\\.){1,1200}")')
 class Envelope(NamedTuple):
     sender_token: str
     verb: str
+    sender: str
+    from_service: bool
 
     @classmethod
+    @lru_cache(maxsize=1_024)
     def of(cls, subject: str) -> "Envelope":
-        _, _, sender_token, _, _, verb = subject.split(".")
+        _, _, token, _, _, verb = subject.split(".")
         # A literal wildcard is stored on publish, but must not be used to reply.
-        return cls(escape(sender_token) if sender_token in ("*", ">") else sender_token, verb)
-
-    @property
-    def sender(self) -> str:
-        return unescape(self.sender_token)
-
-    @property
-    def from_service(self) -> bool:
-        return is_service(self.sender_token)
+        token = escape(token) if token in ("*", ">") else token
+        return cls(token, verb, unescape(token), is_service(token))
 
     def unknown_verb(self, known: Collection[str]) -> Refusal:
         return Refusal("invalid", f"verb: {self.verb!r:.80} is unknown; the verbs are {', '.join(sorted(known))}")

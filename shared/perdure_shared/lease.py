@@ -33,17 +33,18 @@ class Lease(Generic[A]):
         self.changed = asyncio.Event()
         self.closing = False  # the service is shutting down: finish what runs, and begin nothing
         self._repository = repository
-        self._since = entry.aggregate.holder.since
+        self.since = entry.aggregate.holder.since
+        self._cause = Cause(lease=self.since)
         self._deadlines: list[float] = []
 
     @property
     def held(self) -> bool:
         holder = self.aggregate.holder
-        return self.entry.aggregate is self.aggregate and holder is not None and holder.since == self._since
+        return self.entry.aggregate is self.aggregate and holder is not None and holder.since == self.since
 
     @property
     def idled(self) -> bool:
-        return self.aggregate.last_idled == self._since
+        return self.aggregate.last_idled == self.since
 
     @property
     def struck_out(self) -> Failure | None:
@@ -57,7 +58,7 @@ class Lease(Generic[A]):
     def now(self) -> datetime:
         return max(self.world.clock.now(), self.aggregate.time_reached)
 
-    async def commit(self, decide: Callable[[], Sequence[Event]]) -> bool:
+    async def commit(self, decide: Callable[[], Sequence[Event]], at: datetime | None = None) -> bool:
         """`decide` runs again whenever another commit gets in first. An outage delays this, and loses nothing."""
 
         def change() -> Change | None:
@@ -65,7 +66,7 @@ class Lease(Generic[A]):
                 raise Fenced
             if not (events := decide()):
                 return None
-            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, Cause(lease=self._since))
+            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause, at)
 
         while True:
             try:

@@ -1,9 +1,9 @@
-"""The bodies of commands and queries: what a sender may say."""
+"""The bodies of commands, and the shapes that they share with events and queries."""
 
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from perdure_shared import limits
 from perdure_shared.errors import Failure, Refusal
@@ -34,7 +34,6 @@ Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Name = Annotated[str, AfterValidator(_name)]
 Reason = Annotated[str, Field(max_length=limits.ERROR_CHARACTERS)]
 Metadata = Annotated[dict[str, Json], AfterValidator(_bounded)]
-Wait = Annotated[float, Field(ge=0, le=limits.QUERY_WAIT_SECONDS, strict=True)]
 
 
 class Shape(BaseModel):
@@ -322,98 +321,6 @@ class Report(Command):
     data: Json = None
     mode: Literal["set", "merge", "reset"] | None = None
     error: Failure | None = None
-
-
-# Queries.
-
-
-class Describe(Body):
-    pass
-
-
-Version = Annotated[int, Field(ge=1, lt=2**63)]
-
-
-class ApprovalQuery(Body):
-    approval: Annotated[str, Field(max_length=3_000)]
-
-
-class Overview(Body):
-    hours: Annotated[int, Field(ge=1, le=720)] = 24
-
-
-class RunQuery(Body):
-    id: Id
-    at: Version | None = None
-    wait: Wait = 0
-    steps: Annotated[int, Field(ge=0, le=limits.STEPS_PER_RUN)] = limits.PAGE_ITEMS
-
-
-class SubmissionQuery(Body):
-    conversation: Id
-    submission_id: Id
-    wait: Wait = 0
-
-
-class StreamQuery(SubmissionQuery):
-    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}\.[0-9]{1,9}\.[0-9]{1,18}$")] | None = None
-
-
-class ConversationQuery(Body):
-    conversation: Id
-    at: Version | None = None
-
-
-class Page(Body):
-    after: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    limit: Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)] = limits.PAGE_ITEMS
-
-
-class RunPage(Page):
-    id: Id
-    abridged: bool = False  # in place of a payload's stub, its event without the long values
-
-
-class ConversationPage(Page):
-    conversation: Id
-
-
-class HistoryPage(ConversationPage):
-    at: Version | None = None
-    latest: bool = False  # the last `limit` messages
-
-
-class Listing(Body):
-    name: Name | None = None
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None
-    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}$")] | None = None
-    limit: Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)] = 100
-
-
-class TaggedListing(Listing):
-    metadata: Annotated[dict[str, Json], Field(max_length=20)] | None = None
-
-
-class RunList(TaggedListing):
-    status: RunState | None = None
-
-
-class SubmissionList(TaggedListing):
-    status: SubmissionState | None = None
-    conversation: Id | None = None
-
-
-class DeliveryList(Listing):
-    status: DeliveryState | None = None
-
-
-class DoubtList(Listing):
-    decidable: bool = False  # only those that the caller may decide
-
-
-class ApprovalList(DoubtList):
-    status: ApprovalState = "pending"
 
 
 def refusal_body(refusal: Refusal) -> dict[str, Any]:

@@ -22,6 +22,8 @@ class Routing:
 
     def with_alerts(self, events: Sequence[Event]) -> Sequence[Event]:
         """Recorded in the event, since the notifier that relays it may serve another app, or a later one."""
+        if not self.alerts:
+            return events
         return [
             it.model_copy(update={"channel": self.alerts[it.ALERT]})
             if isinstance(it, Alerting) and it.ALERT in self.alerts

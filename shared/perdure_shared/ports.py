@@ -54,8 +54,10 @@ class Delivery(Protocol):
     data: bytes
     id: str  # the same in every delivery of one message
     count: int
-    stored_at: datetime
     requested_at: float  # by the monotonic clock; the delivery is no older than this
+
+    @property
+    def stored_at(self) -> datetime: ...
 
     async def ack(self) -> None: ...
 

@@ -34,6 +34,7 @@ class Warm(Protocol):
 class Entry(Generic[A]):
     def __init__(self, aggregate: A) -> None:
         self.aggregate = aggregate
+        self.key = aggregate.address.key
         self.sequence = 0  # of the subject's last record, which may be a stray
         self.hash: str | None = None
         self.weight = 0
@@ -139,9 +140,13 @@ class Repository(Generic[A]):
     def hear(self, message: Message) -> None:
         with suppress(ValueError):
             entry = self._entries.get(Address.parse(message.data.decode()))
-            if entry is not None and entry.listeners and not entry.rumoured:
+            if entry is None or entry.rumoured:
+                return
+            if entry.listeners:
                 entry.rumoured = True
                 self._tasks.spawn(self._look(entry))
+            else:
+                entry.confirmed_at = -math.inf
 
     async def close(self) -> None:
         await self._tasks.stop()
@@ -162,18 +167,16 @@ class Repository(Generic[A]):
         encoded = commits.encode(
             change,
             id=world.chance.new_id(),
-            address=address,
+            key=entry.key,
             version=entry.aggregate.commits + 1,
-            at=world.clock.now(),
+            at=change.at or world.clock.now(),
             prev=entry.hash,
             room=world.bus.max_bytes,
         )
         for name, payload in encoded.payloads.items():
             await world.payloads.put(name, payload)
         requested_at = world.clock.monotonic()
-        sequence = await world.log.append(
-            world.subjects.log(address.key), entry.sequence, encoded.data, encoded.headers
-        )
+        sequence = await world.log.append(world.subjects.log(entry.key), entry.sequence, encoded.data, encoded.headers)
         if sequence is None:
             return False
         await self._absorb(entry, encoded.data, encoded.payloads)
@@ -187,7 +190,7 @@ class Repository(Generic[A]):
 
     async def _catch_up(self, entry: Entry[A]) -> None:
         world = self._world
-        subject, before = world.subjects.log(entry.aggregate.address.key), entry.sequence
+        subject, before = world.subjects.log(entry.key), entry.sequence
         requested_at = world.clock.monotonic()
         tail = await world.log.last(subject)
         if (tail.sequence if tail else 0) < entry.sequence:  # an older copy of the store was put back
@@ -218,7 +221,7 @@ class Repository(Generic[A]):
                 self._forget(entry)
                 aggregate = entry.aggregate
                 aggregate.commits, entry.hash = commit.version - 1, commit.prev
-            commits.check_link(commit, aggregate.address, aggregate.commits, entry.hash)
+            commits.check_link(commit, entry.key, aggregate.commits, entry.hash)
             events = await commits.events_of(
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
             )

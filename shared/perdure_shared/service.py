@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Generic, Protocol
 
@@ -14,9 +14,10 @@ from perdure_shared.aggregate import Aggregate
 from perdure_shared.commands import Commands, Verb
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.identity import READ, Caller
-from perdure_shared.messages import ApprovalQuery, ConversationPage, Decide, Describe, Page, RunPage, Wake, owner_of
+from perdure_shared.messages import Decide, Wake, owner_of
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Queries, Query
+from perdure_shared.questions import ApprovalQuery, ConversationPage, Describe, Page, RunPage
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import ALL, Address, Kind
 from perdure_shared.tasks import wait_for_event
@@ -27,6 +28,7 @@ from perdure_shared.work import Work, WorkQueue
 logger = logging.getLogger("perdure")
 
 PAGE_BYTES = limits.MIB // 2
+_RECENT_SECONDS = 1
 _ABRIDGED_SHARE = 64  # so a page ends once 32 MiB of payloads were read for it
 
 
@@ -113,11 +115,14 @@ class AggregateService(Generic[A]):
             await self._unsubscribe()
 
     @asynccontextmanager
-    async def watch(self, address: Address, caller: Caller) -> AsyncIterator[tuple[Entry[A], asyncio.Event]]:
+    async def watch(
+        self, address: Address, caller: Caller, can_guess: Callable[[Entry[A]], bool] = lambda _: False
+    ) -> AsyncIterator[tuple[Entry[A], asyncio.Event]]:
         """The aggregate as the log has it now, and an event that is set when it changes or the service stops."""
         changed = asyncio.Event()
         with self.repository.open(address) as entry, entry.listening(changed.set):
-            await self.repository.refresh(entry)
+            if not can_guess(entry):
+                await self.repository.refresh(entry)
             entry.aggregate.check_not_gone("not_found")
             caller.check_access(entry.aggregate.owner, READ, address)
             self._waiting[changed] = None
@@ -130,10 +135,20 @@ class AggregateService(Generic[A]):
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
     ) -> A:
         """The aggregate as soon as `until` holds, or after `wait` seconds."""
-        deadline = self.world.clock.monotonic() + wait
-        async with self.watch(address, caller) as (entry, changed):
-            while not (until(entry.aggregate) or self.stopping):
-                if (left := deadline - self.world.clock.monotonic()) <= 0:
+        asked_at = self.world.clock.monotonic()
+
+        def will_wait(entry: Entry[A]) -> bool:
+            """Then the commit that ends the wait confirms the answer, and the tail need not be read first."""
+            with suppress(Refusal):
+                is_recent = asked_at - entry.confirmed_at < _RECENT_SECONDS and not entry.rumoured
+                return (
+                    wait > 0 and is_recent and entry.aggregate.owner == caller.principal and not until(entry.aggregate)
+                )
+            return False
+
+        async with self.watch(address, caller, will_wait) as (entry, changed):
+            while not until(entry.aggregate):
+                if (left := asked_at + wait - self.world.clock.monotonic()) <= 0 or self.stopping:
                     if wait:  # an announcement may have been lost
                         await self.repository.refresh(entry)
                     break

@@ -14,6 +14,7 @@ CONSOLE = "_console"  # may act for any person, and has no other privilege
 TICKS = "ticks"  # the id of a schedule's one aggregate
 
 _NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry", "channel": "delivery"}
+_SERVICES = {"ledger": "agent", "channel": "notifier", "schedule": "notifier"}
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
@@ -36,7 +37,7 @@ def is_service(sender: str) -> bool:
 
 def service_of(kind: str) -> str:
     """The one service that appends to aggregates of this kind."""
-    return {"ledger": "agent", "channel": "notifier", "schedule": "notifier"}.get(kind, kind)
+    return _SERVICES.get(kind, kind)
 
 
 def check_name(name: str, kind: str) -> str:

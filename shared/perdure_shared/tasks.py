@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,8 @@ logger = logging.getLogger("perdure")
 
 
 class Tasks:
-    def __init__(self) -> None:
+    def __init__(self, on_done: Callable[[], None] = lambda: None) -> None:
+        self._on_done = on_done
         self._running: dict[asyncio.Task[None], None] = {}  # not a set: a simulation must repeat its order
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -34,12 +35,35 @@ class Tasks:
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         del self._running[task]
+        self._on_done()
         if not task.cancelled() and (error := task.exception()):
             logger.error("a background task failed", exc_info=error)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
     if not event.is_set():
+        if seconds is None:
+            await event.wait()
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await event.wait()
+
+
+async def ends_within(task: asyncio.Future[Any], seconds: float) -> bool:
+    """As `asyncio.wait` for one task, without its sets and checks."""
+    loop = task.get_loop()
+    over = loop.create_future()
+
+    def wake(_: object = None) -> None:
+        if not over.done():
+            over.set_result(None)
+
+    timer = loop.call_later(seconds, wake)
+    task.add_done_callback(wake)
+    try:
+        await over
+    finally:
+        timer.cancel()
+        task.remove_done_callback(wake)
+    return task.done()

@@ -17,6 +17,8 @@ from perdure_shared.errors import Refusal
 Json = Any  # a value that came from JSON and has no shape known to Perdure
 T = TypeVar("T")
 
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
 
 def parse(data: bytes, what: str, *, envelope: int = 0) -> Json:
     """Read JSON from outside. `envelope` is how many levels wrap the values whose nesting is bounded."""
@@ -26,7 +28,8 @@ def parse(data: bytes, what: str, *, envelope: int = 0) -> Json:
         if "recursion limit" in str(error):
             raise _too_deep(what) from None
         raise Refusal("invalid", f"{what} is not valid JSON: {error}") from None
-    _inspect(value, what, limits.VALUE_DEPTH + envelope)
+    if not isinstance(value, str | int):
+        _inspect(value, what, limits.VALUE_DEPTH + envelope)
     return value
 
 
@@ -66,8 +69,7 @@ def check_size(size: int, what: str, limit: int = limits.VALUE_BYTES) -> None:
 
 def digest(*parts: Json) -> str:
     """A stable name for these values, whatever the order of their keys."""
-    canonical = json.dumps(parts, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()[:32]
+    return hashlib.sha256(_canonical(parts).encode()).hexdigest()[:32]
 
 
 def explain(error: ValidationError, root: str = "") -> str:

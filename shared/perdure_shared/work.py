@@ -19,7 +19,7 @@ from perdure_shared.monitor import log_fields
 from perdure_shared.ports import Delivery, Queue, World
 from perdure_shared.repository import A, Entry, Repository
 from perdure_shared.subjects import Address, Kind
-from perdure_shared.tasks import wait_for_event
+from perdure_shared.tasks import ends_within
 from perdure_shared.values import dumps
 
 logger = logging.getLogger("perdure")
@@ -82,7 +82,7 @@ class WorkQueue(Generic[A]):
     def serve_as_lease(self, entry: Entry[A], delivery: Delivery) -> None:
         """For a command that borrowed a slot, and whose commit names it as the holder."""
         lease = self._grant(entry, delivery)
-        self.consumer.occupy(lambda: self._hold(lease))
+        self.consumer.occupy(self._hold(lease))
 
     def _grant(self, entry: Entry[A], delivery: Delivery) -> Lease[A]:
         self._repository.acquire(entry.aggregate.address)
@@ -189,12 +189,7 @@ class WorkQueue(Generic[A]):
 
     async def _watch(self, lease: Lease[A], work: asyncio.Task[None]) -> None:
         """Announcements can be lost, so a holder also reads the tail once a lease."""
-        done = asyncio.Event()
-        work.add_done_callback(lambda _: done.set())
-        while True:
-            await wait_for_event(done, self._world.settings.lease)
-            if work.done():
-                return
+        while not await ends_within(work, self._world.settings.lease):
             lease.renew()
             with suppress(Refusal):
                 await self._repository.refresh(lease.entry)

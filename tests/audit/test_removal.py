@@ -202,7 +202,7 @@ async def test_one_aggregates_tombstone_cannot_vouch_for_anothers_commits(office
         [Tombstone(how="pruned", outcome="completed", removed=removed)], By(sender="x", principal="x"), Cause()
     )
     forged = commits.encode(
-        change, id="f", address=RUN, version=len(removed) + 1, at=LATER, prev=removed[-1][1], room=MIB
+        change, id="f", key=RUN.key, version=len(removed) + 1, at=LATER, prev=removed[-1][1], room=MIB
     )
     await world.log.append(world.subjects.log(RUN.key), 0, forged.data, forged.headers)
     await office.admin.log.purge(world.subjects.log("workflow.file_away.hidden"))

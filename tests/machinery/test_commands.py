@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 from perdure import Step, workflow
+from perdure_shared.client.wire import Wire
 from perdure_shared.errors import Unavailable
 from rig.services import Tampered
 from rig.waiting import Gate, reaches, refused, until
@@ -272,3 +273,16 @@ async def test_a_lost_receipt_is_asked_for_again(rig):
 
     assert (await rig.client.start(echo, 1)).duplicate is False
     assert len(lost) == (await rig.bare.types()).count("started") == 1
+
+
+async def test_an_absent_service_does_not_make_a_client_slow_to_notice_the_next_crash(rig):
+    world, timeouts = await rig.world(), []
+
+    async def request(real, subject, data, timeout):
+        timeouts.append(timeout)
+        return await real(subject, data, timeout) if len(timeouts) < 6 else b'{"ok": true}'
+
+    wire = Wire(Tampered(world.bus, request=request), world.settings, None, world.clock, world.chance)
+    await wire.follow("workflow", "nobody", "status", {"id": "r"})
+
+    assert timeouts == [7] * 6

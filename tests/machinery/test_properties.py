@@ -71,7 +71,7 @@ def test_any_command_gets_a_receipt_and_leaves_a_sound_log(sent):
 @quick
 @given(st.binary(max_size=60) | VALUES.map(lambda it: json.dumps({"id": it}).encode()))
 def test_any_bytes_are_a_body_or_invalid(data):
-    envelope = Envelope("ana", "cancel")
+    envelope = Envelope.of("perdure.cmd.ana.workflow.report.cancel")
     try:
         assert envelope.body(messages.Control, envelope.fields(data)).id == json.loads(data)["id"]
     except Refusal as refusal:
@@ -135,7 +135,7 @@ def test_a_schedule_is_refused_or_its_ticks_only_move_forward(when, zone, time):
 def test_a_commit_comes_back_as_written_and_a_damaged_one_is_corrupt(id, value, at, put, room):
     address, by = Address("workflow", "w", id), commits.By(sender=id, principal=id)
     change = commits.Change([runs.StepCompleted(step=id, output=value)], by, commits.Cause())
-    encoded = commits.encode(change, id="c", address=address, version=1, at=datetime.now(UTC), prev=None, room=room)
+    encoded = commits.encode(change, id="c", key=address.key, version=1, at=datetime.now(UTC), prev=None, room=room)
 
     class Nothing:
         async def get(self, name):

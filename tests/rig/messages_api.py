@@ -125,7 +125,7 @@ class MessagesApi:
         self.respond = lambda request: queue.pop(0) if queue else Error(400, "invalid_request_error", "script ended")
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._handle, "127.0.0.1", 0)
+        self._server = await asyncio.start_server(self._handle, "127.0.0.1", 0, backlog=2_048)
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         return self
 

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import gc
 import logging
 import random
 import sys
@@ -247,6 +248,8 @@ def _try(seed):
 if __name__ == "__main__":
     first, *last = map(int, sys.argv[1:])
     if last:
+        gc.freeze()
+        gc.set_threshold(50_000)
         with ProcessPoolExecutor() as pool:
             fired = sum(pool.map(_try, range(first, last[0] + 1), chunksize=10), Counter())
         failed = fired.pop("failed", 0)

@@ -71,8 +71,10 @@ class ChunkWriter:
         self._buffer: list[dict[str, Json]] = []
         self._sender: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
+        self._has_text = False  # since the last flush
 
     def write(self, type: str, **fields: Json) -> None:
+        self._has_text = self._has_text or type in ("text", "thinking", "discard")
         if len(self._buffer) < _BUFFERED_CHUNKS:
             self._buffer.append({"type": type, **fields})
         if self._sender is None or self._sender.done():
@@ -88,9 +90,15 @@ class ChunkWriter:
 
     async def flush(self) -> None:
         """Before a commit that a reader may take as the end of what was written."""
+        self._has_text = False
         if self._sender is not None and not self._sender.done():
             self._hurry.set()
             await self._sender
+
+    async def flush_text(self) -> None:
+        """Before a reply is recorded, as nobody would write its words again. Other chunks can wait for their batch."""
+        if self._has_text:
+            await self.flush()
 
     def close(self) -> None:
         if self._sender is not None:

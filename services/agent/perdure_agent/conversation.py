@@ -200,7 +200,7 @@ class Conversation(Aggregate):
             Entry(message.role, blocks_of(message), "submission", event.timestamp, submission.id)
             for message in submission.submitted.messages
         ]
-        submission.turn = Turn(event, self.settings, self.settings.model, event.output_mode, input)
+        submission.turn = Turn(event, self.settings, self.settings.model, event.output_mode, input, self.commits)
         self._note_prefix(submission)
         self.transcript.entries += input
 

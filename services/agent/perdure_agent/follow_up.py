@@ -1,6 +1,8 @@
 """What follows a step of a turn: its end, a word to the model, or simply the next model call. No I/O."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 
 from perdure_agent import output
 from perdure_agent.conversation import Conversation
@@ -11,6 +13,7 @@ from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.values import Json, dumps
+from perdure_shared.views import text_of
 
 _FATAL_STOPS = {
     "max_tokens": "the reply was cut off at max_tokens; raise that limit",
@@ -64,6 +67,23 @@ def after_step(conversation: Conversation, submission: Submission, stop: str | N
     return []
 
 
+def end_with(submission: Submission, replied: events.Replied) -> Callable[[], Event] | None:
+    """The end that `after_step` would come to, if this reply is simply the answer, so that one commit holds both."""
+    turn, schema = submission.turn, submission.schema
+    assert turn is not None
+    if replied.stop_reason not in ("end_turn", "stop_sequence") or any(
+        it["type"] == "tool_use" for it in replied.content
+    ):
+        return None
+    text = text_of(replied.content)
+    if (answer := (text,) if schema is None else _read(text, schema)[0]) is None:
+        return None
+    reason = turn.stopping or (replied.stop_reason if schema is None else "end_turn")
+    return partial(
+        submission.ended, events.Completed, None, {replied.model: replied.usage}, output=answer[0], stop_reason=reason
+    )
+
+
 def _answer(turn: Turn, schema: output.Schema, *, in_text: bool) -> tuple[tuple[Json] | None, str | None]:
     """The valid answer in the last step (boxed, as it may be null), or else what is wrong with the one there."""
     step, problem = turn.steps[-1], None
@@ -72,10 +92,12 @@ def _answer(turn: Turn, schema: output.Schema, *, in_text: bool) -> tuple[tuple[
             if call.result.error is None:
                 return (output.from_tool_input(call.input, schema),), None
             problem = call.result.error.message
-    if not in_text:
-        return None, problem
+    return _read(step.text, schema) if in_text else (None, problem)
+
+
+def _read(text: str, schema: output.Schema) -> tuple[tuple[Json] | None, str | None]:
     try:
-        answer = output.from_text(step.text)
+        answer = output.from_text(text)
     except Refusal as refusal:
         return None, refusal.message
     problem = output.problems(answer, schema)

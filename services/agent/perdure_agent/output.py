@@ -94,12 +94,17 @@ _Validator = validators.extend(Draft202012Validator, {"pattern": _pattern, "$ref
 _FORMATS = FormatChecker(["date", "uuid"])
 
 
+@lru_cache(maxsize=128)
+def _validator(schema: bytes) -> Any:
+    ours = {key: value for key, value in from_json(schema).items() if key != "$schema"}
+    return _Validator(ours, registry=Registry(), format_checker=_FORMATS)
+
+
 def problems(answer: Json, schema: Schema) -> str | None:
     """What is wrong with the answer. The schema is a sender's, so its patterns and references run against a clock."""
     _deadline.set(time.thread_time() + _CHECK_SECONDS)
-    ours = {key: value for key, value in schema.items() if key != "$schema"}
     try:
-        errors = list(islice(_Validator(ours, registry=Registry(), format_checker=_FORMATS).iter_errors(answer), 10))
+        errors = list(islice(_validator(dumps(schema)).iter_errors(answer), 10))
     except (TimeoutError, RecursionError):
         return "the schema is too costly to check against this answer"
     except Exception as error:  # such as a $ref to something that only looks like a schema

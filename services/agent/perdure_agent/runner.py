@@ -1,32 +1,32 @@
 """Runs one turn: model, tools, model. Each reply and result is committed, so a turn resumes where it died."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+from pydantic_core import from_json
 
 from perdure_agent import compaction, follow_up, hooks, spans
 from perdure_agent.calls import run_calls
 from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
-from perdure_shared import usage
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.identity import scope_set
-from perdure_shared.values import to_json
+from perdure_shared.values import dumps, to_json
 from perdure_shared.views import text_of
 
 
 class TurnRunner:
-    def __init__(self, scope: TurnScope) -> None:
+    def __init__(self, scope: TurnScope, *, is_new: bool) -> None:
         self._scope = scope
         self._submission = scope.submission
         self._conversation = scope.conversation
         self._sent: str | None = None
         self._config: hooks.TurnConfig | None = None
-        self._maybe_streamed = scope.submission.turn is not None  # part of the next reply, by an earlier attempt
+        self._maybe_streamed = not is_new  # part of the next reply, by an earlier attempt
 
     async def run(self) -> None:
         """Returns when the turn has ended or waits, or when the service is shutting down."""
@@ -68,22 +68,10 @@ class TurnRunner:
         await scope.stream.flush()
 
     async def _start(self) -> Turn:
-        scope, submission, served = self._scope, self._submission, self._scope.served
+        scope, submission = self._scope, self._submission
         scopes = await self._authorize()
         config = await self._configure()
-        model = served.model_for(config.model) if config.model else served.model
-        settings = served.turn_settings(config, model)
-        has_code = any(not isinstance(it, hooks.NamedCondition) for it in hooks.conditions(config.stop_when))
-        started = events.TurnStarted(
-            submission_id=submission.id,
-            output_mode=served.output_mode(model, submission.schema),
-            end_hook="on_turn_end" in scope.agent.hooks or None,
-            hook_code=has_code or not isinstance(config.model, str | None) or None,
-            hook_model=bool(config.model) or None,
-            scopes=scopes,
-        )
-        configured = events.Configured(settings=settings)
-        await scope.commit(lambda: [started] if settings == self._conversation.settings else [configured, started])
+        await scope.commit(lambda: scope.served.start_turn(submission, self._conversation.settings, config, scopes))
         assert submission.turn is not None
         return submission.turn
 
@@ -193,8 +181,11 @@ class TurnRunner:
         if reply.stop_reason not in KEPT_REPLIES:
             scope.stream.write("discard", step=number)
         replied = events.Replied(submission_id=self._submission.id, model=turn.model, sent=self._sent, **vars(reply))
-        await scope.stream.flush()
-        await scope.commit(lambda: [replied])
+        if "after_step" not in scope.agent.hooks and (end := follow_up.end_with(self._submission, replied)):
+            await self._conclude(lambda: [replied, end()])
+        else:
+            await scope.stream.flush_text()
+            await scope.commit(lambda: [replied])
         scope.in_flight = {}
         self._maybe_streamed = False
 
@@ -234,8 +225,9 @@ class TurnRunner:
         await scope.confirm()
         try:
             self._sent = digest_sent(as_sent(model, request))
+            its_own = from_json(dumps(request.messages))  # a model may change what it is given
             with spans.chat(model, request) as span:
-                reply = await model.reply(replace(request, messages=copy.deepcopy(request.messages)), emit)
+                reply = await model.reply(replace(request, messages=its_own), emit)
                 spans.describe_reply(span, request, reply)
             scope.in_flight = {request.model: reply.usage}
             content = to_json(reply.content, "the model's reply")
@@ -266,10 +258,8 @@ class TurnRunner:
             return await scope.commit(lambda: recorded)
         # Input that the provider cannot read would fail every later turn too.
         withdrawn = fatal.code in ("invalid_request", "context_overflow")
-        spend = usage.combine(submission.spend, {turn.model: error.usage} if error.usage else None)
-        ended = submission.ended(events.Errored, fatal, withdrawn=withdrawn or None).model_copy(
-            update={"usage": spend or None}
-        )
+        spent = {turn.model: error.usage} if error.usage else None
+        ended = submission.ended(events.Errored, fatal, spent, withdrawn=withdrawn or None)
         await self._conclude(lambda: [*recorded, ended])
 
 

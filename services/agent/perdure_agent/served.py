@@ -8,8 +8,10 @@ from perdure_agent.agent import Agent, add_tool
 from perdure_agent.claude import Claude
 from perdure_agent.model import Model
 from perdure_agent.tools import Tool
+from perdure_agent.turn import Submission
 from perdure_shared.errors import Refusal
-from perdure_shared.events.conversations import OutputMode, TurnSettings
+from perdure_shared.events.conversations import Configured, OutputMode, TurnSettings, TurnStarted
+from perdure_shared.events.event import Event
 from perdure_shared.settings import Settings
 from perdure_shared.values import Json, to_json
 
@@ -31,7 +33,7 @@ class ServedAgent:
             for tool in await server.tools():
                 add_tool(tools, tool, self.agent.name)
         self.tools = tools
-        self.turn_settings(hooks.TurnConfig(), self.model)
+        self._turn_settings(hooks.TurnConfig(), self.model)
 
     async def stop(self) -> None:
         for server in self.agent.mcp_servers:
@@ -54,7 +56,24 @@ class ServedAgent:
             return None
         return "native" if self._settings.structured_output == "auto" and model.can_enforce(schema) else "tool"
 
-    def turn_settings(self, config: hooks.TurnConfig, model: Model) -> TurnSettings:
+    def start_turn(
+        self, submission: Submission, current: TurnSettings | None, config: hooks.TurnConfig, scopes: list[str] | None
+    ) -> list[Event]:
+        """`current` are the conversation's settings, which are recorded again only if they change."""
+        model = self.model_for(config.model) if config.model else self.model
+        settings = self._turn_settings(config, model)
+        has_code = any(not isinstance(it, hooks.NamedCondition) for it in hooks.conditions(config.stop_when))
+        started = TurnStarted(
+            submission_id=submission.id,
+            output_mode=self.output_mode(model, submission.schema),
+            end_hook="on_turn_end" in self.agent.hooks or None,
+            hook_code=has_code or not isinstance(config.model, str | None) or None,
+            hook_model=bool(config.model) or None,
+            scopes=scopes,
+        )
+        return [started] if settings == current else [Configured(settings=settings), started]
+
+    def _turn_settings(self, config: hooks.TurnConfig, model: Model) -> TurnSettings:
         agent = self.agent
         names = (
             self.tools.keys()

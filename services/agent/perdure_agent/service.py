@@ -13,12 +13,13 @@ from perdure_agent.chunks import Chunks
 from perdure_agent.claude import default_client
 from perdure_agent.conversation import Conversation
 from perdure_agent.effects import Effects
+from perdure_agent.hooks import TurnConfig
 from perdure_agent.ledger import Ledger
 from perdure_agent.served import ServedAgent
 from perdure_agent.settle import settle
 from perdure_agent.turn import Submission
 from perdure_agent.worker import Worker, Workshop
-from perdure_shared import messages
+from perdure_shared import messages, questions
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal, Unavailable
@@ -35,6 +36,7 @@ from perdure_shared.views import ConversationStatus, SubmissionStatus
 logger = logging.getLogger("perdure")
 
 _MCP_RETRY_SECONDS = 2
+_OPENING_HOOKS = {"authorize_turn", "before_turn"}
 
 
 class AgentService(AggregateService[Conversation]):
@@ -51,7 +53,7 @@ class AgentService(AggregateService[Conversation]):
         for name, served in self._agents.items():
             report_hooks = frozenset(hook for hook in served.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(messages.Submit, decisions.submit),
+                "submit": Verb(messages.Submit, partial(_submit, served)),
                 "cancel": Verb(messages.CancelSubmission, decisions.cancel),
                 "clear": Verb(messages.Clear, decisions.clear),
                 "add_messages": Verb(messages.AddMessages, decisions.add_messages),
@@ -66,11 +68,11 @@ class AgentService(AggregateService[Conversation]):
                 "report": Verb(messages.Report, partial(decisions.report, hooks=report_hooks), internal=True),
             }
             queries = {
-                "status": Query(messages.SubmissionQuery, partial(self._status, name)),
-                "stream": Query(messages.StreamQuery, partial(self._stream, name)),
-                "history": Query(messages.HistoryPage, partial(self._history, name)),
-                "state": Query(messages.ConversationQuery, partial(self._state, name)),
-                "describe": Query(messages.Describe, partial(_describe, served)),
+                "status": Query(questions.SubmissionQuery, partial(self._status, name)),
+                "stream": Query(questions.StreamQuery, partial(self._stream, name)),
+                "history": Query(questions.HistoryPage, partial(self._history, name)),
+                "state": Query(questions.ConversationQuery, partial(self._state, name)),
+                "describe": Query(questions.Describe, partial(_describe, served)),
             }
             self.serve(name, verbs, queries, partial(self._work, served))
 
@@ -120,14 +122,14 @@ class AgentService(AggregateService[Conversation]):
         decided = await settle(self._workshop.ledger, served, conversation, command, caller)
         return Verdict([], {"action": command.action, "duplicate": not decided})
 
-    async def _status(self, name: str, query: messages.SubmissionQuery, caller: Caller) -> SubmissionStatus:
+    async def _status(self, name: str, query: questions.SubmissionQuery, caller: Caller) -> SubmissionStatus:
         def has_ended(conversation: Conversation) -> bool:
             return _find(conversation, query.submission_id).end is not None
 
         conversation = await self.load(Address("agent", name, query.conversation), caller, query.wait, has_ended)
         return conversation.view(_find(conversation, query.submission_id), self.world.clock.now())
 
-    async def _stream(self, name: str, query: messages.StreamQuery, caller: Caller) -> Answer:
+    async def _stream(self, name: str, query: questions.StreamQuery, caller: Caller) -> Answer:
         address = Address("agent", name, query.conversation)
         subject, deadline = (
             self._chunks.subject(address, query.submission_id),
@@ -147,7 +149,7 @@ class AgentService(AggregateService[Conversation]):
                         return {"chunks": chunks, "cursor": cursor, "status": status, "done": ended and not chunks}
                     await wait_for_event(changed, left)
 
-    async def _history(self, name: str, page: messages.HistoryPage, caller: Caller) -> Answer:
+    async def _history(self, name: str, page: questions.HistoryPage, caller: Caller) -> Answer:
         entries = (await self.load_at(Address("agent", name, page.conversation), caller, page.at)).history
         if page.latest:
             return {"messages": [entry.view() for entry in entries[-page.limit :]], "next": None, "total": len(entries)}
@@ -159,8 +161,18 @@ class AgentService(AggregateService[Conversation]):
         end = page.after + len(found)
         return {"messages": found, "next": end if end < len(entries) else None, "total": len(entries)}
 
-    async def _state(self, name: str, query: messages.ConversationQuery, caller: Caller) -> ConversationStatus:
+    async def _state(self, name: str, query: questions.ConversationQuery, caller: Caller) -> ConversationStatus:
         return (await self.load_at(Address("agent", name, query.conversation), caller, query.at)).summary()
+
+
+def _submit(served: ServedAgent, conversation: Conversation, command: messages.Submit, caller: Caller) -> Verdict:
+    """With nothing before it and no hook to ask, its turn can start in the same commit."""
+    verdict = decisions.submit(conversation, command, caller)
+    if not verdict.events or conversation.outcome is None or served.agent.hooks.keys() & _OPENING_HOOKS:
+        return verdict
+    submission = Submission(verdict.receipt["submission_id"], verdict.events[0])  # type: ignore[arg-type]
+    start = served.start_turn(submission, conversation.settings, TurnConfig(), submission.lineage.scopes)
+    return Verdict(verdict.events, verdict.receipt, verdict.wakes, start)
 
 
 def _find(conversation: Conversation, submission_id: str) -> Submission:
@@ -169,7 +181,7 @@ def _find(conversation: Conversation, submission_id: str) -> Submission:
     return submission
 
 
-async def _describe(served: ServedAgent, query: messages.Describe, caller: Caller) -> Answer:
+async def _describe(served: ServedAgent, query: questions.Describe, caller: Caller) -> Answer:
     actions = [name for name, tool in served.tools.items() if isinstance(tool, Action)]
     return {
         "name": served.agent.name,

@@ -73,6 +73,7 @@ class Turn:
     model: str
     output_mode: conversations.OutputMode | None
     input: list[Entry]
+    started_in: int  # the commit
     steps: list[TurnStep] = field(default_factory=list)
     needs_reply: bool = True  # otherwise the last step is yet to be followed up
     corrections: int = 0
@@ -143,13 +144,18 @@ class Submission:
         return common.Spent(usage=spend, actions=actions, submission_id=self.id, reply_to=reply_to)
 
     def ended(
-        self, kind: type[conversations.SubmissionEnded], error: Failure | None = None, **more: Json
+        self,
+        kind: type[conversations.SubmissionEnded],
+        error: Failure | None = None,
+        spent: usage.Spend | None = None,
+        **more: Json,
     ) -> conversations.SubmissionEnded:
+        """`spent` is what earlier events of the same commit add."""
         reply_to = self.submitted.reply_to if self.submitted else None
         return kind(
             submission_id=self.id,
             error=error,
-            usage=self.spend or None,
+            usage=usage.combine(self.spend, spent) or None,
             reply_to=reply_to,
             actions=self.settled or None,
             **more,

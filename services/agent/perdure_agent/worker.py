@@ -43,6 +43,7 @@ class Worker:
         self._conversation = lease.aggregate
         self._jobs: dict[str, asyncio.Task[None]] = {}  # "turn", "hook", and each action's ref
         self._turn: TurnScope | None = None
+        self._granted_in: int | None = lease.since  # until the first turn, which may have started in that commit
 
     async def work(self) -> None:
         lease, conversation = self._lease, self._conversation
@@ -75,14 +76,15 @@ class Worker:
                 self._jobs.pop(name).cancel()  # this also closes a model request in flight
         if scope is not None and "turn" not in self._jobs:
             self._turn = None
-            if scope.in_flight and scope.submission.end is not None:
+            if scope.in_flight and isinstance(scope.submission.end, events.Aborted | events.Errored):
                 await self._lease.commit(lambda: [scope.submission.spent(scope.in_flight)])
 
     def _start_jobs(self, now: datetime) -> None:
         conversation, workshop = self._conversation, self._workshop
         if "turn" not in self._jobs and (submission := conversation.next_up(now)) is not None:
-            self._turn = self._scope(submission)
-            self._spawn("turn", TurnRunner(self._turn).run())
+            is_new = submission.turn is None or submission.turn.started_in == self._granted_in
+            self._turn, self._granted_in = self._scope(submission), None
+            self._spawn("turn", TurnRunner(self._turn, is_new=is_new).run())
         if "hook" not in self._jobs and conversation.owed_hooks:
             self._spawn("hook", self._pay(conversation.owed_hooks[0]))
         for action in conversation.actions_to_follow(now):

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from perdure_console.projection import tag_value
 from perdure_shared.identity import OPERATE, READ, Caller
-from perdure_shared.messages import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
+from perdure_shared.questions import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
 from perdure_shared.service import PAGE_BYTES
 from perdure_shared.values import Json, dumps
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure_console import lists
 from perdure_console.index import Index
-from perdure_shared import messages
+from perdure_shared import questions
 from perdure_shared.errors import Unavailable
 from perdure_shared.identity import READ, Caller
 from perdure_shared.ports import World
@@ -36,15 +36,15 @@ class ConsoleService:
         self.queries = [
             Queries(world, world.subjects.query("*", kind, ALL, verb), {verb: self._listing(body, read)})
             for kind, verb, body, read in (
-                ("workflow", "list", messages.RunList, lists.runs),
-                ("agent", "list", messages.SubmissionList, lists.submissions),
-                ("agent", "in_doubt", messages.DoubtList, lists.doubts),
-                ("agent", "conversations", messages.Listing, lists.conversations),
-                ("channel", "list", messages.DeliveryList, lists.deliveries),
-                ("*", "approvals", messages.ApprovalList, lists.approvals),
+                ("workflow", "list", questions.RunList, lists.runs),
+                ("agent", "list", questions.SubmissionList, lists.submissions),
+                ("agent", "in_doubt", questions.DoubtList, lists.doubts),
+                ("agent", "conversations", questions.Listing, lists.conversations),
+                ("channel", "list", questions.DeliveryList, lists.deliveries),
+                ("*", "approvals", questions.ApprovalList, lists.approvals),
             )
         ]
-        overview = {"overview": Query(messages.Overview, self._overview)}
+        overview = {"overview": Query(questions.Overview, self._overview)}
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
 
     async def start(self) -> None:
@@ -60,7 +60,7 @@ class ConsoleService:
         await self._index.catch_up()
         return lists.backlog(self._index.db)
 
-    async def _overview(self, query: messages.Overview, caller: Caller) -> Answer:
+    async def _overview(self, query: questions.Overview, caller: Caller) -> Answer:
         caller.require(READ, "see the overview")
         world, waiting, queues = self._world, await self.backlog(), dict[str, Counter[str]]()
         for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
@@ -75,8 +75,8 @@ class ConsoleService:
             "timers": sum((await world.bus.depths(world.subjects.stream("TIMERS"))).values()),
         }
 
-    def _listing(self, body: type[messages.Listing], read: Callable[..., Any]) -> Query:
-        async def answer(query: messages.Listing, caller: Caller) -> Answer:
+    def _listing(self, body: type[questions.Listing], read: Callable[..., Any]) -> Query:
+        async def answer(query: questions.Listing, caller: Caller) -> Answer:
             await self._index.catch_up()
             page: Answer = read(self._index.db, query, caller)
             return page

@@ -12,7 +12,7 @@ from functools import partial
 from urllib.parse import quote
 
 from perdure_notifier import channels
-from perdure_shared import functions, messages
+from perdure_shared import functions, messages, questions
 from perdure_shared.aggregate import Aggregate, Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Failure, Refusal
@@ -81,7 +81,7 @@ class ChannelService(AggregateService[Delivery]):
             channel = given if isinstance(given, channels.Channel) else FunctionChannel(given)
             channel.check(world)
             self.serve(
-                name, verbs, {"describe": Query(messages.Describe, partial(_describe, name))}, partial(_work, channel)
+                name, verbs, {"describe": Query(questions.Describe, partial(_describe, name))}, partial(_work, channel)
             )
 
 
@@ -94,7 +94,7 @@ class FunctionChannel(channels.Channel):
         await functions.call(self._fn, [notice])
 
 
-async def _describe(name: str, query: messages.Describe, caller: Caller) -> Answer:
+async def _describe(name: str, query: questions.Describe, caller: Caller) -> Answer:
     return {"name": name}
 
 

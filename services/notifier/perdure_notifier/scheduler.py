@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from perdure_notifier.schedule import Schedule
 from perdure_notifier.ticker import Ticker, digest_of
-from perdure_shared import messages
+from perdure_shared import messages, questions
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.commits import Cause, Change
@@ -55,8 +55,8 @@ class ScheduleService(AggregateService[Ticker]):
                 "resolve": Verb(messages.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
                 "count": Verb(messages.Count, lambda *_: Verdict(), internal=True),
             }
-            self.serve(name, verbs, {"describe": Query(messages.Describe, partial(_describe, name))}, None)
-        listing = {"list": Query(messages.Describe, self._list)}
+            self.serve(name, verbs, {"describe": Query(questions.Describe, partial(_describe, name))}, None)
+        listing = {"list": Query(questions.Describe, self._list)}
         self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), listing))
 
     async def start(self) -> None:
@@ -130,7 +130,7 @@ class ScheduleService(AggregateService[Ticker]):
             await self.repository.commit(entry, change)
             return entry.aggregate.plan is not None and digest_of(entry.aggregate.plan.definition) == mine
 
-    async def _list(self, query: messages.Describe, caller: Caller) -> Answer:
+    async def _list(self, query: questions.Describe, caller: Caller) -> Answer:
         """Other deployments on the bus may have schedules too."""
         asked_at = self.world.clock.monotonic()
         await self._call(asks=True)
@@ -143,5 +143,5 @@ class ScheduleService(AggregateService[Ticker]):
         return {"items": [it for it in items if caller.has(READ) or it.principal == caller.principal], "cursor": None}
 
 
-async def _describe(name: str, query: messages.Describe, caller: Caller) -> Answer:
+async def _describe(name: str, query: questions.Describe, caller: Caller) -> Answer:
     return {"name": name}

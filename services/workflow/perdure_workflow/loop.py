@@ -17,6 +17,7 @@ from perdure_shared.bare_loop import BareLoop
 from perdure_shared.errors import PerdureError
 
 _CALLBACKS_PER_SETTLE = 1_000_000
+_ANYTHING = suppress(BaseException)
 
 
 class Spinning(PerdureError):
@@ -39,6 +40,10 @@ class RunLoop(BareLoop):
         """Code that outlived `discard` counts too: the garbage collector may poke it from anywhere."""
         return asyncio._get_running_loop() is self or self._has_survivors
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
     def settle(self) -> None:
         """Run until all the code is blocked."""
         with self.entered():
@@ -47,7 +52,7 @@ class RunLoop(BareLoop):
                     return
                 handle, context, callback, args = self._ready.popleft()
                 if not handle.cancelled():
-                    with suppress(BaseException):  # a task has already taken it as its result
+                    with _ANYTHING:  # a task has already taken it as its result
                         context.run(callback, *args)
         self._ready.clear()
         raise Spinning("the workflow's code keeps running without ever waiting for a step")

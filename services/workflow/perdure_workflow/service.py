@@ -11,9 +11,10 @@ from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Control, Count, Describe, Resolve, Restart, RunQuery, Signal, Start
+from perdure_shared.messages import Control, Count, Resolve, Restart, Signal, Start
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
+from perdure_shared.questions import Describe, RunQuery
 from perdure_shared.service import AggregateService
 from perdure_shared.subjects import Address
 from perdure_shared.views import RunStatus

@@ -70,8 +70,8 @@ def start_body(
     value = to_json(input, "input")
     if not isinstance(workflow, str):
         workflow.accept(value)
-    fields = {"id": id, "input": value, "metadata": to_json(metadata, "metadata"), "origin": to_json(origin, "origin")}
-    return checked(Start, fields)
+    extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
+    return checked(Start, {"id": id, "input": value, **extras})
 
 
 def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:

@@ -87,6 +87,7 @@ class Wire:
         wait, patience = body.get("wait") or 0, 2.0
         deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
         while True:
+            asked_at = self.clock.monotonic()
             try:
                 return _accepted(await self._bus.request(subject, data, wait + patience))
             except Unavailable as error:
@@ -98,7 +99,8 @@ class Wire:
                     if is_silence and (why := await self.nobody_serves(kind, name)).startswith("no service has"):
                         raise NoResponders(why) from None
                     raise
-            patience = min(patience * 2, 60)
+            if self.clock.monotonic() - asked_at > wait + patience / 2:  # it may be slow, rather than absent
+                patience = min(patience * 2, 60)
             await asyncio.sleep(0.1)
 
     async def follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:

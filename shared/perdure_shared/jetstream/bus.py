@@ -25,11 +25,15 @@ class NatsDelivery:
         self.data = message.data
         self.id = f"{sequence}@{stored_at}"  # a stream that is made again reuses sequences
         self.count = int(count)
-        self.stored_at = datetime.fromtimestamp(int(stored_at) / SECOND, UTC)
+        self._stored_at = stored_at
         self.requested_at = requested_at
         self._ack_subject = message.reply
         self._connection = connection
         self._heartbeats = heartbeats
+
+    @property
+    def stored_at(self) -> datetime:
+        return datetime.fromtimestamp(int(self._stored_at) / SECOND, UTC)
 
     async def ack(self) -> None:
         await self._answer(b"+ACK")

@@ -109,7 +109,7 @@ class Connection:
                 raise self._lost() from None
 
     async def send(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
-        size = len(data) + (sum(len(key) + len(value) + 4 for key, value in headers.items()) + 12 if headers else 0)
+        size = len(data) + (len("".join([*headers, *headers.values()])) + 4 * len(headers) + 12 if headers else 0)
         if size > self.nats.max_payload:
             raise Refusal("too_large", f"the message is {size:,} bytes, and NATS allows {self.nats.max_payload:,}")
         if len(subject.encode()) > _SUBJECT_BYTES:
@@ -126,7 +126,8 @@ class Connection:
             raise asyncio.CancelledError
 
     async def request(self, subject: str, data: bytes, timeout: float, headers: Headers | None = None) -> bytes:
-        await self.wait_until_up(timeout)
+        if not self.nats.is_connected or not self._up.is_set():
+            await self.wait_until_up(timeout)
         inbox = f"{self._inbox}.{next(self._numbers)}"
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._requests[inbox] = answer, [], subject

@@ -55,6 +55,8 @@ class Host:
         self.before_serving: list[Awaitable[None]] = []
         self._ready = ready
         self._tasks = Tasks()
+        self._room = asyncio.Semaphore(limits.QUERIES_IN_FLIGHT)
+        self._answering = Tasks(on_done=self._room.release)
         self._lost = False
         try:
             self._broker = NatsBroker(
@@ -103,11 +105,11 @@ class Host:
             return queries.read(Message(raw.subject, raw.reply, raw.headers or {}, raw.data))
 
         async def answer(question: Question) -> None:
-            await queries.answer(question)
+            await self._room.acquire()
+            self._answering.spawn(queries.answer(question))
 
-        self._broker.subscriber(
-            queries.subject, queue=group, decoder=decode, no_reply=True, max_workers=limits.QUERIES_IN_FLIGHT
-        )(answer)
+        # Not `max_workers`: that lets in one message in every few turns of the event loop, however many wait.
+        self._broker.subscriber(queries.subject, queue=group, decoder=decode, no_reply=True)(answer)
 
     async def _connect(self) -> None:
         """A cluster may answer for a while before it can make a stream."""
@@ -127,6 +129,7 @@ class Host:
             yield
         finally:
             await self._tasks.stop()
+            await self._answering.stop()
             await self._bus.close()
 
     async def _start(self) -> None:
@@ -145,6 +148,7 @@ class Host:
         self.is_serving = False
         await self._tasks.stop()
         await self.service.stop()
+        await self._answering.stop(1)
         self.connection.closing = True
 
     async def _exit_if_closed(self) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure_console.web import forms, live
 from perdure_console.web.desk import Answer, AtDesk, TheConversation, TheRun
-from perdure_shared import messages, views
+from perdure_shared import messages, questions, views
 from perdure_shared.subjects import ALL
 from perdure_shared.values import Json
 
@@ -86,13 +86,13 @@ def _list(path: str, kind: str, verb: str, query: type[messages.Body], view: Any
     router.get(f"/{path}", response_model=Page[view], name=f"list {path}")(handler)
 
 
-_list("runs", "workflow", "list", messages.RunList, views.RunSummary)
-_list("conversations", "agent", "conversations", messages.Listing, views.ConversationSummary)
-_list("submissions", "agent", "list", messages.SubmissionList, views.SubmissionSummary)
-_list("approvals", "agent", "approvals", messages.ApprovalList, views.Approval)
-_list("doubts", "agent", "in_doubt", messages.DoubtList, views.Doubt)
-_list("deliveries", "channel", "list", messages.DeliveryList, views.DeliverySummary)
-_list("schedules", "schedule", "list", messages.Describe, views.ScheduleStatus)
+_list("runs", "workflow", "list", questions.RunList, views.RunSummary)
+_list("conversations", "agent", "conversations", questions.Listing, views.ConversationSummary)
+_list("submissions", "agent", "list", questions.SubmissionList, views.SubmissionSummary)
+_list("approvals", "agent", "approvals", questions.ApprovalList, views.Approval)
+_list("doubts", "agent", "in_doubt", questions.DoubtList, views.Doubt)
+_list("deliveries", "channel", "list", questions.DeliveryList, views.DeliverySummary)
+_list("schedules", "schedule", "list", questions.Describe, views.ScheduleStatus)
 
 
 @router.get("/overview")
