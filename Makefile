@@ -4,7 +4,7 @@ NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NA
 export PERDURE_APP ?= examples/refunds
 COMPOSE := docker compose $(if $(CLUSTER),-f compose.yaml -f deploy/compose.cluster.yaml)
 
-.PHONY: demo up test tools soak chaos lint lock
+.PHONY: demo up test tools soak chaos bench bench-peers bench-scale lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
@@ -16,7 +16,7 @@ up: .venv/.installed
 # The tests start hundreds of processes, which should not each compile the source again.
 test:
 	$(MAKE) --jobs 2 lint tools
-	$(NATS) && PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3
+	$(NATS) && PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist worksteal
 
 tools:
 	sh scripts/test-tools.sh
@@ -27,6 +27,17 @@ soak: .venv/.installed
 chaos: .venv/.installed
 	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3 \
 		&& ../$(BIN)/python -m chaos.outage
+
+bench: bench-peers bench-scale
+
+# Needs root, for its loopback-only network namespace, and what benchmarks/peers/setup.sh names.
+bench-peers: export PEERS_HOME ?= $(CURDIR)/.tools/peers
+bench-peers:
+	sh benchmarks/peers/setup.sh
+	$(NATS) && python3 benchmarks/peers/compare.py
+
+bench-scale: .venv/.installed
+	$(NATS) && for name in recovery turns waiting growth; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -1,12 +1,14 @@
 """Recover and restore."""
 
 import json
+import shlex
 import shutil
 from datetime import UTC, datetime
 
 import pytest
 
 from audit.conftest import FIXTURE, faults_in
+from docs.pages import examples
 from perdure.audit import anchors, removal
 from perdure.audit.exports import Export
 from perdure.audit.recover import Recovered, recover
@@ -119,12 +121,15 @@ async def test_what_was_paid_after_the_export_is_not_paid_again(office, knows):
 
     await office.rig.bare.sees("ledger._restore.hold", "waiter_added", 1 if knows else 2)
     await office.rig.bare.drained()
+    listing, happened, the_rest = (
+        shlex.split(it, comments=True)[1:] for it in examples("audit", "sh")[-1].splitlines()
+    )
     if not knows:
-        key = next(line.split()[0] for line in (await office.cli("audit", "release")).splitlines() if "bob" in line)
-        await office.cli("audit", "release", "--happened", key, "--result", '"seen at the bank"')
+        key = next(line.split()[0] for line in (await office.cli(*listing)).splitlines() if "bob" in line)
+        await office.cli(*(key if word == "KEY" else word for word in happened))
     await runs[0].result()
     assert office.effects["paid carl 700"] == 0
-    await office.cli("audit", "release", "--yes")
+    await office.cli(*the_rest)
     await runs[1].result()
     assert (await office.ana.conversation("clerk").run_turn("bob 500")).actions == []  # the check counts the 600
     assert (office.effects["paid bob 600"], office.effects["paid carl 700"], await office.faults()) == (1, 1, [])

@@ -1,0 +1,187 @@
+"""The Python examples do what their pages say."""
+
+import asyncio
+import re
+from datetime import UTC, datetime
+from decimal import Decimal
+from types import SimpleNamespace
+
+import pytest
+
+from docs.pages import PAGES, examples, fenced, run
+from perdure import Agent, App, PromptFailed, RunFailed, Step, Usage, workflow
+from perdure.testing import ScriptedModel, tool_call
+from perdure_shared import commits
+from rig.messages_api import results, use
+
+ORDER = {"id": "A-1", "amount": 5}
+TESTED = {
+    "python": {"README", "workflows", "agents", "actions", "identity", "notices", "schedules", "testing", "audit"},
+    "sh": {"README", "actions", "notices", "schedules", "console", "operations", "wire", "audit"},
+    "json": {"architecture"},
+}
+
+
+def test_no_page_has_examples_that_are_not_run():
+    found = {(language, page) for page in PAGES for language, _ in fenced(page)}
+
+    assert found == {(language, page) for language, pages in TESTED.items() for page in pages}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], (target, anchor)
+
+
+@pytest.fixture
+def connected(rig, monkeypatch):
+    monkeypatch.setenv("PERDURE_NATS_URL", rig.url)
+    monkeypatch.setenv("PERDURE_NAMESPACE", rig.namespace)
+    return rig
+
+
+async def test_readme(connected, api):
+    app, client = examples("README")
+    example = run(app, client)
+    api.script({"title": "Outages", "summary": "Few."})
+    await connected.serve(app=example.app)
+
+    main = asyncio.create_task(example.main())
+    (request,) = await connected.bare.sees("workflow.report.r-1", "approval_requested")
+    await connected.client.approve(request["approval"])
+
+    await main
+    assert await connected.client.get_run(example.report, "r-1").result() == example.Draft(
+        title="Outages", summary="Few."
+    )
+
+
+async def test_workflows(simulation):
+    first, helper, patched = examples("workflows")
+    example = run(first, helper)
+
+    @workflow
+    async def sell(step: example.Sales) -> example.Order:
+        return await step.quote("quote", "a lamp")
+
+    sim = simulation(App(agents=[Agent("pricer", model=ScriptedModel([ORDER]))], workflows=[example.fulfil, sell]))
+    client = sim.client()
+    assert await (await client.start(sell)).result() == example.Order(**ORDER)
+    paid, unpaid, early = [await client.start("fulfil", ORDER) for _ in range(3)]
+    await paid.signal("paid")
+    assert (await paid.result()).startswith("hold-")
+
+    await sim.restart("workflow", app=App(workflows=[run(first, patched).fulfil]))
+    late = await client.start("fulfil", ORDER)
+    await early.signal("paid")
+    assert (await early.result()).startswith("hold-")
+    assert [it.input for it in (await late.status()).approvals] == [ORDER]
+    with pytest.raises(RunFailed, match="timed out"):
+        await unpaid.result()
+    assert (await unpaid.status()).steps[-1].id == "reserve#undo"
+
+
+async def test_agents(connected, api, capsys):
+    first, streaming, _ = examples("agents")
+    example = run(first, streaming)
+    api.script([use("lookup_order", order_id="A-1")], {"shipped": True}, "Good morning.")
+    client = await connected.serve(app=example.app)
+
+    await example.main()
+    await example.watch(client.conversation("support"))
+
+    assert "shipped" in results(api.requests[1])[0]
+    assert re.fullmatch(r"True input_tokens=20 .*\nGood morning\.", capsys.readouterr().out)
+
+
+async def test_budgets(simulation):
+    *_, budget = examples("agents")
+    model = ScriptedModel(["Hello."], name="claude-sonnet-5-6", usage=Usage(input_tokens=1_000_000))
+    conversation = (
+        simulation(App(agents=[Agent("a", model=model, budget=run(budget).budget)])).client().conversation("a")
+    )
+
+    await conversation.run_turn("One")
+    with pytest.raises(PromptFailed, match="cost budget is spent"):
+        await conversation.run_turn("Two")
+
+
+async def test_actions_and_identity(simulation):
+    (actions,), (identity,), paid = examples("actions"), examples("identity"), {}
+
+    async def refund(refund, reference):
+        paid[reference] = refund.amount
+        raise ConnectionResetError
+
+    bank = SimpleNamespace(refund=refund, find=lambda reference: asyncio.sleep(0, f"paid {paid[reference]}"))
+    example = run(actions, identity, bank=bank, shop=SimpleNamespace(total=lambda order: asyncio.sleep(0, 200)))
+
+    def model(request):
+        amount = request.messages[0]["content"][0]["text"]
+        return (
+            request.messages[-1]["content"][0]["content"]
+            if request.step
+            else tool_call("issue_refund", order_id="A-1", amount=amount)
+        )
+
+    example.support.model = ScriptedModel(model)
+    sim = simulation(example.app)
+
+    def ask(amount, **options):
+        return sim.client("ana").conversation("support").run_turn(amount, **options)
+
+    assert "forbidden" in (await ask("10", metadata={"via": "email"})).output
+    submission = await ask("150", mode="submit")
+    await sim.client("max").approve((await submission.status()).approvals[0])
+    assert "paid 150" in (await submission.result()).output
+    assert "more than is left" in (await ask("60")).output
+    assert list(paid.values()) == [Decimal(150)]
+
+
+async def test_notices(simulation, monkeypatch):
+    monkeypatch.setenv("SLACK_WEBHOOK_URL", "http://127.0.0.1:1/hook")
+    sending, channels = examples("notices")
+    example = run(sending, channels)
+    sim = simulation(App(agents=[Agent("a", model=ScriptedModel([]))], channels=example.app.channels))
+    conversation = sim.client().conversation("a")
+
+    await example.dispute(conversation)
+    await example.dispute(conversation)
+
+    assert [it.text for it in sim.notices] == ["A-2 is disputed"]
+    assert [it.shown_to_model for it in await conversation.history()] == [True]
+
+
+async def test_schedules(simulation):
+    (schedules,) = examples("schedules")
+
+    @workflow
+    async def digest(step: Step, params: dict) -> int:
+        return params["days"]
+
+    agent = Agent("support", model=ScriptedModel(["None."]))
+    app = App(agents=[agent], workflows=[digest], schedules=run(schedules).app.schedules.values())
+    sim = simulation(app, start=datetime(2026, 7, 1, 7, 50, tzinfo=UTC))
+
+    await sim.advance("26 min")
+
+    assert [it.status for it in await sim.client().runs()] == ["completed"]
+    assert [it.conversation for it in await sim.client().submissions()] == ["triage"] * 2
+
+
+async def test_testing(simulation):
+    plain, crashing = examples("testing")
+    example = run(plain, crashing)
+
+    await example.test_it_is_published_after_the_embargo(simulation)
+    await example.test_it_is_published_whatever_crashes()
+
+
+def test_architecture():
+    (commit,) = examples("architecture", "json")
+
+    assert commits.decode(commit.encode()).events == [{"type": "step_started", "step": "store", "kind": "do"}]
