@@ -30,7 +30,7 @@ HANDED = [
 INTERNAL = {
     "App": {"agents_elsewhere", "check"},
     "Budget": {"less", "objection", "of"},
-    "Claude": {"body", "has_client", "renamed", "use"},
+    "Claude": {"body", "renamed", "use"},
     "MCPServer": {"call", "close", "tools"},
     "Price": {"of"},
     "Retry": {"pause_after"},

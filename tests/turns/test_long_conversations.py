@@ -3,6 +3,7 @@
 import pytest
 
 from perdure import Agent
+from perdure.testing import ScriptedModel
 from rig.messages_api import Error, Reply, blocks, results, said, text, thinking, use
 from rig.waiting import refused
 
@@ -96,3 +97,14 @@ async def test_a_history_too_long_for_one_summary_is_summarized_in_rounds_with_n
     *rounds, last = ["".join(said(request)) for request in api.requests]
     assert len(rounds) > 2 and all(any(f"fact{n}!" in it for it in rounds) for n in range(30))
     assert last.endswith("Well?") and "fact" not in last
+
+
+async def test_a_model_that_changes_its_request_does_not_change_the_history(rig):
+    def spoil(request):
+        first = request.messages[0]["content"][0]["text"]
+        request.messages[0]["content"][0]["text"] = "spoilt"
+        return first
+
+    conversation = (await rig.serve(Agent("a", model=ScriptedModel(spoil)))).conversation("a")
+
+    assert [(await conversation.run_turn(text)).output for text in ("one", "two")] == ["one", "one"]

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from conftest import REAL_KEY
 from perdure import Agent, Claude, PromptFailed, Retry, Step, TurnConfig, workflow
-from rig.messages_api import Error, MessagesApi, Reply, blocks, results, text, thinking, use
+from rig.messages_api import Error, MessagesApi, Reply, blocks, results, said, text, thinking, use
 from rig.waiting import Gate, reaches, refused, until
 
 QUICK = Retry(retries=2, delay=0.01)
@@ -255,3 +255,19 @@ async def test_a_cancelled_call_is_counted_all_the_way_up(rig, api):
 
 async def streamed(rig, words):
     return any(words in record.data for record in await rig.bare.records(stream="CHUNKS", prefix="chunks"))
+
+
+async def test_more_turns_at_once_than_one_client_takes_all_reach_the_provider(rig, api):
+    gate = Gate()
+
+    async def respond(request):
+        await gate.wait()
+        return said(request)[0]
+
+    api.respond = respond
+    client = await rig.serve(Agent("a"))
+    turns = asyncio.gather(*(client.conversation("a").run_turn(f"{number}.") for number in range(70)))
+    await gate.reached(70)
+    gate.open()
+
+    assert [it.output for it in await turns] == [f"{number}." for number in range(70)]

@@ -1,13 +1,14 @@
-"""Claude, through the Anthropic SDK. The SDK is slow to import, so that waits until an agent service starts."""
+"""Claude, through the Anthropic SDK."""
 
 import asyncio
 import copy
+from collections.abc import Callable
 from typing import Any
 
+from perdure_agent.clients import Clients
 from perdure_agent.model import Emit, ModelError, ModelReply, ModelRequest
 from perdure_agent.output import Schema, subschemas
 from perdure_shared.durations import Duration, retry_after, seconds
-from perdure_shared.errors import Refusal
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
@@ -30,21 +31,6 @@ _CODES = {
 _NOT_NATIVE = {"not", "allOf", "if", "prefixItems", "patternProperties", "$dynamicRef", "definitions"}
 
 
-def default_client() -> Any:
-    import anthropic
-
-    try:
-        client = anthropic.AsyncAnthropic()
-    except anthropic.AnthropicError as error:
-        raise Refusal("invalid", f"cannot set up the Anthropic client: {error}") from None
-    if not (client.api_key or client.auth_token or client.credentials):
-        raise Refusal(
-            "invalid",
-            "ANTHROPIC_API_KEY is not set, and an agent uses Claude (to try one without, give it a ScriptedModel)",
-        )
-    return client
-
-
 class Claude:
     """`client` is any async client of the Anthropic SDK, such as Bedrock's or Vertex's.
 
@@ -61,20 +47,15 @@ class Claude:
         stall_timeout: Duration = "5 min",
     ) -> None:
         self.name = name
-        self._client = None
+        self._clients = None if client is None else Clients(client)
         self._native_output = native_output
         self._cache = cache
         self._stall_timeout = seconds(stall_timeout, "stall_timeout")
-        if client is not None:
-            self.use(client)
+        self._only_reads = type(self) is Claude
 
-    @property
-    def has_client(self) -> bool:
-        return self._client is not None
-
-    def use(self, client: Any) -> None:
-        # The SDK would sleep through any retry-after inside the call, holding a slot. Turns retry durably instead.
-        self._client = client.with_options(max_retries=0)
+    def use(self, shared: Callable[[], Clients]) -> None:
+        """Unless it has a client of its own."""
+        self._clients = self._clients or shared()
 
     def renamed(self, name: str) -> "Claude":
         twin = copy.copy(self)
@@ -113,9 +94,13 @@ class Claude:
         return body | options
 
     async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        assert self._clients is not None
+        with self._clients.one() as client:
+            return await self._stream(client, request, emit)
+
+    async def _stream(self, client: Any, request: ModelRequest, emit: Emit) -> ModelReply:
         import anthropic
 
-        assert self._client is not None
         body, loop = self.body(request), asyncio.get_running_loop()
         # The rest goes as `extra_body`, so that options newer than the SDK work too.
         required = {name: body.pop(name) for name in ("model", "max_tokens", "messages")}
@@ -123,7 +108,7 @@ class Claude:
         try:
             async with (
                 asyncio.timeout(self._stall_timeout) as stall,
-                self._client.messages.stream(**required, extra_body=body) as stream,
+                client.messages.stream(**required, extra_body=body) as stream,
             ):
                 async for event in stream:
                     stall.reschedule(loop.time() + self._stall_timeout)

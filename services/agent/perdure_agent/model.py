@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
+
+from pydantic_core import from_json
 
 from perdure_shared.errors import PerdureError
 from perdure_shared.usage import Usage
@@ -69,3 +71,10 @@ def as_sent(model: Model | None, request: ModelRequest) -> dict[str, Json]:
 
 def digest_sent(body: dict[str, Json]) -> str:
     return hashlib.sha256(dumps(body)).hexdigest()[:32]
+
+
+def safe_for(model: Model, request: ModelRequest) -> ModelRequest:
+    """The messages are the conversation's own, so code that might change them gets a copy."""
+    if getattr(model, "_only_reads", False):
+        return request
+    return replace(request, messages=from_json(dumps(request.messages)))

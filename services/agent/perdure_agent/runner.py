@@ -4,18 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pydantic_core import from_json
-
 from perdure_agent import compaction, follow_up, hooks, spans
 from perdure_agent.calls import run_calls
-from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent
+from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent, safe_for
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.identity import scope_set
-from perdure_shared.values import dumps, to_json
+from perdure_shared.values import to_json
 from perdure_shared.views import text_of
 
 
@@ -225,9 +223,8 @@ class TurnRunner:
         await scope.confirm()
         try:
             self._sent = digest_sent(as_sent(model, request))
-            its_own = from_json(dumps(request.messages))  # a model may change what it is given
             with spans.chat(model, request) as span:
-                reply = await model.reply(replace(request, messages=its_own), emit)
+                reply = await model.reply(safe_for(model, request), emit)
                 spans.describe_reply(span, request, reply)
             scope.in_flight = {request.model: reply.usage}
             content = to_json(reply.content, "the model's reply")

@@ -36,6 +36,7 @@ class ScriptedModel:
         self.name = name
         self._replies = [replies] if isinstance(replies, str) else replies
         self._usage = usage or Usage()
+        self._only_reads = type(self) is ScriptedModel and not callable(replies)
 
     def can_enforce(self, schema: dict[str, Json]) -> bool:
         return True

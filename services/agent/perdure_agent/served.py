@@ -1,11 +1,11 @@
 """An agent as a running service has it: with its models connected and its MCP tools listed."""
 
 from collections.abc import Callable
-from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.agent import Agent, add_tool
 from perdure_agent.claude import Claude
+from perdure_agent.clients import Clients
 from perdure_agent.model import Model
 from perdure_agent.tools import Tool
 from perdure_agent.turn import Submission
@@ -19,11 +19,11 @@ _RESERVED_OPTIONS = {"model", "messages", "system", "max_tokens", "stream"}
 
 
 class ServedAgent:
-    def __init__(self, agent: Agent, settings: Settings, shared_client: Callable[[], Any]) -> None:
+    def __init__(self, agent: Agent, settings: Settings, clients: Callable[[], Clients]) -> None:
         self.agent = agent
         self.tools: dict[str, Tool] = dict(agent.tools)
         self._settings = settings
-        self._shared_client = shared_client
+        self._clients = clients
         self.model = self._connect(agent.model or settings.model)
         self.fallback = None if agent.fallback is None else self.model_for(agent.fallback)
 
@@ -47,8 +47,8 @@ class ServedAgent:
 
     def _connect(self, model: Model | str) -> Model:
         model = Claude(model) if isinstance(model, str) else model
-        if isinstance(model, Claude) and not model.has_client:
-            model.use(self._shared_client())
+        if isinstance(model, Claude):
+            model.use(self._clients)
         return model
 
     def output_mode(self, model: Model, schema: dict[str, Json] | None) -> OutputMode | None:

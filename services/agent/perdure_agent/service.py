@@ -10,7 +10,7 @@ from perdure_agent import decisions
 from perdure_agent.action import Action
 from perdure_agent.agent import Agent
 from perdure_agent.chunks import Chunks
-from perdure_agent.claude import default_client
+from perdure_agent.clients import Clients
 from perdure_agent.conversation import Conversation
 from perdure_agent.effects import Effects
 from perdure_agent.hooks import TurnConfig
@@ -44,12 +44,12 @@ class AgentService(AggregateService[Conversation]):
         super().__init__(world, "agent", Conversation)
         self._chunks = Chunks(world)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
-        shared_client = cache(default_client)
+        clients = cache(Clients)
         ledger = Ledger(world)
         self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()
-        self._agents = {agent.name: ServedAgent(agent, world.settings, shared_client) for agent in agents}
+        self._agents = {agent.name: ServedAgent(agent, world.settings, clients) for agent in agents}
         for name, served in self._agents.items():
             report_hooks = frozenset(hook for hook in served.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {

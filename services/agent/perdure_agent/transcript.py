@@ -1,6 +1,5 @@
 """A conversation's history. It only grows; what the model is shown is a view of it."""
 
-import itertools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -83,6 +82,8 @@ class Transcript:
     tokens: int = 0  # the size of the context when `measured` entries were in it
     measured: int = 0
     accepted: int = 0  # the provider has taken this many entries
+    _shown: list[dict[str, Json]] | None = None
+    _shown_upto: int = 0
 
     def add_reply(self, entry: Entry, usage: Usage) -> None:
         self.entries.append(entry)
@@ -93,10 +94,11 @@ class Transcript:
         for entry in self.entries[self.accepted :]:
             entry.hidden = entry.hidden or entry in input
             entry.withheld = entry.withheld or results_too or entry.source != "tool"
+        self._shown = None
 
     def prefix_changed(self) -> None:
         """Thinking blocks are bound to all that preceded them, so those so far can no longer be sent."""
-        self.thinking_from = len(self.entries)
+        self.thinking_from, self._shown = len(self.entries), None
 
     def compact(self, summary: str, upto: int, kept: list[Entry]) -> None:
         self.summary, self.summarized, self.kept = summary, upto, kept
@@ -110,34 +112,42 @@ class Transcript:
         return self.tokens + sum(len(str(block.get("text") or block.get("content") or "")) for block in blocks) // 3
 
     def messages(self) -> list[dict[str, Json]]:
-        parts: list[tuple[str, list[Block]]] = []
-        if self.summary is not None:
-            parts.append(("user", [text_block(f"A summary of the conversation so far:\n\n{unmarked(self.summary)}")]))
-        parts += [(entry.role, entry.shown(thinking=False)) for entry in self.kept if not entry.hidden]
-        for index, entry in enumerate(self.entries[self.summarized :], self.summarized):
+        """Built on from last time, so that a turn does not cost more for all that came before it."""
+        if self._shown is None:
+            self._shown, self._shown_upto = [], self.summarized
+            if self.summary is not None:
+                summary = f"A summary of the conversation so far:\n\n{unmarked(self.summary)}"
+                _append(self._shown, "user", [text_block(summary)])
+            for entry in self.kept:
+                if not entry.hidden:
+                    _append(self._shown, entry.role, entry.shown(thinking=False))
+        for index, entry in enumerate(self.entries[self._shown_upto :], self._shown_upto):
             if not entry.hidden:
-                parts.append((entry.role, entry.shown(thinking=index >= self.thinking_from)))
-        messages: list[dict[str, Json]] = []
-        for role, blocks in parts:
-            if blocks and messages and messages[-1]["role"] == role:
-                messages[-1]["content"] += blocks
-            elif blocks:
-                messages.append({"role": role, "content": blocks})
-        if messages and messages[0]["role"] == "assistant":
-            messages.insert(0, {"role": "user", "content": [text_block("(The conversation begins.)")]})
-        _drop_loose_ends(messages)
-        return messages
+                _append(self._shown, entry.role, entry.shown(thinking=index >= self.thinking_from))
+        self._shown_upto = len(self.entries)
+        return list(self._shown)
 
 
-def _drop_loose_ends(messages: list[dict[str, Json]]) -> None:
+def _append(messages: list[dict[str, Json]], role: str, blocks: list[Block]) -> None:
+    """A message is replaced and never changed, since an earlier request may hold it."""
+    if not blocks:
+        return
+    if messages and messages[-1]["role"] == role:
+        blocks = messages.pop()["content"] + blocks
+    elif not messages and role == "assistant":
+        messages.append({"role": "user", "content": [text_block("(The conversation begins.)")]})
+    elif messages and role == "user" and blocks[0]["type"] != "tool_result":
+        messages[-1] = {"role": "assistant", "content": _without_loose_ends(messages[-1]["content"])}
+    messages.append({"role": role, "content": blocks})
+
+
+def _without_loose_ends(reply: list[Block]) -> list[Block]:
     """A reply that a user's words follow may not end in thinking, or in a provider's tool that never returned."""
-    for reply, following in itertools.pairwise(messages):
-        if reply["role"] == "assistant" and following["content"][0]["type"] != "tool_result":
-            answered = {block.get("tool_use_id") for block in reply["content"]}
-            kept = [it for it in reply["content"] if it["type"] != "server_tool_use" or it["id"] in answered]
-            while kept and kept[-1]["type"] in _THINKING:
-                kept.pop()
-            reply["content"] = kept or [text_block("(No reply.)")]
+    answered = {block.get("tool_use_id") for block in reply}
+    kept = [it for it in reply if it["type"] != "server_tool_use" or it["id"] in answered]
+    while kept and kept[-1]["type"] in _THINKING:
+        kept.pop()
+    return kept or [text_block("(No reply.)")]
 
 
 def notice_entry(text: str, speaker: str, source: str, at: datetime, submission_id: str | None = None) -> Entry:
