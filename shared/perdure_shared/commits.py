@@ -72,7 +72,6 @@ class Change(NamedTuple):
     events: Sequence[Event]
     by: By
     cause: Cause
-    at: datetime | None = None  # if the decision rests on the time that its commit will bear
 
 
 @dataclass

@@ -58,7 +58,7 @@ class Lease(Generic[A]):
     def now(self) -> datetime:
         return max(self.world.clock.now(), self.aggregate.time_reached)
 
-    async def commit(self, decide: Callable[[], Sequence[Event]], at: datetime | None = None) -> bool:
+    async def commit(self, decide: Callable[[], Sequence[Event]]) -> bool:
         """`decide` runs again whenever another commit gets in first. An outage delays this, and loses nothing."""
 
         def change() -> Change | None:
@@ -66,7 +66,7 @@ class Lease(Generic[A]):
                 raise Fenced
             if not (events := decide()):
                 return None
-            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause, at)
+            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause)
 
         while True:
             try:

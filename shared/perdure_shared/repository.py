@@ -39,6 +39,7 @@ class Entry(Generic[A]):
         self.hash: str | None = None
         self.weight = 0
         self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
+        self.heard_at = -math.inf  # when another replica last announced a commit
         self.lock = asyncio.Lock()
         self.listeners: dict[Callable[[], None], None] = {}
         self.warm: Warm | None = None
@@ -140,13 +141,12 @@ class Repository(Generic[A]):
     def hear(self, message: Message) -> None:
         with suppress(ValueError):
             entry = self._entries.get(Address.parse(message.data.decode()))
-            if entry is None or entry.rumoured:
+            if entry is None:
                 return
-            if entry.listeners:
+            entry.heard_at = self._world.clock.monotonic()
+            if entry.listeners and not entry.rumoured:
                 entry.rumoured = True
                 self._tasks.spawn(self._look(entry))
-            else:
-                entry.confirmed_at = -math.inf
 
     async def close(self) -> None:
         await self._tasks.stop()
@@ -169,7 +169,7 @@ class Repository(Generic[A]):
             id=world.chance.new_id(),
             key=entry.key,
             version=entry.aggregate.commits + 1,
-            at=change.at or world.clock.now(),
+            at=world.clock.now(),
             prev=entry.hash,
             room=world.bus.max_bytes,
         )

@@ -140,7 +140,7 @@ class AggregateService(Generic[A]):
         def will_wait(entry: Entry[A]) -> bool:
             """Then the commit that ends the wait confirms the answer, and the tail need not be read first."""
             with suppress(Refusal):
-                is_recent = asked_at - entry.confirmed_at < _RECENT_SECONDS and not entry.rumoured
+                is_recent = entry.confirmed_at > max(asked_at - _RECENT_SECONDS, entry.heard_at)
                 return (
                     wait > 0 and is_recent and entry.aggregate.owner == caller.principal and not until(entry.aggregate)
                 )

@@ -40,15 +40,9 @@ async def killer(step: Step) -> None:
 
 
 @workflow
-async def deadly_code(step: Step) -> None:
-    await step.do("work", note, "work")
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-@workflow
 async def napper(step: Step, seconds: float) -> str:
     await step.sleep("nap", seconds)
     return "rested"
 
 
-app = App(workflows=[slow, blocker, killer, deadly_code, napper])
+app = App(workflows=[slow, blocker, killer, napper])

@@ -96,16 +96,6 @@ async def test_a_step_that_kills_its_process_errors_its_own_run_and_not_its_neig
     assert len(await neighbour.result()) == 2
 
 
-async def test_after_a_takeover_a_result_is_recorded_before_the_code_that_may_be_the_killer_sees_it(cluster):
-    await cluster.serve("hazards", TWO, PERDURE_LEASE="1")
-    await cluster.bare.post("workflow.deadly_code.start", {"id": "r"})
-
-    await until(lambda: not cluster.alive("workflow"))
-
-    assert (await cluster.bare.types())[-3:] == ["taken_over", "step_started", "step_completed"]
-    assert cluster.effects()["work"] == 2
-
-
 async def test_sigterm_hands_work_back_at_once_and_it_counts_as_no_takeover(cluster):
     cluster.hold("x")
     await cluster.serve("hazards", TWO, PERDURE_LEASE="600", PERDURE_GRACE="0.2")

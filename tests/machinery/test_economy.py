@@ -1,14 +1,10 @@
 """What belongs together is committed together, and nothing is given up for it."""
 
 import asyncio
-import itertools
-from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
-import pytest
-
-from perdure import Agent, RunFailed, Step, Usage, workflow
+from perdure import Agent, Step, Usage, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared import messages
 from perdure_shared.commits import Cause, Change, by
@@ -28,16 +24,16 @@ async def grouping(rig, key):
     return [" ".join(event["type"] for event in commit["events"]) for commit in await rig.bare.commits(key)]
 
 
-async def command_elsewhere(world, address, verb):
+async def cancel_elsewhere(world, address):
     """As another replica would commit it."""
     repository = Repository(world, Run)
     with repository.open(address) as entry:
         await repository.refresh(entry)
-        verdict = getattr(entry.aggregate, verb)(messages.Restart(id=address.id), ANA)
-        await repository.commit(entry, lambda: Change(verdict.events, by("ana", "ana"), Cause(verb=verb)))
+        verdict = entry.aggregate.cancel(messages.Control(id=address.id), ANA)
+        await repository.commit(entry, lambda: Change(verdict.events, by("ana", "ana"), Cause(verb="cancel")))
 
 
-async def test_a_prompt_with_a_tool_call_and_a_step_take_ten_commits(rig):
+async def test_a_prompt_with_a_tool_call_and_a_step_take_eleven_commits(rig):
     agent = Agent("a", model=ScriptedModel([tool_call("look"), "Fine."], usage=Usage(output_tokens=3)))
     agent.tool(name="look")(lambda: "nothing")
 
@@ -56,66 +52,29 @@ async def test_a_prompt_with_a_tool_call_and_a_step_take_ten_commits(rig):
     ]
     assert await grouping(rig, "workflow.>") == [
         *("started leased", "step_started asked idled", "answered leased"),
-        *("step_started", "step_completed completed idled"),
+        *("step_started", "step_completed", "completed idled"),
     ]
 
 
-async def test_code_that_sees_a_result_early_sees_the_time_that_a_replay_will(rig):
-    seen = []
+async def test_a_result_is_in_the_log_before_the_code_sees_it(rig):
+    """One commit could hold both the result and what follows. But code that then killed its process would repeat it."""
+    stored, seen = [], []
 
     @workflow
     async def flow(step: Step) -> None:
-        await step.do("first", int)
-        seen.append(asyncio.get_running_loop().time())
-        await step.wait_for_signal("go")
-
-    run = await (await rig.serve(flow)).start(flow)
-    await reaches(run, "waiting")
-    await rig.deploy(flow)
-    await run.signal("go")
-    await run.result()
-
-    assert "step_completed step_started idled" in await grouping(rig, "workflow.>")
-    assert len(seen) == 2 and seen[0] == seen[1]
-
-
-@pytest.mark.parametrize(
-    ("verb", "expected"),
-    [
-        ("pause", ["hold", "draw 1", "use 1"]),
-        ("restart", ["hold", "draw 1", "hold", "draw 2", "use 2"]),
-        ("cancel", ["hold", "draw 1", "undo"]),
-    ],
-)
-async def test_a_command_that_overtakes_a_result_which_the_code_has_seen_still_counts(rig, verb, expected):
-    done, numbers, overtaken = [], itertools.count(1), []
-
-    def draw() -> int:
-        done.append(f"draw {(number := next(numbers))}")
-        return number
-
-    @workflow
-    async def flow(step: Step) -> None:
-        await step.do("hold", done.append, "hold", undo=lambda: done.append("undo"))
-        await step.do("use", done.append, f"use {await step.do('draw', draw)}")
+        await step.do("pay", int)
+        seen.append(stored[-1])
 
     async def append(real, subject, after, data, headers):
-        if b'"step":"use"' in data and not overtaken:
-            overtaken.append(headers["Perdure-Events"])
-            await command_elsewhere(elsewhere, Address("workflow", "flow", "r"), verb)
-        return await real(subject, after, data, headers)
+        sequence = await real(subject, after, data, headers)
+        stored.append(headers["Perdure-Events"])
+        return sequence
 
-    client, elsewhere = await rig.serve(flow, services=["notifier"]), await rig.world()
+    client = await rig.serve(flow, services=[])
     await rig.start("workflow", lambda world: replace(world, log=Tampered(world.log, append=append)))
-    run = await client.start(flow, id="r")
-    if verb == "pause":
-        await rig.bare.sees("workflow.>", "idled")
-        assert done == expected[:-1]
-        await run.resume()
+    await (await client.start(flow)).result()
 
-    with pytest.raises(RunFailed, match="cancelled") if verb == "cancel" else nullcontext():
-        await run.result()
-    assert (done, overtaken) == (expected, ["step_completed,step_started"])
+    assert seen == ["step_completed"]
 
 
 async def test_a_long_poll_reads_the_tail_only_once_another_replica_has_spoken(rig):
@@ -130,10 +89,30 @@ async def test_a_long_poll_reads_the_tail_only_once_another_replica_has_spoken(r
     await service.load(address, ANA)
 
     poll = asyncio.create_task(service.load(address, ANA, 600, lambda run: not run.live))
-    await command_elsewhere(world, address, "cancel")
+    await cancel_elsewhere(world, address)
     assert len(reads) == 1
     poll.cancel()
     await asyncio.wait([poll])
     service.repository.hear(Message("", "", {}, address.key.encode()))
 
+    assert (await service.load(address, ANA, 600, lambda run: not run.live)).status == "cancelled"
+
+
+async def test_an_announcement_during_a_read_is_not_forgotten(rig):
+    @workflow
+    async def flow(step: Step) -> None:
+        await step.wait_for_signal("never")
+
+    async def last(real, subject):
+        if not (tail := await real(subject)).headers["Perdure-Events"].endswith("cancelled"):
+            await cancel_elsewhere(world, address)
+            service.repository.hear(Message("", "", {}, address.key.encode()))
+        return tail
+
+    await reaches(await (await rig.serve(flow)).start(flow, id="r"), "waiting")
+    world, address = await rig.world(), Address("workflow", "flow", "r")
+    service = WorkflowService(replace(world, log=Tampered(world.log, last=last)), [flow])
+
+    assert (await service.load(address, ANA)).status == "waiting"
+    await asyncio.sleep(0)
     assert (await service.load(address, ANA, 600, lambda run: not run.live)).status == "cancelled"

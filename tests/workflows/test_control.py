@@ -78,7 +78,7 @@ async def test_cancel_interrupts_the_running_step_and_cascades(rig):
     await rig.bare.sees("workflow.child.>", "cancelled")
 
 
-@pytest.mark.parametrize("boundary", range(1, 4))  # every commit up to the one that asks for the child
+@pytest.mark.parametrize("boundary", range(1, 6))
 async def test_a_cancel_at_each_boundary_lets_no_later_step_begin(rig, boundary):
     gate, began, appends = Gate(), [], []
 

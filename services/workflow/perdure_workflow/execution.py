@@ -2,9 +2,6 @@
 
 When the outcomes run out the code is parked, not unwound. It can be dropped at any moment, and built again from the
 history. It records nothing itself: it only collects what the code asks for.
-
-So it can also be shown an outcome just before that is recorded, and one commit then holds the outcome and what the code
-asks for next. Until that commit is made the code is `ahead` of the log, and must be dropped if anything else happens.
 """
 
 import asyncio
@@ -42,7 +39,6 @@ class Execution:
         self.error: Failure | None = None
         self.task: asyncio.Task[Any] | None = None
         self.last_step: str | None = None
-        self.ahead: StepRecord | None = None
         self._main = main
         self._occurrences: Counter[tuple[str, str | None]] = Counter()
         self._claimed: set[str] = set()
@@ -58,8 +54,7 @@ class Execution:
         """The code has seen all that the run's history holds."""
         return self.history is self.run.history and self._outcomes_known == len(self.history.outcomes)
 
-    async def advance(self, ahead: StepRecord | None = None) -> None:
-        self.ahead = ahead
+    async def advance(self) -> None:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def outside_any_task() -> None:
@@ -151,11 +146,8 @@ class Execution:
         if self.task is None:
             self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
         try:
-            if self.ahead is not None:
-                self._hand_over(self.ahead)
             self.loop.settle()
             while self._ready and self.misfit is None and self._hand_over(outcomes[self._ready[0]]):
-                heapq.heappop(self._ready)
                 self.loop.settle()
         except Spinning as error:
             self.error = Failure.of(error)
@@ -180,11 +172,13 @@ class Execution:
                     return False
             del self.waiting[record.id]
             self.last_step = self.last_step if record.kind == "report" else record.id
+        heapq.heappop(self._ready)
         return True
 
     def _amend(self, request: Request, record: StepRecord) -> runs.AnswerChecked | None:
         """An answer that no code has accepted yet may simply be wrong. One accepted before means the code changed."""
-        if not isinstance(request, Ask) or record.error or record.checked or (record.position or 0) < self.history.seen:
+        assert record.position is not None
+        if not isinstance(request, Ask) or record.error or record.checked or record.position < self.history.seen:
             return None
         try:
             output = request.output.pin(record.output, "answer")

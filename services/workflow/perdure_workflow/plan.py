@@ -58,22 +58,9 @@ class Planner:
         if not execution.waiting:
             stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
             return Plan(run.halt("errored", stuck))
-        return self._start([*self._retries(), *self._asked_for()])
-
-    def plan_after(self, result: Event) -> Plan:
-        """For the only open step, whose result the code has seen. Anything unusual waits until that is recorded."""
-        execution = self._execution
-        assert execution.task is not None
-        if execution.misfit is not None or execution.error is not None:
-            return Plan([result])
-        if execution.task.done():
-            return Plan([result, self._run.ending("completed", output=execution.task.result())])
-        plan = self._start(requests) if (requests := self._asked_for()) else Plan()
-        plan.events.insert(0, result)
-        return plan
-
-    def _asked_for(self) -> list[Request]:
-        return [*self._unstarted(self._execution.unstarted, 1), *self._unstarted(self._execution.urgent, 2)]
+        return self._start(
+            [*self._retries(), *self._unstarted(execution.unstarted, 1), *self._unstarted(execution.urgent, 2)]
+        )
 
     def _abandoned(self) -> list[Event]:
         given_up, still_open = self._execution.given_up, self._history.open

@@ -32,8 +32,6 @@ from perdure_shared.values import Json, digest
 from perdure_shared.views import RunStatus
 from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
 
-_ENDINGS: dict[str, type[runs.RunEnded]] = {it.TOPIC: it for it in (runs.Completed, runs.Errored, runs.Cancelled)}
-
 
 class Run(Aggregate):
     def __init__(self, address: Address) -> None:
@@ -230,16 +228,15 @@ class Run(Aggregate):
         return [*self.abandon(waits, f"the run is {status}"), runs.Unwinding(status=status, error=error)]
 
     def finish(self, status: str, error: Failure | None = None, output: Json = None) -> list[Event]:
-        return [*self.abandon(self.history.open.values(), f"the run is {status}"), self.ending(status, error, output)]
-
-    def ending(self, status: str, error: Failure | None = None, output: Json = None) -> Event:
-        return _ENDINGS[status](
+        ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
+        ended = ending(
             output=output,
             error=error,
             usage=self.spend or None,
             reply_to=self.start.reply_to if self.start else None,
             report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
         )
+        return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
         return [

@@ -1,11 +1,8 @@
 """What the holder of a run does: feed its code, commit the plan, launch attempts, and go idle to wait."""
 
 import asyncio
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from perdure_shared.events import runs
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
 from perdure_workflow.attempts import Attempt
@@ -24,7 +21,6 @@ class Worker:
         self._attempts: dict[str, tuple[Attempt, asyncio.Task[None]]] = {}
         self._plan = Plan()
         self._behind = False
-        self._foreseen: tuple[Execution, Event] | None = None
 
     async def work(self) -> None:
         lease = self._lease
@@ -32,9 +28,9 @@ class Worker:
             while not lease.idled:
                 lease.changed.clear()
                 self._reap()
-                if self._needs_code:
-                    await (self._look_ahead() if self._results() else self._advance())
-                if await self._commit():
+                if self._needs_code and not self._results():
+                    await self._advance()
+                if await lease.commit(self._decide):
                     self._launch()
                 elif lease.closing and not self._attempts:
                     return
@@ -53,8 +49,7 @@ class Worker:
     @property
     def _execution(self) -> Execution | None:
         warm = self._lease.entry.warm
-        fits = isinstance(warm, Execution) and warm.history is self._run.history and warm.ahead is None
-        return warm if fits else None  # type: ignore[return-value]
+        return warm if isinstance(warm, Execution) and warm.history is self._run.history else None
 
     async def _advance(self) -> None:
         await self._lease.confirm()
@@ -66,45 +61,10 @@ class Worker:
         self._lease.entry.warm = fresh = Execution(self._run, self._workflow.main)
         await fresh.advance()
 
-    @property
-    def _is_plain(self) -> bool:
-        """One step is open, and nothing else can end first. After a takeover the code itself may be the killer."""
-        run = self._run
-        return len(run.history.open) == 1 and not (run.paused or run.unwinding or run.stall or run.strikes)
-
-    async def _look_ahead(self) -> None:
-        """Saves a commit for each step of a run that takes one step at a time."""
-        await self._lease.confirm()
-        (attempt, _), *others = self._attempts.values()
-        execution, result = self._execution, attempt.result
-        if others or execution is None or not isinstance(result, runs.StepCompleted):
-            return
-        if self._is_plain and attempt.wanted and execution.current and result.step in execution.waiting:
-            self._foreseen = execution, result
-            now = self._lease.world.clock.now()
-            await execution.advance(replace(attempt.record, output=result.output, error=None, ended_at=now))
-
-    async def _commit(self) -> bool:
-        if self._foreseen is None:
-            return await self._lease.commit(self._decide)
-        execution, result = self._foreseen
-        assert execution.ahead is not None
-        committed = await self._lease.commit(self._decide, execution.ahead.ended_at)
-        if self._plan.events and self._plan.events[0] is result:
-            execution.ahead = None
-        self._foreseen = None
-        return committed
-
     def _decide(self) -> list[Event]:
         self._behind, self._plan = False, Plan()
         self._reap()
-        if not (results := self._results()):
-            self._plan = self._next()
-        elif self._foreseen is not None and self._is_plain:
-            execution, result = self._foreseen
-            self._plan = self._rest_if_ended(self._planner(execution, {}).plan_after(result))
-        else:
-            self._plan = Plan(results)
+        self._plan = Plan(events) if (events := self._results()) else self._next()
         return self._plan.events
 
     def _next(self) -> Plan:
@@ -119,18 +79,11 @@ class Worker:
         if execution is None or not execution.current:
             self._behind = True
             return Plan()
+        opening = Opening(run, lease.now(), lease.world.chance, self._workflow.budgets, lease.world.routing)
         running = {step: attempt.must_finish for step, (attempt, _) in self._attempts.items()}
-        plan = self._planner(execution, running).plan()
-        return plan if running else self._rest_if_ended(plan)
-
-    def _planner(self, execution: Execution, running: Mapping[str, bool]) -> Planner:
-        lease = self._lease
-        opening = Opening(self._run, lease.now(), lease.world.chance, self._workflow.budgets, lease.world.routing)
-        return Planner(execution, opening, running, closing=lease.closing)
-
-    def _rest_if_ended(self, plan: Plan) -> Plan:
-        if plan.events and isinstance(plan.events[-1], runs.RunEnded):
-            plan.events += self._run.rest(None)
+        plan = Planner(execution, opening, running, closing=lease.closing).plan()
+        if plan.events and plan.events[-1].TOPIC in ("completed", "errored", "cancelled") and not self._attempts:
+            plan.events += run.rest(None)
         return plan
 
     def _results(self) -> list[Event]:

@@ -55,8 +55,7 @@ class Host:
         self.before_serving: list[Awaitable[None]] = []
         self._ready = ready
         self._tasks = Tasks()
-        self._room = asyncio.Semaphore(limits.QUERIES_IN_FLIGHT)
-        self._answering = Tasks(on_done=self._room.release)
+        self._answering = Tasks()
         self._lost = False
         try:
             self._broker = NatsBroker(
@@ -105,10 +104,11 @@ class Host:
             return queries.read(Message(raw.subject, raw.reply, raw.headers or {}, raw.data))
 
         async def answer(question: Question) -> None:
-            await self._room.acquire()
-            self._answering.spawn(queries.answer(question))
+            await room.acquire()
+            self._answering.spawn(queries.answer(question)).add_done_callback(lambda _: room.release())
 
         # Not `max_workers`: that lets in one message in every few turns of the event loop, however many wait.
+        room = asyncio.Semaphore(limits.QUERIES_IN_FLIGHT)
         self._broker.subscriber(queries.subject, queue=group, decoder=decode, no_reply=True)(answer)
 
     async def _connect(self) -> None:
