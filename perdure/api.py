@@ -18,6 +18,9 @@ from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
 from perdure_notifier.channels import Email, NatsSubject, Slack, Webhook
 from perdure_notifier.schedule import Schedule
 from perdure_shared.client.client import Client
+from perdure_shared.client.conversation import ConversationHandle
+from perdure_shared.client.run import RunHandle
+from perdure_shared.client.submission import SubmissionHandle, TurnResult
 from perdure_shared.context import Context
 from perdure_shared.errors import (
     ActionFailed,
@@ -37,6 +40,7 @@ from perdure_shared.errors import (
 from perdure_shared.messages import Notice
 from perdure_shared.retry import Retry
 from perdure_shared.usage import Budget, Price, Usage
+from perdure_shared.views import Approval, Doubt, RunStatus, SubmissionStatus
 from perdure_workflow.step import Step
 from perdure_workflow.workflow import workflow
 
@@ -44,11 +48,14 @@ __all__ = [
     "ActionFailed",
     "Agent",
     "App",
+    "Approval",
     "ApprovalRejected",
     "Budget",
     "Claude",
     "Client",
     "Context",
+    "ConversationHandle",
+    "Doubt",
     "Email",
     "MCPServer",
     "Model",
@@ -69,14 +76,19 @@ __all__ = [
     "PromptTimeout",
     "Retry",
     "RunFailed",
+    "RunHandle",
+    "RunStatus",
     "Schedule",
     "Slack",
     "Step",
     "StepFailed",
+    "SubmissionHandle",
+    "SubmissionStatus",
     "ToolCall",
     "TurnConfig",
     "TurnEnd",
     "TurnInfo",
+    "TurnResult",
     "Usage",
     "WaitTimeout",
     "Webhook",

@@ -30,7 +30,7 @@ def find_nats_server(configured: str | None) -> str:
         return found
     raise Unavailable(
         "nats-server is not installed: `apt install nats-server` or `brew install nats-server`, "
-        "or set PERDURE_NATS_SERVER"
+        "or set PERDURE_NATS_SERVER to its path (in a clone, `sh scripts/nats-server.sh` prints one)"
     )
 
 

@@ -47,6 +47,7 @@ def print_list(
 ) -> None:
     from perdure.cli.terminal import print_json, print_table, say
     from perdure_shared.errors import NoResponders, Unavailable
+    from perdure_shared.settings import Settings
     from perdure_shared.subjects import ALL
 
     body["since"], body["until"] = read_window(body.get("since"), body.get("until"))
@@ -62,7 +63,10 @@ def print_list(
     page = with_wire(fetch)
     if as_json:
         return print_json(page)
-    print_table(headers, map(row, page["items"])) if page["items"] else say("none")
+    if page["items"]:
+        print_table(headers, map(row, page["items"]))
+    else:
+        say(f"none that {Settings.load().sender} may see")
     if page["cursor"]:
         say(f"more: --cursor {page['cursor']}", "dim")
 

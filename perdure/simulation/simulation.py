@@ -99,7 +99,7 @@ class Simulation:
         return Client._on(SimulatedWire(world, on_behalf_of, self._bridge, process.context, watched, self._receipts))
 
     def replace(self, what: str | functions.Function, stand_in: functions.Function) -> None:
-        """Call `stand_in` in place of the step with this name, or of this step, tool, action or hook function."""
+        """Call `stand_in` in place of a step, tool or action with this name, or of any function of the app."""
         self._stand_ins.replacements[getattr(what, "fn", what)] = stand_in
 
     async def advance(self, duration: Duration) -> None:

@@ -1,6 +1,8 @@
 """The app as a simulation runs it: its calls watched, some replaced, and none able to reach a real model or channel."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -37,11 +39,15 @@ def _process() -> Process:
 class StandIns:
     def __init__(self) -> None:
         self.replacements: dict[object, functions.Function] = {}
+        self._tools: list[tuple[object, str]] = []
         self.calls: list[Began] = []
         self.notices: list[Notice] = []
 
     def prepare(self, app: App) -> App:
         prepared = copy.copy(app)
+        self._tools += [
+            (getattr(it, "fn", None), it.name) for agent in app.agents.values() for it in agent.tools.values()
+        ]
         prepared.agents = {name: _watched(agent) for name, agent in app.agents.items()}
         prepared.channels = {name: self._recording(channel) for name, channel in app.channels.items()}
         return prepared
@@ -67,13 +73,33 @@ class StandIns:
             self.calls.append(
                 Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
             )
-        names = [] if step is None else [step] if step.endswith("#undo") else [step, step_name(step)]
-        chosen = next((stand_in for it, stand_in in self.replacements.items() if it in names or it == fn), fn)
+        names = [name for tool, name in self._tools if tool == fn]
+        names += [] if step is None else [step] if step.endswith("#undo") else [step, step_name(step)]
+        chosen = next(
+            (_by_position(it, fn) for what, it in self.replacements.items() if what in names or what == fn), fn
+        )
         await process.point(f"before calling {name}")
         process.faults.note(process.name, "calls", name)
         result = await call(chosen)
         await process.point(f"after calling {name}")
         return result
+
+
+def _by_position(stand_in: functions.Function, fn: functions.Function) -> functions.Function:
+    """A lambda can neither annotate its `Context` nor be expected to use the original's names."""
+    theirs, original = functions.signature_of(stand_in), functions.signature_of(fn)
+    plain = all(it.kind == it.POSITIONAL_OR_KEYWORD for it in (*theirs.parameters, *original.parameters))
+    more = len(theirs.parameters) - len(original.parameters)
+    if theirs.context or not (plain and theirs.parameters) or more not in (0, bool(original.context)):
+        return stand_in
+
+    @functools.wraps(fn)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return stand_in(*(it for it in bound.arguments.values() if more or not isinstance(it, Context)))
+
+    return adapted
 
 
 def _watched(agent: Agent) -> Agent:

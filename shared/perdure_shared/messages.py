@@ -194,7 +194,9 @@ def owner_of(id: str, field: str) -> Address:
         if address.kind not in ("agent", "workflow"):
             raise ValueError(address.kind)
     except ValueError:
-        raise Refusal("invalid", f"{field}: {id!r:.80} is not such an id") from None
+        raise Refusal(
+            "invalid", f"{field}: {id!r:.80} is not such an id; give it whole, as <kind>.<name>.<id>.<hash>"
+        ) from None
     return address
 
 

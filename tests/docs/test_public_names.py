@@ -19,7 +19,7 @@ from perdure_shared import views
 from perdure_shared.client import conversation, lists, run, schedule, submission
 from rig.processes import ROOT
 
-# What users are handed, without importing it.
+# What users are handed, and never make.
 HANDED = [
     *(run.RunHandle, conversation.ConversationHandle, schedule.ScheduleHandle),
     *(submission.SubmissionHandle, submission.TurnResult, submission.TurnStream),
@@ -70,7 +70,7 @@ def commands(command, words):
 
 def surface():
     exported = [getattr(module, name) for module in (perdure, perdure.testing) for name in module.__all__]
-    for it in [*exported, *HANDED]:
+    for it in dict.fromkeys([*exported, *HANDED]):
         yield from members(it) if inspect.isclass(it) else [f"{it.__name__}{signature(it)}"]
     yield from (f"Action.{name}{signature(getattr(Action, name))}" for name in ("check", "reconcile"))
     yield from commands(typer.main.get_command(cli), ["perdure"])

@@ -174,11 +174,15 @@ async def test_schedules(simulation):
 
 
 async def test_testing(simulation):
-    plain, crashing = examples("testing")
-    example = run(plain, crashing)
+    plain, scripted, crashing = examples("testing")
+    example, looked_up = run(plain, scripted, crashing), []
+    agent = Agent("a", model=example.model)
+    agent.tool(name="lookup_order")(lambda order_id: looked_up.append(order_id))
 
     await example.test_it_is_published_after_the_embargo(simulation)
     await example.test_it_is_published_whatever_crashes()
+    answer = await simulation(App(agents=[agent])).client().conversation(agent).run_turn("A-1")
+    assert (answer.output, looked_up) == ("It has shipped.", ["A-1"])
 
 
 def test_architecture():

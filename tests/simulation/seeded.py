@@ -236,6 +236,11 @@ async def simulate(seed):
     return sim
 
 
+def _collect_seldom():
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def _try(seed):
     logging.disable(logging.WARNING)
     try:
@@ -248,9 +253,7 @@ def _try(seed):
 if __name__ == "__main__":
     first, *last = map(int, sys.argv[1:])
     if last:
-        gc.freeze()
-        gc.set_threshold(50_000)
-        with ProcessPoolExecutor() as pool:
+        with ProcessPoolExecutor(initializer=_collect_seldom) as pool:
             fired = sum(pool.map(_try, range(first, last[0] + 1), chunksize=10), Counter())
         failed = fired.pop("failed", 0)
         print(f"{last[0] - first + 1:,} seeds, {failed} failed; faults: {dict(fired.most_common())}")

@@ -154,3 +154,24 @@ def test_it_imports_without_pytest_or_nats():
     code = "import sys; sys.modules.update(pytest=None, nats=None); from perdure.testing import Simulation"
 
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def annotated(ctx: Context, amount: int) -> str:
+    return f"fake {amount * ctx.attempt}"
+
+
+@pytest.mark.parametrize(
+    "stand_in",
+    [lambda amount: f"fake {amount}", lambda it: f"fake {it}", lambda it, ctx: f"fake {it * ctx.attempt}", annotated],
+)
+async def test_an_action_is_replaced_by_its_name_with_a_function_of_any_likely_shape(simulation, stand_in):
+    clerk = Agent("clerk", model=ScriptedModel([tool_call("pay", amount=5), "Done."]))
+
+    @clerk.action(name="pay")
+    async def pay_for_real(amount: int, ctx: Context) -> str:
+        return "real"
+
+    sim = simulation(App(agents=[clerk]))
+    sim.replace("pay", stand_in)
+
+    assert [it.output for it in (await sim.client().conversation(clerk).run_turn("Pay")).actions] == ["fake 5"]
