@@ -1,8 +1,12 @@
 """What belongs together is committed together, and nothing is given up for it."""
 
 import asyncio
+import gc
+import weakref
 from dataclasses import replace
 from datetime import UTC, datetime
+
+import pytest
 
 from perdure import Agent, Step, Usage, workflow
 from perdure.testing import ScriptedModel, tool_call
@@ -15,7 +19,7 @@ from perdure_shared.subjects import Address
 from perdure_workflow.run import Run
 from perdure_workflow.service import WorkflowService
 from rig.services import Tampered
-from rig.waiting import reaches
+from rig.waiting import reaches, until
 
 ANA = Caller("ana", "ana", datetime(2026, 1, 1, tzinfo=UTC))
 
@@ -116,3 +120,24 @@ async def test_an_announcement_during_a_read_is_not_forgotten(rig):
     assert (await service.load(address, ANA)).status == "waiting"
     await asyncio.sleep(0)
     assert (await service.load(address, ANA, 600, lambda run: not run.live)).status == "cancelled"
+
+
+@pytest.mark.parametrize("ends", [False, True])
+async def test_a_run_that_leaves_the_cache_is_freed_without_the_garbage_collector(rig, ends):
+    runs = weakref.WeakSet()
+
+    @workflow
+    async def flow(step: Step) -> None:
+        runs.add(step._execution)
+        await step.do("first", asyncio.sleep, 0)
+        if not ends:
+            await step.wait_for_signal("never", timeout="3 days")
+
+    client = await rig.serve(flow, services=["workflow"], cache_size=1)
+    gc.disable()
+    try:
+        for _ in range(5):
+            await reaches(await client.start(flow), "completed" if ends else "waiting")
+        await until(lambda: len(runs) <= 1, 5)
+    finally:
+        gc.enable()

@@ -70,8 +70,13 @@ class Execution:
 
     def drop(self) -> None:
         self._dropped = True
-        if self.loop.has_tasks:
-            asyncio.get_running_loop().call_soon(self.loop.discard)
+        asyncio.get_running_loop().call_soon(self._dismantle)
+
+    def _dismantle(self) -> None:
+        """With no cycles left, its memory is free at once. Old cycles wait long for the garbage collector."""
+        self.loop.discard()
+        self.task = None
+        self.waiting.clear()
 
     # For the code
 

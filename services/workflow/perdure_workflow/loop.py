@@ -29,7 +29,7 @@ class RunLoop(BareLoop):
 
     def __init__(self, now: float, start_timer: Callable[[float], asyncio.Future[Any]]) -> None:
         self.now = now
-        self._start_timer = start_timer
+        self._start_timer: Callable[[float], asyncio.Future[Any]] | None = start_timer
         self._ready: deque[tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
         self._has_survivors = False
         self._timers: dict[int, asyncio.Future[Any]] = {}
@@ -39,10 +39,6 @@ class RunLoop(BareLoop):
     def is_current(self) -> bool:
         """Code that outlived `discard` counts too: the garbage collector may poke it from anywhere."""
         return asyncio._get_running_loop() is self or self._has_survivors
-
-    @property
-    def has_tasks(self) -> bool:
-        return bool(self._tasks)
 
     def settle(self) -> None:
         """Run until all the code is blocked."""
@@ -59,7 +55,8 @@ class RunLoop(BareLoop):
 
     def discard(self) -> None:
         """Unwind the code now, on this loop, rather than whenever the garbage collector finds it."""
-        for _ in range(3):  # code may catch a cancel and wait again
+        self._start_timer = None
+        for _ in range(3 if self._tasks else 0):  # code may catch a cancel and wait again
             for task in list(self._tasks):
                 task.cancel()
             with suppress(Spinning):
@@ -70,6 +67,8 @@ class RunLoop(BareLoop):
                 with suppress(BaseException):
                     task.get_coro().close()
         self._tasks.clear()
+        self._timers.clear()
+        self._ready.clear()
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         context = contextvars.copy_context() if context is None else context
@@ -86,8 +85,9 @@ class RunLoop(BareLoop):
             if not handle.cancelled():
                 context.run(callback, *args)
 
-        timer = self._timers[id(handle)] = self._start_timer(max(delay, 0))
-        timer.add_done_callback(fire)
+        if self._start_timer is not None:
+            timer = self._timers[id(handle)] = self._start_timer(max(delay, 0))
+            timer.add_done_callback(fire)
         return handle
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
