@@ -24,9 +24,14 @@ _SLICE = 5_000  # callbacks, between turns of the test's own loop
 _SLICES_AT_ONE_INSTANT = 10_000
 
 
+class _Waiting(Exception):
+    """For something that time will not bring."""
+
+
 class Bridge:
-    def __init__(self, loop: VirtualLoop) -> None:
+    def __init__(self, loop: VirtualLoop, waits: Callable[[], Awaitable[list[str]]]) -> None:
         self._loop = loop
+        self._waits = waits
         self._calls: dict[asyncio.Future[Any], tuple[asyncio.Task[Any], float]] = {}
         self._driving = False
         self._slices = 0
@@ -43,9 +48,12 @@ class Bridge:
             outer.call_soon(self._drive, outer)
         try:
             return await done
+        except _Waiting as waiting:
+            problem = str(waiting)
         finally:
             task.cancel()
             self._calls.pop(done, None)
+        raise PerdureError("\n".join([problem, *await self._waits()]), code="stuck")
 
     def _drive(self, outer: asyncio.AbstractEventLoop, grace: int = 0) -> None:
         """After a call ends, the test's tasks get a few turns to make their next before time moves."""
@@ -77,15 +85,15 @@ class Bridge:
     def _pass_time(self) -> None:
         time, limit = self._loop.next_time(), min(limit for _, limit in self._calls.values())
         if self._loop.is_busy:
-            problem = "the simulation is spinning, and time does not pass"
+            error: Exception = PerdureError("the simulation is spinning, and time does not pass", code="stuck")
         elif time is None or time > limit:
             problem = "nothing more will happen" if time is None else f"{PATIENCE_DAYS} days have passed"
-            problem += ", and this still waits: does it need a signal, an approval, a settlement or a service?"
+            error = _Waiting(f"{problem}, and this still waits.")
         else:
             self._slices = 0
             return self._loop.move_to(time)
         for done in self._calls:
-            done.set_exception(PerdureError(problem, code="stuck"))
+            done.set_exception(error)
 
 
 class SimulatedWire(Wire):

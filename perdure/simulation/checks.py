@@ -67,6 +67,18 @@ class Checks:
         for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest()):
             yield problem
 
+    async def waits(self) -> list[str]:
+        """What the first few unfinished runs and conversations wait for."""
+        spool = await Spool.of(await Live.of(self._world))
+        self.facts = {key: await facts_of(spool, key) for key in spool.aggregates()}
+        lines = []
+        for facts in self.facts.values():
+            if facts.aggregate.outcome is None and isinstance(facts.aggregate, Run | Conversation):
+                unserved = [f"a service for {it.to.kind} {it.to.name!r}" for _, it in facts.owed]
+                reasons = unserved or self.waits_for(facts.aggregate) or ["a service"]
+                lines.append(f"{facts.aggregate.address} waits on: {'; '.join(reasons)}")
+        return lines[:10]
+
     def _moment(self, moment: Moment, granted_to: dict[int, str]) -> Iterator[str]:
         aggregate, stored, commit, events = moment
         author = granted_to[commit.version] = self._authors[stored.sequence]

@@ -52,7 +52,7 @@ class Simulation:
         self._start, self._replicas, self._seed = start.astimezone(UTC), replicas, seed
         self._settings = Settings.model_construct()
         self._loop = VirtualLoop()  # type: ignore[abstract]
-        self._bridge = Bridge(self._loop)
+        self._bridge = Bridge(self._loop, lambda: self.run(self._checks().waits()))
         self._faults = Faults(self._loop, seed, active=faults)
         self._server = Server(self._loop, Subjects(self._settings.namespace), self._settings.lease)
         self._stand_ins = StandIns()
@@ -135,20 +135,17 @@ class Simulation:
     async def check(self) -> None:
         """Heal, and raise `AssertionError` unless the log verifies and every promise has been kept."""
         await self.heal()
-        checks = Checks(
-            self._app,
-            world_of(self._test, self._settings),
-            self._server,
-            self._faults.trace,
-            self._stand_ins.calls,
-            self._receipts,
-        )
+        checks = self._checks()
 
         async def collect() -> list[str]:
             return [violation async for violation in checks.violations()]
 
         if violations := [*self._loop.errors, *await self.run(collect())]:
             raise AssertionError("\n".join([f"with seed {self._seed}:", *violations[:20]]))
+
+    def _checks(self) -> Checks:
+        world = world_of(self._test, self._settings)
+        return Checks(self._app, world, self._server, self._faults.trace, self._stand_ins.calls, self._receipts)
 
     async def _come_to_rest(self) -> None:
         subjects = Subjects(self._settings.namespace)

@@ -47,6 +47,7 @@ async def test_three_replicas_restart_five_times_and_each_tick_starts_one_run(cl
         await cluster.bare.sees(TICKS, "ticked", len(await cluster.bare.events(TICKS, "ticked")) + 1)
         await cluster.alive("notifier")[0].stop(grace=0)
         await cluster.start("notifier")
+    await cluster.bare.sees(TICKS, "ticked", len(await cluster.bare.events(TICKS, "ticked")) + 1)
     await cluster.client.schedule("job").pause()
     ticked = [it["due"] for it in await cluster.bare.events(TICKS, "ticked")]
     await cluster.bare.sees("workflow.>", "completed", len(ticked))

@@ -79,7 +79,22 @@ async def test_waiting_for_what_cannot_happen_is_an_error_and_not_a_hang(simulat
 
     for schedules, says in (([], "nothing more will happen"), ([Schedule("s", "monthly", workflow=idle)], "400 days")):
         run = await simulation(App(workflows=[idle], schedules=schedules)).client().start(idle)
-        await refused(run.result(), "stuck", says)
+        await refused(run.result(), "stuck", f"(?s){says}.*the signal 'never'")
+
+
+async def test_that_error_names_a_missing_agent_a_forgotten_approval_and_a_doubt(simulation):
+    clerk = Agent("clerk", model=ScriptedModel([[tool_call("gated"), tool_call("broken")]]))
+    clerk.action(name="gated", approval=True)(lambda: None)
+    clerk.action(name="broken")(lambda: 1 / 0)
+
+    @workflow
+    async def asking(step: Step) -> None:
+        await asyncio.gather(*(step.prompt(name, "Go", agent=name) for name in ("clerk", "nobody")))
+
+    run = await simulation(App(agents=[clerk], workflows=[asking])).client().start(asking)
+
+    error = await refused(run.result(), "stuck", "a service for agent 'nobody'")
+    assert "approval of gated" in error.message and "broken waits for" in error.message
 
 
 async def test_a_crash_runs_no_clean_up_and_the_step_is_taken_over_after_the_lease():
