@@ -19,7 +19,7 @@ _RESTARTS_A_MINUTE = 10
 _LINKS = 10
 
 
-async def run_dev(app: str, console_port: int) -> None:
+async def run_dev(app: str, preferred_port: int) -> None:
     settings = Settings.load()
     scopes = load_app(app).scopes
     program, port = find_nats_server(settings.nats_server), _local_port(settings)
@@ -31,7 +31,7 @@ async def run_dev(app: str, console_port: int) -> None:
 
     cancel_on_termination()
     folder = Path(".perdure").resolve()
-    tokens, console_port = Tokens(settings.console_tokens or folder / "console-tokens"), _free(console_port)
+    tokens, console_port = Tokens(settings.console_tokens or folder / "console-tokens"), _free(preferred_port)
     console = f"http://127.0.0.1:{console_port}"
     env = {"PERDURE_CONSOLE_URL": settings.console_url or console, "PERDURE_CONSOLE_TOKENS": str(tokens.path)}
     deployment = LocalDeployment(folder, env, echo)
@@ -47,6 +47,11 @@ async def run_dev(app: str, console_port: int) -> None:
             say(f"The console, as {name}: {console}/sign-in?token={tokens.issue(name)}")
         say(f"All ready on {deployment.url}, with data in .perdure/. Ctrl-C stops it.", "bold")
         await _supervise(deployment, app)
+    except Unavailable:
+        await deployment.stop(settings.grace + 5)
+        if started or not preferred_port or _free(console_port) == console_port:
+            raise
+        await run_dev(app, 0)  # another program took the port while the console was starting
     finally:
         await deployment.stop(settings.grace + 5)
 

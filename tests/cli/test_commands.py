@@ -12,12 +12,13 @@ import httpx2
 import pytest
 from pydantic import BaseModel
 
+from chaos.run import free_ports
 from perdure import Agent, Step, workflow
 from perdure.cli.arguments import read_time
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.errors import Refusal
 from rig.processes import ROOT, perdure
-from rig.waiting import reaches
+from rig.waiting import reaches, until
 
 EXAMPLE = "examples/report/app.py:app"
 
@@ -157,6 +158,21 @@ async def test_dev_runs_everything_and_keeps_its_data(tmp_path, monkeypatch):
         finally:
             dev.send_signal(signal.SIGINT)
             assert await dev.wait() == 0
+
+
+async def test_dev_moves_the_console_if_its_port_is_taken_while_it_starts(tmp_path, monkeypatch):
+    nats, console = free_ports(2)
+    monkeypatch.setenv("PERDURE_NATS_URL", f"nats://127.0.0.1:{nats}")
+    (tmp_path / "app.py").write_text("import perdure; app = perdure.App()")
+    argv = sys.executable, "-m", "perdure", "dev", "app.py:app", "--port", str(console)
+    dev = await asyncio.create_subprocess_exec(*argv, cwd=tmp_path, stdout=asyncio.subprocess.PIPE)
+    try:
+        await until((tmp_path / ".perdure" / "nats.conf").exists)  # it has chosen the port
+        with socket.create_server(("127.0.0.1", console)):
+            assert f":{console}/sign-in" not in (await dev.stdout.readuntil(b"All ready")).decode()
+    finally:
+        dev.send_signal(signal.SIGINT)
+        assert await dev.wait() == 0
 
 
 @pytest.mark.parametrize("text", ["2026-03-01T14:30Z", "2026-03-01 15:30+01:00", "2026/3/1 14:30 UTC"])

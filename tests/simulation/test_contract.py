@@ -31,7 +31,7 @@ def contract(check):
         server, faults = Server(loop, Subjects("perdure"), LEASE), Faults(loop, 0, active=False)
         epoch = datetime.now(UTC)
         worlds = [world_of(Process(it, server, faults, epoch), Settings(lease=LEASE)) for it in "ab"]
-        await Bridge(loop).call(check(*worlds), contextvars.Context())
+        await Bridge(loop, lambda: asyncio.sleep(0, [])).call(check(*worlds), contextvars.Context())
 
     return test
 
