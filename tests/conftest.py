@@ -5,11 +5,12 @@ import signal
 import subprocess
 import time
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
 from rig.messages_api import MessagesApi
-from rig.processes import Cluster, nats_server
+from rig.processes import ROOT, Cluster, jetstream_config, nats_server, needed
 from rig.services import Rig
 
 # A shell starts a background job with Ctrl-C ignored, which the processes under test would inherit.
@@ -28,12 +29,11 @@ def isolated_environment(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
 
 
-@pytest.fixture(scope="session")
-def nats_url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nats")
-    (folder / "nats.conf").write_text("max_payload: 8MB")
+@contextmanager
+def running_nats(program, folder):
+    (folder / "nats.conf").write_text(f"max_payload: 8MB\n{jetstream_config(program)}")
     argv = ["-c", "nats.conf", "-js", "-sd", ".", "-a", "127.0.0.1", "-p", "-1", "--ports_file_dir", ".", "-l", "log"]
-    with subprocess.Popen([nats_server(), *argv], cwd=folder) as server:
+    with subprocess.Popen([program, *argv], cwd=folder) as server:
         try:
             while not (ports := [text for path in folder.glob("*.ports") if (text := path.read_text())]):
                 assert server.poll() is None, (folder / "log").read_text()
@@ -41,6 +41,20 @@ def nats_url(tmp_path_factory):
             yield json.loads(ports[0])["nats"][0]
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def nats_url(tmp_path_factory):
+    with running_nats(nats_server(), tmp_path_factory.mktemp("nats")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def oldest_nats_url(tmp_path_factory):
+    found = subprocess.run(["sh", "scripts/nats-server.sh", "oldest"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    program = needed(found.stdout.strip(), "The oldest supported nats-server")
+    with running_nats(program, tmp_path_factory.mktemp("oldest-nats")) as url:
+        yield url
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from perdure.audit.verify import Verifier
 from perdure.local import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
-from rig.processes import nats_server
+from rig.processes import jetstream_config, nats_server
 
 APP = f"{Path(__file__).with_name('app.py')}:app"
 LEASE = 2
@@ -72,8 +72,12 @@ class Chaos:
             self.tracebacks.append(f"{name} | {line}")
 
     async def start_server(self, number):
+        config = self.folder / f"n{number}.conf"
+        config.write_text(f"max_payload: 8MB\n{jetstream_config(nats_server())}")
         argv = [
             nats_server(),
+            "-c",
+            str(config),
             "-js",
             "-sd",
             str(self.folder / f"n{number}"),

@@ -6,7 +6,6 @@ from contextlib import suppress
 import nats.js.errors
 
 from chaos.run import chaos
-from rig.processes import nats_server
 from rig.waiting import refused
 
 
@@ -18,9 +17,7 @@ async def test_a_short_chaos():
 
 async def test_when_the_server_is_full_commands_are_refused_and_all_goes_on_once_there_is_room(cluster):
     await cluster.kill("nats-server")
-    await cluster.deployment.start_nats(
-        nats_server(), int(cluster.url.rpartition(":")[2]), "jetstream { max_file_store: 4MB }"
-    )
+    await cluster.start_nats(jetstream="max_file_store: 4MB")
     await cluster.serve("recovering")
     cluster.hold("paid 1")
     run = await cluster.client.start("payout", {"amount": 1})

@@ -16,10 +16,9 @@ import pytest
 
 from chaos.run import free_ports
 from docs.pages import examples
-from operations.conftest import needed
 from perdure import Client, PerdureError
 from rig.bus import Bare
-from rig.processes import ROOT
+from rig.processes import ROOT, needed
 from rig.waiting import reaches, until
 
 DRAFT = {"title": "Outages", "summary": "Few."}

@@ -1,7 +1,6 @@
 """The shipped compose file and NATS configuration, run as local processes."""
 
 import asyncio
-import os
 import re
 import shutil
 import subprocess
@@ -15,13 +14,7 @@ from perdure import Client
 from perdure.local import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
-from rig.processes import ROOT, nats_server, perdure
-
-
-def needed(found, what):
-    if not found:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
-    return found
+from rig.processes import ROOT, can_sync, nats_server, needed, perdure
 
 
 def variables(path):
@@ -72,12 +65,11 @@ class Composed:
         return {key: self.localized(value, name) for key, value in found.items()}
 
     async def start_nats(self, name="nats"):
-        version = subprocess.run([nats_server(), "-v"], capture_output=True, text=True).stdout
         for volume in self.services[name]["volumes"]:
             source, target = volume.split(":")[:2] if isinstance(volume, str) else (volume["source"], volume["target"])
             if source.endswith(".conf"):
                 (path := self.folder / name / target[1:]).parent.mkdir(parents=True, exist_ok=True)
-                omitted = source.endswith("sync.conf") and "v2.9." in version
+                omitted = source.endswith("sync.conf") and not can_sync(nats_server())
                 path.write_text("" if omitted else self.localized((self.folder / source).read_text(), name))
         argv = [nats_server(), *(self.localized(it, name) for it in self.services[name]["command"][1:])]
         self.url = f"nats://127.0.0.1:{self.port('nats', 4222)}"

@@ -9,9 +9,9 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from operations.conftest import needed, variables
+from operations.conftest import variables
 from rig.messages_api import results, text, use
-from rig.processes import ROOT, perdure
+from rig.processes import ROOT, needed, perdure
 from rig.waiting import until
 
 REFUNDS = ROOT / "examples" / "refunds"

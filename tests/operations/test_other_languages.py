@@ -7,9 +7,8 @@ import shutil
 import jsonschema
 import pytest
 
-from operations.conftest import needed
 from rig.messages_api import text
-from rig.processes import ROOT, perdure
+from rig.processes import ROOT, needed, perdure
 
 MODULES = ROOT / ".tools" / "node_modules"
 

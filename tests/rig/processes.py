@@ -1,11 +1,16 @@
 """Services as real processes, with a nats-server of their own, for tests that kill things."""
 
 import asyncio
+import functools
 import os
+import re
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 from perdure import Client
 from perdure.local import LocalDeployment, find_nats_server
@@ -16,8 +21,30 @@ ROOT = Path(__file__).parents[2]
 APPS = ROOT / "tests" / "apps"
 
 
+def needed(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
+    return found
+
+
 def nats_server():
     return find_nats_server(os.environ.get("PERDURE_NATS_SERVER"))
+
+
+@functools.cache
+def version_of(server):
+    said = subprocess.run([server, "--version"], capture_output=True, text=True, check=True).stdout
+    return tuple(int(part) for part in re.search(r"v(\d+)\.(\d+)\.(\d+)", said).groups())
+
+
+def can_sync(server):
+    return version_of(server) >= (2, 10)
+
+
+def jetstream_config(server, more=""):
+    """Syncs each write as compose does, unless the server would refuse that."""
+    syncing = (ROOT / "deploy" / "sync.conf").read_text() if can_sync(server) else ""
+    return f"jetstream {{\n{syncing}\n{more}\n}}\n"
 
 
 class Cluster:
@@ -42,8 +69,9 @@ class Cluster:
         await self.bare.nats.close()
         await self.deployment.stop(grace=0)
 
-    async def start_nats(self, port=None):
-        await self.deployment.start_nats(nats_server(), port or int(self.url.rpartition(":")[2]))
+    async def start_nats(self, port=None, jetstream=""):
+        port = port or int(self.url.rpartition(":")[2])
+        await self.deployment.start_nats(nats_server(), port, jetstream_config(nats_server(), jetstream))
 
     async def serve(self, app, services=("agent", "workflow", "notifier"), **env):
         self.app, self.env = f"{APPS / app}.py:app", self.env | env

@@ -1,9 +1,11 @@
-"""One contract for the ports, on JetStream and in memory, to keep the simulation honest."""
+"""One contract for the ports, on the current and the oldest JetStream and in memory, to keep the simulation honest."""
 
 import asyncio
 import contextvars
 import functools
+import logging
 import math
+import uuid
 from datetime import UTC, datetime
 
 import pytest
@@ -18,15 +20,22 @@ from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.ports import Queue
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import Subjects
+from rig.services import Rig
 
 LEASE = 1
 
 
+@pytest.fixture(params=["nats_url", "oldest_nats_url", None], ids=["jetstream", "oldest jetstream", "memory"])
+def server_url(request, caplog):
+    yield request.param and request.getfixturevalue(request.param)
+    assert not [it for it in caplog.get_records("call") if it.levelno >= logging.ERROR and it.exc_info]
+
+
 def contract(check):
-    @pytest.mark.parametrize("on", ["jetstream", "memory"])
-    async def test(rig, on):
-        if on == "jetstream":
-            return await check(await rig.world(lease=LEASE), await rig.world(lease=LEASE))
+    async def test(server_url):
+        if server_url is not None:
+            async with Rig(server_url, f"t{uuid.uuid4().hex[:10]}") as rig:
+                return await check(await rig.world(lease=LEASE), await rig.world(lease=LEASE))
         loop = VirtualLoop()
         server, faults = Server(loop, Subjects("perdure"), LEASE), Faults(loop, 0, active=False)
         epoch = datetime.now(UTC)
