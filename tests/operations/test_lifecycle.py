@@ -8,6 +8,7 @@ from chaos.run import Chaos, free_ports
 from perdure import Agent, App, Client, Step, workflow
 from perdure.testing import ScriptedModel
 from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.connection import Connection
 from perdure_shared.settings import Settings
 from rig.processes import ROOT
 from rig.services import Rig
@@ -145,3 +146,16 @@ async def test_deployments_with_different_apps_share_a_bus_and_namespaces_share_
         client = await other.serve(Agent("bot", model=ScriptedModel(["Other."])), ask)
         await refused(client.get_run(ask, "r").status(), "not_found")
         assert await (await client.start(ask, id="r")).result() == "Other."
+
+
+async def test_a_connection_that_is_cancelled_while_it_closes_is_closed_all_the_same(nats_url):
+    """Left open, it would reconnect for ever, and could keep its process from ending after Ctrl-C."""
+    connection = Connection(Settings(nats_url=nats_url), "ana")
+    await connection.open(5)
+    closing = asyncio.create_task(connection.close())
+    await asyncio.sleep(0)  # it now waits for the server to confirm its last writes
+
+    closing.cancel()
+
+    await asyncio.wait([closing])
+    assert closing.cancelled() and connection.nats.is_closed

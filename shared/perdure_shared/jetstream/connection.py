@@ -88,11 +88,13 @@ class Connection:
 
     async def close(self) -> None:
         self.closing = True
-        with suppress(*LINK_ERRORS):
-            if self.nats.is_connected:
-                await self.nats.flush(timeout=1)
-        with suppress(*LINK_ERRORS):
-            await self.nats.close()
+        try:
+            with suppress(*LINK_ERRORS):
+                if self.nats.is_connected:
+                    await self.nats.flush(timeout=1)
+        finally:  # after a cancel too, or nats-py would go on reconnecting and keep the process alive
+            with suppress(*LINK_ERRORS):
+                await self.nats.close()
 
     @property
     def is_up(self) -> bool:
