@@ -4,7 +4,7 @@ NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NA
 export PERDURE_APP ?= examples/refunds
 COMPOSE := docker compose $(if $(CLUSTER),-f compose.yaml -f deploy/compose.cluster.yaml)
 
-.PHONY: demo up test tools soak chaos bench bench-peers bench-scale lint lock
+.PHONY: demo up test tools soak chaos upgrade-test bench bench-peers bench-scale lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
@@ -27,6 +27,11 @@ soak: .venv/.installed
 chaos: .venv/.installed
 	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3 \
 		&& ../$(BIN)/python -m chaos.outage
+
+# Needs the git history. 91022bb is release 0.1.
+upgrade-test: .venv/.installed
+	$(NATS) && release="$$(sh scripts/install-release.sh 91022bb)" \
+		&& cd tests && ../$(BIN)/python -m release.upgrade v0_1 "$$release"
 
 bench: bench-peers bench-scale
 

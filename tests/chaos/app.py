@@ -1,9 +1,8 @@
 """A refund workflow. All its work is a call to the driver, which so knows who is in the middle of what."""
 
-import asyncio
 import json
-import os
 
+from calls import outside
 from pydantic import BaseModel
 
 from perdure import ActionFailed, Agent, App, Context, Step, workflow
@@ -13,15 +12,6 @@ from perdure.testing import ScriptedModel, tool_call
 class Refund(BaseModel):
     order: int
     amount: int
-
-
-async def outside(what, **fields):
-    reader, writer = await asyncio.open_connection("127.0.0.1", int(os.environ["DRIVER_PORT"]))
-    try:
-        writer.write(json.dumps({"what": what, "pid": os.getpid(), **fields}).encode() + b"\n")
-        return json.loads(await reader.readline())
-    finally:
-        writer.close()
 
 
 async def script(request):

@@ -176,7 +176,7 @@ class Chaos:
             await asyncio.gather(*waits, return_exceptions=True)
             return await self.judge(client, admin, [await run.status() for run in runs])
 
-    async def judge(self, client, admin, statuses):
+    async def judge(self, client, admin, statuses, runs_per_key=2):
         verifier, settled, payments = Verifier(await Live.of(admin.world)), [], self.outside.payments
         async for commit in verifier.commits():
             types = [event["type"] for event in commit["events"]]
@@ -192,9 +192,8 @@ class Chaos:
             assert turn and turn.in_doubt, f"neither completed nor in doubt: {status} {turn}"
             print(f"{status.id} is in doubt: {turn.in_doubt[0].error}")
         assert len(unfinished) <= len(statuses) / 100
-        assert (
-            len({it.output for it in statuses if it.output}) == len(payments) >= (len(statuses) - len(unfinished)) / 2
-        )
+        assert len({it.output for it in statuses if it.output}) == len(payments)
+        assert len(payments) >= (len(statuses) - len(unfinished)) / runs_per_key
         assert not self.tracebacks, "\n".join(self.tracebacks[:60])
         done = {"runs": len(statuses), "completed": len(statuses) - len(unfinished), "payments": len(payments)}
         return done | {"commits verified": verifier.findings.commits, **self.counts}
