@@ -37,8 +37,8 @@ from perdure_shared.errors import (
     StepFailed,
     WaitTimeout,
 )
-from perdure_shared.messages import Notice
 from perdure_shared.retry import Retry
+from perdure_shared.shapes import Notice
 from perdure_shared.usage import Budget, Price, Usage
 from perdure_shared.views import Approval, Doubt, RunStatus, SubmissionStatus
 from perdure_workflow.step import Step

@@ -10,8 +10,8 @@ from perdure_notifier.channels import Channel
 from perdure_notifier.schedule import Schedule
 from perdure_shared.errors import Refusal
 from perdure_shared.identity import ScopeSource
-from perdure_shared.messages import Alert, Notice
 from perdure_shared.notices import Routing
+from perdure_shared.shapes import Alert, Notice
 from perdure_shared.subjects import check_name
 from perdure_workflow.workflow import Workflow
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Literal, NamedTuple
 from urllib.request import ProxyHandler, build_opener
 
@@ -12,7 +13,8 @@ from pydantic_core import from_json
 from perdure.audit.source import Live
 from perdure.audit.spool import Spool
 from perdure_shared import commits
-from perdure_shared.errors import Corrupt, NoResponders, Refusal, Unavailable
+from perdure_shared.aside import NEWER_REPORT_SECONDS
+from perdure_shared.errors import Corrupt, Newer, NoResponders, Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin, queue_state
 from perdure_shared.jetstream.connection import ApiError
 from perdure_shared.jetstream.streams import RESTORING, stream_names
@@ -41,7 +43,7 @@ async def examine(admin: Admin, monitor_url: str | None) -> list[Finding]:
     if log["config"].get("description") == RESTORING:
         findings.append(Finding("problem", "restore", "a restore is unfinished", "run `perdure audit restore` again"))
     findings += [it async for it in _unserved(admin)] or [Finding("ok", "services", "no command waits for one")]
-    return [*findings, await _notifier(admin), await _set_aside(admin), *await _needing_a_person(admin)]
+    return [*findings, await _notifier(admin), *await _set_aside(admin), *await _needing_a_person(admin)]
 
 
 def _monitored(url: str) -> dict[str, Json]:
@@ -148,20 +150,38 @@ async def _answers(admin: Admin) -> bool:
     return False
 
 
-async def _set_aside(admin: Admin) -> Finding:
-    """A report stays after its aggregate is mended, so each is read again."""
-    reasons = []
+async def _set_aside(admin: Admin) -> list[Finding]:
+    """A report stays after its aggregate is mended, or its replica upgraded, so each is looked into again."""
+    corrupt, newer = list[str](), list[str]()
     with suppress(ApiError):
         async for record in admin.queued("ASIDE"):
             key = record.subject.split(".", 2)[2]
+            if set(key) & set("*>"):
+                continue
+            if (reason := _recently_left_to_newer(record.data, admin.world.clock.now())) is not None:
+                newer.append(reason)
+                continue
             try:
-                if not set(key) & set("*>") and (spool := await Spool.of(await Live.of(admin.world, only=key))).has(
-                    key
-                ):
+                if (spool := await Spool.of(await Live.of(admin.world, only=key))).has(key):
                     await spool.rebuild(key)
             except Corrupt as fault:
-                reasons.append(fault.message)
-    return _listed("set aside", reasons, "find the damage with `perdure audit verify`, and restore from a backup")
+                corrupt.append(fault.message)
+            except Newer as unknown:
+                newer.append(unknown.message)
+    return [
+        _listed("set aside", corrupt, "find the damage with `perdure audit verify`, and restore from a backup"),
+        _listed("newer commits", newer, "upgrade every replica, and this command, to the release that wrote them"),
+    ]
+
+
+def _recently_left_to_newer(data: bytes, now: datetime) -> str | None:
+    """A replica repeats that report for as long as it meets such work."""
+    with suppress(ValueError, KeyError, TypeError):
+        report = from_json(data)
+        age = now - datetime.fromisoformat(report["at"])
+        if report["newer"] and age.total_seconds() < 2 * NEWER_REPORT_SECONDS:
+            return str(report["reason"])
+    return None
 
 
 async def _needing_a_person(admin: Admin) -> list[Finding]:

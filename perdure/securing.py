@@ -57,7 +57,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
         ],
         "workflow": owning("workflow"),
         "notifier": [*owning("channel", "schedule"), *consuming("LOG", "TIMERS"), *channels, *relaying],
-        "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>"],
+        "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"],
     }
     subscribe = {
         "agent": [*hearing("agent"), f"{ns}.chunked"],

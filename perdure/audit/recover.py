@@ -13,7 +13,7 @@ from perdure_notifier.relay import send
 from perdure_notifier.timers import Timers
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import By, Cause, Change
-from perdure_shared.errors import Corrupt
+from perdure_shared.errors import Unreadable
 from perdure_shared.events.common import Woken
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.streams import provision
@@ -39,7 +39,7 @@ async def recover(admin: Admin, progress: Progress | None = None) -> Recovered:
     for key in spool.aggregates():
         try:
             await _issue(admin, await facts_of(spool, key), queued, done)
-        except Corrupt as fault:
+        except Unreadable as fault:
             done.unreadable.append(fault.message)
     if not done.unreadable:  # otherwise the notifier reads it all, and keeps what it cannot relay until that is mended
         await admin.position_notifier(spool.cut.end)

@@ -16,7 +16,7 @@ from perdure.audit.survey import facts_of, with_all_it_caused
 from perdure.audit.verify import Verifier
 from perdure_shared import commits
 from perdure_shared.commits import By, Cause, Change
-from perdure_shared.errors import Corrupt, Failure, Refusal
+from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import ledger
 from perdure_shared.events.common import Tombstone
 from perdure_shared.events.event import Event
@@ -44,8 +44,10 @@ async def prune(admin: Admin, before: datetime, archive: str | None, progress: P
             continue
         try:
             facts = await facts_of(spool, key)
-        except Corrupt as fault:
+        except Unreadable as fault:
             removal.kept[key] = fault.message
+            continue
+        if facts.aggregate.is_blank:  # a tombstone would use up an id that nothing has had
             continue
         if facts.unfinished:
             removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")

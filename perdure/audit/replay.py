@@ -12,7 +12,7 @@ from perdure_agent.conversation import Conversation
 from perdure_agent.model import ModelRequest, as_sent, digest_sent
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import Commit
-from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.errors import Refusal, Unreadable
 from perdure_shared.events import conversations, runs
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, dumps
@@ -63,7 +63,7 @@ async def rebuild(spool: Spool, address: Address, at: int | datetime | None, *, 
         rebuilt.commits.append(commit.model_dump(mode="json", exclude_none=True) | {"events": whole})
         if requests and isinstance(moment.aggregate, Conversation):
             rebuilt.requests += _requests(moment.aggregate, moment)
-    if rebuilt is None:
+    if rebuilt is None or rebuilt.aggregate.is_blank:
         raise Refusal("not_found", f"the log has no {address}" + ("" if at is None else f" at {at}"))
     return rebuilt
 
@@ -103,7 +103,7 @@ async def divergences(
         address = Address.parse(key)
         try:
             run, end = await _before_its_end(spool, key, at)
-        except Corrupt as fault:
+        except Unreadable as fault:
             yield address, fault.message
             continue
         if run is None or run.start is None:
@@ -135,7 +135,7 @@ async def _before_its_end(spool: Spool, key: str, at: int | datetime | None) -> 
 
 
 async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None) -> str | None:
-    execution = Execution(run, workflow.main)
+    execution = Execution(run, workflow.main, muted=True)
     try:
         await execution.advance()
         task, error = execution.task, execution.error

@@ -20,8 +20,8 @@ from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.streams import provision
-from perdure_shared.messages import ReplyTo
 from perdure_shared.ports import Record, World
+from perdure_shared.shapes import ReplyTo
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json
 

@@ -72,8 +72,11 @@ class Rules:
     def _request(self, key: str, commit: Fields, event: Fields) -> None:
         self._approvals[event["approval"]] = {name: event.get(name) for name in ("ref", "scope", "requester", "via")}
         if (call := self._calls.get(event["ref"])) is not None:
-            call.approval = event["approval"]
-        if event["approval"] != f"{key}.{digest(event['ref'], event.get('input'))}":
+            call.approval, call.approved = event["approval"], False
+        asked = [event["ref"], event.get("input")]
+        if event.get("round", 1) > 1:
+            asked.append(event["round"])
+        if event["approval"] != f"{key}.{digest(*asked)}":
             raise Broken("the input of an approval does not match its id")
         if call is not None and call.input != digest(event.get("input")):
             raise Broken("an approval shows other input than its action has")

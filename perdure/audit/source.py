@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from perdure_shared import commits
-from perdure_shared.errors import Corrupt
+from perdure_shared.errors import Unreadable
 from perdure_shared.ports import Headers, World
 from perdure_shared.values import Json
 
@@ -56,7 +56,7 @@ class Source(Protocol):
 
 def payload_names(stored: Stored) -> list[str]:
     if b'"stored":{"sha256"' in stored.data:
-        with suppress(Corrupt, KeyError, TypeError):
+        with suppress(Unreadable, KeyError, TypeError):
             stubs = [event["stored"] for event in commits.decode(stored.data).events if "stored" in event]
             return [commits.payload_name(stored.key, stub["sha256"]) for stub in stubs]
     return []

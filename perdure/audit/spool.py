@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from perdure.audit.source import Cut, Payload, Source, Stored, payload_names
+from perdure_agent.accounts import ACCOUNTS, Account
 from perdure_agent.conversation import Conversation
 from perdure_agent.ledger import LedgerEntry
 from perdure_notifier.delivery import Delivery
@@ -16,7 +17,7 @@ from perdure_notifier.ticker import Ticker
 from perdure_shared import commits
 from perdure_shared.aggregate import Aggregate
 from perdure_shared.commits import Commit
-from perdure_shared.errors import Corrupt
+from perdure_shared.errors import Corrupt, Newer
 from perdure_shared.events.event import Event
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json
@@ -46,6 +47,11 @@ class Moment(NamedTuple):
     stored: Stored
     commit: Commit
     events: list[Event]
+
+
+def _blank(address: Address) -> Aggregate:
+    is_account = address.kind == "ledger" and address.name == ACCOUNTS
+    return Account.blank(address) if is_account else _CLASSES[address.kind].blank(address)
 
 
 def _time(stored: Stored) -> float | None:
@@ -117,18 +123,23 @@ class Spool:
             address = Address.parse(key)
         except ValueError:
             raise Corrupt(f"{key:.300} is not the name of an aggregate") from None
-        aggregate, hash = _CLASSES[address.kind].blank(address), None
+        aggregate, hash = _blank(address), None
         for stored in self.records(key):
             if stored.is_stray:
                 continue
             try:
                 if commits.is_tombstone(commit := commits.decode(stored.data)):
-                    aggregate = _CLASSES[address.kind].blank(address)
+                    aggregate = _blank(address)
                     aggregate.commits, hash = commit.version - 1, commit.prev
                 commits.check_link(commit, address.key, aggregate.commits, hash)
                 events = await commits.events_of(commit, address, self, aggregate.version)
             except Corrupt as fault:
                 raise Corrupt(f"{address}: {fault}") from None
+            except Newer as unknown:
+                later = (it for it in self.records(key) if it.sequence > stored.sequence and not it.is_stray)
+                if (successor := next(later, None)) and commits.disowns(successor.data, stored.data):
+                    raise Corrupt(f"{address}: {unknown}") from None
+                raise Newer(f"{address}: {unknown}; read it with the newer release that wrote it") from None
             yield Moment(aggregate, stored, commit, events)
             try:
                 aggregate.absorb(commit, events)
@@ -143,7 +154,7 @@ class Spool:
         async for moment in self.moments(key):
             aggregate = moment.aggregate
         address = Address.parse(key)
-        return aggregate or _CLASSES[address.kind].blank(address)
+        return aggregate or _blank(address)
 
     def part(self, keys: Collection[str] | None, filter: dict[str, Json] | None, end: int | None = None) -> Source:
         return _Part(self, keys, replace(self.cut, filter=filter, end=self.cut.end if end is None else end))

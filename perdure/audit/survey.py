@@ -13,9 +13,9 @@ from perdure_notifier.routes import Outgoing, relays
 from perdure_notifier.ticker import Ticker
 from perdure_shared import messages
 from perdure_shared.aggregate import Aggregate, Verdict
-from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.errors import Refusal
 from perdure_shared.events import conversations, runs
-from perdure_shared.events.common import Tombstone
+from perdure_shared.events.common import Tombstone, Unchanged
 from perdure_shared.events.event import NEVER
 from perdure_shared.identity import Caller
 from perdure_shared.subjects import NOTIFIER, Address
@@ -79,7 +79,9 @@ async def facts_of(spool: Spool, key: str) -> Facts:
     facts: Facts | None = None
     async for aggregate, _, commit, events in spool.moments(key):
         facts = facts or Facts(aggregate)
-        facts.aggregate, facts.last_at = aggregate, commit.at
+        facts.aggregate = aggregate
+        if not isinstance(events[0], Unchanged):
+            facts.last_at = commit.at
         for event in events:
             if isinstance(event, conversations.ActionRequested):
                 facts.calls.add(event.ref)
@@ -108,7 +110,7 @@ async def facts_of(spool: Spool, key: str) -> Facts:
 
 
 def _began(spool: Spool, run: Address, request_id: str) -> bool:
-    first = next(spool.records(run.key), None)
+    first = next((it for it in spool.records(run.key) if b'"events":[{"type":"unchanged"' not in it.data), None)
     return first is not None and request_id.encode() in first.data
 
 
@@ -122,7 +124,7 @@ async def _is_owed(spool: Spool, outgoing: Outgoing, at: datetime) -> bool:
         shape, decide = _DECISIONS[outgoing.to.kind, outgoing.verb]
         command = shape.model_validate(to_json({k: v for k, v in outgoing.body.items() if v is not None}, "a relay"))
         verdict = decide(target, command, Caller(NOTIFIER, NOTIFIER, NEVER))
-    except (Corrupt, Refusal, ValueError, OverflowError):
+    except (Refusal, ValueError, OverflowError):
         return True
     return bool(verdict.events or verdict.wakes)
 

@@ -13,10 +13,11 @@ from pydantic_core import from_json
 from perdure.audit.rules import Broken, Fields, Rules
 from perdure.audit.source import Payload, Source, Stored
 from perdure_shared import commits
-from perdure_shared.errors import Corrupt
-from perdure_shared.events import EVENTS
+from perdure_shared.errors import Corrupt, Newer
+from perdure_shared.events.mapper import MAPPERS
 
 _LISTED = 1_000  # faults, and strays
+_USE_NEWER = "if a newer release wrote it, verify it with that"
 _MARK = 40  # bytes: a sequence and a hash
 
 
@@ -126,7 +127,8 @@ class Verifier:
     ) -> Iterator[str]:
         key, events, version = stored.key, commit["events"], commit["version"]
         if commit["format"] != commits.FORMAT:
-            yield f"it has format {commit['format']!r:.20}, and this version reads format {commits.FORMAT}"
+            problem = f"it has format {commit['format']!r:.20}, and this version reads format {commits.FORMAT}"
+            yield f"{problem}; {_USE_NEWER}"
             return
         if commit["aggregate"] != key:
             yield f"it belongs to {commit['aggregate']:.300}"
@@ -142,7 +144,7 @@ class Verifier:
         kind = key.partition(".")[0]
         if kind != "ledger" and (key in self._tombstoned or (events[0]["type"] == "tombstone" and len(events) > 1)):
             yield "something follows a tombstone"
-        known, checks = EVENTS[kind], self._rules.checks.get(kind, {})
+        mapper, checks = MAPPERS[kind], self._rules.checks.get(kind, {})
         for index, event in enumerate(events):
             if "stored" in event:
                 data = payloads.get(commits.payload_name(key, checksum := event["stored"]["sha256"]))
@@ -150,9 +152,12 @@ class Verifier:
                     yield f"payload {checksum} is {'missing' if data is None else 'altered'}"
                     continue
                 event = events[index] = from_json(data)
-            if (type := event["type"]) not in known or "v" in event:
-                yield f"the event {type!r:.80} is unknown to this version"
-            elif type == "tombstone":
+            try:
+                type = mapper.class_of(event).TOPIC
+            except Newer as unknown:
+                yield f"{unknown}; {_USE_NEWER}"
+                continue
+            if type == "tombstone":
                 yield from self._tombstone(key, commit, event)
             if (check := checks.get(type)) is not None:
                 try:

@@ -8,7 +8,7 @@ from perdure.audit import replay
 from perdure.audit.spool import Spool
 from perdure.cli import timeline
 from perdure.cli.terminal import print_json, print_table, say
-from perdure_shared.errors import Corrupt, Gone, Refusal
+from perdure_shared.errors import Gone, Refusal, Unreadable
 from perdure_shared.subjects import Address
 from perdure_workflow.workflow import Workflow
 
@@ -33,7 +33,7 @@ async def show_all(spool: Spool, at: int | datetime | None, as_json: bool) -> bo
         address = Address.parse(key)
         try:
             state = timeline.state_of((await replay.rebuild(spool, address, at, requests=False)).status())
-        except (Corrupt, Gone) as refusal:
+        except (Unreadable, Gone) as refusal:
             state, readable = refusal.message, readable and isinstance(refusal, Gone)
         except Refusal:
             continue  # it did not exist yet

@@ -110,6 +110,8 @@ def _details(event: Stored) -> str:
 
 
 _NAMES = (
+    "verb",
+    "code",
     "step",
     "name",
     "summary",

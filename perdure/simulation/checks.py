@@ -144,6 +144,8 @@ class Checks:
             aggregate = facts.aggregate
             for _, outgoing in facts.owed:
                 yield f"{aggregate.address}: its {outgoing.verb} never reached {outgoing.to}"
+            if aggregate.is_blank:
+                continue
             if aggregate.awake:
                 yield f"{aggregate.address} has work that nobody does"
             elif aggregate.idle_until is not None and aggregate.outcome is None and key not in timers:

@@ -124,6 +124,15 @@ class MemoryDelivery:
         process.send(lambda: self._consumer.ack(self._pending))
         await process.point(f"after acknowledging {self.subject}")
 
+    async def ack_for_certain(self) -> None:
+        process = self.process
+        self.let_go()
+        await process.point(f"before acknowledging {self.subject}")
+        await process.hop()
+        self._consumer.ack(self._pending)
+        await process.point(f"after acknowledging {self.subject}")
+        await process.hop_back()
+
     async def nak(self, delay: float = 0) -> None:
         def arrive() -> None:
             self._pending.deliveries = [

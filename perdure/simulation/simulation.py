@@ -24,11 +24,11 @@ from perdure_shared import functions
 from perdure_shared.client.client import Client
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Refusal
-from perdure_shared.messages import Notice
 from perdure_shared.ports import Message
 from perdure_shared.queries import Queries
 from perdure_shared.service import Service
 from perdure_shared.settings import Settings
+from perdure_shared.shapes import Notice
 from perdure_shared.subjects import Subjects
 from perdure_shared.tasks import Tasks
 

@@ -16,7 +16,7 @@ from perdure_notifier.channels import Channel
 from perdure_shared import functions
 from perdure_shared.context import Context
 from perdure_shared.errors import Refusal
-from perdure_shared.messages import Notice
+from perdure_shared.shapes import Notice
 from perdure_shared.values import Json
 from perdure_workflow.history import step_name
 

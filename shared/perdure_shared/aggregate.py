@@ -17,7 +17,7 @@ from perdure_shared.commits import By, Commit, by
 from perdure_shared.errors import Gone, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
-from perdure_shared.identity import Caller
+from perdure_shared.identity import READ, Caller
 from perdure_shared.messages import Decide, Wake, Wording
 from perdure_shared.subjects import Address, service_of
 from perdure_shared.values import Json
@@ -55,8 +55,11 @@ class Aggregate(BaseAggregate[str]):
     def __init__(self, address: Address) -> None:
         self.address = address
         self.owner: str | None = None
+        self.begun_by: str | None = None  # who told a conversation something before it had an owner
         self.commits = 0
         self.answers: dict[tuple[str, str], Answer] = {}
+        self.unchanged = 0  # commits that only keep a receipt
+        self.forbidden = 0  # of those
         self.keys: dict[tuple[str, str], str | None] = {}  # idempotency keys by verb, each with its payload's digest
         self.woken_by: int | None = None
         self.holder: Holder | None = None
@@ -78,7 +81,7 @@ class Aggregate(BaseAggregate[str]):
         cls.__init__(aggregate, address)
         return aggregate
 
-    def absorb(self, commit: Commit, events: Sequence[Event]) -> None:
+    def absorb(self, commit: Commit, events: Sequence[Event], /) -> None:
         self.commits = commit.version
         cause = commit.cause
         self.commit_trace = cause.trace
@@ -93,7 +96,12 @@ class Aggregate(BaseAggregate[str]):
 
     @property
     def exists(self) -> bool:
-        return self.owner is not None
+        return self.owner is not None or self.begun_by is not None
+
+    @property
+    def is_blank(self) -> bool:
+        """Nothing has happened to it, though commands for it may have been answered."""
+        return self.commits == self.unchanged
 
     @property
     def by_service(self) -> By:
@@ -114,6 +122,10 @@ class Aggregate(BaseAggregate[str]):
         """There is work, and only a work message can claim it."""
         return self.awake and (self.holder is None or self.holder.message is None)
 
+    def is_hidden_from(self, caller: Caller) -> bool:
+        """Until a conversation has an owner, it looks empty to whoever might yet become that."""
+        return self.owner is None and self.begun_by not in (None, caller.principal) and not caller.has(READ)
+
     def context_of(self, request: common.ApprovalRequested) -> list[HistoryMessage]:
         """What its approver is shown of how it came about."""
         return []
@@ -131,6 +143,9 @@ class Aggregate(BaseAggregate[str]):
         if self.keys[verb, key] != fingerprint:
             raise Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
         return True
+
+    def leave_unchanged(self, verb: str, code: str | None, now: datetime) -> list[Event]:
+        return [common.Unchanged(verb=verb, code=code)]
 
     def has_notice(self, wording: Wording) -> bool:
         """A key that Perdure derived is for one call in the code, whose text may differ in another attempt."""
@@ -209,6 +224,10 @@ class Aggregate(BaseAggregate[str]):
 
     def on_refused(self, event: common.Refused) -> None:
         """For the notifier alone."""
+
+    def on_unchanged(self, event: common.Unchanged) -> None:
+        self.unchanged += 1
+        self.forbidden += event.code == "forbidden"
 
     def on_recalled(self, event: common.Recalled) -> None:
         """For the notifier alone."""

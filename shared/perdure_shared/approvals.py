@@ -6,22 +6,26 @@ from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn, D
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
 from perdure_shared.messages import Decide
+from perdure_shared.shapes import Grant
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
 
+OUTDATED = "a deploy changed what it is about, or who may decide it, so it is asked again"
 
-def approval_id(owner: Address, ref: str, input: Json) -> str:
-    return f"{owner.key}.{digest(ref, input)}"
+
+def approval_id(owner: Address, ref: str, input: Json, round: int) -> str:
+    hash = digest(ref, input) if round == 1 else digest(ref, input, round)
+    return f"{owner.key}.{hash}"
 
 
 def describe(request: ApprovalRequested) -> views.Approval:
     return views.Approval(id=request.approval, requested_at=request.timestamp, **request.model_dump(exclude_none=True))
 
 
-def _check_approver(request: ApprovalRequested, caller: Caller) -> None:
-    caller.require(request.scope, "decide this")
+def check_approver(grant: Grant, caller: Caller) -> None:
+    caller.require(grant.scope, "decide this")
     if caller.scopes is not None and (
-        caller.principal in (request.requester, request.via) or caller.sender == request.requester
+        caller.principal in (grant.requester, grant.via) or caller.sender == grant.requester
     ):
         raise Refusal("forbidden", "whoever asked for something cannot also decide it")
 
@@ -37,7 +41,7 @@ class Approvals:
         request = self.requests.get(command.approval)
         if request is None:
             raise Refusal("not_found", f"{self._owner} has no such approval")
-        _check_approver(request, caller)
+        check_approver(request.grant, caller)
         outcome = self.outcomes.get(command.approval)
         if isinstance(outcome, decision):
             return []
@@ -52,7 +56,7 @@ class Approvals:
 
     def open(self, event: ApprovalRequested) -> None:
         # No later commit vouches for the last one, so the hash chain alone would not show this edit.
-        if event.approval != approval_id(self._owner, event.ref, event.input):
+        if event.approval != approval_id(self._owner, event.ref, event.input, event.round):
             raise Corrupt("the input of an approval does not match its id")
         self.requests[event.approval] = self.pending[event.approval] = event
 

@@ -1,10 +1,15 @@
 """The command loop of one agent or workflow: validate, load, decide, append, queue work, send the receipt, acknowledge.
 
 Nothing here waits on a model or a step, so a cancel gets through a saturated service.
+
+A receipt is final. Say that `resume` finds its run not paused, its acknowledgement is lost, and the sender then pauses
+the run. The `resume` comes again, and must not act. So its receipt is committed, though it changed nothing. A refusal
+that is not committed, say because the store is full, is sent only once its command has certainly left the queue.
 """
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
@@ -12,10 +17,22 @@ from typing import Any, Generic
 from pydantic import ValidationError
 
 from perdure_shared import commits, limits, tracing
-from perdure_shared.aggregate import Verdict, command_identity
+from perdure_shared.aggregate import Aggregate, Verdict, command_identity
+from perdure_shared.aside import leave_to_newer, pause_for_newer
 from perdure_shared.commits import Cause, Change
 from perdure_shared.consumer import Consumer
-from perdure_shared.errors import Corrupt, Failure, Gone, NotYet, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import (
+    Corrupt,
+    Failure,
+    Gone,
+    Newer,
+    NotYet,
+    Refusal,
+    ScopesUnavailable,
+    StoreFull,
+    Unavailable,
+    Unreadable,
+)
 from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
 from perdure_shared.identity import OPERATE, Caller
@@ -35,6 +52,10 @@ _EARLY_SECONDS = 2  # how long a command waits for a run that another replica ma
 _EARLY_DELIVERIES_AT_LEAST = 5
 _EARLY_DELIVERIES_AT_MOST = 40
 _FAULT_DELIVERIES = 3
+_LASTING = ("invalid", "too_large", "conflict")  # of refusals that the log does not keep, those that time will not mend
+
+
+Decide = Callable[[A], Verdict | None]  # None only looks for an earlier receipt
 
 
 @dataclass(frozen=True)
@@ -44,6 +65,7 @@ class Verb(Generic[A]):
     internal: bool = False
     scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
     prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
+    prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
 
 
 @dataclass
@@ -54,6 +76,8 @@ class Job:
     envelope: Envelope
     fields: dict[str, Json] = field(default_factory=dict)
     receipt: dict[str, Json] = field(default_factory=dict)
+    refusal: Refusal | None = None  # one that the log does not keep
+    scope_limit: list[str] | None = None
     committed: bool = False
     has_slot: bool = False
     is_lease: bool = False  # then only its holder may acknowledge it
@@ -68,12 +92,25 @@ class Job:
         return PROBE_HEADER in self.delivery.headers
 
     @property
+    def gets_receipt(self) -> bool:
+        return self.request_id is not None and not self.envelope.from_service
+
+    @property
     def identity(self) -> tuple[str, str]:
         return command_identity(self.envelope.sender, self.request_id, self.delivery.id)
 
 
 def _refuse_with(refusal: Refusal, aggregate: object) -> Verdict:
     raise refusal
+
+
+def _is_worth_keeping(refusal: Refusal, aggregate: Aggregate) -> bool:
+    """Bad input must not create aggregates, nor a stranger fill another's history."""
+    if refusal.code == "invalid":
+        return aggregate.exists
+    if refusal.code == "forbidden":
+        return aggregate.forbidden < limits.FORBIDDEN_KEPT
+    return refusal.code != "unavailable"
 
 
 class Commands(Generic[A]):
@@ -121,13 +158,28 @@ class Commands(Generic[A]):
         finally:
             if job.has_slot:
                 self._work.consumer.return_slot()
+        if job.refusal is not None and job.gets_receipt:
+            return await self._drop_and_refuse(job, job.refusal)
         await self._send_receipt(job)
         if not job.is_lease:
             await delivery.ack()
 
+    async def _drop_and_refuse(self, job: Job, refusal: Refusal) -> None:
+        delivery = job.delivery
+        if job.is_probe:  # the real command may still be queued, so it says only what will be as true of that
+            job.receipt = refusal_body(refusal) if refusal.code in _LASTING else {}
+            await self._send_receipt(job)
+            return await delivery.ack()
+        with suppress(Unavailable):
+            await delivery.ack_for_certain()
+            may_have_come_again = self._age(delivery) >= self._world.settings.lease
+            if refusal.code in _LASTING or not may_have_come_again:
+                job.receipt = refusal_body(refusal)
+                await self._send_receipt(job)
+
     async def _send_receipt(self, job: Job) -> None:
-        if job.request_id is not None and not job.envelope.from_service and (job.committed or not job.is_probe):
-            subject = self._world.subjects.reply(job.envelope.sender_token, job.request_id)
+        if job.gets_receipt and job.receipt:
+            subject = self._world.subjects.reply(job.envelope.sender_token, job.request_id or "")
             await self._world.bus.publish(subject, dumps(job.receipt))
 
     def _gives_up(self, job: Job, error: Exception) -> bool:
@@ -136,13 +188,11 @@ class Commands(Generic[A]):
             logger.error("command %s failed", job.delivery.subject, exc_info=error)
         if job.envelope.from_service or job.committed:
             return False
-        if isinstance(error, StoreFull):
-            job.receipt = refusal_body(error)
+        if isinstance(error, StoreFull) and (job.delivery.count == 1 or job.is_probe):
+            job.refusal = error
         elif not isinstance(error, Unavailable) and job.delivery.count >= _FAULT_DELIVERIES:
-            job.receipt = refusal_body(Unavailable("the service failed on this command; its log says why"))
-        else:
-            return False
-        return True
+            job.refusal = Unavailable("the service failed on this command; its log says why")
+        return job.refusal is not None
 
     async def _execute(self, job: Job) -> None:
         envelope, delivery = job.envelope, job.delivery
@@ -154,25 +204,25 @@ class Commands(Generic[A]):
         except Refusal:
             job.fields = {"request_id": salvage_request_id(data)}
             raise
-        if (verb := self.verbs.get(envelope.verb)) is None:
-            raise envelope.unknown_verb(self._public)
-        if verb.internal and not envelope.from_service:
-            raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
-        command = envelope.body(verb.body, job.fields)
+        verb, command = await self._read(job)
+        job.scope_limit = command.scope_limit()
         derived_id = digest(*job.identity)
         address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
         log_fields.set(address.fields)
-        if job.is_probe:
-            return await self._apply(job, address, envelope.sender, lambda _: Verdict())
+        if verb.prepare_acts:
+            await self._apply(job, address, envelope.sender, lambda _: None)
+            if job.committed or job.is_probe:
+                return None
         try:
             caller = await self._world.access.caller(
                 envelope.sender, command.on_behalf_of, delivery.stored_at, derived_id
             )
+            caller = caller.within(job.scope_limit)
             prepared = await verb.prepare(command, caller) if verb.prepare else command
-        except Unavailable:
+        except (Unavailable, Unreadable):
             raise
         except Refusal as refusal:
-            if refusal.code == "unavailable" and envelope.from_service:
+            if isinstance(refusal, ScopesUnavailable) and envelope.from_service:
                 raise Unavailable(refusal.message) from None
             # It may be a repeat of one that was accepted, or even a lease. Then the first answer stands.
             return await self._apply(job, address, envelope.sender, partial(_refuse_with, refusal))
@@ -184,7 +234,19 @@ class Commands(Generic[A]):
 
         await self._apply(job, address, caller.principal, decide)
 
-    async def _apply(self, job: Job, address: Address, principal: str, decide: Callable[[A], Verdict]) -> None:
+    async def _read(self, job: Job) -> tuple[Verb[A], Command]:
+        envelope = job.envelope
+        try:
+            if (verb := self.verbs.get(envelope.verb)) is None:
+                raise envelope.unknown_verb(self._public)
+            if verb.internal and not envelope.from_service:
+                raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
+            return verb, envelope.body(verb.body, job.fields)
+        except Newer as unknown:
+            queue = Address(self._kind, self._name, "_commands")
+            raise await leave_to_newer(self._world, queue.key, f"{self._kind} {self._name!r}: {unknown}") from None
+
+    async def _apply(self, job: Job, address: Address, principal: str, decide: Decide[A]) -> None:
         with self._repository.open(address) as entry:
             appended = await self._repository.commit(entry, lambda: self._change(job, entry, principal, decide))
             aggregate, delivery = entry.aggregate, job.delivery
@@ -201,21 +263,19 @@ class Commands(Generic[A]):
             elif job.committed and holder is not None and not self._work.holds(entry):
                 await self._repository.announce(address)
 
-    def _change(self, job: Job, entry: Entry[A], principal: str, decide: Callable[[A], Verdict]) -> Change | None:
+    def _change(self, job: Job, entry: Entry[A], principal: str, decide: Decide[A]) -> Change | None:
         aggregate, delivery = entry.aggregate, job.delivery
         aggregate.check_not_gone("conflict")
         by = commits.by(job.envelope.sender, principal)
-        fingerprint = None
-        if job.request_id is not None and not job.envelope.from_service:
-            fingerprint = digest(job.envelope.verb, job.fields)
+        fingerprint = digest(job.envelope.verb, job.fields) if job.gets_receipt else None
         if (answer := aggregate.answers.get(job.identity)) is not None:
             if answer.digest != fingerprint:
                 raise Refusal("conflict", f"request_id: {job.request_id!r} was already used for another command")
             job.receipt = answer.receipt
             return Change([Woken()], by, Cause(message=delivery.id)) if self._holder_fell(entry, delivery) else None
-        verdict = decide(aggregate)
-        job.receipt = {"ok": True} | verdict.receipt
-        if not verdict.events:
+        verdict = self._verdict(job, aggregate, decide)
+        job.receipt = {} if verdict is None else {"ok": True} | verdict.receipt
+        if verdict is None or not verdict.events:
             return None
         events: list[Event] = list(verdict.events)
         if verdict.wakes and not aggregate.awake:
@@ -227,6 +287,33 @@ class Commands(Generic[A]):
             verb=job.envelope.verb, request_id=job.request_id, message=message, digest=fingerprint, receipt=job.receipt
         )
         return Change(events, by, cause)
+
+    def _verdict(self, job: Job, aggregate: A, decide: Decide[A]) -> Verdict | None:
+        """What the command comes to, with the event that keeps its receipt if it has no other."""
+        word, now = job.envelope.verb, self._world.clock.now()
+        try:
+            verdict = decide(aggregate)
+        except Refusal as refusal:
+            if not job.gets_receipt or self._is_early(job, refusal) or not _is_worth_keeping(refusal, aggregate):
+                raise
+            return Verdict(aggregate.leave_unchanged(word, refusal.code, now), refusal_body(refusal))
+        if verdict is None or verdict.events:
+            return None if job.is_probe else verdict
+        stays_a_duplicate = verdict.receipt.get("duplicate") and not self.verbs[word].prepare_acts
+        if stays_a_duplicate or not job.gets_receipt:
+            return verdict
+        return Verdict(aggregate.leave_unchanged(word, None, now), verdict.receipt)
+
+    def _is_early(self, job: Job, refusal: Refusal) -> bool:
+        """Another replica may be about to create what it is for."""
+        delivery = job.delivery
+        if not isinstance(refusal, NotYet) or delivery.count >= _EARLY_DELIVERIES_AT_MOST:
+            return False
+        age = (self._world.clock.now() - delivery.stored_at).total_seconds()
+        return delivery.count < _EARLY_DELIVERIES_AT_LEAST or age < _EARLY_SECONDS
+
+    def _age(self, delivery: Delivery) -> float:
+        return self._world.clock.monotonic() - delivery.requested_at
 
     def _holder_fell(self, entry: Entry[A], delivery: Delivery) -> bool:
         """This command was the lease, and has come again. The work then goes through the work queue."""
@@ -241,8 +328,7 @@ class Commands(Generic[A]):
     def _may_lease(self, job: Job) -> bool:
         """Only while no other delivery of the command can exist, because that one might acknowledge it."""
         delivery = job.delivery
-        age = self._world.clock.monotonic() - delivery.requested_at
-        if delivery.count > 1 or age > 0.75 * self._world.settings.lease:
+        if delivery.count > 1 or self._age(delivery) > 0.75 * self._world.settings.lease:
             return False
         if len(delivery.data) > _LEASE_BYTES or commits.PAYLOAD_HEADER in delivery.headers:
             return False
@@ -252,19 +338,20 @@ class Commands(Generic[A]):
     async def _refuse(self, job: Job, refusal: Refusal) -> float | None:
         """Returns a delay if the command should come again instead."""
         delivery = job.delivery
-        job.receipt = refusal_body(refusal)
+        if isinstance(refusal, Newer):
+            return pause_for_newer(delivery.count)
         if job.envelope.from_service and await self._commit_refusal(job, refusal):
             return None
-        if isinstance(refusal, Corrupt) and (job.envelope.from_service or delivery.count > 1):
-            # Nobody would send it again, or it may be a lease. It waits for the aggregate to be mended.
-            await self._send_receipt(job)
+        came_before = delivery.count > 1 and not job.is_probe  # so it may be a lease, or in another replica's hands
+        if isinstance(refusal, Corrupt) and (job.envelope.from_service or came_before):
             return CORRUPT_RETRY_SECONDS
-        if isinstance(refusal, NotYet) and delivery.count < _EARLY_DELIVERIES_AT_MOST:
-            age = (self._world.clock.now() - delivery.stored_at).total_seconds()
-            if delivery.count < _EARLY_DELIVERIES_AT_LEAST or age < _EARLY_SECONDS:
-                return 0.25
-        if job.request_id is None or job.envelope.from_service:
+        if refusal.code == "unavailable" and came_before:
+            return self._world.settings.lease
+        if self._is_early(job, refusal) and not job.is_probe:
+            return 0.25
+        if not job.gets_receipt:
             logger.warning("refused %s, with nobody to tell: %s", delivery.subject[:200], refusal)
+        job.refusal = refusal
         return None
 
     async def _commit_refusal(self, job: Job, refusal: Refusal) -> bool:
@@ -277,6 +364,7 @@ class Commands(Generic[A]):
                 reply_to=fields.get("reply_to"),
                 origin=fields.get("origin"),
                 principal=fields.get("on_behalf_of"),
+                scopes=job.scope_limit,
             )
         except ValidationError:
             return False
@@ -293,6 +381,6 @@ class Commands(Generic[A]):
             or len(target) > limits.ID_LENGTH
         ):
             target = f"_refused-{digest(*job.identity)}"
-        verdict = Verdict([event], job.receipt)
+        verdict = Verdict([event], refusal_body(refusal))
         await self._apply(job, Address(self._kind, self._name, target), job.envelope.sender, lambda _: verdict)
         return True

@@ -7,13 +7,14 @@ from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
+from eventsourcing.persistence import StoredEvent
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
 from perdure_shared import limits
-from perdure_shared.errors import Corrupt
-from perdure_shared.events import EVENTS
+from perdure_shared.errors import Corrupt, Newer
 from perdure_shared.events.event import Event
+from perdure_shared.events.mapper import MAPPERS
 from perdure_shared.ports import Payloads, Record
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, check_size, dumps
@@ -104,7 +105,8 @@ def headers_for(version: int, topics: Iterable[str]) -> dict[str, str]:
 
 def encode(change: Change, *, id: str, key: str, version: int, at: datetime, prev: str | None, room: int) -> Encoded:
     """The largest events move to payloads until the commit fits in `room` bytes."""
-    parts = [_event_bytes(event) for event in change.events]
+    mapper = MAPPERS[key.partition(".")[0]]
+    parts = [mapper.to_stored_event(event).state for event in change.events]
     payloads: dict[str, bytes] = {}
     excess = sum(map(len, parts)) + len(parts) + _ENVELOPE_BYTES - min(room, limits.INLINE_COMMIT_BYTES)
     for index in sorted(range(len(parts)), key=lambda index: -len(parts[index])) if excess > 0 else ():
@@ -130,19 +132,24 @@ def encode(change: Change, *, id: str, key: str, version: int, at: datetime, pre
     return Encoded(data, headers_for(version, (event.TOPIC for event in change.events)), payloads)
 
 
-def _event_bytes(event: Event) -> bytes:
-    fields = event.__pydantic_serializer__.to_json(event, exclude_none=True)
-    return b'{"type":"%b"%b%b' % (event.TOPIC.encode(), b"" if fields == b"{}" else b",", fields[1:])
-
-
 def decode(data: bytes) -> Commit:
     try:
         fields = from_json(data)
         if isinstance(fields, dict) and fields.get("format") != FORMAT:
-            raise Corrupt(f"a commit has format {fields.get('format')!r:.20}, and this version reads format {FORMAT}")
+            is_later = isinstance(fields.get("format"), int) and fields["format"] > FORMAT
+            problem = f"a commit has format {fields.get('format')!r:.20}, and this version reads format {FORMAT}"
+            raise Newer(problem) if is_later else Corrupt(problem)
         return Commit.model_validate(fields)
     except ValueError as error:
         raise Corrupt(f"a record is not a commit: {' '.join(str(error).split())[:200]}") from None
+
+
+def disowns(successor: bytes, data: bytes) -> bool:
+    """Whether the next commit names another before it. That tells an edit from the work of a newer release."""
+    try:
+        return bool(from_json(successor)["prev"] != sha256(data))
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def check_link(commit: Commit, key: str, last_version: int, last_hash: str | None) -> None:
@@ -166,17 +173,17 @@ async def events_of(
 ) -> list[Event]:
     """The commit's events, numbered on from `after`, with their payloads fetched."""
     events: list[Event] = []
+    mapper = MAPPERS[address.kind]
     for number, fields in enumerate(commit.events, after + 1):
         try:
             if "stored" in fields:
                 checksum = fields["stored"]["sha256"]
-                payload = (at_hand or {}).get(payload_name(commit.aggregate, checksum))
-                fields = from_json(payload or await load_payload(payloads, commit.aggregate, checksum))
-            cls = EVENTS[address.kind].get(fields["type"])
-            if cls is None or fields.get("v", 1) != 1:
-                raise Corrupt(f"commit {commit.version} has an event {fields['type']!r:.80} unknown to this version")
-            place = {"originator_id": address.id, "originator_version": number, "timestamp": commit.at}
-            events.append(cls.model_validate(fields | place))
+                state = (at_hand or {}).get(payload_name(commit.aggregate, checksum))
+                state = state or await load_payload(payloads, commit.aggregate, checksum)
+                event = mapper.to_domain_event(StoredEvent(address.id, number, fields["type"], state))
+                events.append(event.model_copy(update={"timestamp": commit.at}))
+            else:
+                events.append(mapper.from_fields(fields, address.id, number, commit.at))
         except (KeyError, TypeError, ValueError) as error:
             raise Corrupt(f"commit {commit.version} has a malformed event: {error!r:.200}") from None
     return events

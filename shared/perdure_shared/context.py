@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from perdure_shared.client.targets import WorkflowLike, start_body, wording, workflow_name
 from perdure_shared.events.common import Asked
-from perdure_shared.messages import Origin, Place, Wording
+from perdure_shared.messages import Wording
+from perdure_shared.shapes import Origin, Place
 from perdure_shared.values import Json, digest
 
 

@@ -69,11 +69,29 @@ class StoreFull(Declined):
     """JetStream has no room. Nothing was stored."""
 
 
-class Corrupt(Refusal):
-    """An aggregate's history cannot be read."""
+class ScopesUnavailable(Refusal):
+    """The app's scopes function failed, which says nothing about what the principal may do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
+
+
+class Unreadable(Refusal):
+    """This process cannot read an aggregate's history, so it must leave that aggregate alone."""
+
+
+class Corrupt(Unreadable):
+    """The history is damaged."""
 
     def __init__(self, message: str) -> None:
         super().__init__("corrupt", message)
+
+
+class Newer(Unreadable):
+    """A newer release wrote it. Nothing is wrong, and a replica of that release can go on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
 
 
 class Failure(BaseModel):
@@ -147,6 +165,10 @@ class ActionFailed(PerdureError):
     code = "action_failed"
 
 
+class NotBegun(ActionFailed):
+    """The attempt's deadline passed before its function could be called."""
+
+
 class WaitTimeout(PerdureError):
     """A wait reached its timeout."""
 
@@ -194,6 +216,11 @@ class PromptTimeout(PromptError, WaitTimeout):
     """No answer came in time."""
 
 
+_PROMPT_ERRORS = {kind.code: kind for kind in (PromptAborted, PromptSkipped, PromptInvalid)}
+OWN_PROMPT_CODES = frozenset({*_PROMPT_ERRORS, WaitTimeout.code})
+
+
 def prompt_error(what: str, failure: Failure) -> PromptError:
-    kinds = {kind.code: kind for kind in (PromptAborted, PromptSkipped, PromptInvalid)}
-    return kinds.get(failure.code, PromptFailed)(f"{what}: {failure}", code=failure.code)
+    """A failure with a `type` is an exception of the model's, whose code may happen to be one of ours."""
+    kind = _PROMPT_ERRORS.get(failure.code, PromptFailed) if failure.type is None else PromptFailed
+    return kind(f"{what}: {failure}", code=failure.code)

@@ -113,21 +113,34 @@ async def call(
     kwargs: Mapping[str, Any] | None = None,
     context: Context | None = None,
     step: str | None = None,
+    guard: Callable[[], None] | None = None,
 ) -> Any:
+    """`guard` may raise to prevent the call. It runs last of all, in the very thread that then calls `fn`."""
     if (intercept := interceptor.get()) is None:
-        return await _call(fn, args, kwargs, context)
-    return await intercept(fn, step, context, lambda chosen: _call(chosen, args, kwargs, context))
+        return await _call(fn, args, kwargs, context, guard)
+    return await intercept(fn, step, context, lambda chosen: _call(chosen, args, kwargs, context, guard))
 
 
-async def _call(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None, context: Context | None) -> Any:
+async def _call(
+    fn: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    context: Context | None,
+    guard: Callable[[], None] | None,
+) -> Any:
     signature, positional, named = signature_of(fn), list(args), dict(kwargs or {})
     if (wanted := signature.context) is not None and context is not None:
         if wanted.kind != wanted.KEYWORD_ONLY and signature.context_index <= len(positional):
             positional.insert(signature.context_index, context)
         else:
             named[wanted.name] = context
-    bound = functools.partial(fn, *positional, **named)
-    result = bound() if signature.is_async else await in_thread(bound)
+
+    def begin() -> Any:
+        if guard is not None:
+            guard()
+        return fn(*positional, **named)
+
+    result = begin() if signature.is_async else await in_thread(begin, guard)
     return await result if inspect.isawaitable(result) else result
 
 

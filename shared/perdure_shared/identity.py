@@ -4,11 +4,11 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Refusal, ScopesUnavailable
 from perdure_shared.subjects import CONSOLE, is_service
 from perdure_shared.threads import in_thread
 
@@ -39,6 +39,12 @@ class Caller:
 
     def has(self, scope: str) -> bool:
         return self.scopes is None or scope in self.scopes or (scope in (READ, NOTIFY) and OPERATE in self.scopes)
+
+    def within(self, limit: Collection[str] | None) -> "Caller":
+        """As a turn that was narrowed to these scopes left it."""
+        if self.scopes is None or limit is None:
+            return self
+        return replace(self, scopes=self.scopes & frozenset(limit))
 
     def require(self, scope: str, to: str) -> None:
         if not self.has(scope):
@@ -80,7 +86,7 @@ class Access:
                 return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
         except Exception as error:
             logger.warning("the app's scopes function failed for %r: %r", principal, error)
-            raise Refusal("unavailable", f"the scopes of {principal} could not be looked up") from None
+            raise ScopesUnavailable(f"the scopes of {principal} could not be looked up") from None
 
     async def caller(self, sender: str, on_behalf_of: str | None, sent_at: datetime, derived_id: str = "") -> Caller:
         principal = on_behalf_of or sender

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Newer, Refusal
 from perdure_shared.messages import Body
 from perdure_shared.subjects import escape, is_service, unescape
 from perdure_shared.values import Json, explain, parse
@@ -32,6 +32,8 @@ class Envelope(NamedTuple):
         return cls(token, verb, unescape(token), is_service(token))
 
     def unknown_verb(self, known: Collection[str]) -> Refusal:
+        if self.from_service:
+            return Newer(f"{self.verb!r:.80} is a verb that only a newer release knows")
         return Refusal("invalid", f"verb: {self.verb!r:.80} is unknown; the verbs are {', '.join(sorted(known))}")
 
     def fields(self, data: bytes) -> dict[str, Json]:
@@ -47,8 +49,10 @@ class Envelope(NamedTuple):
         if not self.from_service and (reserved := shape.SERVICE_FIELDS & fields.keys()):
             raise Refusal("invalid", f"{min(reserved)}: unknown field (only services may set it)")
         try:
-            return shape.model_validate(fields)
+            return shape.model_validate(fields, extra="forbid")
         except ValidationError as error:
+            if self.from_service and all(problem["type"] == "extra_forbidden" for problem in error.errors()):
+                raise Newer(f"{self.verb} has a field that only a newer release knows ({explain(error)})") from None
             raise Refusal("invalid", explain(error)) from None
 
 

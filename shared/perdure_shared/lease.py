@@ -68,11 +68,7 @@ class Lease(Generic[A]):
                 return None
             return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause)
 
-        while True:
-            try:
-                return await self._repository.commit(self.entry, change, confirm=False)
-            except Unavailable:
-                await asyncio.sleep(0.25)
+        return await self._repository.insist(self.entry, change, confirm=False)
 
     async def confirm(self) -> None:
         """Before user code: the process may have been frozen since it last heard from the log."""

@@ -1,4 +1,4 @@
-"""The bodies of commands, and the shapes that they share with events and queries."""
+"""The bodies of commands. Nothing here is stored."""
 
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -7,16 +7,22 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from perdure_shared import limits
 from perdure_shared.errors import Failure, Refusal
-from perdure_shared.subjects import TICKS, Address, Kind, check_name
-from perdure_shared.usage import Budget, Spend
+from perdure_shared.shapes import (
+    ChatMessage,
+    Grant,
+    Id,
+    Lineage,
+    Name,
+    Notice,
+    Origin,
+    Place,
+    ReplyTo,
+    ReportKind,
+    SettledAction,
+)
+from perdure_shared.subjects import TICKS, Address
+from perdure_shared.usage import Spend
 from perdure_shared.values import Json, check_size, dumps
-
-
-def _name(name: str) -> str:
-    try:
-        return check_name(name, "the")
-    except Refusal as refusal:
-        raise ValueError(refusal.message) from None
 
 
 def _bounded(metadata: dict[str, Json]) -> dict[str, Json]:
@@ -28,69 +34,12 @@ RunState = Literal["queued", "running", "waiting", "paused", "stalled", "complet
 SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
 ApprovalState = Literal["pending", "approved", "rejected", "withdrawn"]
 DeliveryState = Literal["pending", "delivered", "failed"]
-Alert = Literal["approval", "in_doubt", "errored", "stalled"]
-
-Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
-Name = Annotated[str, AfterValidator(_name)]
 Reason = Annotated[str, Field(max_length=limits.ERROR_CHARACTERS)]
 Metadata = Annotated[dict[str, Json], AfterValidator(_bounded)]
 
 
 class Shape(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-class Place(Shape):
-    kind: Kind
-    name: Name
-    id: Id
-
-    @property
-    def address(self) -> Address:
-        return Address(self.kind, self.name, self.id)
-
-
-class ReplyTo(Place):
-    """The aggregate that waits for an outcome, and which of its questions the outcome answers."""
-
-    ref: str
-
-
-class Origin(Shape):
-    """The conversation that hears how a run is going."""
-
-    agent: Name
-    conversation: Id
-
-
-class Addressee(Shape):
-    """Where a report goes, and its place in line."""
-
-    origin: Origin
-    principal: str
-    generation: int
-    number: int
-
-
-class Notice(Shape):
-    """What a channel is given. `id` is the same in every attempt, and `about` is the run or conversation."""
-
-    id: str
-    type: Literal["notice"] | Alert
-    text: str
-    source: str
-    principal: str | None = None
-    about: str
-    command: str | None = None  # that resolves it
-    url: str | None = None  # in the console
-    at: datetime
-
-
-class ChatMessage(Shape):
-    """One message of a conversation. Content blocks are those of the Anthropic Messages API."""
-
-    role: Literal["user", "assistant"]
-    content: str | list[dict[str, Json]]
 
 
 class Body(Shape):
@@ -106,19 +55,9 @@ class Body(Shape):
 class Command(Body):
     request_id: Id | None = None
 
-
-class Lineage(Shape):
-    """What a run or turn inherits from those that asked for it."""
-
-    depth: int = 0
-    budgets: list[Budget] | None = None  # what is left of each
-    via: str | None = None  # the sender that began it all on another's behalf
-    scopes: list[str] | None = None  # the most that `authorize_turn` left
-
-    def handed_down(self, budgets: list[Budget], scopes: list[str] | None = None) -> dict[str, Json]:
-        limit = self.scopes if scopes is None else scopes
-        lineage = Lineage(depth=self.depth + 1, budgets=budgets or None, via=self.via, scopes=limit)
-        return {"lineage": lineage.model_dump(exclude_defaults=True)}
+    def scope_limit(self) -> list[str] | None:
+        """The most of its principal's scopes that count for it, if it stems from a turn that was narrowed."""
+        return None
 
 
 class Errand(Command):
@@ -128,6 +67,9 @@ class Errand(Command):
 
     reply_to: ReplyTo | None = None
     lineage: Lineage | None = None
+
+    def scope_limit(self) -> list[str] | None:
+        return None if self.lineage is None else self.lineage.scopes
 
     def lineage_for(self, sender: str, principal: str) -> Lineage | None:
         if self.lineage is not None and self.lineage.depth > limits.ERRAND_DEPTH:
@@ -140,6 +82,11 @@ class Start(Errand):
     input: Json = None
     metadata: Metadata | None = None
     origin: Origin | None = None
+
+    def scope_limit(self) -> list[str] | None:
+        if self.lineage is not None and self.origin is not None:
+            return self.lineage.limit_on_reports(self.origin)
+        return super().scope_limit()
 
 
 class Signal(Command):
@@ -269,12 +216,6 @@ class Wake(Command):
     due: datetime
 
 
-class SettledAction(Shape):
-    action: str
-    input: Json = None
-    output: Json = None
-
-
 class Count(Command):
     """What was spent and settled in something that this aggregate asked another to do."""
 
@@ -289,9 +230,10 @@ class Resolve(Count):
 
     output: Json = None
     error: Failure | None = None
+    grants: list[Grant] | None = None
 
     def outcome(self) -> dict[str, Json]:
-        return {name: getattr(self, name) for name in ("ref", "output", "error", "usage", "actions")}
+        return {name: getattr(self, name) for name in ("ref", "output", "error", "usage", "actions", "grants")}
 
 
 class LookAgain(Command):
@@ -308,9 +250,6 @@ class MarkNotified(Command):
     submission_id: Id
 
 
-ReportKind = Literal["progress", "event", "state", "error", "complete", "notice"]
-
-
 class Report(Command):
     """Word from a run to its origin. `number` counts from 1 in each generation, so that order can be restored."""
 
@@ -323,6 +262,10 @@ class Report(Command):
     data: Json = None
     mode: Literal["set", "merge", "reset"] | None = None
     error: Failure | None = None
+    scopes: list[str] | None = None
+
+    def scope_limit(self) -> list[str] | None:
+        return self.scopes
 
 
 def refusal_body(refusal: Refusal) -> dict[str, Any]:

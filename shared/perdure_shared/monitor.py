@@ -28,3 +28,4 @@ class Watched(Protocol):
 class Monitor:
     consumers: list[Watched] = field(default_factory=list)
     on_commit: list[Callable[[Address, Sequence[Event]], None]] = field(default_factory=list)
+    met_newer_at: float | None = None  # when it last reported the work of a newer release

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from perdure_shared.errors import Refusal
 from perdure_shared.events.common import Noticed
 from perdure_shared.events.event import Alerting, Event
-from perdure_shared.messages import Addressee, Alert, Wording
+from perdure_shared.messages import Wording
+from perdure_shared.shapes import Addressee, Alert
 from perdure_shared.values import digest
 
 
@@ -36,7 +37,9 @@ def fingerprint(wording: Wording) -> str:
     return digest(wording.text, wording.source, wording.channel, wording.inform_model)
 
 
-def noticed(wording: Wording, sent_by: str, principal: str, to: Addressee | None = None) -> Noticed:
+def noticed(
+    wording: Wording, sent_by: str, principal: str, to: Addressee | None = None, *, claims: bool = False
+) -> Noticed:
     return Noticed(
         text=wording.text,
         source=wording.source or sent_by,
@@ -47,4 +50,5 @@ def noticed(wording: Wording, sent_by: str, principal: str, to: Addressee | None
         idempotency_key=wording.idempotency_key,
         digest=None if wording.idempotency_key is None else fingerprint(wording),
         to=to,
+        claims=claims or None,
     )

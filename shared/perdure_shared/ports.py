@@ -16,7 +16,7 @@ from perdure_shared.subjects import Subjects
 
 Headers = Mapping[str, str]
 
-PROBE_HEADER = "Perdure-Probe"  # on a copy of a command: repeat its receipt if it has one, and do nothing else
+PROBE_HEADER = "Perdure-Probe"  # on a copy of a command: it may fetch the receipt, and never acts
 PARTS_HEADER = "Perdure-Parts"  # on a query: its sender can put a long answer together
 PART_HEADER = "Perdure-Part"  # on each piece of it: "2/5"
 
@@ -60,6 +60,9 @@ class Delivery(Protocol):
     def stored_at(self) -> datetime: ...
 
     async def ack(self) -> None: ...
+
+    async def ack_for_certain(self) -> None:
+        """Returns once the server has the acknowledgement. After `Unavailable` it may or may not."""
 
     async def nak(self, delay: float = 0) -> None: ...
 

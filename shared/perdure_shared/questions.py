@@ -5,7 +5,8 @@ from typing import Annotated
 from pydantic import AwareDatetime, Field
 
 from perdure_shared import limits
-from perdure_shared.messages import ApprovalState, Body, DeliveryState, Id, Name, RunState, SubmissionState
+from perdure_shared.messages import ApprovalState, Body, DeliveryState, RunState, SubmissionState
+from perdure_shared.shapes import Id, Name
 from perdure_shared.values import Json
 
 Wait = Annotated[float, Field(ge=0, le=limits.QUERY_WAIT_SECONDS, strict=True)]

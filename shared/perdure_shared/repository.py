@@ -1,7 +1,6 @@
 """Loads aggregates from the log, and appends to it. What it caches is a guess until the log confirms it."""
 
 import asyncio
-import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -10,15 +9,13 @@ from typing import Generic, Protocol, TypeVar
 
 from perdure_shared import commits, tracing
 from perdure_shared.aggregate import Aggregate
+from perdure_shared.aside import leave_to_newer, set_aside
 from perdure_shared.commits import Change
-from perdure_shared.errors import Corrupt, Refusal, Unavailable
+from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events.event import Ended
 from perdure_shared.ports import Message, World
 from perdure_shared.subjects import Address
 from perdure_shared.tasks import Tasks
-from perdure_shared.values import dumps
-
-logger = logging.getLogger("perdure")
 
 A = TypeVar("A", bound=Aggregate)
 _RACES = 200
@@ -120,6 +117,14 @@ class Repository(Generic[A]):
                 confirm = False
         raise Unavailable(f"{entry.aggregate.address} is changing too fast to append to")
 
+    async def insist(self, entry: Entry[A], decide: Callable[[], Change | None], *, confirm: bool = True) -> bool:
+        """As `commit`, but an outage only delays it."""
+        while True:
+            try:
+                return await self.commit(entry, decide, confirm=confirm)
+            except Unavailable:
+                await asyncio.sleep(0.25)
+
     async def read_afresh(self, address: Address, version: int | None = None) -> A:
         """From the log alone, up to this version, whatever is cached."""
         scratch, world = Repository(self._world, self._class), self._world
@@ -132,6 +137,7 @@ class Repository(Generic[A]):
                         break
                     if not commits.is_stray(record):
                         await scratch._absorb(entry, record.data, {})
+                    entry.sequence = record.sequence
         return entry.aggregate
 
     async def announce(self, address: Address) -> None:
@@ -235,9 +241,23 @@ class Repository(Generic[A]):
                 ) from error
         except Corrupt as fault:
             self._forget(entry)
-            raise await set_aside(self._world, aggregate.address.key, f"{aggregate.address}: {fault}") from None
+            raise await set_aside(self._world, entry.key, f"{aggregate.address}: {fault}") from None
+        except Newer as unknown:
+            after = entry.sequence
+            self._forget(entry)
+            report = set_aside if await self._was_edited(entry.key, after, data) else leave_to_newer
+            raise await report(self._world, entry.key, f"{aggregate.address}: {unknown}") from None
         weight = commits.weight(commit, data)
         entry.hash, entry.weight, self._weight = commits.sha256(data), entry.weight + weight, self._weight + weight
+
+    async def _was_edited(self, key: str, after: int, data: bytes) -> bool:
+        log, has_passed = self._world.log, False
+        async with aclosing(log.read(self._world.subjects.log(key), after, await log.end(), 0)) as records:
+            async for record in records:
+                if has_passed and not commits.is_stray(record):
+                    return commits.disowns(record.data, data)
+                has_passed = has_passed or record.data == data
+        return False
 
     def _forget(self, entry: Entry[A]) -> None:
         self._weight -= entry.weight
@@ -256,12 +276,3 @@ class Repository(Generic[A]):
             del self._entries[address]
             self._weight -= entry.weight
             entry.cool()
-
-
-async def set_aside(world: World, key: str, reason: str) -> Corrupt:
-    """Report an aggregate that cannot be read, where an operator will find it."""
-    logger.error("set aside as corrupt: %s", reason)
-    with suppress(Refusal):
-        report = {"aggregate": key, "reason": reason, "at": world.clock.now()}
-        await world.bus.store(world.subjects.aside(key), dumps(report))
-    return Corrupt(reason)

@@ -154,7 +154,7 @@ class AggregateService(Generic[A]):
                     break
                 changed.clear()
                 await wait_for_event(changed, left)
-            return entry.aggregate
+            return entry.aggregate.blank(address) if entry.aggregate.is_hidden_from(caller) else entry.aggregate
 
     async def load_at(self, address: Address, caller: Caller, version: int | None) -> A:
         current = await self.load(address, caller)
@@ -165,8 +165,10 @@ class AggregateService(Generic[A]):
     async def _verify(self, name: str, page: Page, caller: Caller) -> Answer:
         """A chain that does not hold is answered as `corrupt`."""
         address = Address(self.kind, name, page.aggregate_id() or "")
-        if not (known := (await self.load(address, caller)).commits):
+        aggregate = await self.load(address, caller)
+        if aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
+        known = aggregate.commits
         if (stored := (await self.repository.read_afresh(address)).commits) < known:
             raise Corrupt(f"{address} had {known} commits, and the log now has {stored}")
         return {"commits": stored}
@@ -193,7 +195,7 @@ class AggregateService(Generic[A]):
         aggregate = await self.load(address, caller)
         subject = self.world.subjects.log(address.key)
         tail = await self.world.log.last(subject)
-        if tail is None or aggregate.commits == 0:
+        if tail is None or aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
         found: list[Json] = []
         size = 0

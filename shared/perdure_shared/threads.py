@@ -13,10 +13,13 @@ from perdure_shared.bare_loop import BareLoop
 _threads = threading.BoundedSemaphore(limits.THREADS)
 
 
-async def in_thread(fn: Callable[[], Any]) -> Any:
+async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | None = None) -> Any:
+    """`while_waiting` may raise, in order to give up the wait for a free thread."""
     if isinstance(loop := asyncio.get_running_loop(), BareLoop):  # simulated time cannot wait for a thread
         return await loop.run_in_executor(None, fn)
     while not _threads.acquire(blocking=False):
+        if while_waiting is not None:
+            while_waiting()
         await asyncio.sleep(0.05)
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 

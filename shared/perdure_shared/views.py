@@ -8,15 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from perdure_shared.errors import Failure
 from perdure_shared.events.conversations import ActionInDoubt
 from perdure_shared.events.schedules import Tick
-from perdure_shared.messages import (
-    ApprovalState,
-    DeliveryState,
-    Notice,
-    Origin,
-    RunState,
-    SettledAction,
-    SubmissionState,
-)
+from perdure_shared.messages import ApprovalState, DeliveryState, RunState, SubmissionState
+from perdure_shared.shapes import Notice, Origin, SettledAction
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 

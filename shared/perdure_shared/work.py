@@ -9,15 +9,16 @@ from typing import Any, Generic
 from pydantic import BaseModel, ValidationError
 
 from perdure_shared import limits
+from perdure_shared.aside import pause_for_newer
 from perdure_shared.commits import Cause, Change
 from perdure_shared.consumer import Consumer
-from perdure_shared.errors import Corrupt, Refusal, Unavailable
+from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable, Unreadable
 from perdure_shared.events.common import HandedBack
 from perdure_shared.lease import Fenced, Lease
-from perdure_shared.messages import Id
 from perdure_shared.monitor import log_fields
 from perdure_shared.ports import Delivery, Queue, World
 from perdure_shared.repository import A, Entry, Repository
+from perdure_shared.shapes import Id
 from perdure_shared.subjects import Address, Kind
 from perdure_shared.tasks import ends_within
 from perdure_shared.values import dumps
@@ -103,6 +104,8 @@ class WorkQueue(Generic[A]):
                 await self._claim(entry, message, delivery)
         except Corrupt:
             await delivery.nak(CORRUPT_RETRY_SECONDS)
+        except Newer:
+            await delivery.nak(pause_for_newer(delivery.count))
         except Unavailable as error:
             logger.debug("work on %r will come again: %s", message.id, error)
         finally:
@@ -201,11 +204,11 @@ class WorkQueue(Generic[A]):
         error = work.exception() if work.done() and not work.cancelled() else None
         if lease.idled:
             await lease.delivery.ack()
-        elif error is not None:
+        elif error is not None and not isinstance(error, Newer):
             if not isinstance(error, Fenced | Corrupt):
                 logger.error("work on %s failed, and will be taken over", lease.aggregate.address, exc_info=error)
-        elif lease.held:
-            with suppress(Fenced, Corrupt, TimeoutError):
+        elif lease.held:  # it is shutting down, or needs a ledger entry that a newer release has written to
+            with suppress(Fenced, Unreadable, TimeoutError):
                 async with asyncio.timeout(2):
                     await lease.commit(lambda: [HandedBack()])
-                await lease.delivery.nak()
+                await lease.delivery.nak(0 if error is None else pause_for_newer(lease.delivery.count))

@@ -13,7 +13,7 @@ from perdure.testing import ScriptedModel, Simulation
 from perdure_notifier import timing
 from perdure_shared import commits, messages
 from perdure_shared.durations import seconds
-from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.errors import Corrupt, Newer, Refusal
 from perdure_shared.events import runs
 from perdure_shared.inbound import Envelope
 from perdure_shared.subjects import Address, escape, unescape
@@ -145,5 +145,5 @@ def test_a_commit_comes_back_as_written_and_a_damaged_one_is_corrupt(id, value, 
         return asyncio.run(commits.events_of(commits.decode(data), address, Nothing(), 0, encoded.payloads))
 
     assert [(it.step, it.output) for it in read(encoded.data)] == [(id, value)] and b"\n" not in encoded.data
-    with suppress(Corrupt):
+    with suppress(Corrupt, Newer):  # only its successor's hash can tell a damaged type from a newer one
         read(encoded.data[:at] + put + encoded.data[at + 1 :])

@@ -126,7 +126,8 @@ async def test_a_long_lived_schedule_loads_from_its_last_commit(rig):
     with repository.open(Address("schedule", "job", "ticks")) as entry:
         await repository.refresh(entry)
 
-    assert (entry.aggregate.commits, entry.aggregate.plan.paused, entry.aggregate.version) == (120, True, 2)
+    # The definition, and each command: the first resume changes nothing, but its receipt is kept too.
+    assert (entry.aggregate.commits, entry.aggregate.plan.paused, entry.aggregate.version) == (121, True, 2)
 
 
 async def test_the_command_line_shows_pauses_resumes_and_triggers(rig):

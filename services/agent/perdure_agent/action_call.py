@@ -9,7 +9,7 @@ from perdure_shared.errors import Corrupt, Failure
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.messages import SettledAction
+from perdure_shared.shapes import SettledAction
 from perdure_shared.values import Json, dumps
 
 _WAITS_FOR = {
@@ -19,7 +19,9 @@ _WAITS_FOR = {
     "hold": "an operator to release actions, after a restore",
     "doubt": "its outcome, which is in doubt",
     "retry": "its next attempt",
+    "scopes": "the app's scopes function, which fails",
 }
+_BEFORE_AN_ATTEMPT = ("lock", "attempt", "hold", "scopes")
 _SHOWN_CHARACTERS = 10_000
 
 
@@ -55,9 +57,9 @@ class ActionCall:
 
     def waits(self, now: datetime) -> bool:
         """A wake that came while the call was still deciding to wait counts too."""
-        if self.submission.end is not None and self.wait is not None and self.wait.on in ("lock", "attempt", "hold"):
-            return False  # it will make no attempt now, so has nothing to wait for
         wait = self.wait
+        if self.submission.end is not None and wait is not None and wait.on in _BEFORE_AN_ATTEMPT:
+            return False  # it will make no attempt now, so has nothing to wait for
         asleep = wait is not None and wait.wakes == self.wakes and (wait.on != "approval" or self.undecided)
         return asleep and (self.due is None or self.due > now)
 
@@ -117,7 +119,7 @@ class ActionCall:
     def await_approval(self, event: common.ApprovalRequested) -> None:
         if event.input != self.request.input:
             raise Corrupt("an approval shows other input than its action has")
-        self.approval = event
+        self.approval, self.decision = event, None
 
     def absorb(self, event: Event) -> None:
         was_settled = self._is_settled

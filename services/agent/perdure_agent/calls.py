@@ -15,7 +15,7 @@ from perdure_shared.context import Context
 from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.common import Asked
-from perdure_shared.messages import Place
+from perdure_shared.shapes import Place
 from perdure_shared.values import Json, dumps, to_json
 
 _STREAMED_INPUT_BYTES = 16 * 1024
@@ -131,8 +131,7 @@ class CallRunner:
         asked = Asked(
             ref=self._call.ref,
             to=Place(kind="agent", name=tool.agent, id=self._call.ref),
-            body=tool.submit_body(self._input)
-            | submission.lineage.handed_down(scope.budgets_left(), scope.scope_limit),
+            body=tool.submit_body(self._input) | scope.for_sub_agent(),
             principal=submission.principal,
         )
         await scope.commit(lambda: [asked])

@@ -74,17 +74,28 @@ class Conversation(Aggregate):
     def next_up(self, now: datetime) -> Submission | None:
         """The submission whose turn there is work on."""
         if self.active is not None:
-            return None if self.active.turn is None or self.active.turn.is_blocked(now) else self.active
-        return self._next_in_line()
+            turn = self.active.turn
+            return None if turn is None or turn.is_blocked(now) or self.active.is_postponed(now) else self.active
+        return self._next_in_line(now)
 
-    def _next_in_line(self) -> Submission | None:
+    @property
+    def _first_pending(self) -> Submission | None:
+        return next(iter(self.pending.values()), None)
+
+    def _next_in_line(self, now: datetime) -> Submission | None:
         ready = (it for it in self.parked.values() if it.turn is not None and not it.turn.open_calls)
-        return next(ready, None) or next(iter(self.pending.values()), None)
+        first = next(ready, None) or self._first_pending
+        return None if first is None or first.is_postponed(now) else first
 
     def park(self, now: datetime) -> list[Event]:
         """A turn that waits only on actions gives way to one that can run."""
         calls = self.active.turn.open_calls if self.active and self.active.turn else []
-        if self.active and calls and self._next_in_line() and all(it.action and it.action.waits(now) for it in calls):
+        if (
+            self.active
+            and calls
+            and self._next_in_line(now)
+            and all(it.action and it.action.waits(now) for it in calls)
+        ):
             return [events.Parked(submission_id=self.active.id)]
         return []
 
@@ -94,6 +105,7 @@ class Conversation(Aggregate):
     def next_due(self, now: datetime) -> datetime | None:
         times = [action.due for action in self.open_actions.values()]
         times.append(self.active.turn.retry_at if self.active and self.active.turn else None)
+        times += [it.postponed.until for it in (self.active, self._first_pending) if it and it.postponed]
         return min((time for time in times if time is not None and time > now), default=None)
 
     def has_work(self, now: datetime) -> bool:
@@ -150,7 +162,7 @@ class Conversation(Aggregate):
     def summary(self) -> ConversationStatus:
         return ConversationStatus(
             conversation=self.id,
-            owner=self.owner,
+            owner=self.owner or self.begun_by,
             state=self.reports.state,
             usage=usage.total(self.spend),
             running=self.active.id if self.active else None,
@@ -170,6 +182,10 @@ class Conversation(Aggregate):
 
     # Events
 
+    def _claim(self, event: Event) -> None:
+        self.owner = self.owner or events.claimant(event)
+        self.begun_by = self.begun_by or getattr(event, "principal", None)
+
     def on_taken_over(self, event: common.TakenOver) -> None:
         super().on_taken_over(event)
         self._interrupt_calls()
@@ -183,7 +199,7 @@ class Conversation(Aggregate):
             call.interruptions += 1
 
     def on_submitted(self, event: events.Submitted) -> None:
-        self.owner = self.owner or event.principal
+        self._claim(event)
         submission = Submission(event.submission_id, event, self.commit_trace)
         self.call_ids |= call_ids(event.messages)
         self.submissions[submission.id] = self.pending[submission.id] = submission
@@ -200,6 +216,7 @@ class Conversation(Aggregate):
             Entry(message.role, blocks_of(message), "submission", event.timestamp, submission.id)
             for message in submission.submitted.messages
         ]
+        submission.postponed = None
         submission.turn = Turn(event, self.settings, self.settings.model, event.output_mode, input, self.commits)
         self._note_prefix(submission)
         self.transcript.entries += input
@@ -229,6 +246,7 @@ class Conversation(Aggregate):
         ref = self.address.key, submission.id, number
         calls = [Call(use["id"], use["name"], use["input"], f"_{digest(*ref, use['id'])}") for use in uses]
         turn.steps.append(TurnStep(number, event.content, event.stop_reason, event.usage, calls))
+        turn.spent_by_last_reply = submission.spend, self.spend
         turn.needs_reply, turn.failures, turn.retry_at = False, 0, None
         self.calls_by_ref |= {call.ref: (submission, call) for call in calls}
         if kept:
@@ -243,6 +261,12 @@ class Conversation(Aggregate):
         turn.needs_reply, turn.retry_at = True, event.retry_at
         turn.failures += event.retry_at is not None
         turn.must_compact = turn.must_compact or event.error.code == "context_overflow"
+
+    def on_postponed(self, event: events.Postponed) -> None:
+        submission = self.submissions[event.submission_id]
+        submission.postponed, submission.postponements = event, submission.postponements + 1
+        if submission.turn is not None:
+            submission.turn.needs_reply = True
 
     def on_adjusted(self, event: events.Adjusted) -> None:
         submission, turn = self._turn(event)
@@ -320,7 +344,7 @@ class Conversation(Aggregate):
 
     def on_noticed(self, event: common.Noticed) -> None:
         super().on_noticed(event)
-        self.owner = self.owner or event.principal
+        self._claim(event)
         self._add_notice(sent_notice(event.text, event.source, event.sent_by, event.inform_model, event.timestamp))
 
     def _add_notice(self, entry: Entry) -> None:
@@ -336,11 +360,12 @@ class Conversation(Aggregate):
             assert call.action is not None
             call.deferred = True
             self._add_result(submission, call, result_block(call.id, call.action.pending(), None), event.timestamp)
-        self.parked[submission.id] = submission
+        self.parked[submission.id], submission.is_parked = submission, True
         self._vacate(event)
 
     def on_turn_resumed(self, event: events.TurnResumed) -> None:
         submission = self.active = self.parked.pop(event.submission_id)
+        submission.is_parked = False
         self._note_prefix(submission)
         text = "What was pending has ended, as reported above. Carry on with the request that it was for."
         self.transcript.entries.append(notice_entry(text, "runtime", "runtime", event.timestamp, submission.id))
@@ -380,7 +405,7 @@ class Conversation(Aggregate):
         submission.end = event
         self.pending.pop(submission.id, None)
         self.parked.pop(submission.id, None)
-        self.owner = self.owner or getattr(event, "principal", None)
+        self._claim(event)
         if submission is self.active:
             self._vacate(event)
         if submission.turn is not None and submission.turn.started.end_hook:
@@ -397,7 +422,7 @@ class Conversation(Aggregate):
         self.submissions[event.submission_id].notified = True
 
     def on_messages_added(self, event: events.MessagesAdded) -> None:
-        self.owner = self.owner or event.principal
+        self._claim(event)
         self.call_ids |= call_ids(event.messages)
         entries = self.held_back if self.active else self.transcript.entries
         entries += [Entry(message.role, blocks_of(message), "added", event.timestamp) for message in event.messages]
@@ -408,7 +433,13 @@ class Conversation(Aggregate):
         self.transcript = Transcript()
 
     def on_report_received(self, event: events.ReportReceived) -> None:
-        self.owner = self.owner or event.principal
+        self._claim(event)
+        self._line_up(event)
+
+    def on_report_dropped(self, event: events.ReportDropped) -> None:
+        self._line_up(event)
+
+    def _line_up(self, event: events.Report) -> None:
         for report, state in self.reports.receive(event):
             if report.kind == "notice":
                 self._add_notice(sent_notice(**report.data, at=event.timestamp))

@@ -10,8 +10,8 @@ from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.identity import OPERATE, Caller
-from perdure_shared.messages import ChatMessage
+from perdure_shared.identity import NOTIFY, OPERATE, Caller
+from perdure_shared.shapes import ChatMessage
 from perdure_shared.values import digest
 
 
@@ -33,6 +33,7 @@ def submit(conversation: Conversation, command: messages.Submit, caller: Caller)
         raise Refusal(
             "too_large", f"{conversation.address} already has {limits.PENDING_SUBMISSIONS:,} pending submissions"
         )
+    is_anothers = conversation.owner not in (None, caller.principal)
     submitted = events.Submitted(
         submission_id=id,
         messages=given,
@@ -44,6 +45,7 @@ def submit(conversation: Conversation, command: messages.Submit, caller: Caller)
         metadata=command.metadata,
         reply_to=command.reply_to,
         lineage=command.lineage_for(caller.sender, caller.principal),
+        scope=OPERATE if is_anothers and caller.scopes is not None else None,
     )
     return Verdict([submitted], {"submission_id": id, "duplicate": False}, wakes=True)
 
@@ -65,7 +67,7 @@ def _check_messages(conversation: Conversation, given: list[ChatMessage], field:
 
 
 def _check_creation(conversation: Conversation, caller: Caller) -> None:
-    if not conversation.exists:
+    if conversation.owner is None:
         caller.check_new_id(conversation.id, "conversation")
 
 
@@ -79,11 +81,13 @@ def cancel(conversation: Conversation, command: messages.CancelSubmission, calle
         return Verdict([], {"submission_id": id, "status": submission.end.TOPIC})
     why = Failure(code="aborted", message=command.reason or f"cancelled by {caller.principal}")
     ending = conversation.end(submission, events.Aborted, why, **claim)
-    return Verdict(ending, {"submission_id": id, "status": "aborted"}, wakes=submission.turn is not None)
+    holds_up_others = submission.turn is not None or submission.postponed is not None
+    return Verdict(ending, {"submission_id": id, "status": "aborted"}, wakes=holds_up_others)
 
 
 def clear(conversation: Conversation, command: messages.Clear, caller: Caller) -> Verdict:
-    if not conversation.exists:
+    may_clear = conversation.owner is not None or conversation.begun_by == caller.principal or caller.has(OPERATE)
+    if not (conversation.exists and may_clear):
         return Verdict([], {"skipped": 0, "aborted": 0})
     reason = command.reason or f"the conversation was cleared by {caller.principal}"
     begun = [*conversation.parked.values(), *filter(None, [conversation.active])]
@@ -116,7 +120,9 @@ def notice(
         return Verdict([], {"duplicate": True})
     _check_creation(conversation, caller)
     routing.check(command.channel)
-    return Verdict([notices.noticed(command, caller.principal, caller.principal)], {"duplicate": False})
+    # Who may notify others may be ahead of the conversation's user. Anyone else can only be writing to their own.
+    noticed = notices.noticed(command, caller.principal, caller.principal, claims=not caller.has(NOTIFY))
+    return Verdict([noticed], {"duplicate": False})
 
 
 def mark_notified(conversation: Conversation, command: messages.MarkNotified, caller: Caller) -> Verdict:
@@ -158,11 +164,20 @@ def look_again(conversation: Conversation, command: messages.LookAgain, caller: 
 def report(conversation: Conversation, command: messages.Report, caller: Caller, hooks: frozenset[str]) -> Verdict:
     if not conversation.reports.is_news(command):
         return Verdict()
-    fields = {
-        name: getattr(command, name)
-        for name in messages.Report.model_fields.keys() & events.ReportReceived.model_fields
-    }
-    received = events.ReportReceived(
-        **fields, principal=caller.principal, hook=f"on_workflow_{command.kind}" in hooks or None
-    )
-    return Verdict([received], wakes=bool(hooks))  # it may release others that came early, and that do have hooks
+    place = command.model_dump(include={"workflow", "run_id", "generation", "number"})
+    event: Event
+    try:
+        caller.check_access(conversation.owner, OPERATE, conversation.address)
+        event = events.ReportReceived(
+            **place,
+            kind=command.kind,
+            data=command.data,
+            mode=command.mode,
+            error=command.error,
+            principal=caller.principal,
+            hook=f"on_workflow_{command.kind}" in hooks or None,
+            claims=not caller.has(OPERATE) or None,
+        )
+    except Refusal as refusal:
+        event = events.ReportDropped(**place, error=Failure(code=refusal.code, message=refusal.message))
+    return Verdict([event], wakes=bool(hooks))  # it may release others that came early, and that do have hooks

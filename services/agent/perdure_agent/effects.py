@@ -8,7 +8,7 @@ from perdure_agent.ledger import Ledger
 from perdure_shared import functions, limits
 from perdure_shared.commits import By
 from perdure_shared.context import Context
-from perdure_shared.errors import ActionFailed, Failure
+from perdure_shared.errors import ActionFailed, Failure, NotBegun
 from perdure_shared.events import ledger as events
 from perdure_shared.ports import World
 from perdure_shared.tasks import Tasks, wait_for_event
@@ -64,10 +64,14 @@ class Effects:
         async def doubt(error: BaseException) -> None:
             await self._ledger.commit(action.name, entry, by, lambda it: it.doubt_attempt(number, Failure.of(error)))
 
-        async def effect() -> Any:
+        def in_time() -> None:
+            """Past the deadline, a reconciler may say that nothing happened, and another call may then pay."""
             if self._world.clock.now() >= attempt.deadline:
-                raise ActionFailed("the process was held up past the deadline, so it did not begin")
-            return await action.bind(attempt.input)(context)
+                raise NotBegun("the process was held up past the deadline, so it did not begin")
+
+        async def effect() -> Any:
+            arguments = action.arguments(action.parse(attempt.input))
+            return await functions.call(action.fn, (), arguments, context, guard=in_time)
 
         task = functions.start(effect())
         try:

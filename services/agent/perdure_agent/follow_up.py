@@ -9,7 +9,7 @@ from perdure_agent.conversation import Conversation
 from perdure_agent.model import ModelError
 from perdure_agent.turn import Call, Submission, Turn
 from perdure_shared import limits
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.errors import OWN_PROMPT_CODES, Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.values import Json, dumps
@@ -144,7 +144,9 @@ def after_failure(
     """The events that record a failed model call, and the error that ends the turn, if it does."""
     turn = submission.turn
     assert turn is not None
-    failure = Failure.of(error).model_copy(update={"type": None, "traceback": None})
+    failure = Failure.of(error).model_copy(update={"traceback": None})
+    if failure.code not in OWN_PROMPT_CODES:  # otherwise its type shows that the code is the provider's
+        failure = failure.model_copy(update={"type": None})
     retry_at = None
     if error.transient and pause is not None:
         retry_at = now + timedelta(seconds=max(pause, error.retry_after or 0))

@@ -22,11 +22,11 @@ from perdure_agent.scope import TurnScope
 from perdure_shared import approvals, limits
 from perdure_shared.commits import By
 from perdure_shared.context import Context
-from perdure_shared.errors import Failure
+from perdure_shared.errors import Failure, ScopesUnavailable
 from perdure_shared.events import common, ledger
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.messages import ReplyTo
+from perdure_shared.shapes import ReplyTo
 from perdure_shared.values import Json
 
 _LONGEST_PAUSE = 3_600
@@ -63,15 +63,15 @@ class Follower:
         while call.end is None and not call.waits(self._lease.now()):
             self._wakes = call.wakes
             entry = await self._ledger.read(self._request.action, self._request.entry)
-            if attempts := entry.attempts_of(call.ref):
-                await self._follow(entry, attempts)
-            elif self._lease.closing:
+            attempts = entry.attempts_of(call.ref)
+            if self._lease.closing and not attempts:
                 return
-            else:
-                try:
-                    await self._approach(entry)
-                except Stopped as stopped:
-                    await self._end(error=stopped.failure, missing=stopped.missing)
+            try:
+                await (self._follow(entry, attempts) if attempts else self._approach(entry))
+            except Stopped as stopped:
+                await self._end(error=stopped.failure, missing=stopped.missing)
+            except ScopesUnavailable:
+                await self._wait_for_scopes(attempted=bool(attempts))
         if call.submission.status(self._lease.now()) == "waiting":
             self._scope.stream.write("status", status="waiting")
             await self._scope.stream.flush()
@@ -85,6 +85,8 @@ class Follower:
         self._check_decision()
         if call.undecided and call.due is not None and call.due <= self._lease.now():
             return await self._commit(lambda: call.withdrawal("the request expired"))
+        if self._gate is not None and self._is_asked_of_the_wrong_people():
+            return await self._ask(self._gate)
         if call.undecided:
             return await (self._defer_to(entry) if entry.settlement else self._await_decision([]))
         if self._gate is None:
@@ -101,6 +103,13 @@ class Follower:
             return await self._ask(self._gate)
         began = events.ActionBegan(submission_id=request.submission_id, ref=call.ref)
         return await self._commit(lambda: [began])
+
+    def _is_asked_of_the_wrong_people(self) -> bool:
+        """A deploy has changed who may decide, and the call has not begun."""
+        action, asked = self._action, self._call.approval
+        if action is None or asked is None or self._call.began or not action.options.get("approval"):
+            return False
+        return asked.scope != action.approver_scope
 
     def _check_decision(self) -> None:
         decision = self._call.decision
@@ -125,9 +134,11 @@ class Follower:
     async def _ask(self, gate: Gate) -> None:
         assert self._action is not None
         action, request, submission = self._action, self._request, self._call.submission
-        expiry = action.approval_timeout
+        expiry, earlier = action.approval_timeout, self._call.approval
+        round = 1 if earlier is None else earlier.round + 1
         requested = common.ApprovalRequested(
-            approval=approvals.approval_id(self._me.address, self._call.ref, request.input),
+            approval=approvals.approval_id(self._me.address, self._call.ref, request.input, round),
+            round=round,
             ref=self._call.ref,
             action=request.action,
             summary=gate.rule("summary"),
@@ -139,7 +150,14 @@ class Follower:
             via=submission.lineage.via,
             expires_at=None if expiry is None else self._lease.now() + timedelta(seconds=expiry),
         )
-        await self._await_decision([requested])
+        if earlier is None:
+            return await self._await_decision([requested])
+
+        def again() -> list[Event]:
+            is_rejected = isinstance(self._call.decision, common.Rejected)
+            return [] if is_rejected else [*self._call.withdrawal(approvals.OUTDATED), requested]
+
+        await self._commit(again)
 
     async def _await_decision(self, first: Sequence[Event]) -> None:
         """It also waits on its key, so that nobody is left deciding what another call has settled."""
@@ -191,7 +209,8 @@ class Follower:
         assert self._action is not None
         entry = await self._ledger.read(self._request.action, self._request.entry)
         deadline = self._lease.world.clock.now() + timedelta(seconds=self._action.timeout)
-        return entry.next_attempt(self._me, self._request, deadline), len(entry.attempts_of(self._call.ref)) + 1
+        attempt = entry.next_attempt(self._me, self._request, deadline, idempotent=self._action.idempotent)
+        return attempt, len(entry.attempts_of(self._call.ref)) + 1
 
     async def _launch(self, version: int) -> None:
         assert self._action is not None
@@ -284,6 +303,11 @@ class Follower:
             full = len(entry.waiters) >= limits.LEDGER_WAITERS
             if listed or full:
                 await self._wait(on, None if listed else self._lease.now() + timedelta(seconds=_POLL_SECONDS))
+
+    async def _wait_for_scopes(self, *, attempted: bool) -> None:
+        if self._call.began and self._request.lock is not None and not attempted:
+            await self._unlock()  # others' scopes may be known
+        await self._wait("retry" if attempted else "scopes", self._pause)
 
     async def _wait(self, on: events.ActionWait, until: datetime | None, first: Sequence[Event] = ()) -> None:
         submission_id = self._request.submission_id

@@ -1,6 +1,5 @@
 """What stands between a call and its effect, besides approval: the principal's scopes, and the action's own check."""
 
-import asyncio
 import logging
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ from perdure_shared.errors import ActionFailed, Failure, Refusal
 from perdure_shared.values import Json
 
 logger = logging.getLogger("perdure")
-
-_SCOPE_LOOKUPS = 3
 
 
 class Stopped(Exception):
@@ -98,14 +95,7 @@ class Gate:
     async def check_scopes(self) -> None:
         if not (needed := self.rule("permissions")):
             return
-        for tries_left in reversed(range(_SCOPE_LOOKUPS)):
-            try:
-                held = await self._scope.scopes()
-                break
-            except Refusal as refusal:
-                if not tries_left:
-                    raise Stopped(refusal.code, f"{refusal}, so nothing was done") from None
-                await asyncio.sleep(1)
+        held = await self._scope.scopes()
         if missing := sorted(needed - (held or frozenset())):
             raise Stopped("forbidden", f"{self._scope.submission.principal} lacks {', '.join(missing)}", missing)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from perdure_agent.model import Model
 from perdure_agent.turn import Call, Submission, TurnStep
 from perdure_shared.errors import Failure, Refusal
-from perdure_shared.messages import ChatMessage
+from perdure_shared.shapes import ChatMessage
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 from perdure_shared.views import text_of

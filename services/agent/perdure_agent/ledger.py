@@ -19,9 +19,9 @@ from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.events.conversations import ActionRequested
 from perdure_shared.events.event import NEVER, Event
-from perdure_shared.messages import ReplyTo
 from perdure_shared.ports import World
 from perdure_shared.repository import Repository
+from perdure_shared.shapes import ReplyTo
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json
 
@@ -55,9 +55,13 @@ class LedgerEntry(Aggregate):
 
     # Decisions
 
-    def next_attempt(self, owner: ReplyTo, request: ActionRequested, deadline: datetime) -> events.Attempted:
+    def next_attempt(
+        self, owner: ReplyTo, request: ActionRequested, deadline: datetime, *, idempotent: bool = False
+    ) -> events.Attempted:
         asked = {"input": request.input, "input_hash": request.input_hash}
-        return events.Attempted(attempt=len(self.attempts) + 1, owner=owner, deadline=deadline, **asked)
+        return events.Attempted(
+            attempt=len(self.attempts) + 1, owner=owner, deadline=deadline, idempotent=idempotent or None, **asked
+        )
 
     def doubt_attempt(self, attempt: int, error: Failure) -> list[Event]:
         return [events.Doubted(error=error)] if self.is_open(attempt) and self.state == "live" else []
@@ -151,10 +155,6 @@ class Ledger:
                 decided = decide(entry.aggregate)
                 return Change(decided, by, Cause()) if decided else None
 
-            while True:
-                try:
-                    if entry.aggregate.commits == 0:  # it may have left the cache since it was read
-                        await self.repository.refresh(entry)
-                    return await self.repository.commit(entry, change)
-                except Unavailable:
-                    await asyncio.sleep(0.25)
+            if entry.aggregate.commits == 0:  # it may have left the cache since it was read
+                await self.read(action, id)
+            return await self.repository.insist(entry, change)

@@ -1,25 +1,35 @@
 """Runs one turn: model, tools, model. Each reply and result is committed, so a turn resumes where it died."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 from perdure_agent import compaction, follow_up, hooks, spans
+from perdure_agent.accounts import Accounts, Draw, Exhausted
 from perdure_agent.calls import run_calls
 from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest, as_sent, digest_sent, safe_for
 from perdure_agent.scope import HookFailed, TurnOver, TurnScope, run_user_code
 from perdure_agent.turn import KEPT_REPLIES, Turn
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.commits import by
+from perdure_shared.errors import Failure, Refusal, ScopesUnavailable, Unreadable
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.identity import scope_set
-from perdure_shared.values import to_json
+from perdure_shared.usage import Usage
+from perdure_shared.values import digest, dumps, to_json
 from perdure_shared.views import text_of
+
+_LONGEST_PAUSE = 3_600
+_BUDGET_PAUSE = 5
 
 
 class TurnRunner:
-    def __init__(self, scope: TurnScope, *, is_new: bool) -> None:
+    def __init__(self, scope: TurnScope, accounts: Accounts, *, is_new: bool) -> None:
         self._scope = scope
+        self._accounts = accounts
+        self._draw: Draw | None = None
         self._submission = scope.submission
         self._conversation = scope.conversation
         self._sent: str | None = None
@@ -41,9 +51,9 @@ class TurnRunner:
                 await self._drive()
             except HookFailed as failed:
                 await self._fail(failed.failure, withdrawn=True)
+            except Unreadable:
+                raise
             except Refusal as refusal:
-                if refusal.code == "corrupt":
-                    raise
                 await self._fail(Failure(code=refusal.code, message=refusal.message))
         except TurnOver:
             pass
@@ -78,7 +88,11 @@ class TurnRunner:
         scope, submission, limit = self._scope, self._submission, self._scope.scope_limit
         if "authorize_turn" not in scope.agent.hooks:
             return limit
-        held, reason = await scope.scopes(), "authorize_turn refused the turn"
+        try:
+            held, reason = await scope.scopes(), "authorize_turn refused the turn"
+        except ScopesUnavailable:
+            await self._postpone("scopes", min(2 ** min(submission.postponements, 20), _LONGEST_PAUSE))
+            raise TurnOver from None
         try:
             verdict = await scope.ask_hook("authorize_turn", lambda: replace(scope.info, scopes=held))
             if verdict is None or verdict is True:
@@ -151,12 +165,41 @@ class TurnRunner:
                 return await self._fail(objection)
         model, self._sent = await self._model(turn), None
         try:
-            if compaction.is_due(self._conversation.transcript, turn):
+            if not await self._reserve(turn):
+                await self._postpone("budget", _BUDGET_PAUSE)
+            elif compaction.is_due(self._conversation.transcript, turn):
                 await self._compact(turn, model)
             else:
                 await self._get_reply(turn, model)
+        except Exhausted as exhausted:
+            await self._fail(exhausted.failure)
         except ModelError as error:
+            await self._release(error.usage)
             await self._record_failure(turn, error)
+        finally:
+            if self._draw is not None:
+                self._draw.release(scope.in_flight.get(turn.model))
+
+    async def _reserve(self, turn: Turn) -> bool:
+        """The most that the next call can cost, on each budget that this turn shares with others."""
+        submission, settings = self._submission, turn.settings
+        if not submission.lineage.allowances:
+            return True
+        ref = digest(self._conversation.address.key, submission.id)
+        self._draw = Draw(self._accounts, self._scope.lease, by("_agent", submission.principal), ref, turn.model)
+        preamble = len(settings.instructions) + len(dumps([settings.tools, submission.schema]))
+        given = self._conversation.transcript.estimated_tokens() + preamble // 3
+        most = Usage(input_tokens=given, output_tokens=settings.max_tokens)
+        return await self._draw.reserve(submission.lineage.allowances, most)
+
+    async def _release(self, cost: Usage | None) -> None:
+        """Before the reply is recorded, since after a crash in between nobody would come back to it."""
+        if self._draw is not None and (releasing := self._draw.release(cost)) is not None:
+            await asyncio.shield(releasing)
+
+    async def _postpone(self, on: Literal["scopes", "budget"], seconds: float) -> None:
+        until = self._scope.lease.now() + timedelta(seconds=seconds)
+        await self._scope.commit(lambda: [events.Postponed(submission_id=self._submission.id, on=on, until=until)])
 
     async def _model(self, turn: Turn) -> Model:
         """By its role, not its name: after a deploy, that name may belong to another provider."""
@@ -227,6 +270,7 @@ class TurnRunner:
                 reply = await model.reply(safe_for(model, request), emit)
                 spans.describe_reply(span, request, reply)
             scope.in_flight = {request.model: reply.usage}
+            await self._release(reply.usage)
             content = to_json(reply.content, "the model's reply")
             ids = [block["id"] for block in content if block["type"] == "tool_use" and _is_call(block)]
             text_of(content)

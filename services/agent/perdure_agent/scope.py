@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perdure_agent import hooks
+from perdure_agent.action_call import ActionCall
 from perdure_agent.chunks import ChunkWriter
 from perdure_agent.conversation import Conversation
 from perdure_agent.served import ServedAgent
@@ -13,11 +14,12 @@ from perdure_agent.turn import Submission
 from perdure_shared import functions, limits, notices
 from perdure_shared.client.targets import inside_turn
 from perdure_shared.errors import Failure, PerdureError
-from perdure_shared.events.common import Asked
+from perdure_shared.events.common import Approved, Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Origin, Wording
+from perdure_shared.messages import Wording
 from perdure_shared.monitor import log_fields
+from perdure_shared.shapes import Origin
 from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json
 
@@ -25,7 +27,7 @@ logger = logging.getLogger("perdure")
 
 
 class TurnOver(Exception):
-    """Someone else ended the submission."""
+    """There is nothing more to do on this submission: it has ended, or was postponed before it began."""
 
 
 class HookFailed(PerdureError):
@@ -48,7 +50,12 @@ async def run_user_code(lease: Lease[Conversation], name: str, fn: functions.Fun
 
 class TurnScope:
     def __init__(
-        self, served: ServedAgent, lease: Lease[Conversation], submission: Submission, stream: ChunkWriter
+        self,
+        served: ServedAgent,
+        lease: Lease[Conversation],
+        submission: Submission,
+        stream: ChunkWriter,
+        action: ActionCall | None = None,
     ) -> None:
         self.served = served
         self.agent = served.agent
@@ -56,6 +63,7 @@ class TurnScope:
         self.conversation = lease.aggregate
         self.submission = submission
         self.stream = stream
+        self._action = action  # the call that is being followed, if this is not the turn itself
         self.in_flight: Spend = {}  # what the model call that is running has cost so far
 
     @property
@@ -98,6 +106,20 @@ class TurnScope:
         own = [it.less(submission.spend if it.per == "turn" else self.conversation.spend) for it in self.agent.budgets]
         return [*own, *(budget.less(submission.spend) for budget in submission.lineage.budgets or ())]
 
+    def for_sub_agent(self) -> dict[str, Json]:
+        """The sub-agents of one reply share what was left when it came."""
+        submission, turn = self.submission, self.submission.turn
+        assert turn is not None
+        in_turn, in_conversation = turn.spent_by_last_reply
+        shared = [it.less(in_turn if it.per == "turn" else in_conversation) for it in self.agent.budgets]
+        reply = self.conversation.address.key, submission.id, len(turn.steps)
+        return submission.lineage.handed_down(
+            budgets=self.budgets_left(),
+            allowances=submission.lineage.allowances_with(shared, *reply),
+            scopes=self.scope_limit,
+            home=self.origin,
+        )
+
     @property
     def scope_limit(self) -> list[str] | None:
         turn = self.submission.turn
@@ -111,7 +133,10 @@ class TurnScope:
     # For a tool's Context
 
     def handed_down(self) -> dict[str, Json]:
-        return self.submission.lineage.handed_down([], self.scope_limit)
+        call = self._action
+        approved = call is not None and isinstance(call.decision, Approved)
+        grants = [call.approval.grant] if call and call.approval and approved else []
+        return self.submission.lineage.handed_down(scopes=self.scope_limit, home=self.origin, grants=grants)
 
     @property
     def origin(self) -> Origin:

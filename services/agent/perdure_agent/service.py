@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache, partial
 
 from perdure_agent import decisions
+from perdure_agent.accounts import Accounts
 from perdure_agent.action import Action
 from perdure_agent.agent import Agent
 from perdure_agent.chunks import Chunks
@@ -46,7 +47,7 @@ class AgentService(AggregateService[Conversation]):
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = cache(Clients)
         ledger = Ledger(world)
-        self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger))
+        self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger), Accounts(world))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()
         self._agents = {agent.name: ServedAgent(agent, world.settings, clients) for agent in agents}
@@ -59,13 +60,18 @@ class AgentService(AggregateService[Conversation]):
                 "add_messages": Verb(messages.AddMessages, decisions.add_messages),
                 "notice": Verb(messages.SendNotice, partial(decisions.notice, routing=world.routing), scope=NOTIFY),
                 "settle": Verb(
-                    messages.Settle, lambda _, verdict, caller: verdict, prepare=partial(self._settle, served)
+                    messages.Settle,
+                    lambda _, verdict, caller: verdict,
+                    prepare=partial(self._settle, served),
+                    prepare_acts=True,
                 ),
                 "notified": Verb(messages.MarkNotified, decisions.mark_notified, internal=True),
                 "resolve": Verb(messages.Resolve, decisions.resolve, internal=True),
                 "count": Verb(messages.Count, decisions.count, internal=True),
                 "look_again": Verb(messages.LookAgain, decisions.look_again, internal=True),
-                "report": Verb(messages.Report, partial(decisions.report, hooks=report_hooks), internal=True),
+                "report": Verb(
+                    messages.Report, partial(decisions.report, hooks=report_hooks), internal=True, scope=None
+                ),
             }
             queries = {
                 "status": Query(questions.SubmissionQuery, partial(self._status, name)),
@@ -108,6 +114,7 @@ class AgentService(AggregateService[Conversation]):
         await self._tasks.stop()
         await super().stop()
         await self._workshop.effects.stop()
+        await self._workshop.accounts.stop()
         if self._stop_hearing is not None:
             await self._stop_hearing()
         for served in self._agents.values():

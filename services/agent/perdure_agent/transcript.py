@@ -8,7 +8,7 @@ from typing import Literal
 from perdure_agent.marking import marked, unmarked
 from perdure_agent.model import Block
 from perdure_shared.errors import Failure, Refusal
-from perdure_shared.messages import ChatMessage
+from perdure_shared.shapes import ChatMessage
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json, dumps
 from perdure_shared.views import HistoryMessage

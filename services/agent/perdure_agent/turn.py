@@ -10,7 +10,8 @@ from perdure_shared import usage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations
 from perdure_shared.events.event import Event
-from perdure_shared.messages import Lineage, Place, SettledAction, SubmissionState
+from perdure_shared.messages import SubmissionState
+from perdure_shared.shapes import Lineage, Place, SettledAction
 from perdure_shared.values import Json
 from perdure_shared.views import text_of
 
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from perdure_agent.action_call import ActionCall
 
 KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
+_POSTPONED_FOR = {
+    "scopes": "the app's scopes function fails, and is tried again",
+    "budget": "other model calls have reserved all that is left of a budget",
+}
 
 
 @dataclass(slots=True)
@@ -85,6 +90,7 @@ class Turn:
     compacting: bool = False  # one round was not enough
     compacted_by_force: bool = False
     compacted_at_step: int | None = None
+    spent_by_last_reply: tuple[usage.Spend, usage.Spend] = ({}, {})  # in the turn, and in its conversation
 
     @property
     def open_calls(self) -> list[Call]:
@@ -110,6 +116,12 @@ class Submission:
     end: conversations.SubmissionEnded | None = None
     settled: list[SettledAction] = field(default_factory=list)
     notified: bool = False
+    is_parked: bool = False
+    postponed: conversations.Postponed | None = None
+    postponements: int = 0
+
+    def is_postponed(self, now: datetime) -> bool:
+        return self.postponed is not None and self.postponed.until > now
 
     @property
     def schema(self) -> dict[str, Json] | None:
@@ -132,7 +144,13 @@ class Submission:
 
     def waiting_for(self, now: datetime) -> list[str]:
         turn = self.turn
-        if self.end is not None or turn is None or not turn.is_blocked(now):
+        if self.end is not None:
+            return []
+        if self.postponed is not None and self.is_postponed(now):
+            return [_POSTPONED_FOR[self.postponed.on]]
+        if turn is not None and self.is_parked and not turn.open_calls:
+            return ["its actions have ended, and it goes on after the turn that is under way"]
+        if turn is None or not turn.is_blocked(now):
             return []
         if any(call.action is not None and not call.action.waits(now) for call in turn.open_calls):
             return []

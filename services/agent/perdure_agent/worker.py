@@ -9,6 +9,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_agent import hooks
+from perdure_agent.accounts import Accounts
+from perdure_agent.action_call import ActionCall
 from perdure_agent.chunks import Chunks, ChunkWriter
 from perdure_agent.conversation import Conversation, OwedHook
 from perdure_agent.effects import Effects
@@ -33,6 +35,7 @@ class Workshop:
     chunks: Chunks
     ledger: Ledger
     effects: Effects
+    accounts: Accounts
 
 
 class Worker:
@@ -84,21 +87,21 @@ class Worker:
         if "turn" not in self._jobs and (submission := conversation.next_up(now)) is not None:
             is_new = submission.turn is None or submission.turn.started_in == self._granted_in
             self._turn, self._granted_in = self._scope(submission), None
-            self._spawn("turn", TurnRunner(self._turn, is_new=is_new).run())
+            self._spawn("turn", TurnRunner(self._turn, workshop.accounts, is_new=is_new).run())
         if "hook" not in self._jobs and conversation.owed_hooks:
             self._spawn("hook", self._pay(conversation.owed_hooks[0]))
         for action in conversation.actions_to_follow(now):
             if action.ref not in self._jobs and len(self._jobs) < limits.TOOLS_AT_ONCE:
                 self._spawn(
                     action.ref,
-                    Follower(self._scope(action.submission), workshop.ledger, workshop.effects, action).run(),
+                    Follower(self._scope(action.submission, action), workshop.ledger, workshop.effects, action).run(),
                 )
 
-    def _scope(self, submission: Submission) -> TurnScope:
+    def _scope(self, submission: Submission, action: ActionCall | None = None) -> TurnScope:
         conversation, chunks = self._conversation, self._workshop.chunks
         assert conversation.holder is not None
         stream = ChunkWriter(chunks, chunks.subject(conversation.address, submission.id), conversation.holder.since)
-        return TurnScope(self._served, self._lease, submission, stream)
+        return TurnScope(self._served, self._lease, submission, stream, action)
 
     def _spawn(self, name: str, job: Coroutine[Any, Any, None]) -> None:
         self._jobs[name] = asyncio.create_task(job)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from perdure_console import projection
 from perdure_shared import commits
-from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.aside import leave_to_newer
+from perdure_shared.errors import Corrupt, Newer, Refusal
+from perdure_shared.events import TOPICS
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Record, World
 from perdure_shared.subjects import Address
@@ -19,6 +21,11 @@ _BATCH = 1_000
 _BATCH_BYTES = 16 * 1024 * 1024
 
 Decoded = tuple[Record, Address | None, list[Event]]
+
+
+def _matters(topic: str) -> bool:
+    """One that this release does not know might."""
+    return topic in projection.INDEXED or topic not in TOPICS
 
 
 class Index:
@@ -108,15 +115,21 @@ class Index:
             return [commits.sha256(record.data) async for record in log] == [hash]
 
     async def _decode(self, record: Record) -> Decoded:
-        if projection.INDEXED.isdisjoint(record.headers.get(commits.EVENTS_HEADER, "").split(",")):
+        topics = record.headers.get(commits.EVENTS_HEADER, "").split(",")
+        if not any(_matters(topic) for topic in topics if topic):
             return record, None, []
         try:
             commit = commits.decode(record.data)
             address = Address.parse(commit.aggregate)
-            wanted = [event for event in commit.events if event.get("type") in projection.INDEXED]
+            wanted = [event for event in commit.events if _matters(event.get("type", ""))]
             events = await commits.events_of(
                 commit.model_copy(update={"events": wanted}), address, self._world.payloads
             )
+        except Newer as unknown:
+            key = record.subject.split(".", 2)[2]
+            await leave_to_newer(self._world, key, f"a commit of {key} is not in this console's lists: {unknown}")
+            self.db.execute("PRAGMA user_version = 0")  # so that the next console to open it builds it again
+            return record, None, []
         except (Corrupt, ValueError, TypeError) as error:
             logger.warning("left record %d out of the index: %s", record.sequence, error)
             return record, None, []

@@ -89,7 +89,8 @@ def _visible(table: str, caller: Caller, decidable: bool) -> tuple[str, list[Jso
         return "?", [caller.has(OPERATE)]
     if table != "approvals":
         return "owner = ?", [caller.principal]
-    mine, scopes = "owner != ? AND" if decidable else "owner = ? OR", dumps(sorted(caller.scopes)).decode()
+    mine = "? NOT IN (requester, coalesce(via, requester)) AND" if decidable else "owner = ? OR"
+    scopes = dumps(sorted(caller.scopes)).decode()
     return f"({mine} scope IN (SELECT value FROM json_each(?)))", [caller.principal, scopes]
 
 

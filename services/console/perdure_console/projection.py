@@ -10,16 +10,18 @@ from perdure_shared.subjects import Address
 from perdure_shared.values import Json, dumps
 from perdure_shared.views import describe_doubt
 
-VERSION = 3
+VERSION = 4
 
 SCHEMA = """
 CREATE TABLE position (sequence INTEGER, hash TEXT);
 INSERT INTO position VALUES (0, '');
 
 CREATE TABLE runs (
-    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, metadata TEXT, error TEXT,
+    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, metadata TEXT,
     created_at REAL, updated_at REAL,
     activity TEXT DEFAULT 'queued', paused TEXT, stalled TEXT, ended TEXT,
+    end_error TEXT, stall_error TEXT, unwinding_error TEXT,
+    error TEXT AS (coalesce(end_error, stall_error, unwinding_error)),
     status TEXT AS (coalesce(ended, paused, stalled, activity)),
     UNIQUE (name, id)
 );
@@ -40,6 +42,7 @@ CREATE INDEX submissions_by_owner_and_status ON submissions (owner, status);
 
 CREATE TABLE conversations (
     number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, turns INTEGER, created_at REAL, updated_at REAL,
+    claimed INTEGER,
     UNIQUE (name, id)
 );
 CREATE INDEX conversations_by_name ON conversations (name);
@@ -52,6 +55,7 @@ CREATE INDEX tags_by_row ON tags (of, number);
 
 CREATE TABLE approvals (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
+    requester TEXT, via TEXT,
     created_at REAL, status TEXT DEFAULT 'pending', decided_by TEXT
 );
 CREATE INDEX approvals_by_status ON approvals (status);
@@ -75,9 +79,9 @@ _RUN_CHANGES = {
     "idled": "activity = 'waiting'",
     "paused": "paused = 'paused'",
     "resumed": "paused = NULL",
-    "mended": "stalled = NULL, error = NULL",
-    "unwinding": "paused = NULL, stalled = NULL",
-    "restarted": "paused = NULL, stalled = NULL, ended = NULL, error = NULL",
+    "mended": "stalled = NULL, stall_error = NULL",
+    "restarted": "paused = NULL, stalled = NULL, ended = NULL,"
+    " end_error = NULL, stall_error = NULL, unwinding_error = NULL",
 }
 _ENDS = {"completed", "errored", "cancelled", "aborted", "skipped"}
 _TURN_MOVES = {
@@ -94,7 +98,17 @@ _BEGINNINGS = {"submitted", "noticed", "messages_added", "report_received"}
 _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
 _APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
 INDEXED = frozenset(
-    {"started", "submitted", "stalled", *_RUN_CHANGES, *_ENDS, *_TURN_MOVES, *_APPROVAL_EVENTS, *_DOUBT_EVENTS}
+    {
+        "started",
+        "submitted",
+        "stalled",
+        "unwinding",
+        *_RUN_CHANGES,
+        *_ENDS,
+        *_TURN_MOVES,
+        *_APPROVAL_EVENTS,
+        *_DOUBT_EVENTS,
+    }
     | {"queued", "delivery_failed", "delivered", "resent", "tombstone", "model_failed", "compacted", *_BEGINNINGS}
 )
 
@@ -105,7 +119,7 @@ def tag_value(value: Json) -> str:
 
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
     _activity(db, event)
-    if address.kind == "agent" and event.TOPIC in _BEGINNINGS:
+    if address.kind == "agent" and (event.TOPIC in _BEGINNINGS or conversations.claimant(event)):
         _conversation(db, address, event)
     if isinstance(event, common.Tombstone):
         _remove(db, address)
@@ -137,12 +151,22 @@ def _activity(db: sqlite3.Connection, event: Event) -> None:
 
 
 def _conversation(db: sqlite3.Connection, address: Address, event: Event) -> None:
-    at = event.timestamp.timestamp()
+    """Until someone claims it, it is listed under whoever began it."""
+    at, claims = event.timestamp.timestamp(), conversations.claimant(event) is not None
     db.execute(
-        "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, id) DO UPDATE"
-        " SET turns = turns + excluded.turns, updated_at = excluded.updated_at",
-        (address.name, address.id, getattr(event, "principal", ""), event.TOPIC == "submitted", at, at),
+        "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, id) DO UPDATE"
+        " SET turns = turns + excluded.turns, updated_at = excluded.updated_at, claimed = claimed OR excluded.claimed,"
+        " owner = CASE WHEN excluded.claimed AND NOT claimed THEN excluded.owner ELSE owner END",
+        (address.name, address.id, getattr(event, "principal", ""), event.TOPIC == "submitted", at, at, claims),
     )
+
+
+def _owner(db: sqlite3.Connection, address: Address, principal: str) -> str:
+    """All in a conversation is its owner's to see, whoever asked for it. All in a run is asked for by its owner."""
+    if address.kind != "agent":
+        return principal
+    row = db.execute("SELECT owner FROM conversations WHERE name = ? AND id = ?", (address.name, address.id)).fetchone()
+    return principal if row is None else str(row[0])
 
 
 def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
@@ -155,9 +179,11 @@ def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, runs.Started):
         _insert(db, "runs", event.metadata, at, name=address.name, id=address.id, owner=event.owner)
     elif isinstance(event, Ended):
-        update("ended = ?, error = ?", event.TOPIC, dumps(event.error))
+        update("ended = ?, end_error = ?", event.TOPIC, dumps(event.error))
     elif isinstance(event, runs.Stalled):
-        update("stalled = 'stalled', error = ?", dumps(event.error))
+        update("stalled = 'stalled', stall_error = ?", dumps(event.error))
+    elif isinstance(event, runs.Unwinding):
+        update("paused = NULL, stalled = NULL, stall_error = NULL, unwinding_error = ?", dumps(event.error))
     elif event.TOPIC in _RUN_CHANGES:
         update(_RUN_CHANGES[event.TOPIC])
 
@@ -170,7 +196,8 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
         db.execute(f"{sql} AND {which}", (status, error, at, address.name, address.id, *values))
 
     if isinstance(event, conversations.Submitted):
-        row = {"conversation": address.id, "id": event.submission_id, "owner": event.principal, "source": event.source}
+        owner = _owner(db, address, event.principal)
+        row = {"conversation": address.id, "id": event.submission_id, "owner": owner, "source": event.source}
         _insert(db, "submissions", event.metadata, at, name=address.name, **row)
     elif isinstance(event, conversations.SubmissionEnded):
         update(event.TOPIC, "id = ?", event.submission_id, error=dumps(event.error))
@@ -186,11 +213,12 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
 
 def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, common.ApprovalRequested):
-        descriptor = dumps(approvals.describe(event))
+        owner, descriptor = _owner(db, address, event.requester), dumps(approvals.describe(event))
+        asked = event.scope, descriptor, event.requester, event.via, event.timestamp.timestamp()
         db.execute(
-            "INSERT OR IGNORE INTO approvals (id, name, owner, scope, descriptor, created_at)"
-            " VALUES (?, ?, ?, ?, ?, ?)",
-            (event.approval, address.name, event.requester, event.scope, descriptor, event.timestamp.timestamp()),
+            "INSERT OR IGNORE INTO approvals (id, name, owner, scope, descriptor, requester, via, created_at)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (event.approval, address.name, owner, *asked),
         )
     elif isinstance(event, common.Decided):
         db.execute(
@@ -202,7 +230,8 @@ def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
 
 def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, conversations.ActionInDoubt):
-        row = event.ref, address.name, event.requester, dumps(describe_doubt(event)), event.timestamp.timestamp()
+        owner = _owner(db, address, event.requester)
+        row = event.ref, address.name, owner, dumps(describe_doubt(event)), event.timestamp.timestamp()
         db.execute("REPLACE INTO doubts (ref, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?)", row)
     elif isinstance(event, conversations.ActionEnded):
         db.execute("DELETE FROM doubts WHERE ref = ?", (event.ref,))

@@ -5,7 +5,7 @@ import shlex
 from perdure_shared import limits
 from perdure_shared.events import common, conversations, runs
 from perdure_shared.events.event import Alerting
-from perdure_shared.messages import Notice
+from perdure_shared.shapes import Notice
 from perdure_shared.subjects import Address
 from perdure_shared.values import dumps
 

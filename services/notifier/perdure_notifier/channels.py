@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from perdure_shared.durations import Duration, retry_after, seconds
 from perdure_shared.errors import NonRetryable, PerdureError, Refusal, Unavailable
-from perdure_shared.messages import Notice
 from perdure_shared.ports import World
 from perdure_shared.retry import Retry
+from perdure_shared.shapes import Notice
 from perdure_shared.threads import in_thread
 from perdure_shared.values import dumps
 

@@ -24,6 +24,7 @@ from perdure_shared.links import path_of
 from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
+from perdure_shared.shapes import Notice
 from perdure_shared.subjects import NOTIFIER, Address
 
 logger = logging.getLogger("perdure")
@@ -34,7 +35,7 @@ AnyChannel = channels.Channel | functions.Function
 class Delivery(Aggregate):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
-        self.notice: messages.Notice | None = None
+        self.notice: Notice | None = None
         self.status: messages.DeliveryState = "pending"
         self.failures = 0
         self.retry_at: datetime | None = None
@@ -90,7 +91,7 @@ class FunctionChannel(channels.Channel):
         super().__init__(channels.RETRY, channels.TIMEOUT_SECONDS)
         self._fn = fn
 
-    async def send(self, notice: messages.Notice, world: World) -> None:
+    async def send(self, notice: Notice, world: World) -> None:
         await functions.call(self._fn, [notice])
 
 
@@ -108,7 +109,7 @@ async def _work(channel: channels.Channel, lease: Lease[Delivery]) -> None:
             await lease.commit(lambda: [] if delivery.is_due(lease.now()) else delivery.rest(delivery.retry_at))
 
 
-def _linked(notice: messages.Notice, world: World) -> messages.Notice:
+def _linked(notice: Notice, world: World) -> Notice:
     if (console := world.settings.console_url) is None:
         return notice
     path = "/" if notice.type == "in_doubt" else path_of(Address.parse(notice.about))

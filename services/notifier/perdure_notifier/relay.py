@@ -5,11 +5,12 @@ import logging
 from perdure_notifier.routes import RELAYED, Outgoing, relays
 from perdure_notifier.timers import Timers
 from perdure_shared import commits, limits, tracing
+from perdure_shared.aside import leave_to_newer, pause_for_newer, set_aside
 from perdure_shared.consumer import Consumer
-from perdure_shared.errors import Corrupt, Unavailable
+from perdure_shared.errors import Corrupt, Newer, Unavailable
+from perdure_shared.events import TOPICS
 from perdure_shared.events.common import TimerSet
 from perdure_shared.ports import Delivery, Queue, World
-from perdure_shared.repository import set_aside
 from perdure_shared.subjects import NOTIFIER, Address
 from perdure_shared.values import dumps
 
@@ -25,14 +26,17 @@ class Relay:
 
     async def _handle(self, delivery: Delivery) -> None:
         topics = delivery.headers.get(commits.EVENTS_HEADER, "").split(",")
-        if not RELAYED.isdisjoint(topics):
+        key = delivery.subject.split(".", 2)[2]
+        if any(topic in RELAYED or topic not in TOPICS for topic in topics if topic):
             try:
                 await self._relay(delivery)
             except Unavailable as error:
                 logger.debug("commit on %s will be relayed later: %s", delivery.subject, error)
                 return await delivery.nak(min(0.1 * 2 ** min(delivery.count, 10), 30))
-            except Exception as error:  # it stays on the consumer: a newer version or a mended store may read it
-                key = delivery.subject.split(".", 2)[2]
+            except Newer as unknown:
+                await leave_to_newer(self._world, key, f"a commit of {key}: {unknown}")
+                return await delivery.nak(pause_for_newer(delivery.count))
+            except Exception as error:  # it stays on the consumer, until the store is mended
                 reason = error.message if isinstance(error, Corrupt) else repr(error)
                 await set_aside(self._world, key, f"cannot relay a commit of {key}: {reason}")
                 return await delivery.nak(min(60 * delivery.count, 3_600))

@@ -8,7 +8,7 @@ from perdure_shared.commits import Commit, is_tombstone
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.events.event import Alerting, Ended, Event
-from perdure_shared.messages import Addressee, Origin, ReplyTo
+from perdure_shared.shapes import Addressee, Origin, ReplyTo
 from perdure_shared.subjects import NOTIFIER, Address
 from perdure_shared.values import Json
 
@@ -54,7 +54,9 @@ def _commands(source: Address, event: Event) -> list[Outgoing]:
             return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": event.error})]
         case common.Refused(origin=Origin() as origin):
             # Generation 0: a run that never began has no order to keep.
-            to_origin = Addressee(origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1)
+            to_origin = Addressee(
+                origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1, scopes=event.scopes
+            )
             return [_report(source, to_origin, {"kind": "error", "error": event.error})]
         case runs.Reported(to=Addressee() as addressee):
             body = {"kind": event.kind, "data": event.data, "mode": event.mode, "error": event.error}
@@ -101,6 +103,8 @@ def _resolve(event: Ended) -> list[Outgoing]:
         return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": error})]
     if isinstance(event, conversations.SubmissionEnded):
         body["actions"] = event.actions
+    if isinstance(event, runs.Completed):
+        body["grants"] = event.grants
     if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":
         body["error"] = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
     return [Outgoing(waiter.address, "resolve", body)]
@@ -108,7 +112,6 @@ def _resolve(event: Ended) -> list[Outgoing]:
 
 def _report(source: Address, to: Addressee, body: dict[str, Json]) -> Outgoing:
     place = {"workflow": source.name, "run_id": source.id, "generation": to.generation, "number": to.number}
+    acting = {"on_behalf_of": to.principal, "scopes": to.scopes}
     conversation = Address("agent", to.origin.agent, to.origin.conversation)
-    return Outgoing(
-        conversation, "report", {"conversation": conversation.id, "on_behalf_of": to.principal, **place, **body}
-    )
+    return Outgoing(conversation, "report", {"conversation": conversation.id, **acting, **place, **body})

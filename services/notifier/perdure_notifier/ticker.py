@@ -1,28 +1,36 @@
 """A schedule as the log has it. Each command moves its plan on, and a conditional append makes each tick start once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Literal
 
 from perdure_notifier import timing
 from perdure_shared import limits, messages
-from perdure_shared.aggregate import Aggregate, Verdict
+from perdure_shared.aggregate import Aggregate, Answer, Verdict
+from perdure_shared.commits import Commit
 from perdure_shared.errors import NotYet, Refusal
 from perdure_shared.events import common
 from perdure_shared.events import schedules as events
 from perdure_shared.events.event import Event
 from perdure_shared.events.schedules import Definition, Plan, Tick
 from perdure_shared.identity import Caller
+from perdure_shared.shapes import Place
 from perdure_shared.subjects import NOTIFIER, Address
 from perdure_shared.values import Json, digest
 from perdure_shared.views import ScheduleStatus
 
 _REMEMBERED_DEFINITIONS = 10
+_RECEIPTS_LAST = timedelta(hours=1)
 _LATE = timedelta(seconds=limits.TICK_LATE_SECONDS)
 
 
 def digest_of(definition: Definition) -> str:
     return digest(definition.model_dump(mode="json"))
+
+
+def _planned(plan: Plan, receipts: Sequence[events.Receipt], now: datetime) -> events.Planned:
+    recent = [it for it in receipts if now - it.at < _RECEIPTS_LAST]
+    return events.Planned(plan=plan, receipts=recent[-limits.SCHEDULE_RECEIPTS :] or None)
 
 
 class Ticker(Aggregate):
@@ -31,6 +39,18 @@ class Ticker(Aggregate):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self.plan: Plan | None = None
+        self._receipts: list[events.Receipt] = []
+
+    def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
+        super().absorb(commit, absorbed)
+        cause = commit.cause
+        if cause.request_id is not None and cause.digest is not None and cause.receipt is not None:
+            asked = {"sender": commit.by.sender, "request_id": cause.request_id, "digest": cause.digest}
+            self._receipts.append(events.Receipt(**asked, body=cause.receipt, at=commit.at))
+
+    def leave_unchanged(self, verb: str, code: str | None, now: datetime) -> list[Event]:
+        restated = [] if self.plan is None else [_planned(self.plan, self._receipts, now)]
+        return [*super().leave_unchanged(verb, code, now), *restated]
 
     def view(self) -> ScheduleStatus:
         plan = self._deployed()
@@ -47,7 +67,7 @@ class Ticker(Aggregate):
     def define(self, definition: Definition, now: datetime) -> list[Event]:
         """A tick that is owed stays owed, unless the timing has changed."""
         old, defined = self.plan, events.Defined(digest=digest_of(definition))
-        draft = Draft(self.address.name, old or Plan(definition=definition), now, defined)
+        draft = Draft(self.address.name, old or Plan(definition=definition), now, defined, receipts=self._receipts)
         if old is not None:
             earlier = [it for it in (*old.superseded, digest_of(old.definition)) if it != defined.digest]
             draft.set(definition=definition, superseded=earlier[-_REMEMBERED_DEFINITIONS:])
@@ -97,7 +117,7 @@ class Ticker(Aggregate):
         return Verdict(draft.finish(), {"id": tick.id, "at": tick.at})
 
     def _draft(self, now: datetime, *first: Event) -> "Draft":
-        return Draft(self.address.name, self._deployed(), now, *first)
+        return Draft(self.address.name, self._deployed(), now, *first, receipts=self._receipts)
 
     def _deployed(self) -> Plan:
         if self.plan is None:
@@ -109,13 +129,19 @@ class Ticker(Aggregate):
 
     def on_planned(self, event: events.Planned) -> None:
         self.plan, self.timer, self.owner = event.plan, event.plan.timer, NOTIFIER
+        self._receipts = list(event.receipts or ())
+        for receipt in self._receipts:
+            self.answers.setdefault((receipt.sender, receipt.request_id), Answer(receipt.digest, receipt.body))
 
 
 class Draft:
     """The next commit, as it is being decided."""
 
-    def __init__(self, name: str, plan: Plan, now: datetime, *first: Event) -> None:
+    def __init__(
+        self, name: str, plan: Plan, now: datetime, *first: Event, receipts: Sequence[events.Receipt] = ()
+    ) -> None:
         self.name = name
+        self.receipts = receipts
         self.plan = plan
         self.now = now
         self.events = list(first)
@@ -137,7 +163,7 @@ class Draft:
         if timer is not None and timer != self.plan.timer:
             self.events.append(common.TimerSet(due=timer))
         self.set(timer=timer)
-        return [*self.events, events.Planned(plan=self.plan)]
+        return [*self.events, _planned(self.plan, self.receipts, self.now)]
 
     def _pass(self, due: datetime) -> bool:
         """Starts or skips this tick. False if it must wait for one that is running."""
@@ -156,7 +182,7 @@ class Draft:
             if definition.overlap != "replace":
                 return self._skip(due, "overlap", following)
             for tick in running:
-                to = messages.Place(**Address.parse(tick.at)._asdict())
+                to = Place(**Address.parse(tick.at)._asdict())
                 self.events.append(common.Recalled(ref=tick.id, to=to, reason="the next tick replaces it"))
             self.set(running=[])
         self.start(due)
@@ -172,7 +198,7 @@ class Draft:
         definition, body = self.plan.definition, dict(self.plan.definition.body)
         id = f"_{self.name}-manual-{manual}" if manual else f"_{self.name}-{due:%Y%m%dT%H%M%SZ}"
         body["metadata"] = {"schedule": self.name, "tick": due.isoformat()} | body.get("metadata", {})
-        to = messages.Place(kind=definition.kind, name=definition.target, id=body.pop("conversation", id))
+        to = Place(kind=definition.kind, name=definition.target, id=body.pop("conversation", id))
         tick = Tick(due=due, id=id, at=to.address.key)
         self.events.append(events.Ticked(due=due, manual=bool(manual) or None, reason=reason))
         self.events.append(common.Asked(ref=id, to=to, body=body, principal=definition.principal))

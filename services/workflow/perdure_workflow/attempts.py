@@ -12,7 +12,8 @@ from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
-from perdure_shared.messages import Origin, Wording
+from perdure_shared.messages import Wording
+from perdure_shared.shapes import Origin
 from perdure_shared.values import Json
 from perdure_workflow.history import StepRecord, step_name
 from perdure_workflow.requests import Call
@@ -83,7 +84,8 @@ class Attempt:
         return {}
 
     def handed_down(self) -> dict[str, Json]:
-        return self.lease.aggregate.lineage.handed_down([])
+        run = self.lease.aggregate
+        return run.lineage.handed_down(grants=run.history.grants)
 
     async def ask_once(self, asked: Asked) -> None:
         await self._commit(lambda: [] if asked.ref in self.lease.aggregate.asked_once else [asked])

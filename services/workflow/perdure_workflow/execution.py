@@ -16,7 +16,7 @@ from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
 from perdure_workflow.history import StepRecord, step_id
 from perdure_workflow.loop import RunLoop, Spinning
-from perdure_workflow.requests import Ask, Call, Note, Request
+from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, Request
 from perdure_workflow.run import Run
 
 _OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
@@ -24,18 +24,28 @@ _REMEDY = "Deploy the old code again, guard the change with step.patched(), or r
 
 
 class Execution:
-    def __init__(self, run: Run, main: Callable[["Execution"], Coroutine[Any, Any, Any]]) -> None:
+    def __init__(
+        self, run: Run, main: Callable[["Execution"], Coroutine[Any, Any, Any]], *, muted: bool = False
+    ) -> None:
+        """The code's log lines are dropped where it has run before, and with `muted` everywhere."""
         assert run.start is not None
         self.run = run
         self.history = run.history
-        self.loop = RunLoop(run.start.timestamp.timestamp(), self._start_timer)  # type: ignore[abstract]
+        self.muted = muted
+        self.reached = -1  # how many outcomes this code, or the one that it replaces, has been run past
+        self.loop = RunLoop(  # type: ignore[abstract]
+            run.address.key,
+            run.start.timestamp.timestamp(),
+            self._start_timer,
+            closes_generators=run.start.closes_generators,
+        )
         self.waiting: dict[str, tuple[Request, asyncio.Future[Any]]] = {}
         self.unstarted: dict[str, Request] = {}
         self.urgent: dict[str, Request] = {}  # unstarted too, but a timeout must not queue behind what it limits
         self.given_up: dict[str, None] = {}
         self.undoable: dict[str, Call] = {}
         self.misfit: Failure | None = None
-        self.amendment: runs.AnswerChecked | None = None
+        self.amendment: runs.AnswerChecked | ApprovalWait | None = None
         self.error: Failure | None = None
         self.task: asyncio.Task[Any] | None = None
         self.last_step: str | None = None
@@ -106,7 +116,7 @@ class Execution:
         return self._patches[name]
 
     def _register(self, request: Request) -> asyncio.Future[Any]:
-        future = self.loop.create_future()
+        future: asyncio.Future[Any] = asyncio.Future(loop=self.loop)
         record = self.history.steps.get(request.id)
         if record is None and len(self._claimed) >= limits.STEPS_PER_RUN:
             raise Refusal("too_large", f"a run may have {limits.STEPS_PER_RUN:,} steps; hand the rest to a child")
@@ -151,19 +161,30 @@ class Execution:
         if self.task is None:
             self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
         try:
-            self.loop.settle()
-            while self._ready and self.misfit is None and self._hand_over(outcomes[self._ready[0]]):
-                self.loop.settle()
+            self._settle(0)
+            while self._ready and self.misfit is None:
+                position = self._ready[0]
+                if not self._hand_over(outcomes[position]):
+                    break
+                self._settle(position + 1)
         except Spinning as error:
             self.error = Failure.of(error)
         if self.amendment is None and self.misfit is None:
             self._check_fit()
 
+    def _settle(self, handed_over: int) -> None:
+        known = max(self.reached, self.history.seen if self.history.started else -1)
+        self.reached = max(self.reached, handed_over)
+        self.loop.settle(quietly=self.muted or handed_over <= known)
+
     def _hand_over(self, record: StepRecord) -> bool:
         request, future = self.waiting.get(record.id, (None, None))
-        if request is not None and future is not None:
-            self.amendment = self._amend(request, record)
-            if self.amendment is not None:
+        if request is not None and future is not None and record.status != "abandoned":
+            if isinstance(request, ApprovalWait):
+                self._check_approval(request, record)
+            else:
+                self.amendment = self._amend(request, record)
+            if self.amendment is not None or self.misfit is not None:
                 return False
             assert record.ended_at is not None
             self.loop.now = max(self.loop.now, record.ended_at.timestamp())
@@ -176,9 +197,25 @@ class Execution:
                     self._does_not_fit(record.id, f"has a result that does not fit its type now ({refusal})")
                     return False
             del self.waiting[record.id]
-            self.last_step = self.last_step if record.kind == "report" else record.id
+            if record.kind != "report":
+                self.last_step = record.id
+                self.loop.number_from(record.id)
         heapq.heappop(self._ready)
         return True
+
+    def _check_approval(self, request: ApprovalWait, record: StepRecord) -> None:
+        """An approval is for what was shown, and the code must not go on with anything else.
+
+        A run that waits does not notice a deploy, so it is the decision that wakes it. It is then asked again. But if
+        the decision may be older than the deploy, a person must look.
+        """
+        assert record.position is not None
+        if record.error is not None or self.run.unwinding or not request.is_outdated(self.run, record):
+            return
+        if record.position >= self.history.seen and not record.decided_unattended:
+            self.amendment = request
+        else:
+            self._does_not_fit(record.id, "was approved, but the code has changed what it is about, or its scope")
 
     def _amend(self, request: Request, record: StepRecord) -> runs.AnswerChecked | None:
         """An answer that no code has accepted yet may simply be wrong. One accepted before means the code changed."""

@@ -1,11 +1,12 @@
 """The steps of one generation of a run, and the order in which their outcomes were recorded."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from perdure_shared.errors import Failure
-from perdure_shared.messages import Place
+from perdure_shared.shapes import Grant, Place
 from perdure_shared.values import Json
 from perdure_shared.views import StepState, StepStatus
 
@@ -50,6 +51,8 @@ class StepRecord:
     output: Json = None
     error: Failure | None = None
     checked: bool = False
+    grants: Sequence[Grant] = ()  # the approvals that its outcome stands for
+    decided_unattended: bool = False  # while the run was paused or stalled, so perhaps long before any code saw it
     position: int | None = None  # among the outcomes
     ended_at: datetime | None = None
 
@@ -80,6 +83,7 @@ class History:
     outcomes: list[StepRecord] = field(default_factory=list)
     by_ref: dict[str, StepRecord] = field(default_factory=dict)
     to_undo: list[StepRecord] = field(default_factory=list)
+    grants: dict[Grant, None] = field(default_factory=dict)  # of all its outcomes
     seen: int = 0  # the outcomes that the code is known to have accepted
 
     def add(self, record: StepRecord) -> StepRecord:
@@ -95,16 +99,31 @@ class History:
         elif status != "abandoned":
             record.position = len(self.outcomes)
             self.outcomes.append(record)
+            self.grants |= dict.fromkeys(record.grants)
             if record.undoable and status == "completed":
                 self.to_undo.append(record)
 
+    def reopen(self, record: StepRecord) -> None:
+        """A void takes the place of its outcome, so that later ones keep their positions."""
+        if record.position is not None:
+            self.outcomes[record.position] = replace(record, status="abandoned", position=None, grants=())
+            self.grants = _grants_of(self.outcomes)
+        record.status, record.position, record.ended_at, record.output, record.grants = "waiting", None, None, None, ()
+        self.open[record.id] = record
+
     def before(self, step: str) -> "History":
         """What had an outcome when that step began."""
-        kept = self.outcomes[: self.steps[step].began]
+        outcomes = self.outcomes[: self.steps[step].began]
+        kept = [record for record in outcomes if record.status != "abandoned"]
         return History(
             steps={record.id: record for record in kept},
             started=list(kept),
-            outcomes=kept,
+            outcomes=outcomes,
             to_undo=[record for record in kept if record.undoable and record.status == "completed"],
-            seen=len(kept),
+            grants=_grants_of(kept),
+            seen=len(outcomes),
         )
+
+
+def _grants_of(records: Iterable[StepRecord]) -> dict[Grant, None]:
+    return dict.fromkeys(grant for record in records for grant in record.grants)

@@ -8,6 +8,7 @@ settled. That makes `gather` and `TaskGroup` replay in the order in which they f
 import asyncio
 import contextvars
 import inspect
+import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,9 @@ from typing import Any
 
 from perdure_shared.bare_loop import BareLoop
 from perdure_shared.errors import PerdureError
+from perdure_workflow.generators import Generators
+from perdure_workflow.ordering import OrderedFuture, OrderedTask
+from perdure_workflow.quiet import silence
 
 _CALLBACKS_PER_SETTLE = 1_000_000
 _ANYTHING = suppress(BaseException)
@@ -27,8 +31,14 @@ class Spinning(PerdureError):
 class RunLoop(BareLoop):
     NO_IO = "a workflow's own code cannot do I/O or use threads; move that into step.do()"
 
-    def __init__(self, now: float, start_timer: Callable[[float], asyncio.Future[Any]]) -> None:
+    def __init__(
+        self, name: str, now: float, start_timer: Callable[[float], asyncio.Future[Any]], *, closes_generators: bool
+    ) -> None:
         self.now = now
+        self.generators = Generators(enabled=closes_generators)
+        self._name = name
+        self._tasks_made = 0
+        self.number_from("")
         self._start_timer: Callable[[float], asyncio.Future[Any]] | None = start_timer
         self._ready: deque[tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
         self._has_survivors = False
@@ -40,9 +50,13 @@ class RunLoop(BareLoop):
         """Code that outlived `discard` counts too: the garbage collector may poke it from anywhere."""
         return asyncio._get_running_loop() is self or self._has_survivors
 
-    def settle(self) -> None:
+    def number_from(self, step: str) -> None:
+        """Tasks and futures are numbered from the latest step, so that a deploy which edits elsewhere moves none."""
+        self._next_task = self._next_future = zlib.crc32(f"{self._name} {step}".encode())
+
+    def settle(self, *, quietly: bool) -> None:
         """Run until all the code is blocked."""
-        with self.entered():
+        with self.entered(), self.generators.watching(), silence(quietly):
             for _ in range(_CALLBACKS_PER_SETTLE):
                 if not self._ready:
                     return
@@ -56,13 +70,14 @@ class RunLoop(BareLoop):
     def discard(self) -> None:
         """Unwind the code now, on this loop, rather than whenever the garbage collector finds it."""
         self._start_timer = None
+        self.generators.discard()
         for _ in range(3 if self._tasks else 0):  # code may catch a cancel and wait again
             for task in list(self._tasks):
                 task.cancel()
             with suppress(Spinning):
-                self.settle()
+                self.settle(quietly=True)
         self._has_survivors = bool(self._tasks)
-        with self.entered():
+        with self.entered(), silence(True):
             for task in list(self._tasks):
                 with suppress(BaseException):
                     task.get_coro().close()
@@ -105,10 +120,16 @@ class RunLoop(BareLoop):
                 "give it tasks, made with asyncio.create_task()",
                 code="invalid",
             )
-        task: asyncio.Task[Any] = asyncio.Task(coro, loop=self, name=name, context=context)
+        self._next_task, self._tasks_made = self._next_task + 1, self._tasks_made + 1
+        name = f"Task-{self._tasks_made}" if name is None else name  # asyncio would count across all runs
+        task = OrderedTask(self._next_task, coro, loop=self, name=name, context=context)
         self._tasks[task] = None
         task.add_done_callback(lambda done: self._tasks.pop(done, None))
         return task
+
+    def create_future(self) -> asyncio.Future[Any]:
+        self._next_future += 1
+        return OrderedFuture(self._next_future, self)
 
     def time(self) -> float:
         return self.now

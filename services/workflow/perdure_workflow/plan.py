@@ -17,7 +17,7 @@ from perdure_shared.functions import signature_of
 from perdure_shared.values import codec
 from perdure_workflow.execution import Execution, misfit
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
-from perdure_workflow.requests import Call, Note, Opening, Request, SignalWait
+from perdure_workflow.requests import ApprovalWait, Call, Note, Opening, Request, SignalWait
 
 _STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
 
@@ -41,6 +41,8 @@ class Planner:
 
     def plan(self) -> Plan:
         execution, run = self._execution, self._run
+        if isinstance(execution.amendment, ApprovalWait):
+            return Plan(execution.amendment.ask_again(self._opening))
         if execution.amendment is not None:
             return Plan([execution.amendment])
         if run.unwinding is not None:
@@ -53,7 +55,7 @@ class Planner:
             return Plan(run.halt("errored", execution.error))
         if execution.task is not None and execution.task.done():
             return Plan(run.finish("completed", output=execution.task.result()))
-        if events := self._abandoned() or self._end_one_wait():
+        if events := self._abandoned() or self._end_one_wait() or self._ask_one_again():
             return Plan(events)
         if not execution.waiting:
             stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
@@ -99,6 +101,14 @@ class Planner:
         except Refusal as refusal:
             return [runs.SignalRejected(name=record.signal, signal=number, reason=refusal.message)]
         return [runs.StepCompleted(step=record.id, signal=number, output=None if output is payload else output)]
+
+    def _ask_one_again(self) -> list[Event]:
+        for record in self._history.open.values():
+            if record.kind == "approval":
+                request = self._execution.waiting[record.id][0]
+                if isinstance(request, ApprovalWait) and request.is_outdated(self._run, record):
+                    return request.ask_again(self._opening)
+        return []
 
     def _is_ready(self, record: StepRecord) -> bool:
         """Its pause is over, or its attempt was cut off."""

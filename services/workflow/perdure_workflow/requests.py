@@ -10,13 +10,14 @@ from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refus
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.functions import Function
-from perdure_shared.messages import Place, Wording
+from perdure_shared.messages import Wording
 from perdure_shared.notices import Routing
 from perdure_shared.ports import Chance
 from perdure_shared.retry import Retry
+from perdure_shared.shapes import Place
 from perdure_shared.subjects import Kind
 from perdure_shared.usage import Budget
-from perdure_shared.values import Codec, Json, codec
+from perdure_shared.values import Codec, Json, codec, is_same_json
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
 
@@ -98,12 +99,37 @@ class ApprovalWait(Request):
     summary: str
     about: Json
     scope: str
+    unordered: bool = False  # `about` holds a set, which another process would list in another order
+    fits: str | None = None  # the id of a request that was found to be this very question
 
     def start(self, opening: Opening) -> list[Event]:
+        return [*super().start(opening), self._ask(opening, 1)]
+
+    def is_outdated(self, run: Run, record: StepRecord) -> bool:
+        """Whether the log has another question for this step than the code asks now."""
+        if record.approval is None or record.approval == self.fits:
+            return False
+        asked = run.approvals.requests[record.approval]
+        if asked.scope == self.scope and is_same_json(asked.input, self.about, unordered=self.unordered):
+            self.fits = record.approval
+        return record.approval != self.fits
+
+    def ask_again(self, opening: Opening) -> list[Event]:
+        run = opening.run
+        earlier = run.approvals.requests[run.history.steps[self.id].approval or ""]
+        withdrawn = common.ApprovalWithdrawn(approval=earlier.approval, reason=approvals.OUTDATED)
+        return [
+            *([withdrawn] if earlier.approval in run.approvals.pending else []),
+            runs.StepReopened(step=self.id, deadline=opening.after(self.timeout)),
+            self._ask(opening, earlier.round + 1),
+        ]
+
+    def _ask(self, opening: Opening, round: int) -> common.ApprovalRequested:
         ref = opening.run.ref(self.id)
-        requested = common.ApprovalRequested(
-            approval=approvals.approval_id(opening.run.address, ref, self.about),
+        return common.ApprovalRequested(
+            approval=approvals.approval_id(opening.run.address, ref, self.about, round),
             ref=ref,
+            round=round,
             summary=self.summary,
             input=self.about,
             scope=self.scope,
@@ -111,7 +137,6 @@ class ApprovalWait(Request):
             via=opening.run.lineage.via,
             expires_at=opening.after(self.timeout),
         )
-        return [*super().start(opening), requested]
 
     def failure(self, record: StepRecord) -> PerdureError:
         if record.error is None or record.timed_out:
@@ -131,7 +156,9 @@ class Ask(Request):
     def start(self, opening: Opening) -> list[Event]:
         run = opening.run
         left = [budget.less(run.spend) for budget in (*opening.budgets, *(run.lineage.budgets or ()))]
-        ref, body = run.ref(self.id), self.body | run.lineage.handed_down(left)
+        allowances = run.lineage.allowances_with(opening.budgets, run.address.key)
+        handed_down = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
+        ref, body = run.ref(self.id), self.body | handed_down
         to = Place(kind=self.to_kind, name=self.to_name, id=body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,

@@ -6,31 +6,33 @@
 Commands are decided here. What the workflow's code does next is decided in plan.py.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from perdure_shared import limits, notices, usage
+from perdure_shared import approvals, limits, notices, usage
 from perdure_shared.aggregate import Aggregate, Verdict
+from perdure_shared.commits import Commit
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
-from perdure_shared.messages import (
-    Addressee,
-    Control,
-    Count,
-    Lineage,
-    Resolve,
-    Restart,
-    RunState,
-    Signal,
-    Start,
-    Wording,
-)
+from perdure_shared.messages import Control, Count, Resolve, Restart, RunState, Signal, Start, Wording
+from perdure_shared.shapes import Addressee, Grant, Lineage
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, digest
 from perdure_shared.views import RunStatus
 from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
+
+
+def _check_could_give(grant: Grant, caller: Caller, approval: str, remedy: str) -> None:
+    try:
+        approvals.check_approver(grant, caller)
+    except Refusal:
+        raise Refusal(
+            "forbidden",
+            f"this restart would use {approval} again, which {caller.principal} could not have given; "
+            f"{remedy}, or leave it to someone with the scope {grant.scope} who did not ask for it",
+        ) from None
 
 
 class Run(Aggregate):
@@ -40,6 +42,7 @@ class Run(Aggregate):
         self.spend: usage.Spend = {}
         self.signals_received = 0
         self.asked_once: set[str] = set()
+        self._outcomes_before_commit = 0
         self._begin_generation(1, History())
 
     def _begin_generation(self, generation: int, history: History) -> None:
@@ -54,6 +57,10 @@ class Run(Aggregate):
         self.stall: runs.Stalled | None = None
         self.unwinding: runs.Unwinding | None = None
         self.end: runs.RunEnded | None = None
+
+    def absorb(self, commit: Commit, events: Sequence[Event], /) -> None:
+        self._outcomes_before_commit = len(self.history.outcomes)
+        super().absorb(commit, events)
 
     @property
     def live(self) -> bool:
@@ -89,6 +96,7 @@ class Run(Aggregate):
             principal=self.start.owner,
             generation=self.generation,
             number=self.reports + ahead + 1,
+            scopes=self.lineage.limit_on_reports(self.start.origin),
         )
 
     def notice(self, wording: Wording, ahead: int = 0) -> list[Event]:
@@ -185,15 +193,33 @@ class Run(Aggregate):
         self._must_exist()
         if self.start is None or (self.unwinding and self.end is None and not self.stall):
             raise Refusal("conflict", f"{self.address} is ending, or was cancelled before it began")
+        kept = History()
         if (step := command.from_step) is not None:
             if step not in self.history.steps or self.history.steps[step].kind == "undo":
                 raise Refusal("invalid", f"from_step: {self.address} has no step {step!r}")
-            for record in self.history.before(step).to_undo:
+            kept = self.history.before(step)
+            for record in kept.to_undo:
                 if undo_id(record.id) in self.history.steps:
                     raise Refusal("conflict", f"from_step: step {record.id!r} was undone; restart from it, or earlier")
-        restarted = runs.Restarted(generation=self.generation + 1, from_step=step, reason=command.reason)
+        self._check_may_repeat(kept, caller)
+        needed = {grant.scope for grant in (*kept.grants, *(self.lineage.grants or ()))}
+        restarted = runs.Restarted(
+            generation=self.generation + 1,
+            from_step=step,
+            reason=command.reason,
+            scopes=None if caller.scopes is None else sorted(filter(caller.has, needed)),
+        )
         events = [*self.abandon(self.history.open.values(), "the run was restarted"), restarted]
         return Verdict(events, {"id": self.id, "generation": restarted.generation}, wakes=True)
+
+    def _check_may_repeat(self, kept: History, caller: Caller) -> None:
+        """One approval is for one go. To have another on the strength of it is as good as giving it."""
+        for grant in self.lineage.grants or ():
+            _check_could_give(grant, caller, "the approval that it was started with", "restart what started it")
+        for record in kept.started:
+            for grant in record.grants:
+                remedy = f"restart from {record.id!r} or earlier, to ask again"
+                _check_could_give(grant, caller, f"the approval of step {record.id!r}", remedy)
 
     def resolve(self, command: Resolve, caller: Caller) -> Verdict:
         record = self.history.by_ref.get(command.ref)
@@ -236,6 +262,8 @@ class Run(Aggregate):
             reply_to=self.start.reply_to if self.start else None,
             report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
         )
+        if status == "completed" and ended.reply_to is not None and self.history.grants:
+            ended = ended.model_copy(update={"grants": list(self.history.grants)})
         return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
@@ -282,7 +310,7 @@ class Run(Aggregate):
         record.status = "running" if event.kind in ATTEMPTED else "waiting"
         record.deadline, record.signal = event.deadline, event.signal
         record.undoable, record.keep_on_timeout = bool(event.undoable), bool(event.keep_on_timeout)
-        history.seen = len(history.outcomes)
+        history.seen = self._outcomes_before_commit
         if event.kind != "undo":
             self.error_just_reported = False
 
@@ -314,7 +342,7 @@ class Run(Aggregate):
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)
         record = self.history.by_ref[event.ref]
-        record.output, record.error = event.output, event.error
+        record.output, record.error, record.grants = event.output, event.error, event.grants or ()
         self.history.close(record, "failed" if event.error else "completed", event.timestamp)
 
     def on_spent(self, event: common.Spent) -> None:
@@ -327,15 +355,25 @@ class Run(Aggregate):
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         super().on_approval_requested(event)
-        self._link(event.ref).approval = event.approval
+        record = self._link(event.ref) if event.round == 1 else self.history.by_ref[event.ref]
+        record.approval = event.approval
 
     def on_decided(self, event: common.Decided) -> None:
-        record = self.history.by_ref[self.approvals.requests[event.approval].ref]
+        request = self.approvals.requests[event.approval]
+        record = self.history.by_ref[request.ref]
+        record.decided_unattended = self.paused or self.stall is not None
         record.output = {"by": event.by, "reason": event.reason, "at": event.timestamp.isoformat()}
         if isinstance(event, common.Rejected):
             message = f"{record.id!r} was rejected by {event.by}" + (f": {event.reason}" if event.reason else "")
             record.error = Failure(code="rejected", message=message, step=record.id)
+        else:
+            record.grants = [request.grant]
         self.history.close(record, "failed" if record.error else "completed", event.timestamp)
+
+    def on_step_reopened(self, event: runs.StepReopened) -> None:
+        record = self.history.steps[event.step]
+        record.attempts, record.deadline = record.attempts + 1, event.deadline
+        self.history.reopen(record)
 
     def _link(self, ref: str) -> StepRecord:
         """A question directly follows the start of its step."""

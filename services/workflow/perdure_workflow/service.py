@@ -9,6 +9,7 @@ from perdure_shared import commits, tracing
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
+from perdure_shared.events.conversations import claimant
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.lease import Lease
 from perdure_shared.messages import Control, Count, Resolve, Restart, Signal, Start
@@ -53,7 +54,7 @@ class WorkflowService(AggregateService[Run]):
         return command
 
     async def _owner(self, conversation: Address) -> str | None:
-        """Whoever the first event with a principal names."""
+        """Whoever the first event with a claimant names."""
         log, subject = self.world.log, self.world.subjects.log(conversation.key)
         async with aclosing(log.read(subject, 0, await log.end(), 0)) as records:
             async for record in records:
@@ -63,8 +64,8 @@ class WorkflowService(AggregateService[Run]):
                     ):
                         if event.TOPIC == "tombstone":
                             raise Refusal("conflict", f"origin: {conversation} was pruned or erased")
-                        if event.TOPIC != "refused" and (principal := getattr(event, "principal", None)):
-                            return str(principal)
+                        if (principal := claimant(event)) is not None:
+                            return principal
         return None
 
     async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:

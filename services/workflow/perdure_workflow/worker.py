@@ -53,12 +53,15 @@ class Worker:
 
     async def _advance(self) -> None:
         await self._lease.confirm()
-        if (warm := self._execution) is not None and self._lease.world.settings.cache_size:
+        warm, is_stalled = self._execution, self._run.stall is not None
+        if warm is not None and warm.muted == is_stalled and self._lease.world.settings.cache_size:
             await warm.advance()
             if warm.misfit is None:  # otherwise a replica with other code may have taken another path
                 return
         self._lease.entry.cool()
-        self._lease.entry.warm = fresh = Execution(self._run, self._workflow.main)
+        self._lease.entry.warm = fresh = Execution(self._run, self._workflow.main, muted=is_stalled)
+        if warm is not None and not warm.muted:
+            fresh.reached = warm.reached
         await fresh.advance()
 
     def _decide(self) -> list[Event]:

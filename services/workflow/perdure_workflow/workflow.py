@@ -61,7 +61,9 @@ class Workflow(Generic[R]):
         input, parameter = execution.run.start.input, self._parameter
         omitted = parameter is None or (input is None and parameter.default is not inspect.Parameter.empty)
         arguments = [] if omitted else [self.input.decode(input, "input")]
-        result = await self.fn(self._step_class(execution, self.agent), *arguments)
+        result = await execution.loop.generators.closed_after(
+            self.fn(self._step_class(execution, self.agent), *arguments)
+        )
         output = self.output.encode(result, "the workflow's result")
         return self.output.pin(output, "the workflow's result")
 

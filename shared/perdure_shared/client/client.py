@@ -64,6 +64,8 @@ class Client:
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._close is not None:
+            if self._open_wire is not None:
+                self._open_wire.closed = True
             self._open_wire = None
             await self._close()
 

@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 from pydantic import ValidationError
 
 from perdure_shared.errors import Refusal
-from perdure_shared.messages import Origin, Shape, Start, Wording
+from perdure_shared.messages import Shape, Start, Wording
+from perdure_shared.shapes import Origin
 from perdure_shared.subjects import Address, check_name
 from perdure_shared.values import Codec, Json, codec, explain, to_json
 
@@ -46,7 +47,7 @@ def checked(shape: type[Shape], fields: Mapping[str, Json]) -> dict[str, Json]:
     """Refuse here what the service would refuse, while the caller can still be told at once."""
     present = {name: value for name, value in fields.items() if value is not None}
     try:
-        shape.model_validate(present)
+        shape.model_validate(present, extra="forbid")
     except ValidationError as error:
         raise Refusal("invalid", explain(error)) from None
     return present

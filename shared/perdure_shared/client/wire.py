@@ -30,6 +30,7 @@ class Wire:
         self._subjects = Subjects(settings.namespace)
         self._sender = escape(settings.sender)
         self._timeout = settings.timeout
+        self.closed = False
         self._identity = {} if on_behalf_of is None else {"on_behalf_of": on_behalf_of}
 
     async def command(
@@ -42,6 +43,7 @@ class Wire:
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str
     ) -> dict[str, Json]:
         """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
+        self._check_open()
         receipts, arrived = list[bytes](), asyncio.Event()
         data = self._encode({**body, "request_id": request_id})
 
@@ -50,17 +52,19 @@ class Wire:
             arrived.set()
 
         subject = self._subjects.command(self._sender, kind, name, verb)
+        # The server drops a second copy with this id, which could otherwise act after the first was refused.
+        once = {"Nats-Msg-Id": self.chance.new_id()} if len(data) <= self._bus.max_bytes else {}
         deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:
             stored, connection = False, self._bus.reconnected_at
             while not receipts and (left := deadline - self.clock.monotonic()) > 0:
                 try:
-                    # A second live copy could still act after the first was refused. So it is sent only if a refusal
-                    # may have been missed.
+                    self._check_open()
+                    # After an outage the queue itself may be new, so the command is stored again.
                     probing = stored and connection == self._bus.reconnected_at
                     if not probing:
-                        await self._bus.store(subject, data, tracing.headers())
+                        await self._bus.store(subject, data, tracing.headers() | once)
                     elif len(data) <= self._bus.max_bytes:
                         await self._bus.store(subject, data, {PROBE_HEADER: "yes"})
                     connection = connection if probing else self._bus.reconnected_at
@@ -87,6 +91,7 @@ class Wire:
         wait, patience = body.get("wait") or 0, 2.0
         deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
         while True:
+            self._check_open()
             asked_at = self.clock.monotonic()
             try:
                 return _accepted(await self._bus.request(subject, data, wait + patience))
@@ -123,6 +128,12 @@ class Wire:
             article = "an" if kind == "agent" else "a"
             return f"no service has {article} {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
         return f"no {service_of(kind)} service is running, so there is no {kind} {name!r}"
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise PerdureError(
+                "this handle's client is closed; get the handle again from a client that is open", code="invalid"
+            )
 
     def _encode(self, body: Mapping[str, Json]) -> bytes:
         try:

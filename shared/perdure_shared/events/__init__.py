@@ -18,3 +18,4 @@ EVENTS: dict[str, dict[str, type[Event]]] = {
     "channel": _by_topic(common, deliveries),
     "schedule": _by_topic(common, schedules),
 }
+TOPICS = frozenset(topic for classes in EVENTS.values() for topic in classes)

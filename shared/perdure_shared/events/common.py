@@ -5,7 +5,7 @@ from typing import Literal
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Event
-from perdure_shared.messages import Addressee, Origin, Place, ReplyTo, SettledAction
+from perdure_shared.shapes import Addressee, Grant, Origin, Place, ReplyTo, SettledAction
 from perdure_shared.usage import Spend
 from perdure_shared.values import Json
 
@@ -82,6 +82,7 @@ class Answered(Event):
     error: Failure | None = None
     usage: Spend | None = None
     actions: list[SettledAction] | None = None
+    grants: list[Grant] | None = None  # the approvals that a child was given
 
 
 class Spent(Event):
@@ -103,6 +104,18 @@ class Refused(Event):
     reply_to: ReplyTo | None = None
     origin: Origin | None = None
     principal: str | None = None
+    scopes: list[str] | None = None  # the most that counted for it
+
+
+class Unchanged(Event):
+    """A sender's command was refused, or found nothing to change. Its commit keeps the receipt, so no copy acts later.
+
+    `code` is the refusal's.
+    """
+
+    TOPIC = "unchanged"
+    verb: str
+    code: str | None = None
 
 
 class Tombstone(Event):
@@ -122,9 +135,13 @@ class Tombstone(Event):
 
 
 class Noticed(Event):
-    """`sent_by` is the principal that sent it, or the agent or workflow whose code did. `to` is a run's origin."""
+    """`sent_by` is the principal that sent it, or the agent or workflow whose code did. `to` is a run's origin.
+
+    With `claims`, its principal becomes the owner of a conversation that has none.
+    """
 
     TOPIC = "noticed"
+    class_version = 2
     text: str
     source: str
     sent_by: str
@@ -134,10 +151,18 @@ class Noticed(Event):
     idempotency_key: str | None = None
     digest: str | None = None
     to: Addressee | None = None
+    claims: bool | None = None
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        state["claims"] = True
 
 
 class ApprovalRequested(Alerting):
+    """`round` counts how often `ref` has been asked, since a deploy can change the question. It is part of the id."""
+
     TOPIC = "approval_requested"
+    class_version = 2
     ALERT = "approval"
     approval: str
     ref: str
@@ -150,6 +175,15 @@ class ApprovalRequested(Alerting):
     permissions: list[str] | None = None
     risk: str | None = None
     expires_at: datetime | None = None
+    round: int
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        state["round"] = 1
+
+    @property
+    def grant(self) -> Grant:
+        return Grant(scope=self.scope, requester=self.requester, via=self.via)
 
 
 class Decided(Event):

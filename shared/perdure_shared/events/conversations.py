@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
+from perdure_shared.events.common import Noticed
 from perdure_shared.events.event import Alerting, Ended, Event
-from perdure_shared.messages import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
+from perdure_shared.shapes import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
@@ -15,7 +16,10 @@ OutputMode = Literal["native", "tool"]
 
 
 class Submitted(Event):
-    """`source` is what began it: `client`, `workflow`, `agent` or `schedule`."""
+    """`source` is what began it: `client`, `workflow`, `agent` or `schedule`.
+
+    `scope` is the one that its principal was found to hold, if the conversation is another's and the app has scopes.
+    """
 
     TOPIC = "submitted"
     submission_id: str
@@ -28,6 +32,7 @@ class Submitted(Event):
     metadata: dict[str, Json] | None = None
     reply_to: ReplyTo | None = None
     lineage: Lineage | None = None
+    scope: str | None = None
 
 
 class TurnSettings(BaseModel):
@@ -89,6 +94,14 @@ class ModelFailed(ModelCall):
     error: Failure
     usage: Usage | None = None
     retry_at: datetime | None = None
+
+
+class Postponed(TurnEvent):
+    """The turn cannot start, or cannot call its model, for now. It looks again at `until`."""
+
+    TOPIC = "postponed"
+    on: Literal["scopes", "budget"]
+    until: datetime
 
 
 class Adjusted(TurnEvent):
@@ -170,16 +183,21 @@ class ActionBegan(ActionEvent):
     TOPIC = "action_began"
 
 
-ActionWait = Literal["approval", "attempt", "lock", "hold", "doubt", "retry"]
+ActionWait = Literal["approval", "attempt", "lock", "hold", "doubt", "retry", "scopes"]
 
 
 class ActionWaits(ActionEvent):
     """`wakes` is how many it has heeded."""
 
     TOPIC = "action_waits"
+    class_version = 2
     on: ActionWait
     wakes: int
     until: datetime | None = None
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        """Version 1 could not wait on `scopes`."""
 
 
 class ActionWoken(Event):
@@ -285,18 +303,38 @@ class Cleared(Event):
     reason: str | None = None
 
 
-class ReportReceived(Event):
-    TOPIC = "report_received"
+class Report(Event):
+    """Its place in the line of one run's reports."""
+
     workflow: str
     run_id: str
     generation: int
     number: int
+
+
+class ReportDropped(Report):
+    """It was refused, and those behind it need not wait for it."""
+
+    TOPIC = "report_dropped"
+    error: Failure
+
+
+class ReportReceived(Report):
+    """With `claims`, its principal becomes the owner of a conversation that has none."""
+
+    TOPIC = "report_received"
+    class_version = 2
     kind: ReportKind
     principal: str
     data: Json = None
     mode: Literal["set", "merge", "reset"] | None = None
     error: Failure | None = None
     hook: bool | None = None
+    claims: bool | None = None
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        state["claims"] = True
 
 
 class HookRan(Event):
@@ -306,3 +344,12 @@ class HookRan(Event):
     PROGRESS = True
     hook: str
     error: Failure | None = None
+
+
+def claimant(event: Event) -> str | None:
+    """Who this event makes the owner of a conversation that has none yet."""
+    if isinstance(event, Submitted | MessagesAdded | Aborted):
+        return event.principal
+    if isinstance(event, Noticed | ReportReceived) and event.claims:
+        return event.principal
+    return None

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.messages import Notice
+from perdure_shared.shapes import Notice
 
 
 class Queued(Event):

@@ -7,7 +7,7 @@ from eventsourcing.domain import CanMutateAggregate
 from pydantic import BaseModel, ConfigDict, Field
 
 from perdure_shared.errors import Failure
-from perdure_shared.messages import Alert, ReplyTo
+from perdure_shared.shapes import Alert, ReplyTo
 from perdure_shared.usage import Spend
 from perdure_shared.values import Json
 
@@ -15,11 +15,16 @@ NEVER = datetime.min.replace(tzinfo=UTC)
 
 
 class Event(BaseModel, CanMutateAggregate[str]):
-    """A fact. Its aggregate, position and time come from its commit, so they are blank until it is read back."""
+    """A fact. Its aggregate, position and time come from its commit, so they are blank until it is read back.
+
+    A new field that an older release may safely ignore needs nothing more. Any other change raises `class_version`,
+    and adds a static method such as `upcast_v1_v2`, which gives the fields of an old event their old meaning.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     TOPIC: ClassVar[str]
+    class_version: ClassVar[int] = 1
     PROGRESS: ClassVar[bool] = False  # shows that the work does not kill its process
 
     originator_id: str = Field(default="", exclude=True, repr=False)

@@ -1,11 +1,15 @@
-"""The events of the ledger. An entry is one key of one action; a lock is one value of its `lock=`."""
+"""The events of the ledger. An entry is one key of one action; a lock is one value of its `lock=`.
+
+An account is a budget that turns share.
+"""
 
 from datetime import datetime
 from typing import Literal
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.messages import ReplyTo
+from perdure_shared.shapes import ReplyTo
+from perdure_shared.usage import Budget, Usage
 from perdure_shared.values import Json
 
 Witness = Literal["action", "reconcile", "person"]
@@ -20,6 +24,7 @@ class Attempted(Event):
     input: Json = None
     input_hash: str
     deadline: datetime
+    idempotent: bool | None = None
 
 
 class Doubted(Event):
@@ -88,3 +93,27 @@ class Unlocked(Waking):
     settled: bool | None = None
     input: Json = None
     output: Json = None
+
+
+class Drawing(Event):
+    """`ref` names a turn, and `lease` its holder, so that one who was replaced cannot release its successor's."""
+
+    ref: str
+    lease: int
+    model: str
+
+
+class Reserved(Drawing):
+    """For one model call. It lapses at `until`, in case its process dies and its turn never goes on."""
+
+    TOPIC = "reserved"
+    usage: Usage
+    until: datetime
+    budget: Budget
+
+
+class Released(Drawing):
+    """The call has ended, and `usage` is what it cost."""
+
+    TOPIC = "released"
+    usage: Usage | None = None

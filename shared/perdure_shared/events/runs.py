@@ -5,12 +5,15 @@ from typing import Literal
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Ended, Event
-from perdure_shared.messages import Addressee, Lineage, Origin, ReplyTo, ReportKind
+from perdure_shared.shapes import Addressee, Grant, Lineage, Origin, ReplyTo, ReportKind
 from perdure_shared.values import Json
 
 
 class Started(Event):
+    """`closes_generators`: the clean-up of async generators that its code leaves is part of the run."""
+
     TOPIC = "started"
+    class_version = 2
     input: Json = None
     digest: str
     owner: str
@@ -18,6 +21,11 @@ class Started(Event):
     origin: Origin | None = None
     reply_to: ReplyTo | None = None
     lineage: Lineage | None = None
+    closes_generators: bool = True
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        state["closes_generators"] = False
 
 
 class StepStarted(Event):
@@ -68,6 +76,14 @@ class AnswerChecked(Event):
     error: Failure | None = None
 
 
+class StepReopened(Event):
+    """A deploy changed what its approval is about before any code had gone on with it, so it is asked again."""
+
+    TOPIC = "step_reopened"
+    step: str
+    deadline: datetime | None = None
+
+
 class Signalled(Event):
     TOPIC = "signalled"
     name: str
@@ -108,9 +124,20 @@ class Resumed(Controlled):
 
 
 class Restarted(Controlled):
+    """`scopes` are those of the approvals that it keeps, as far as its sender was found to hold them.
+
+    There are none if nothing was checked: in an app without scopes, and in version 1.
+    """
+
     TOPIC = "restarted"
+    class_version = 2
     generation: int
     from_step: str | None = None
+    scopes: list[str] | None = None
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        state["scopes"] = None
 
 
 class Stalled(Alerting):
@@ -138,6 +165,7 @@ class RunEnded(Ended):
 
 class Completed(RunEnded):
     TOPIC = "completed"
+    grants: list[Grant] | None = None  # for its parent: the approvals that it was given
 
 
 class Errored(RunEnded, Alerting):

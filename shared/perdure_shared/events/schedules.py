@@ -61,11 +61,25 @@ class Plan(BaseModel):
     running: list[Tick] = []
 
 
+class Receipt(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sender: str
+    request_id: str
+    digest: str
+    body: dict[str, Json]
+    at: datetime
+
+
 class Planned(Event):
-    """Ends every commit with the whole state. A schedule never ends, so it must load from its last commit alone."""
+    """Ends every commit with the whole state. A schedule never ends, so it must load from its last commit alone.
+
+    That state includes the latest `receipts`, since their commands may come again.
+    """
 
     TOPIC = "planned"
     plan: Plan
+    receipts: list[Receipt] | None = None
 
 
 class Remark(Event):

@@ -38,6 +38,10 @@ class NatsDelivery:
     async def ack(self) -> None:
         await self._answer(b"+ACK")
 
+    async def ack_for_certain(self) -> None:
+        self.let_go()
+        await self._connection.request(self._ack_subject, b"+ACK", self._connection.settings.lease)
+
     async def nak(self, delay: float = 0) -> None:
         await self._answer(b'-NAK {"delay":%d}' % (delay * SECOND) if delay else b"-NAK")
 

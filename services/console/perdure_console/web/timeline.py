@@ -43,6 +43,7 @@ class Timeline:
         self.remarks: list[tuple[str, str]] = []
         self._generation = 1
         self._open: dict[str, Row] = {}  # by step, ref and approval
+        self._latest: Row | None = None  # a question directly follows the start of its step
         self._signals: list[Json] = []
         times = [datetime.fromisoformat(commit["at"]).timestamp() for commit in commits]
         for at, commit in zip(times, commits, strict=True):
@@ -65,10 +66,10 @@ class Timeline:
             self._signals.append(event.get("payload"))
         if type == "started":
             self.input = event.get("input")
-        elif type == "step_started":
+        elif type in ("step_started", "step_reopened"):
             self._begin(row, event, at)
         elif type in ("asked", "approval_requested") and event.get("awaited", True):
-            row = self._open[event.get("approval") or event["ref"]] = self.rows[-1]
+            row = self._open[event.get("approval") or event["ref"]] = self._latest or self.rows[-1]
             body, row.asked = event.get("body", event), event.get("to")
             body = body if isinstance(body, dict) else {"input": body}
             row.details.append(("input", body.get("prompt") or body.get("messages") or body.get("input")))
@@ -85,6 +86,7 @@ class Timeline:
         if row is None:
             self.rows.append(row := Row(event["step"], event["kind"], self._generation))
             self._open[row.id] = row
+        self._latest = row
         works = row.kind in ("do", "undo")
         row.close(at, "failed" if row.status == "running" else row.status)
         row.status, row.attempts = "running" if works else "waiting", row.attempts + 1
