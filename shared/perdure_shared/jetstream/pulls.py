@@ -48,6 +48,12 @@ async def pull(connection: Connection, consumer: str, count: int, wait: float, r
             f"{connection.settings.nats_api}.CONSUMER.MSG.NEXT.{consumer}", dumps(request), reply=inbox
         )
         await connection.wait_for(over, wait + (2 if wait else 10))
+    except Unavailable:
+        if not (wait and over.done() and connection.is_up):
+            raise
+        # 2.9 says nothing of a request that expires just as a message comes. If the consumer is there, that was all.
+        await connection.api(f"CONSUMER.INFO.{consumer}")
+        return
     finally:
         with suppress(Unavailable, *LINK_ERRORS):
             if over.done() and not over.cancelled() and over.exception() is None:
