@@ -9,8 +9,9 @@ from perdure_agent.tools import AgentTool
 from perdure_notifier.channels import Channel
 from perdure_notifier.schedule import Schedule
 from perdure_shared.errors import Refusal
-from perdure_shared.identity import ScopeSource
+from perdure_shared.identity import ScopeSource, scope_set
 from perdure_shared.notices import Routing
+from perdure_shared.options import expect, expect_function, expect_list, expect_text
 from perdure_shared.shapes import Alert, Notice
 from perdure_shared.subjects import check_name
 from perdure_workflow.workflow import Workflow
@@ -38,6 +39,13 @@ class App:
         self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
         if not (scopes is None or isinstance(scopes, Mapping) or callable(scopes)):
             raise Refusal("invalid", "scopes: give a mapping from principal to scopes, or a function")
+        if isinstance(scopes, dict):
+            for principal, held in scopes.items():
+                scope_set(held, f"scopes: {principal!r:.80}")
+        elif callable(scopes) and not isinstance(scopes, Mapping):
+            expect_function(scopes, "scopes", "a principal's name")
+        expect(channels, Mapping | None, "channels", "a mapping from name to channel")
+        expect(alerts, Mapping | str | None, "alerts", "a channel's name, or a mapping from alert to channel")
         self.scopes = scopes
         self.schedules = _by_name(schedules, Schedule, "schedules", "a Schedule")
         self.channels = {check_name(name, "channel"): channel for name, channel in (channels or {}).items()}
@@ -50,9 +58,12 @@ class App:
         for name, channel in self.channels.items():
             if not (isinstance(channel, Channel) or callable(channel)):
                 raise Refusal("invalid", f"channels: {name!r} is neither a channel, such as Slack(url), nor a function")
+            if not isinstance(channel, Channel):
+                expect_function(channel, f"channels: {name!r}", "a Notice")
         for alert, name in self.routing.alerts.items():
             if alert not in get_args(Alert):
                 raise Refusal("invalid", f"alerts: {alert!r:.80} is not one of {', '.join(get_args(Alert))}")
+            expect_text(name, f"alerts: {alert}", optional=True)
             self.routing.check(name, "alerts")
         for schedule in self.schedules.values():
             if self.scopes is not None and schedule.principal is None:
@@ -79,6 +90,7 @@ class App:
 
 def _by_name(items: Iterable[Named], cls: type[Named], field: str, expected: str) -> dict[str, Named]:
     named: dict[str, Named] = {}
+    expect_list(items, field)
     for item in items:
         if not isinstance(item, cls):
             raise Refusal("invalid", f"{field}: {item!r:.80} is not {expected}")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from perdure.audit.source import Live
 from perdure.audit.spool import Spool
+from perdure.audit.verify import Verifier
 from perdure_shared import commits
 from perdure_shared.aside import NEWER_REPORT_SECONDS
 from perdure_shared.errors import Corrupt, Newer, NoResponders, Refusal, Unavailable
@@ -186,7 +187,7 @@ def _recently_left_to_newer(data: bytes, now: datetime) -> str | None:
 
 async def _needing_a_person(admin: Admin) -> list[Finding]:
     """From the log's headers, so that it needs neither the console nor a scope."""
-    stalled, doubted, held = dict[str, None](), dict[str, None](), False
+    stalled, doubted, late, held = dict[str, None](), dict[str, None](), dict[str, None](), False
     subjects, end = admin.world.subjects, await admin.log.end()
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
         key = record.subject.removeprefix(subjects.log(""))
@@ -196,6 +197,8 @@ async def _needing_a_person(admin: Admin) -> list[Finding]:
             elif topic in ("mended", "restarted", "unwinding", "cancelled", "errored", "attempted", "settled", "freed"):
                 stalled.pop(key, None)
                 doubted.pop(key, None)
+            elif topic == "late_result":
+                late[key] = None
             elif topic in ("locked", "unlocked") and key.startswith("ledger._restore."):
                 held = topic == "locked"
     findings = [
@@ -203,10 +206,19 @@ async def _needing_a_person(admin: Admin) -> list[Finding]:
             "stalled runs", [str(Address.parse(key)) for key in stalled], "`perdure show` names the step; mend the code"
         ),
         _listed("actions in doubt", list(doubted), "`perdure in-doubt` lists them, and `perdure settle` ends each"),
+        _listed("effects made twice", await _made_twice(admin, late), "put it right at the receiver; the log keeps it"),
     ]
     return (
         findings + [Finding("problem", "hold", "actions are on hold since a restore", "`perdure audit release`")] * held
     )
+
+
+async def _made_twice(admin: Admin, entries: Iterable[str]) -> list[str]:
+    found = []
+    for key in entries:
+        if not set(key) & set("*>"):
+            found += (await Verifier(await Live.of(admin.world, only=key)).run()).repeated_effects
+    return found
 
 
 def _listed(check: str, items: list[str], remedy: str) -> Finding:

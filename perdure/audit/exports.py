@@ -25,7 +25,7 @@ from perdure_shared.values import dumps
 
 FORMAT = 1
 
-_LINE_BYTES = 2 * limits.VALUE_BYTES
+_LINE_BYTES = 2 * commits.EVENT_BYTES
 _COMMIT = re.compile(rb'\{"sequence":([0-9]{1,18}),"sha256":"([0-9a-f]{64})","commit":')
 _PAYLOAD = re.compile(rb'\{"payload":"([^"\\]+/([0-9a-f]{64}))","event":')
 _OPENING = re.compile(rb'\{"format":[0-9]+,"id":"\w+","aggregate":"([\w.%-]+)"')

@@ -126,13 +126,14 @@ async def _restated(spool: Spool, key: str, theirs: Container[str]) -> list[Even
             blanks: dict[str, Json] = {}
             if isinstance(event, ledger.Attempted):
                 owners.append(event.owner.ref in theirs)
-                blanks = {"input": None} if owners[-1] else {}
+                blanks = {"input": None, "exact": None} if owners[-1] else {}
             elif isinstance(event, ledger.Doubted) and owners[-1]:
                 blanks = {"error": Failure(code=event.error.code, message=_ERASED)}
             elif isinstance(event, ledger.Concluded | ledger.LateResult) and owners[event.attempt - 1]:
                 blanks = {name: _ERASED for name in ("output", "reason") if getattr(event, name, None) is not None}
+                blanks |= {"exact": None} if getattr(event, "exact", None) else {}
             elif isinstance(event, ledger.Unlocked) and event.ref in theirs:
-                blanks = {"input": None, "output": None}
+                blanks = dict.fromkeys(("input", "input_exact", "output", "exact"))
             if not isinstance(event, Tombstone):
                 restated.append(event.model_copy(update=blanks))
                 changed = changed or restated[-1] != event

@@ -102,7 +102,7 @@ async def divergences(
     for key in spool.aggregates("workflow."):
         address = Address.parse(key)
         try:
-            run, end = await _before_its_end(spool, key, at)
+            run, end = await before_its_end(spool, key, at)
         except Unreadable as fault:
             yield address, fault.message
             continue
@@ -114,7 +114,7 @@ async def divergences(
             yield address, f"{address} has not ended, and the app has no such workflow"
 
 
-async def _before_its_end(spool: Spool, key: str, at: int | datetime | None) -> tuple[Run | None, runs.RunEnded | None]:
+async def before_its_end(spool: Spool, key: str, at: int | datetime | None) -> tuple[Run | None, runs.RunEnded | None]:
     """Its last generation, without the commit that ends it: that abandons steps which the code still waits for."""
     last, end = 0, None
     async for _, _, commit, events in spool.moments(key):
@@ -146,8 +146,8 @@ async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None
             if error is not None or not task.done():
                 asks = f"asks for {next(iter(execution.waiting), 'something')!r}"
                 return f"{run.address} completed, but the code now {f'raises {error}' if error else asks}"
-            if task.result() != end.output:
-                then, now = dumps(end.output).decode(), dumps(task.result()).decode()
+            if task.result().json != end.output:
+                then, now = dumps(end.output).decode(), dumps(task.result().json).decode()
                 return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
         if end is None and not run.awake and not run.paused and not run.stall and not run.unwinding and task.done():
             return f"{run.address} waits, but the code now {f'raises {error}' if error else 'returns'} instead"

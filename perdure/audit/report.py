@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from perdure.audit.rules import Fields
+from perdure.audit.rule import Fields
 from perdure.audit.source import Cut, Source
 from perdure.audit.verify import Findings, Verifier
 from perdure_shared.subjects import Address

@@ -1,20 +1,17 @@
 """The rules that every history must keep, checked on events as plain JSON, in the order of the log."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
 
+from perdure.audit.authority import Narrowing, Restarts
+from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
 from perdure_shared.subjects import Address
-from perdure_shared.values import Json, digest
-
-Fields = dict[str, Json]
+from perdure_shared.values import digest
 
 _TURN_ENDS = ("completed", "aborted", "skipped", "errored")
 _OPEN, _ENDED, _NOTIFIED = range(3)
-
-
-class Broken(Exception):
-    """A rule does not hold."""
 
 
 @dataclass(slots=True)
@@ -23,6 +20,12 @@ class _Call:
     approval: str | None = None
     approved: bool = False
     began: bool = False
+
+
+@dataclass(slots=True)
+class _Account:
+    spent: int = 0  # tokens
+    reserved: dict[str, Fields] = field(default_factory=dict)
 
 
 class Rules:
@@ -35,15 +38,34 @@ class Rules:
         self._settled: dict[str, str] = {}  # each key, with the call that it was settled for
         self._attempts: dict[str, list[str]] = {}
         self._unexplained: list[tuple[str, str]] = []
-        approvals = {"approval_requested": self._request, "approved": self._decide, "rejected": self._decide}
-        approvals["approval_withdrawn"] = self._withdraw
-        self.checks: dict[str, dict[str, Callable[[str, Fields, Fields], None]]] = {
-            "workflow": approvals | dict.fromkeys(("completed", "errored", "cancelled", "restarted"), self._run),
-            "agent": approvals
-            | dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission)
-            | dict.fromkeys(("action_requested", "action_began", "action_ended"), self._action),
-            "ledger": dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger),
-        }
+        self._late: dict[str, set[str]] = {}  # each key, with the calls whose results came late
+        self._idempotent: set[str] = set()
+        self._answered: set[tuple[str, str, str]] = set()  # commands that changed nothing
+        self._accounts: dict[str, _Account] = {}
+        self.checks: dict[str, dict[str, list[Check]]] = {"workflow": {}, "agent": {}, "ledger": {}}
+        for kind in ("workflow", "agent"):
+            self._add(kind, {"approval_requested": self._request, "approval_withdrawn": self._withdraw})
+            self._add(kind, dict.fromkeys(("approved", "rejected"), self._decide))
+        self._add("workflow", dict.fromkeys(("completed", "errored", "cancelled", "restarted"), self._run))
+        self._add("workflow", Restarts(self.notes).checks)
+        self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
+        self._add("agent", dict.fromkeys(("action_requested", "action_began", "action_ended"), self._action))
+        self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
+        self._add("ledger", dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger))
+        self._add("ledger", {"reserved": self._reserve, "released": self._release})
+
+    def _add(self, kind: str, checks: Mapping[str, Check]) -> None:
+        for topic, check in checks.items():
+            self.checks[kind].setdefault(topic, []).append(check)
+
+    def acts_after_its_receipt(self, key: str, commit: Fields) -> bool:
+        if (request_id := commit["cause"].get("request_id")) is None:
+            return False
+        command = key, commit["by"]["sender"], request_id
+        if commit["events"][0]["type"] != "unchanged":
+            return command in self._answered
+        self._answered.add(command)
+        return False
 
     def unexplained(self, absent: Container[str]) -> Iterator[str]:
         """Attempts that no conversation began. Only the end of the log shows whether that one was removed."""
@@ -106,13 +128,37 @@ class Rules:
             self._calls[event["ref"]].began = True
         else:
             del self._calls[event["ref"]]
+            if event.get("error", {}).get("code") == "unavailable":
+                self.notes["actions that release 0.1 gave up because the scopes function failed"] += 1
+
+    def _refusal(self, key: str, commit: Fields, event: Fields) -> None:
+        if event["verb"] == "report" and event["error"]["code"] == "forbidden":
+            self.notes["reports that release 0.1 refused, behind which the rest of their run's still wait"] += 1
+
+    def _reserve(self, key: str, commit: Fields, event: Fields) -> None:
+        account, now = self._accounts.setdefault(key, _Account()), datetime.fromisoformat(commit["at"])
+        account.reserved.pop(event["ref"], None)
+        others = [it for it in account.reserved.values() if datetime.fromisoformat(it["until"]) > now]
+        account.reserved[event["ref"]] = event
+        tokens = event["budget"].get("tokens")
+        if tokens is not None and account.spent + sum(sum(it["usage"].values()) for it in others) >= tokens:
+            raise Broken("a model call begins though its budget is spent or reserved")
+
+    def _release(self, key: str, commit: Fields, event: Fields) -> None:
+        account = self._accounts.setdefault(key, _Account())
+        account.spent += sum(event.get("usage", {}).values())
+        if account.reserved.get(event["ref"], {}).get("lease") == event["lease"]:
+            del account.reserved[event["ref"]]
 
     def _ledger(self, key: str, commit: Fields, event: Fields) -> None:
         if event["type"] == "tombstone":
             self._settled.pop(key, None)
             self._attempts.pop(key, None)
+            self._late.pop(key, None)
         elif event["type"] == "attempted":
             self._attempts.setdefault(key, []).append(event["owner"]["ref"])
+            if event.get("idempotent"):
+                self._idempotent.add(key)
             if key in self._settled:
                 raise Broken("a key that is settled is attempted again")
             if commit["events"][0]["type"] != "tombstone":
@@ -121,8 +167,19 @@ class Rules:
             if key in self._settled:
                 raise Broken("a key is settled twice")
             self._settled[key] = self._attempts[key][event["attempt"] - 1]
-        elif self._settled.get(key) not in (None, self._attempts[key][event["attempt"] - 1]):
-            self.notes[f"results of {key} that came after another call had settled it, so it took effect twice"] += 1
+            self._check_once(key, self._settled[key])
+        else:
+            call = self._attempts[key][event["attempt"] - 1]
+            is_news = call not in self._late.setdefault(key, set())
+            self._late[key].add(call)
+            if is_news:
+                self._check_once(key, call)
+
+    def _check_once(self, key: str, call: str) -> None:
+        """This call has just turned out to have happened. A receiver that is idempotent has made one effect of all."""
+        others = {*self._late.get(key, ()), self._settled.get(key, call)} - {call}
+        if others and key not in self._idempotent:
+            raise TookEffectTwice("the action took effect twice: an attempt that had been given up happened after all")
 
     def _attempt(self, key: str, event: Fields) -> None:
         owner = event["owner"]

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
-from perdure.audit.rules import Broken, Fields, Rules
+from perdure.audit.rule import Broken, Fields, TookEffectTwice
+from perdure.audit.rules import Rules
 from perdure.audit.source import Payload, Source, Stored
 from perdure_shared import commits
 from perdure_shared.errors import Corrupt, Newer
@@ -35,15 +36,24 @@ class Findings:
     stray_count: int = 0
     strays: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    repeated_effects: list[str] = field(default_factory=list)  # of the faults
 
     def fault(self, message: str) -> None:
         self.fault_count += 1
         if len(self.faults) < _LISTED:
             self.faults.append(message)
 
+    def repeated_effect(self, message: str) -> None:
+        """Only so many are listed, so that they never crowd out damage."""
+        if len(self.repeated_effects) < _LISTED // 2:
+            self.repeated_effects.append(message)
+            self.faults.append(message)
+        self.fault_count += 1
+
     def require_none(self, consequence: str) -> None:
-        if self.faults:
-            raise Corrupt(f"{self.faults[0]} ({self.fault_count:,} in all), so {consequence}")
+        """An effect that happened twice is no damage to the log, which can still be anchored, pruned and restored."""
+        if damage := [it for it in self.faults if it not in self.repeated_effects]:
+            raise Corrupt(f"{damage[0]} ({self.fault_count:,} in all), so {consequence}")
 
 
 class Verifier:
@@ -144,6 +154,8 @@ class Verifier:
         kind = key.partition(".")[0]
         if kind != "ledger" and (key in self._tombstoned or (events[0]["type"] == "tombstone" and len(events) > 1)):
             yield "something follows a tombstone"
+        if self._rules.acts_after_its_receipt(key, commit):
+            yield "a command acts after it was told that it had changed nothing"
         mapper, checks = MAPPERS[kind], self._rules.checks.get(kind, {})
         for index, event in enumerate(events):
             if "stored" in event:
@@ -159,9 +171,11 @@ class Verifier:
                 continue
             if type == "tombstone":
                 yield from self._tombstone(key, commit, event)
-            if (check := checks.get(type)) is not None:
+            for check in checks.get(type, ()):
                 try:
                     check(key, commit, event)
+                except TookEffectTwice as twice:
+                    self.findings.repeated_effect(f"{stored.place}, version {version}: {twice}")
                 except Broken as broken:
                     yield str(broken)
 

@@ -28,8 +28,9 @@ def submit(
     """Submit a prompt to an agent."""
     from perdure.cli.terminal import print_json, print_value, say
     from perdure_shared.client.submission import SubmissionHandle
+    from perdure_shared.codec import codec
     from perdure_shared.subjects import Address
-    from perdure_shared.values import codec, digest
+    from perdure_shared.values import digest
 
     body = {
         "prompt": prompt,

@@ -25,7 +25,7 @@ def start(
     """Start a run of a workflow."""
     from perdure.cli.terminal import print_json, print_value, say
     from perdure_shared.client.run import RunHandle
-    from perdure_shared.values import codec
+    from perdure_shared.codec import codec
 
     if input is not None and input_argument is not None:
         raise typer.BadParameter("give the input once")
@@ -35,7 +35,9 @@ def start(
     async def run(wire: "Wire") -> None:
         receipt = await wire.command(await find_kind(wire, workflow, "workflow"), workflow, "start", body)
         if wait:
-            output = await RunHandle(wire, workflow, receipt["id"], codec(Any), duplicate=False).result()
+            handle = RunHandle(wire, workflow, receipt["id"], codec(Any), duplicate=False)
+            await handle.result()
+            output = (await handle.status(steps=0)).output  # as JSON, whereas the result may be bytes
             return print_json(receipt | {"status": "completed", "output": output}) if as_json else print_value(output)
         if as_json:
             return print_json(receipt)

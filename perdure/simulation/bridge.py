@@ -6,9 +6,11 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
-from perdure.simulation.checks import Receipt
+from pydantic_core import from_json
+
 from perdure.simulation.loop import VirtualLoop
-from perdure.simulation.server import Stream
+from perdure.simulation.observations import Answered, Observations
+from perdure.simulation.server import Server
 from perdure_shared.client.wire import Wire
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PerdureError
@@ -24,12 +26,20 @@ _SLICE = 5_000  # callbacks, between turns of the test's own loop
 _SLICES_AT_ONE_INSTANT = 10_000
 
 
+# The task in which the test itself waits for a result, with no timeout.
+_unlimited: contextvars.ContextVar[asyncio.Task[Any] | None] = contextvars.ContextVar("unlimited", default=None)
+
+
 class _Waiting(Exception):
     """For something that time will not bring."""
 
 
 class Bridge:
-    def __init__(self, loop: VirtualLoop, waits: Callable[[], Awaitable[list[str]]]) -> None:
+    def __init__(
+        self, loop: VirtualLoop, waits: Callable[[], Awaitable[list[str]]], on_call: Callable[[], None] = lambda: None
+    ) -> None:
+        self.closed = False
+        self._on_call = on_call
         self._loop = loop
         self._waits = waits
         self._calls: dict[asyncio.Future[Any], tuple[asyncio.Task[Any], float]] = {}
@@ -38,6 +48,10 @@ class Bridge:
 
     async def call(self, work: Coroutine[Any, Any, T], context: contextvars.Context, seconds: float = 0) -> T:
         """Returns once it is done, and so is all that can be done at that instant."""
+        if self.closed:
+            work.close()
+            raise PerdureError("the Simulation has ended, and its clients are closed", code="invalid")
+        self._on_call()
         if (outer := asyncio.get_running_loop()) is self._loop:
             return await work
         done: asyncio.Future[T] = outer.create_future()
@@ -54,6 +68,10 @@ class Bridge:
             task.cancel()
             self._calls.pop(done, None)
         raise PerdureError("\n".join([problem, *await self._waits()]), code="stuck")
+
+    def is_only_call(self, task: asyncio.Task[Any] | None) -> bool:
+        """Whether the test waits for this, and does nothing else."""
+        return [it for it, _ in self._calls.values()] == [task]
 
     def _drive(self, outer: asyncio.AbstractEventLoop, grace: int = 0) -> None:
         """After a call ends, the test's tasks get a few turns to make their next before time moves."""
@@ -103,20 +121,26 @@ class SimulatedWire(Wire):
         on_behalf_of: str | None,
         bridge: Bridge,
         context: contextvars.Context,
-        watched: list[Stream],
-        receipts: list[Receipt],
+        server: Server,
+        observations: Observations,
     ) -> None:
         super().__init__(world.bus, world.settings, on_behalf_of, world.clock, world.chance)
         self._call: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]] = lambda work: bridge.call(work, context)
-        self._watched = watched
-        self._receipts = receipts
+        self._bridge = bridge
+        self._server = server
+        self._observations = observations
+        self._sender_name = world.settings.sender
 
     async def command(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
     ) -> dict[str, Json]:
         receipt: dict[str, Json] = await self._call(super().command(kind, name, verb, body, request_id))
-        self._receipts.append((Address.parse(f"{kind}.{name}."), verb, {**body, **receipt}))
+        self._observations.receipts.append((Address.parse(f"{kind}.{name}."), verb, {**body, **receipt}))
         return receipt
+
+    def _on_receipt(self, request_id: str, receipt: bytes) -> None:
+        answer = Answered(self._server.log.end, from_json(receipt))
+        self._observations.answers.setdefault((self._sender_name, request_id), []).append(answer)
 
     async def query(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], *, timeout: float | None = None
@@ -125,7 +149,13 @@ class SimulatedWire(Wire):
         return answer
 
     async def within(self, timeout: Duration | None, work: Callable[[], Awaitable[T]]) -> T:
-        result: T = await self._call(super().within(timeout, work))
+        within, from_outside = super().within, asyncio.get_running_loop() is not self._server.loop
+
+        async def wait() -> T:
+            _unlimited.set(asyncio.current_task() if timeout is None and from_outside else None)
+            return await within(timeout, work)
+
+        result: T = await self._call(wait())
         return result
 
     async def follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
@@ -134,11 +164,18 @@ class SimulatedWire(Wire):
 
     async def _follow(self, kind: str, name: str, verb: str, body: Mapping[str, Json]) -> dict[str, Json]:
         """Asks only when something was stored: three days of long polls would be fifty thousand."""
-        while True:
-            stored = asyncio.Event()
-            for stream in self._watched:
-                stream.watchers.append(stored.set)
-            answer = await self.query(kind, name, verb, body, timeout=math.inf)
-            if answer.get("chunks") or answer["status"] in ENDED:
-                return answer
-            await stored.wait()
+        with self._server.stalls.waiting():
+            while True:
+                stored = asyncio.Event()
+                for stream in ("LOG", "CHUNKS"):
+                    self._server.streams[self._subjects.stream(stream)].watchers.append(stored.set)
+                answer = await super().query(kind, name, verb, body, timeout=math.inf)
+                if answer.get("chunks") or answer["status"] in ENDED:
+                    return answer
+                if answer["status"] == "stalled" and self._waits_in_vain(Address("workflow", name, body["id"])):
+                    problem = answer["error"]["message"]
+                    raise PerdureError(f"the run is stalled, so it will have no result: {problem}", code="stuck")
+                await stored.wait()
+
+    def _waits_in_vain(self, run: Address) -> bool:
+        return self._server.stalls.is_hopeless(run) and self._bridge.is_only_call(_unlimited.get())

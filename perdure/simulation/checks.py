@@ -11,9 +11,12 @@ from perdure.audit.source import Live
 from perdure.audit.spool import Moment, Spool
 from perdure.audit.survey import Facts, facts_of
 from perdure.audit.verify import Verifier
+from perdure.simulation.conduct import Conduct
 from perdure.simulation.faults import Happening
+from perdure.simulation.listings import disagreements
+from perdure.simulation.observations import Observations
+from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
-from perdure.simulation.stand_ins import Began
 from perdure_agent.action import Action
 from perdure_agent.conversation import Conversation
 from perdure_agent.ledger import LedgerEntry
@@ -21,11 +24,9 @@ from perdure_shared.aggregate import Aggregate
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.messages import owner_of
 from perdure_shared.ports import World
+from perdure_shared.signatures import name_of
 from perdure_shared.subjects import Address
-from perdure_shared.values import Json
 from perdure_workflow.run import Run
-
-Receipt = tuple[Address, str, dict[str, Json]]  # what it was sent to, its verb, and its body with the answer
 
 
 class Checks:
@@ -35,14 +36,13 @@ class Checks:
         world: World,
         server: Server,
         trace: list[Happening],
-        calls: list[Began],
-        receipts: list[Receipt],
+        observations: Observations,
     ) -> None:
         self._world = world
         self._server = server
         self._trace = trace
-        self._calls = calls
-        self._receipts = receipts
+        self._app = app
+        self._observations = observations
         self._actions = {
             it.name: it for agent in app.agents.values() for it in agent.tools.values() if isinstance(it, Action)
         }
@@ -58,13 +58,18 @@ class Checks:
                 yield f"the log does not verify: {fault}"
             return
         spool = await Spool.of(source)
+        conduct, replays = Conduct(self._observations), Replays(self._observations)
         for key in spool.aggregates():
             granted_to: dict[int, str] = {}
             async for moment in spool.moments(key):
-                for problem in self._moment(moment, granted_to):
+                app = self._observations.apps[self._authors[moment.stored.sequence]]
+                problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
+                for problem in (*problems, *await replays.approvals_kept(moment, app)):
                     yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
             self.facts[key] = await facts_of(spool, key)
-        for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest()):
+        for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest(), *conduct.overall(self.facts)):
+            yield problem
+        for problem in (*await replays.of_every_run(spool, self._app), *await disagreements(self._world, self.facts)):
             yield problem
 
     async def waits(self) -> list[str]:
@@ -98,7 +103,7 @@ class Checks:
 
     def _kept(self) -> Iterator[str]:
         """Accepted means kept, and one decision wins."""
-        for target, verb, body in self._receipts:
+        for target, verb, body in self._observations.receipts:
             if verb == "start" and target._replace(id=body["id"]).key not in self.facts:
                 yield f"run {body['id']!r} got a receipt, and is not in the log"
             elif verb == "submit":
@@ -114,13 +119,16 @@ class Checks:
     def _once(self) -> Iterator[str]:
         """Recorded once, and no effect without its attempt in the ledger."""
         effects, seen = [it.fn for it in self._actions.values()], Counter[str]()
-        for fn, key, log_end, just_thawed in self._calls:
+        for fn, key, log_end, just_thawed in self._observations.calls:
             if fn in effects:
                 seen[key] += 1
                 if seen[key] > sum(sequence <= log_end for sequence in self._attempts.get(key, ())):
-                    yield f"{fn.__name__} ran for key {key} with no attempt of its own in the ledger"
+                    yield f"{name_of(fn)} ran for key {key} with no attempt of its own in the ledger"
             elif self._recorded.get(key, log_end + 1) <= log_end and not just_thawed:  # no check can outrun a freeze
-                yield f"{getattr(fn, '__name__', fn)} ran again after its result was recorded"
+                yield f"{name_of(fn)} ran again after its result was recorded"
+        for late in self._observations.late_calls:
+            if late.fn in effects:
+                yield f"{name_of(late.fn)} began for key {late.key} after its deadline"
 
     def _cancels(self) -> Iterator[str]:
         """What was cancelled before it arrived never runs."""
@@ -146,6 +154,8 @@ class Checks:
                 yield f"{aggregate.address}: its {outgoing.verb} never reached {outgoing.to}"
             if aggregate.is_blank:
                 continue
+            if isinstance(aggregate, Conversation) and aggregate.reports.held_up:
+                yield f"{aggregate.address} has reports that wait for one that will never come"
             if aggregate.awake:
                 yield f"{aggregate.address} has work that nobody does"
             elif aggregate.idle_until is not None and aggregate.outcome is None and key not in timers:
@@ -157,7 +167,9 @@ class Checks:
         named = [f"a timer, until {aggregate.idle_until}"] if aggregate.idle_until else []
         named += [f"approval of {it.summary}" for it in aggregate.approvals.pending.values()]
         if isinstance(aggregate, Run):
-            named += [aggregate.status] * (aggregate.status in ("paused", "stalled"))
+            named += ["being resumed, as it is paused"] * aggregate.paused
+            if aggregate.stall is not None:
+                named = [f"a deploy, as it is stalled: {aggregate.stall.error.message}"]
             for step in aggregate.history.open.values():
                 named += [f"the signal {step.signal!r}"] * (step.signal is not None)
                 named += self._open(step.asked.address, step.ref) if step.asked else []

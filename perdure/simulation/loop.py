@@ -4,11 +4,14 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from perdure_shared.bare_loop import BareLoop
+from perdure_workflow.loop import RunLoop
 
 _Callback = tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]
 
@@ -30,6 +33,7 @@ class VirtualLoop(BareLoop):
     def __init__(self) -> None:
         self.now = 0.0
         self.errors: list[str] = []
+        self.on_stray_generator: Callable[[str], None] = lambda name: None
         self._ready: deque[_Callback] = deque()
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
@@ -38,6 +42,24 @@ class VirtualLoop(BareLoop):
     @property
     def is_busy(self) -> bool:
         return bool(self._ready)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """It notices an async generator that a workflow's loop has left to whatever loop is around it."""
+        outer = sys.get_asyncgen_hooks()
+
+        def on_begun(generator: Any) -> None:
+            if isinstance(asyncio._get_running_loop(), RunLoop):
+                self.on_stray_generator(generator.__qualname__)
+            if outer.firstiter is not None:
+                outer.firstiter(generator)
+
+        sys.set_asyncgen_hooks(on_begun, outer.finalizer)
+        try:
+            with super().entered():
+                yield
+        finally:
+            sys.set_asyncgen_hooks(*outer)
 
     def run_ready(self, at_most: int) -> None:
         """Call it with the loop entered."""

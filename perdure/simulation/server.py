@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from perdure.simulation.loop import VirtualLoop
+from perdure.simulation.stalls import Stalls
 from perdure_shared.errors import NoResponders
 from perdure_shared.ports import Headers, Message, Queue, Record
 from perdure_shared.subjects import Subjects
@@ -171,17 +172,22 @@ class Server:
             (subjects.namespace, token): self.streams[subjects.stream(it)] for it, token in tokens.items()
         }
         self.log = self.streams[subjects.stream("LOG")]
+        self.stalls = Stalls()
         self._turn = 0
 
     def store(self, subject: str, data: bytes, headers: Headers) -> None:
         namespace, token, *_ = [*subject.split(".", 2), ""]
         if (stream := self._by_prefix.get((namespace, token))) is None:
             raise NoResponders("no stream has that subject")
-        stream.store(subject, data, headers, self.loop.now)
+        if not self.stalls.holds_back(subject, data, lambda: self.store(subject, data, headers)):
+            stream.store(subject, data, headers, self.loop.now)
 
     def append(self, stream: Stream, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
         last = stream.last(subject)
-        return stream.store(subject, data, headers, self.loop.now) if (last.sequence if last else 0) == after else None
+        if (last.sequence if last else 0) != after:
+            return None
+        self.stalls.note_commit(subject, headers)
+        return stream.store(subject, data, headers, self.loop.now)
 
     def consumer(self, queue: Queue) -> Consumer:
         stream = self.streams[queue.stream]

@@ -13,9 +13,10 @@ from perdure.app import App
 from perdure.local import SERVICES
 from perdure.serving import build_service
 from perdure.simulation.bridge import Bridge, SimulatedWire
-from perdure.simulation.checks import Checks, Receipt
+from perdure.simulation.checks import Checks
 from perdure.simulation.faults import Faults
 from perdure.simulation.loop import VirtualLoop, current
+from perdure.simulation.observations import Observations
 from perdure.simulation.ports import MemoryBus, world_of
 from perdure.simulation.process import Process
 from perdure.simulation.server import Server
@@ -29,6 +30,7 @@ from perdure_shared.queries import Queries
 from perdure_shared.service import Service
 from perdure_shared.settings import Settings
 from perdure_shared.shapes import Notice
+from perdure_shared.signatures import Function
 from perdure_shared.subjects import Subjects
 from perdure_shared.tasks import Tasks
 
@@ -52,12 +54,13 @@ class Simulation:
         self._start, self._replicas, self._seed = start.astimezone(UTC), replicas, seed
         self._settings = Settings.model_construct()
         self._loop = VirtualLoop()  # type: ignore[abstract]
-        self._bridge = Bridge(self._loop, lambda: self.run(self._checks().waits()))
         self._faults = Faults(self._loop, seed, active=faults)
         self._server = Server(self._loop, Subjects(self._settings.namespace), self._settings.lease)
-        self._stand_ins = StandIns()
+        self._bridge = Bridge(self._loop, lambda: self.run(self._checks().waits()), self._server.stalls.release)
+        self._observations = Observations()
+        self._loop.on_stray_generator = self._observations.stray_generators.append
+        self._stand_ins = StandIns(self._observations)
         self._app = self._stand_ins.prepare(app)
-        self._receipts: list[Receipt] = []
         self._numbers = itertools.count(1)
         self._processes: list[Process] = []
         self._running: dict[Process, str] = {}
@@ -93,12 +96,13 @@ class Simulation:
 
     def client(self, sender: str = "local", *, on_behalf_of: str | None = None) -> Client:
         """Already connected."""
-        process, subjects = self._new_process(sender), Subjects(self._settings.namespace)
+        process = self._new_process(sender)
         world = world_of(process, self._settings.model_copy(update={"sender": sender, "timeout": 600}))
-        watched = [self._server.streams[subjects.stream(name)] for name in ("LOG", "CHUNKS")]
-        return Client._on(SimulatedWire(world, on_behalf_of, self._bridge, process.context, watched, self._receipts))
+        return Client._on(
+            SimulatedWire(world, on_behalf_of, self._bridge, process.context, self._server, self._observations)
+        )
 
-    def replace(self, what: str | functions.Function, stand_in: functions.Function) -> None:
+    def replace(self, what: str | Function, stand_in: Function) -> None:
         """Call `stand_in` in place of a step, tool or action with this name, or of any function of the app."""
         self._stand_ins.replacements[getattr(what, "fn", what)] = stand_in
 
@@ -145,7 +149,7 @@ class Simulation:
 
     def _checks(self) -> Checks:
         world = world_of(self._test, self._settings)
-        return Checks(self._app, world, self._server, self._faults.trace, self._stand_ins.calls, self._receipts)
+        return Checks(self._app, world, self._server, self._faults.trace, self._observations)
 
     async def _come_to_rest(self) -> None:
         subjects = Subjects(self._settings.namespace)
@@ -165,6 +169,7 @@ class Simulation:
             process = self._new_process(name)
             process.context.run(functions.interceptor.set, self._stand_ins.intercept)
             world = world_of(process, self._settings)
+            self._observations.apps[process.name] = self._app
             self._services.append(service := build_service(name, self._app, world, simulated=True))
             self._running[process], process.on_death = name, partial(self._crash_and_return, process)
             self._loop.create_task(
@@ -184,7 +189,7 @@ class Simulation:
                 consumer.release_from(lambda delivery: getattr(delivery, "process", None) is process)
 
     def _close(self) -> None:
-        self._own_failures.closing = True
+        self._own_failures.closing = self._bridge.closed = True
         for process in self._processes:
             process.dead = True
             self._loop.resume(process)

@@ -4,10 +4,12 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 from perdure.app import App
 from perdure.simulation.loop import current
+from perdure.simulation.observations import Began, Observations
 from perdure.simulation.process import Process
 from perdure_agent.agent import Agent
 from perdure_agent.claude import Claude
@@ -15,19 +17,11 @@ from perdure_agent.model import Emit, Model, ModelError, ModelReply, ModelReques
 from perdure_notifier.channels import Channel
 from perdure_shared import functions
 from perdure_shared.context import Context
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import NotBegun, Refusal
 from perdure_shared.shapes import Notice
+from perdure_shared.signatures import Function, name_of, signature_of
 from perdure_shared.values import Json
 from perdure_workflow.history import step_name
-
-
-class Began(NamedTuple):
-    """A call of a step, tool or action, and how long the log was then."""
-
-    fn: functions.Function
-    key: str
-    log_end: int
-    just_thawed: bool
 
 
 def _process() -> Process:
@@ -37,10 +31,10 @@ def _process() -> Process:
 
 
 class StandIns:
-    def __init__(self) -> None:
-        self.replacements: dict[object, functions.Function] = {}
+    def __init__(self, observations: Observations) -> None:
+        self._observations = observations
+        self.replacements: dict[object, Function] = {}
         self._tools: list[tuple[object, str]] = []
-        self.calls: list[Began] = []
         self.notices: list[Notice] = []
 
     def prepare(self, app: App) -> App:
@@ -63,16 +57,16 @@ class StandIns:
 
     async def intercept(
         self,
-        fn: functions.Function,
+        fn: Function,
         step: str | None,
         context: Context | None,
-        call: Callable[[functions.Function], Awaitable[Any]],
+        call: Callable[[Function], Awaitable[Any]],
     ) -> Any:
-        process, name = _process(), step or getattr(fn, "__name__", "a function")
+        process, name = _process(), step or name_of(fn)
+        began = None
         if context is not None:
-            self.calls.append(
-                Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
-            )
+            began = Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
+            self._observations.calls.append(began)
         names = [name for tool, name in self._tools if tool == fn]
         names += [] if step is None else [step] if step.endswith("#undo") else [step, step_name(step)]
         chosen = next(
@@ -80,14 +74,28 @@ class StandIns:
         )
         await process.point(f"before calling {name}")
         process.faults.note(process.name, "calls", name)
-        result = await call(chosen)
+        if began is not None and context is not None and process.now() >= context.deadline:
+            result = await self._call_late(began, call(chosen))
+        else:
+            result = await call(chosen)
+        if began is not None and step is not None:
+            with suppress(Exception):  # not everything can be copied
+                self._observations.results.setdefault(began.key, []).append(copy.deepcopy(result))
         await process.point(f"after calling {name}")
         return result
 
+    async def _call_late(self, began: Began, calling: Awaitable[Any]) -> Any:
+        self._observations.late_calls.append(began)
+        try:
+            return await calling
+        except NotBegun:
+            self._observations.late_calls.remove(began)
+            raise
 
-def _by_position(stand_in: functions.Function, fn: functions.Function) -> functions.Function:
+
+def _by_position(stand_in: Function, fn: Function) -> Function:
     """A lambda can neither annotate its `Context` nor be expected to use the original's names."""
-    theirs, original = functions.signature_of(stand_in), functions.signature_of(fn)
+    theirs, original = signature_of(stand_in), signature_of(fn)
     plain = all(it.kind == it.POSITIONAL_OR_KEYWORD for it in (*theirs.parameters, *original.parameters))
     more = len(theirs.parameters) - len(original.parameters)
     if theirs.context or not (plain and theirs.parameters) or more not in (0, bool(original.context)):

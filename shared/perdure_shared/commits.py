@@ -24,7 +24,7 @@ VERSION_HEADER = "Perdure-Version"
 EVENTS_HEADER = "Perdure-Events"  # lets a reader skip a commit without decoding it
 PAYLOAD_HEADER = "Perdure-Payload"  # on a relayed command whose body is in the object store
 _ENVELOPE_BYTES = 16 * 1024
-_EVENT_BYTES = limits.VALUE_BYTES + limits.MIB
+EVENT_BYTES = 2 * limits.VALUE_BYTES + limits.MIB  # a value, and its note
 
 
 class By(BaseModel):
@@ -111,7 +111,7 @@ def encode(change: Change, *, id: str, key: str, version: int, at: datetime, pre
     excess = sum(map(len, parts)) + len(parts) + _ENVELOPE_BYTES - min(room, limits.INLINE_COMMIT_BYTES)
     for index in sorted(range(len(parts)), key=lambda index: -len(parts[index])) if excess > 0 else ():
         whole, topic = parts[index], change.events[index].TOPIC
-        check_size(len(whole), f"the event {topic!r}", _EVENT_BYTES)
+        check_size(len(whole), f"the event {topic!r}", EVENT_BYTES)
         checksum = sha256(whole)
         stub = dumps({"type": topic, "stored": {"sha256": checksum, "size": len(whole)}})
         if excess <= 0 or len(stub) >= len(whole):

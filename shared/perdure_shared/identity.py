@@ -62,10 +62,10 @@ class Caller:
 
 def scope_set(scopes: Iterable[str] | None, field: str) -> frozenset[str]:
     """One scope given as text would otherwise be read as its letters."""
-    found = frozenset([scopes] if isinstance(scopes, str) else scopes or ())
-    if not all(isinstance(scope, str) for scope in found):
+    listed = list(scopes) if isinstance(scopes, Iterable) and not isinstance(scopes, str) else [scopes]
+    if scopes and not all(isinstance(scope, str) for scope in listed):
         raise Refusal("invalid", f"{field}: scopes must be text")
-    return found
+    return frozenset(filter(None, listed))
 
 
 class Access:

@@ -22,7 +22,7 @@ from perdure_shared.shapes import (
 )
 from perdure_shared.subjects import TICKS, Address
 from perdure_shared.usage import Spend
-from perdure_shared.values import Json, check_size, dumps
+from perdure_shared.values import Json, Note, check_size, dumps
 
 
 def _bounded(metadata: dict[str, Json]) -> dict[str, Json]:
@@ -80,6 +80,7 @@ class Errand(Command):
 class Start(Errand):
     id: Id | None = None
     input: Json = None
+    exact: Note | None = None
     metadata: Metadata | None = None
     origin: Origin | None = None
 
@@ -93,6 +94,7 @@ class Signal(Command):
     id: Id
     name: Id
     payload: Json = None
+    exact: Note | None = None
     idempotency_key: Id | None = None
 
 
@@ -121,6 +123,7 @@ class Settle(Command):
     action: Annotated[str, Field(max_length=3_000)]
     happened: Annotated[bool, Field(strict=True)]
     result: Json = None
+    exact: Note | None = None
     reason: Reason | None = None
 
     def aggregate_id(self) -> str:
@@ -230,10 +233,12 @@ class Resolve(Count):
 
     output: Json = None
     error: Failure | None = None
+    exact: Note | None = None
     grants: list[Grant] | None = None
 
     def outcome(self) -> dict[str, Json]:
-        return {name: getattr(self, name) for name in ("ref", "output", "error", "usage", "actions", "grants")}
+        fields = "ref", "output", "exact", "error", "usage", "actions", "grants"
+        return {name: getattr(self, name) for name in fields}
 
 
 class LookAgain(Command):

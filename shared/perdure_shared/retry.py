@@ -7,6 +7,7 @@ from typing import Literal
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import NonRetryable, Refusal
 from perdure_shared.ports import Chance
+from perdure_shared.signatures import accepts
 
 Backoff = Literal["exponential", "linear", "constant"] | Callable[[int, BaseException], Duration | None]
 
@@ -28,6 +29,8 @@ class Retry:
             raise Refusal("invalid", f"retries: {self.retries!r} must be a whole number from 0 to 10,000")
         if not callable(self.backoff) and self.backoff not in ("exponential", "linear", "constant"):
             raise Refusal("invalid", f"backoff: {self.backoff!r} must be exponential, linear, constant or a function")
+        if callable(self.backoff) and not accepts(self.backoff, 2):
+            raise Refusal("invalid", "backoff must be a function of two arguments: the attempt and its error")
         seconds(self.delay, "delay")
         seconds(self.max_delay, "max_delay")
 

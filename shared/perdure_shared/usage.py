@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from perdure_shared.errors import Failure
+from perdure_shared.errors import Failure, Refusal
 
 
 class Usage(BaseModel):
@@ -80,7 +80,12 @@ class Budget(BaseModel):
 
     @classmethod
     def of(cls, budget: "Budget | int | None") -> "list[Budget]":
-        return [] if budget is None else [budget if isinstance(budget, Budget) else cls(tokens=budget)]
+        if budget is None or isinstance(budget, Budget):
+            return [] if budget is None else [budget]
+        try:
+            return [cls(tokens=budget)]
+        except ValidationError:
+            raise Refusal("invalid", f"budget: give a number of tokens or a Budget, not {budget!r:.80}") from None
 
     def less(self, spend: Spend) -> "Budget":
         prices = self.prices or {}

@@ -4,19 +4,26 @@ import codecs
 import hashlib
 import json
 import math
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple
 
 import pydantic_core
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from perdure_shared import limits
 from perdure_shared.errors import Refusal
 
 Json = Any  # a value that came from JSON and has no shape known to Perdure
-T = TypeVar("T")
+Note = dict[str, Json]  # what a value's JSON leaves out: see `exact/`
 
+
+class Packed(NamedTuple):
+    """A user's value as it is sent and stored."""
+
+    json: Json
+    exact: Note | None = None
+
+
+_ANYTHING: TypeAdapter[Any] = TypeAdapter(Any)
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
@@ -83,87 +90,32 @@ def explain(error: ValidationError, root: str = "") -> str:
     return "; ".join(problems)
 
 
-class Codec(Generic[T]):
-    """Carries values of one Python type into the log and back."""
+def to_json(value: object, what: str, adapter: TypeAdapter[Any] | None = None) -> Json:
+    """As pydantic writes it: by `adapter`, or else by the value's own type."""
+    adapter = adapter or _ANYTHING
+    try:
+        if adapter is _ANYTHING:
+            data = pydantic_core.to_json(value, by_alias=True, round_trip=True)
+        else:
+            data = adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
+    except ValueError as error:
+        if "depth exceeded" in str(error):
+            raise _too_deep(what) from None
+        raise Refusal("invalid", f"{what} cannot be stored as JSON: {ascii(str(error))[1:-1]}") from None
+    check_size(len(data), what)
+    if b'"**********"' in data and _holds_secret(adapter.dump_python(value, warnings=False)):
+        raise secret_refusal(what)
+    return parse(data, what)
 
-    def __init__(self, annotation: Any) -> None:
-        try:
-            self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
-        except PydanticUserError:
-            raise Refusal("invalid", f"{annotation!r} cannot be stored as JSON; use a pydantic type") from None
-        self._untyped = annotation is Any
-        rules = repr(self._adapter.core_schema)
-        self._has_factories = "'default_factory'" in rules
-        self.expires = "'now_op': 'future'" in rules  # what is valid today is not tomorrow
-        self._schema: dict[str, Json] | None = None
 
-    def encode(self, value: T, what: str) -> Json:
-        try:
-            if self._untyped:
-                data = pydantic_core.to_json(value, by_alias=True, round_trip=True)
-            else:
-                data = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
-        except ValueError as error:
-            if "depth exceeded" in str(error):
-                raise _too_deep(what) from None
-            raise Refusal("invalid", f"{what} cannot be stored as JSON: {ascii(str(error))[1:-1]}") from None
-        check_size(len(data), what)
-        if b'"**********"' in data and _holds_secret(self._adapter.dump_python(value, warnings=False)):
-            raise Refusal(
-                "invalid", f"{what} holds a secret, which would be stored as asterisks; pass its name instead"
-            )
-        return parse(data, what)
-
-    def decode(self, value: Json, what: str) -> T:
-        """Always a fresh object, so user code cannot change what the log holds."""
-        try:
-            return self._adapter.validate_json(dumps(value), by_alias=True, by_name=True)
-        except ValidationError as error:
-            raise Refusal("invalid", explain(error, what)) from None
-        except Exception as error:  # a user's validator may raise anything
-            raise Refusal("invalid", f"{what}: {error!a:.500}") from None
-
-    def pin(self, value: Json, what: str) -> Json:
-        """Validate, and fill in defaults such as `uuid4` that would come out differently on a replay."""
-        decoded = self.decode(value, what)
-        filled = _filled(value, self.encode(decoded, what)) if self._has_factories else value
-        return value if filled == value else filled
-
-    def schema(self) -> dict[str, Json]:
-        if self._schema is None:
-            try:
-                self._schema = self._adapter.json_schema()
-            except PydanticUserError as error:
-                raise Refusal("invalid", f"the type has no JSON Schema: {error.message}") from None
-        return self._schema
+def secret_refusal(what: str) -> Refusal:
+    return Refusal("invalid", f"{what} holds a secret, which would be stored as asterisks; pass its name instead")
 
 
 def _holds_secret(value: object) -> bool:
     if isinstance(value, dict | list | tuple | set):
         return any(map(_holds_secret, value.values() if isinstance(value, dict) else value))
     return hasattr(value, "get_secret_value")
-
-
-def _filled(given: Json, full: Json) -> Json:
-    if isinstance(given, dict) and isinstance(full, dict):
-        return full | {key: _filled(item, full.get(key)) for key, item in given.items()}
-    if isinstance(given, list) and isinstance(full, list) and len(given) == len(full):
-        return [_filled(item, whole) for item, whole in zip(given, full, strict=True)]
-    return given
-
-
-_cached_codec: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1_024)(Codec)
-
-
-def codec(annotation: Any) -> Codec[Any]:
-    try:
-        return _cached_codec(annotation)
-    except TypeError:  # an annotation need not be hashable
-        return Codec(annotation)
-
-
-def to_json(value: object, what: str) -> Json:
-    return codec(Any).encode(value, what)
 
 
 def abridged(value: Json, depth: int = 2) -> Json:

@@ -1,7 +1,8 @@
 """An action: a tool with an effect, and the rules under which it may have it."""
 
 import inspect
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Collection, Mapping, Sized
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
@@ -9,16 +10,20 @@ from pydantic import BaseModel
 
 from perdure_agent.canonical import fingerprint
 from perdure_agent.tools import FunctionTool
-from perdure_shared import functions
+from perdure_shared.codec import Codec, codec
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Refusal
 from perdure_shared.identity import APPROVE, scope_set
+from perdure_shared.options import expect_flag, expect_function, expect_text
+from perdure_shared.signatures import Function, resolved, signature_of
 from perdure_shared.subjects import check_name
-from perdure_shared.values import Codec, Json, codec, dumps, to_json
+from perdure_shared.values import Json, Packed, dumps, is_same_json, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_RULES = ("permissions", "once_per", "lock", "approval", "summary")
 
 
 class ActionOptions(TypedDict, total=False):
@@ -38,34 +43,53 @@ class ActionOptions(TypedDict, total=False):
     timeout: Duration
 
 
+def _check_options(options: Mapping[str, Any], where: str) -> None:
+    if unknown := options.keys() - ActionOptions.__annotations__.keys():
+        raise Refusal("invalid", f"{where}: {min(unknown)} is not an option")
+    for name, value in options.items():
+        field = f"{where}: {name}"
+        if value is None:
+            continue
+        if name in ("once_per", "lock", "summary") and not callable(value):
+            raise Refusal("invalid", f"{field} must be a function of the input")
+        if name in _RULES and callable(value):
+            expect_function(value, field, "the input")
+        elif name == "permissions":
+            scope_set(value, field)
+        elif name == "approval":
+            expect_flag(value, field, "True, False or a function of the input")
+        elif name == "idempotent":
+            expect_flag(value, field)
+        elif name in ("approver_scope", "risk"):
+            expect_text(value, field)
+    if "approver_scope" in options and not options.get("approval"):
+        raise Refusal("invalid", f"{where}: approver_scope does nothing without approval=")
+
+
 class Action(FunctionTool[P, R]):
     def __init__(self, fn: Callable[P, R], options: ActionOptions) -> None:
         timeout = seconds(options.get("timeout", 30), "timeout")
         super().__init__(fn, options.get("name"), options.get("description"), timeout)
         where = f"action {check_name(self.name, 'action')!r}"
-        if unknown := options.keys() - ActionOptions.__annotations__.keys():
-            raise Refusal("invalid", f"{where}: {min(unknown)} is not an option")
-        for rule in ("once_per", "lock", "summary"):
-            if options.get(rule) is not None and not callable(options.get(rule)):
-                raise Refusal("invalid", f"{where}: {rule} must be a function of the input")
-        if "approver_scope" in options and not options.get("approval"):
-            raise Refusal("invalid", f"{where}: approver_scope does nothing without approval=")
+        _check_options(options, where)
         self.options = options
         self.idempotent = bool(options.get("idempotent"))
         self.approver_scope = options.get("approver_scope") or APPROVE
         expiry = options.get("approval_timeout")
         self.approval_timeout = None if expiry is None else seconds(expiry, "approval_timeout")
-        self.output: Codec[Any] = codec(functions.resolved(functions.signature_of(fn).returns, where))
-        self.checker: functions.Function | None = None
-        self.reconciler: functions.Function | None = None
+        self.output: Codec[Any] = codec(resolved(signature_of(fn).returns, where))
+        self.checker: Function | None = None
+        self.reconciler: Function | None = None
 
     def check(self, fn: F) -> F:
         """Runs before anyone is asked, and again just before the effect. Raise `ActionFailed` to refuse."""
+        expect_function(fn, f"action {self.name!r}: check", "the input")
         self.checker = fn
         return fn
 
     def reconcile(self, fn: F) -> F:
         """Asked when in doubt. Return the result, or None if unsure; raise `ActionFailed` if nothing happened."""
+        expect_function(fn, f"action {self.name!r}: reconcile", "the input")
         self.reconciler = fn
         return fn
 
@@ -79,24 +103,29 @@ class Action(FunctionTool[P, R]):
         gate = "" if not approval else f" It {'may wait' if callable(approval) else 'waits'} for a person's approval."
         return super().definition | {"description": f"{self.description}\n\nThis has a real effect.{gate}".strip()}
 
-    def validated(self, input: dict[str, Json]) -> dict[str, Json]:
-        """What is shown, hashed and acted on is this JSON, so reading it again must give the same value."""
-        parsed = self.parse(input)
-        stored: dict[str, Json] = self.input.encode(parsed, "input")
-        if fingerprint(self.parse(stored)) != fingerprint(parsed):
-            raise Refusal("invalid", f"the input of {self.name} changes when it is stored and validated again")
-        return stored
+    def validated(self, input: dict[str, Json]) -> Packed:
+        """What is shown, hashed and acted on. The model's input is validated here, and never changed again."""
+        return self.input.pack(self.parse(input), "input")
 
-    def value(self, input: dict[str, Json]) -> Any:
+    def check_unchanged(self, input: Packed) -> None:
+        """A deploy may have given the action a type that makes something else of what was asked for and approved."""
+        now = self.input.encode(self.input.unpack(input, "input"), "input")
+        if not _agrees(input.json, now):
+            raise Refusal("invalid", f"its input would now be read as {dumps(now).decode():.500}")
+
+    def call_arguments(self, input: Packed) -> dict[str, Any]:
+        return self.arguments(self.input.unpack(input, "input"))
+
+    def value(self, input: Packed) -> Any:
         """The input as the action's rules see it: its model, or an object with its arguments as attributes."""
-        parsed = self.parse(input)
-        return parsed if self.takes_model else SimpleNamespace(**self.arguments(parsed))
+        arguments = self.call_arguments(input)
+        return next(iter(arguments.values())) if self.takes_model else SimpleNamespace(**arguments)
 
-    def input_hash(self, input: dict[str, Json]) -> str:
+    def input_hash(self, input: Packed) -> str:
         value = self.value(input)
         return fingerprint(value if isinstance(value, BaseModel) else vars(value))
 
-    def rule(self, name: str, input: dict[str, Json]) -> Any:
+    def rule(self, name: str, input: Packed) -> Any:
         given: Any = self.options.get(name)
         result = given(self.value(input)) if callable(given) else given
         if inspect.iscoroutine(result):  # it would count as true, or as a key that never repeats
@@ -106,31 +135,43 @@ class Action(FunctionTool[P, R]):
             raise TypeError("it returned None")  # a missed look-up must not let the call through
         return result
 
-    def permissions(self, input: dict[str, Json]) -> frozenset[str]:
+    def permissions(self, input: Packed) -> frozenset[str]:
         return scope_set(self.rule("permissions", input), "permissions")
 
-    def entry_id(self, input: dict[str, Json], ref: str) -> str:
+    def entry_id(self, input: Packed, ref: str) -> str:
         if self.options.get("once_per") is None:
             return fingerprint(self.name, "call", ref)
         return fingerprint(self.name, "key", self.rule("once_per", input))
 
-    def lock_id(self, input: dict[str, Json]) -> str | None:
+    def lock_id(self, input: Packed) -> str | None:
         return None if self.options.get("lock") is None else f"lock-{fingerprint(self.rule('lock', input))}"
 
-    def summarize(self, input: dict[str, Json]) -> str:
-        text = self.rule("summary", input) or f"{self.name} {dumps(input).decode()}"
+    def summarize(self, input: Packed) -> str:
+        text = self.rule("summary", input) or f"{self.name} {dumps(input.json).decode()}"
         return str(to_json(str(text)[:500], "summary"))
 
     def is_result(self, found: object) -> bool:
         """Of a reconciler. An empty search result, or something of another type, does not show that it happened."""
         if found is None or found is False or (isinstance(found, Sized) and not len(found)):
             return False
-        self.output.decode(self.output.encode(found, "its result"), "its result")
+        self.output.pack(found, "its result")
         return True
 
-    def stored_result(self, value: object) -> Json:
-        """The effect has happened, so a result that cannot be stored must not undo that fact."""
+    def stored_result(self, value: object) -> Packed:
+        """The effect has happened, so a result that does not fit, or cannot be stored, must not undo that fact."""
+        with suppress(Refusal):
+            return self.output.pack(value, "its result")
         try:
-            return self.output.encode(value, "its result")
+            return Packed(self.output.encode(value, "its result"))
         except Refusal as refusal:
-            return f"The action succeeded, but {refusal}"
+            return Packed(f"The action succeeded, but {refusal}")
+
+
+def _agrees(then: Json, now: Json) -> bool:
+    """Fields may have been added or removed, a number may have another type, and a set another order."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(_agrees(then[key], now[key]) for key in then.keys() & now.keys())
+    if isinstance(then, list) and isinstance(now, list):
+        in_order = len(then) == len(now) and all(map(_agrees, then, now))
+        return in_order or is_same_json(then, now, unordered=True)
+    return bool(then == now or str(then) == str(now))

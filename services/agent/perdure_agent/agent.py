@@ -8,10 +8,11 @@ from perdure_agent.action import Action, ActionOptions
 from perdure_agent.mcp import MCPServer
 from perdure_agent.model import Model
 from perdure_agent.tools import AgentTool, FunctionTool, Tool
-from perdure_shared import functions
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Refusal
+from perdure_shared.options import expect, expect_list, expect_text
 from perdure_shared.retry import Retry
+from perdure_shared.signatures import Function, accepts
 from perdure_shared.subjects import check_name
 from perdure_shared.usage import Budget
 from perdure_shared.values import Json, to_json
@@ -45,10 +46,17 @@ class Agent:
         tool_result_limit: int = 50_000,
     ) -> None:
         self.name = check_name(name, "agent")
+        where = f"agent {name!r}"
+        expect_text(instructions, f"{where}: instructions")
+        expect_text(description, f"{where}: description", optional=True)
+        expect(retry, Retry, f"{where}: retry", "a Retry")
+        expect(options, Mapping | None, f"{where}: options", "a mapping")
+        expect_list(tools, f"{where}: tools")
         self.instructions = instructions
         self.description = description
         self.model = model
         self.fallback = fallback
+        self._check_models()
         self.max_steps = hooks.positive(max_steps, "max_steps")
         self.max_tokens = hooks.positive(max_tokens, "max_tokens")
         self.stop_when = hooks.conditions(stop_when)
@@ -59,14 +67,23 @@ class Agent:
         self.tool_result_limit = hooks.positive(tool_result_limit, "tool_result_limit")
         self.tools: dict[str, Tool] = {}
         self.mcp_servers: list[MCPServer] = []
-        self.hooks: dict[str, functions.Function] = {}
+        self.hooks: dict[str, Function] = {}
         for tool in tools:
             if isinstance(tool, MCPServer):
                 self.mcp_servers.append(tool)
             elif isinstance(tool, Tool | Agent):
                 add_tool(self.tools, tool.as_tool() if isinstance(tool, Agent) else tool, self.name)
-            else:
+            elif callable(tool):
                 self.tool(tool)
+            else:
+                expect(tool, Tool, f"{where}: tools", "functions, agents and MCPServers")
+
+    def _check_models(self) -> None:
+        for field, model in (("model", self.model), ("fallback", self.fallback)):
+            is_model = callable(getattr(model, "reply", None)) and isinstance(getattr(model, "name", None), str)
+            if not is_model or isinstance(model, type):
+                expected = "a Claude model's name, or an instance of a Model"
+                expect(model, str | None, f"agent {self.name!r}: {field}", expected)
 
     @overload
     def tool(self, fn: Callable[P, R], /) -> FunctionTool[P, R]: ...
@@ -112,6 +129,8 @@ class Agent:
 
     def as_tool(self, *, name: str | None = None, description: str | None = None, output: Any = None) -> Tool:
         """This agent as another's tool. Its answer is text, or of type `output`."""
+        expect_text(name, "as_tool: name", optional=True)
+        expect_text(description, "as_tool: description", optional=True)
         about = description or self.description or f"Hand a task to the agent {self.name!r}, and get its answer."
         return AgentTool.of(self.name, name or self.name, about, output)
 
@@ -157,8 +176,7 @@ class Agent:
         return self._hook("on_workflow_error", fn)
 
     def _hook(self, name: str, fn: F) -> F:
-        parameters = functions.signature_of(fn).parameters
-        if not parameters or any(it.default is it.empty and it.kind != it.VAR_KEYWORD for it in parameters[1:]):
+        if not (callable(fn) and accepts(fn, 1)):
             raise Refusal("invalid", f"agent {self.name!r}: {name} must be a function of one argument")
         if name in self.hooks:
             raise Refusal("invalid", f"agent {self.name!r} already has a {name} hook")

@@ -9,6 +9,7 @@ from enum import Enum
 
 from pydantic import BaseModel
 
+from perdure_shared.codec import offer
 from perdure_shared.values import Json, digest, to_json
 
 
@@ -26,6 +27,8 @@ def canonical(value: object) -> Json:
             return {"number": _number(Decimal(str(value)))}
         case datetime() if value.tzinfo is not None:
             return value.astimezone(UTC).isoformat()
+        case bytes():
+            return offer(value, "the key").json
         case BaseModel():
             return canonical(dict(value))
         case Mapping():

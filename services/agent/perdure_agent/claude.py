@@ -9,6 +9,7 @@ from perdure_agent.clients import Clients
 from perdure_agent.model import Emit, ModelError, ModelReply, ModelRequest
 from perdure_agent.output import Schema, subschemas
 from perdure_shared.durations import Duration, retry_after, seconds
+from perdure_shared.options import expect, expect_flag, expect_text
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
 
@@ -46,6 +47,11 @@ class Claude:
         cache: bool = True,
         stall_timeout: Duration = "5 min",
     ) -> None:
+        expect_text(name, "Claude: name")
+        expect_flag(native_output, "Claude: native_output")
+        expect_flag(cache, "Claude: cache")
+        if client is not None and not hasattr(client, "with_options"):
+            expect(client, type(None), "Claude: client", "an async client of the Anthropic SDK")
         self.name = name
         self._clients = None if client is None else Clients(client)
         self._native_output = native_output

@@ -12,6 +12,7 @@ from perdure_shared.errors import ActionFailed, Failure, NotBegun
 from perdure_shared.events import ledger as events
 from perdure_shared.ports import World
 from perdure_shared.tasks import Tasks, wait_for_event
+from perdure_shared.values import Packed
 
 
 class Effects:
@@ -70,7 +71,7 @@ class Effects:
                 raise NotBegun("the process was held up past the deadline, so it did not begin")
 
         async def effect() -> Any:
-            arguments = action.arguments(action.parse(attempt.input))
+            arguments = action.call_arguments(Packed(attempt.input, attempt.exact))
             return await functions.call(action.fn, (), arguments, context, guard=in_time)
 
         task = functions.start(effect())

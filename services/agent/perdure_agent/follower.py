@@ -17,7 +17,7 @@ from perdure_agent.action import Action
 from perdure_agent.action_call import ActionCall
 from perdure_agent.effects import Effects
 from perdure_agent.gate import Gate, Stopped
-from perdure_agent.ledger import HOLD, Ledger, LedgerEntry
+from perdure_agent.ledger import HOLD, Ledger, LedgerEntry, as_output
 from perdure_agent.scope import TurnScope
 from perdure_shared import approvals, limits
 from perdure_shared.commits import By
@@ -27,7 +27,7 @@ from perdure_shared.events import common, ledger
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.shapes import ReplyTo
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Note
 
 _LONGEST_PAUSE = 3_600
 _POLL_SECONDS = 30  # for a call that found no room among the waiters
@@ -191,7 +191,7 @@ class Follower:
         attempt, count = await self._next_attempt()
         finding = await gate.reconcile(self._context(attempt, count))
         if finding.happened:
-            settled = ledger.Settled(attempt=attempt.attempt, witness="reconcile", output=finding.output)
+            settled = ledger.Settled(attempt=attempt.attempt, witness="reconcile", **as_output(finding.output))
             await self._swap(self._request.entry, version, attempt, settled)
         elif hold.locked_by:
             await self._wait_on(HOLD.id, "hold", lambda it: it.locked_by is not None)
@@ -228,7 +228,7 @@ class Follower:
     async def _follow(self, entry: LedgerEntry, attempts: list[ledger.Attempted]) -> None:
         request, number = self._request, attempts[-1].attempt
         if isinstance(conclusion := entry.conclusions.get(number), ledger.Settled):
-            await self._end(output=conclusion.output, attempted=True)
+            await self._end(output=conclusion.output, exact=conclusion.exact, attempted=True)
         elif conclusion is not None:
             who = f" (says {conclusion.by})" if conclusion.by else ""
             message = f"it did not happen{who}" + (f": {conclusion.reason}" if conclusion.reason else "")
@@ -283,7 +283,7 @@ class Follower:
         assert self._gate is not None
         happened, output, denial, _ = await self._gate.reconcile(self._context(attempt, count))
         if happened:
-            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", output=output))
+            await self._append(entry, lambda it: it.conclude(ledger.Settled, number, "reconcile", **as_output(output)))
         elif denial is not None and is_over:
             await self._append(entry, lambda it: it.conclude(ledger.Freed, number, "reconcile", reason=denial))
         return happened or (denial is not None and is_over)
@@ -321,6 +321,7 @@ class Follower:
         self,
         *,
         output: Json = None,
+        exact: Note | None = None,
         error: Failure | None = None,
         missing: list[str] | None = None,
         attempted: bool = False,
@@ -332,7 +333,8 @@ class Follower:
             if not await self._append(request.entry, lambda it: [] if it.attempts_of(call.ref) else [withdrawn]):
                 return  # a holder that we replaced made an attempt after all
         if call.began and request.lock is not None:
-            settled = {"settled": True, "input": request.input, "output": output} if error is None else {}
+            values = {"input": request.input, "input_exact": request.exact, "output": output, "exact": exact}
+            settled = {"settled": True, **values} if error is None else {}
             await self._unlock(**({"entry": request.entry, **settled} if attempted else {}))
         place = {"submission_id": request.submission_id, "ref": call.ref}
         denied = [events.Denied(**place, action=request.action, missing=missing)] if missing else []

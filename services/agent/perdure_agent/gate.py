@@ -11,7 +11,8 @@ from perdure_agent.scope import TurnScope
 from perdure_shared import functions
 from perdure_shared.context import Context, Settlement
 from perdure_shared.errors import ActionFailed, Failure, Refusal
-from perdure_shared.values import Json
+from perdure_shared.signatures import Function
+from perdure_shared.values import Packed
 
 logger = logging.getLogger("perdure")
 
@@ -28,7 +29,7 @@ class Finding(NamedTuple):
     """What a reconciler says: that it happened, or why it did not, or neither. It may also have failed."""
 
     happened: bool = False
-    output: Json = None
+    output: Packed = Packed(None)
     denial: str | None = None
     failed: bool = False
 
@@ -41,6 +42,10 @@ class Gate:
         self._request = call.request
 
     async def admit(self) -> None:
+        try:
+            self._action.check_unchanged(self._request.packed)
+        except Refusal as refusal:
+            raise Stopped("conflict", f"a deploy has changed the action, so nothing was done: {refusal}") from None
         await self.check_scopes()
         if self._action.checker is None:
             return
@@ -70,13 +75,13 @@ class Gate:
         logger.warning("reconciling %s failed, and will be tried again: %s", action.name, Failure.of(error))
         return Finding(failed=True)
 
-    async def _call(self, fn: functions.Function, context: Context) -> functions.Outcome:
+    async def _call(self, fn: Function, context: Context) -> functions.Outcome:
         """A check or a reconciler: it takes the same input as the action."""
         action, lease = self._action, self._scope.lease
         context._series = "check" if fn is action.checker else "reconcile"
 
         async def invoke() -> Any:
-            return await functions.call(fn, [action.value(self._request.input)], None, context)
+            return await functions.call(fn, [action.value(self._request.packed)], None, context)
 
         await lease.confirm()
         with lease.timing(action.timeout):
@@ -85,10 +90,10 @@ class Gate:
     def rule(self, name: str) -> Any:
         try:
             if name == "permissions":
-                return self._action.permissions(self._request.input)
+                return self._action.permissions(self._request.packed)
             if name == "summary":
-                return self._action.summarize(self._request.input)
-            return self._action.rule(name, self._request.input)
+                return self._action.summarize(self._request.packed)
+            return self._action.rule(name, self._request.packed)
         except Exception as error:
             raise Stopped("rule_failed", f"its {name} failed, so nothing was done: {Failure.of(error)}") from None
 
@@ -105,13 +110,14 @@ class Gate:
         if request.lock is None:
             return []
         lock = await self._ledger.read(request.action, request.lock)
-        found: dict[str, tuple[Json, Json]] = dict(lock.settled_under)
+        found: dict[str, tuple[Packed, Packed]] = dict(lock.settled_under)
         for id in sorted(lock.freed_under - found.keys()):
             entry = await self._ledger.read(request.action, id)
             if entry.settlement is not None:
-                found[id] = entry.attempts[entry.settlement.attempt - 1].input, entry.settlement.output
+                attempt, settlement = entry.attempts[entry.settlement.attempt - 1], entry.settlement
+                found[id] = Packed(attempt.input, attempt.exact), Packed(settlement.output, settlement.exact)
         found.pop(request.entry, None)
-        if any(input is None for input, _ in found.values()):
+        if any(input.json is None for input, _ in found.values()):
             raise Stopped("check_failed", "something that settled under its lock was erased, so it cannot be checked")
         try:
             return [Settlement(action.value(input), _typed(action, output)) for input, output in found.values()]
@@ -121,8 +127,8 @@ class Gate:
             ) from None
 
 
-def _typed(action: Action[..., Any], output: Json) -> Any:
+def _typed(action: Action[..., Any], output: Packed) -> Any:
     try:
-        return action.output.decode(output, "result")
+        return action.output.unpack(output, "result")
     except Refusal:
-        return output
+        return output.json

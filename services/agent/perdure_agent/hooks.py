@@ -1,13 +1,14 @@
 """What an agent's hooks are given, what they may return, and its stop conditions."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from perdure_agent.model import Model
 from perdure_agent.turn import Call, Submission, TurnStep
 from perdure_shared.errors import Failure, Refusal
+from perdure_shared.options import expect_function, expect_text
 from perdure_shared.shapes import ChatMessage
 from perdure_shared.usage import Usage
 from perdure_shared.values import Json
@@ -119,7 +120,9 @@ class NamedCondition:
 
 def has_tool_call(name: str) -> StopCondition:
     """Stop once this tool has been called and has run."""
-    return NamedCondition("has_tool_call", getattr(name, "name", name))
+    name = getattr(name, "name", name)
+    expect_text(name, "has_tool_call")
+    return NamedCondition("has_tool_call", name)
 
 
 def step_count_is(count: int) -> StopCondition:
@@ -127,9 +130,13 @@ def step_count_is(count: int) -> StopCondition:
 
 
 def conditions(stop_when: StopWhen) -> list[StopCondition]:
-    listed = [] if stop_when is None else [stop_when] if callable(stop_when) else list(stop_when)
+    if stop_when is None:
+        return []
+    listed: list[Any] = list(stop_when) if isinstance(stop_when, Iterable) else [stop_when]
     if not all(map(callable, listed)):
         raise Refusal("invalid", "stop_when: give a condition, or a list of them")
+    for condition in listed:
+        expect_function(condition, "stop_when", "the steps so far")
     return listed
 
 

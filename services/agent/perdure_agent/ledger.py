@@ -23,9 +23,14 @@ from perdure_shared.ports import World
 from perdure_shared.repository import Repository
 from perdure_shared.shapes import ReplyTo
 from perdure_shared.subjects import Address
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Packed
 
 HOLD = Address("ledger", "_restore", "hold")  # a lock that a restore takes, and that every attempt waits for
+
+
+def as_output(result: Packed) -> dict[str, Json]:
+    """As the fields of an event."""
+    return {"output": result.json, "exact": result.exact}
 
 
 class LedgerEntry(Aggregate):
@@ -40,7 +45,7 @@ class LedgerEntry(Aggregate):
         self.waiters: dict[str, ReplyTo] = {}
         self.locked_by: str | None = None
         self.unlocked_at = NEVER
-        self.settled_under: dict[str, tuple[Json, Json]] = {}
+        self.settled_under: dict[str, tuple[Packed, Packed]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
 
     @property
@@ -58,7 +63,7 @@ class LedgerEntry(Aggregate):
     def next_attempt(
         self, owner: ReplyTo, request: ActionRequested, deadline: datetime, *, idempotent: bool = False
     ) -> events.Attempted:
-        asked = {"input": request.input, "input_hash": request.input_hash}
+        asked = {"input": request.input, "exact": request.exact, "input_hash": request.input_hash}
         return events.Attempted(
             attempt=len(self.attempts) + 1, owner=owner, deadline=deadline, idempotent=idempotent or None, **asked
         )
@@ -74,18 +79,22 @@ class LedgerEntry(Aggregate):
         owner = [self.attempts[-1].owner] if self.state == "in_doubt" else []  # otherwise it is awake, and looking
         concluded = kind(attempt=attempt, witness=witness, wake=[*owner, *self.waiters.values()] or None, **more)
         if kind is events.Freed and self.late is not None:  # an earlier attempt turned out to have happened
-            return [concluded, events.Settled(attempt=self.late.attempt, witness="action", output=self.late.output)]
+            late = self.late
+            return [
+                concluded,
+                events.Settled(attempt=late.attempt, witness="action", output=late.output, exact=late.exact),
+            ]
         return [concluded]
 
-    def record_result(self, attempt: int, output: Json) -> list[Event]:
+    def record_result(self, attempt: int, result: Packed) -> list[Event]:
         """What the action itself returned is always recorded, however late."""
-        owner = self.attempts[attempt - 1].owner
+        owner, output = self.attempts[attempt - 1].owner, as_output(result)
         if self.is_open(len(self.attempts)) and self.attempts[-1].owner == owner:
-            return self.conclude(events.Settled, len(self.attempts), "action", output=output)
+            return self.conclude(events.Settled, len(self.attempts), "action", **output)
         denied = isinstance(self.conclusions.get(self.attempts_of(owner.ref)[-1].attempt), events.Freed)
-        late = events.LateResult(attempt=attempt, output=output, owner=owner if denied else None)
+        late = events.LateResult(attempt=attempt, owner=owner if denied else None, **output)
         if self.state == "free":
-            return [late, events.Settled(attempt=attempt, witness="action", output=output)]
+            return [late, events.Settled(attempt=attempt, witness="action", **output)]
         return [late]
 
     def add_waiter(self, waiter: ReplyTo) -> list[Event]:
@@ -128,7 +137,7 @@ class LedgerEntry(Aggregate):
     def on_unlocked(self, event: events.Unlocked) -> None:
         self.locked_by, self.waiters, self.unlocked_at = None, {}, event.timestamp
         if event.entry is not None and event.settled:
-            self.settled_under[event.entry] = event.input, event.output
+            self.settled_under[event.entry] = Packed(event.input, event.input_exact), Packed(event.output, event.exact)
         elif event.entry is not None:
             self.freed_under.add(event.entry)
 

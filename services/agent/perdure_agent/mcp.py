@@ -10,6 +10,7 @@ from perdure_agent import output
 from perdure_agent.tools import Invocation, Tool
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Failure, PerdureError, Refusal, Unavailable
+from perdure_shared.options import expect, expect_list, expect_text
 from perdure_shared.values import Json
 
 _CONNECT_SECONDS = 30
@@ -32,6 +33,12 @@ class MCPServer:
     ) -> None:
         if (url is None) == (command is None) or isinstance(command, str):
             raise Refusal("invalid", "an MCPServer needs either a url, or a command as a list of words")
+        expect_text(url, "MCPServer: url", optional=True)
+        expect_text(prefix, "MCPServer: prefix")
+        for field, words in (("command", command), ("only", only)):
+            expect_list(() if words is None else words, f"MCPServer: {field}")
+        for field, mapping in (("env", env), ("headers", headers)):
+            expect(mapping, Mapping | None, f"MCPServer: {field}", "a mapping")
         self.label = url.partition("?")[0].rpartition("@")[2] if url else (command or [""])[0]
         self._url, self._command, self._env, self._headers = url, command, env, headers
         self._prefix, self._only, self._timeout = prefix, only, seconds(timeout, "timeout")

@@ -20,6 +20,7 @@ from perdure_shared.lease import Lease
 from perdure_shared.messages import Wording
 from perdure_shared.monitor import log_fields
 from perdure_shared.shapes import Origin
+from perdure_shared.signatures import Function
 from perdure_shared.usage import Budget, Spend
 from perdure_shared.values import Json
 
@@ -39,7 +40,7 @@ class HookFailed(PerdureError):
         self.failure = cause.model_copy(update={"code": self.code, "message": self.message})
 
 
-async def run_user_code(lease: Lease[Conversation], name: str, fn: functions.Function, argument: object) -> Any:
+async def run_user_code(lease: Lease[Conversation], name: str, fn: Function, argument: object) -> Any:
     await lease.confirm()
     with lease.timing(limits.HOOK_SECONDS):
         value, error, _ = await functions.attempt(functions.call(fn, [argument]), limits.HOOK_SECONDS)

@@ -2,7 +2,7 @@
 
 from perdure_agent.action import Action
 from perdure_agent.conversation import Conversation
-from perdure_agent.ledger import Ledger, LedgerEntry
+from perdure_agent.ledger import Ledger, LedgerEntry, as_output
 from perdure_agent.served import ServedAgent
 from perdure_shared.commits import By
 from perdure_shared.errors import Refusal
@@ -10,6 +10,7 @@ from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.messages import Settle
+from perdure_shared.values import Packed
 
 
 async def settle(
@@ -21,10 +22,10 @@ async def settle(
     _, call = conversation.calls_by_ref.get(f"_{ref}", (None, None))
     if call is None or call.action is None or not (number.isascii() and number.isdecimal() and len(number) < 9):
         raise Refusal("not_found", f"{conversation.address} has no such action")
-    request, attempt, output = call.action.request, int(number), command.result
+    request, attempt, result = call.action.request, int(number), Packed(command.result)
     action = served.tools.get(request.action)
-    if command.happened and output is not None and isinstance(action, Action):
-        output = action.output.pin(output, "result")
+    if command.happened and command.result is not None and isinstance(action, Action):
+        result = action.output.accept(Packed(command.result, command.exact), "result", trusted=False)
 
     def decide(entry: LedgerEntry) -> list[Event]:
         if not any(it.attempt == attempt for it in entry.attempts_of(call.ref)):
@@ -39,7 +40,7 @@ async def settle(
             raise Refusal("conflict", "it is being attempted again")
         said = {"by": caller.principal, "reason": command.reason}
         if command.happened:
-            return entry.conclude(events.Settled, attempt, "person", output=output, **said)
+            return entry.conclude(events.Settled, attempt, "person", **as_output(result), **said)
         return entry.conclude(events.Freed, attempt, "person", **said)
 
     return await ledger.commit(

@@ -12,9 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_mod
 
 from perdure_agent.output import OUTPUT_TOOL, as_object
 from perdure_shared import functions
+from perdure_shared.codec import Codec, codec
 from perdure_shared.context import Context
 from perdure_shared.errors import Refusal
-from perdure_shared.values import Codec, Json, codec
+from perdure_shared.options import expect_text
+from perdure_shared.signatures import innermost, name_of, resolved, signature_of
+from perdure_shared.values import Json
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,11 +60,13 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def __init__(self, fn: Callable[P, R], name: str | None, description: str | None, timeout: float) -> None:
         functools.update_wrapper(self, fn)
+        self._parameters = signature_of(fn).parameters
         self.fn = fn
-        name = name or fn.__name__
-        doc = docstring_parser.parse(inspect.getdoc(fn) or "")
-        self._parameters = functions.signature_of(fn).parameters
-        types = [functions.resolved(parameter.annotation, f"tool {name!r}") for parameter in self._parameters]
+        expect_text(name, "a tool's name", optional=True)
+        name = name or name_of(fn)
+        expect_text(description, f"tool {name!r}: description", optional=True)
+        doc = docstring_parser.parse(inspect.getdoc(innermost(fn)) or "")
+        types = [resolved(parameter.annotation, f"tool {name!r}") for parameter in self._parameters]
         self.takes_model = len(types) == 1 and inspect.isclass(types[0]) and issubclass(types[0], BaseModel)
         described = {param.arg_name: param.description for param in doc.params}
         self.input: Codec[Any] = Codec(types[0] if self.takes_model else self._arguments_model(name, described))

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from perdure_shared.durations import Duration, retry_after, seconds
 from perdure_shared.errors import NonRetryable, PerdureError, Refusal, Unavailable
+from perdure_shared.options import expect, expect_flag, expect_text
 from perdure_shared.ports import World
 from perdure_shared.retry import Retry
 from perdure_shared.shapes import Notice
@@ -47,6 +48,7 @@ class Undelivered(PerdureError):
 
 class Channel:
     def __init__(self, retry: Retry, timeout: Duration) -> None:
+        expect(retry, Retry, f"{type(self).__name__}: retry", "a Retry")
         self.retry = retry
         self.timeout = seconds(timeout, "timeout")
 
@@ -81,7 +83,7 @@ class HttpChannel(Channel):
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-        except ValueError:
+        except (ValueError, TypeError, AttributeError):
             valid = False
         if not valid:
             raise Refusal("invalid", f"{type(self).__name__}: url must be an http or https URL")
@@ -175,6 +177,10 @@ class Email(Channel):
         timeout: Duration = TIMEOUT_SECONDS,
     ) -> None:
         super().__init__(retry, timeout)
+        expect_text(host, "Email: host")
+        expect(port, int | str, "Email: port", "a number")
+        expect_text(username, "Email: username", optional=True)
+        expect_text(password, "Email: password", optional=True)
         self._server, self._tls = (host, port), tls
         self._sender, self._to = sender, [to] if isinstance(to, str) else list(to or ())
         self._login = None if username is None else (username, password or "")
@@ -225,6 +231,8 @@ class NatsSubject(Channel):
         self, subject: str, *, stream: bool = False, retry: Retry = RETRY, timeout: Duration = TIMEOUT_SECONDS
     ) -> None:
         super().__init__(retry, timeout)
+        expect_text(subject, "NatsSubject: subject")
+        expect_flag(stream, "NatsSubject: stream")
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", subject, re.ASCII) or len(subject) > 255:
             raise Refusal("invalid", f"NatsSubject: {subject!r:.80} must be words joined by dots, with no wildcard")
         self.subject, self._stream = subject, stream

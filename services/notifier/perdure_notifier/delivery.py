@@ -25,11 +25,12 @@ from perdure_shared.ports import World
 from perdure_shared.queries import Answer, Query
 from perdure_shared.service import AggregateService
 from perdure_shared.shapes import Notice
+from perdure_shared.signatures import Function
 from perdure_shared.subjects import NOTIFIER, Address
 
 logger = logging.getLogger("perdure")
 
-AnyChannel = channels.Channel | functions.Function
+AnyChannel = channels.Channel | Function
 
 
 class Delivery(Aggregate):
@@ -87,7 +88,7 @@ class ChannelService(AggregateService[Delivery]):
 
 
 class FunctionChannel(channels.Channel):
-    def __init__(self, fn: functions.Function) -> None:
+    def __init__(self, fn: Function) -> None:
         super().__init__(channels.RETRY, channels.TIMEOUT_SECONDS)
         self._fn = fn
 

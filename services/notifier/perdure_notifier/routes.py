@@ -104,7 +104,7 @@ def _resolve(event: Ended) -> list[Outgoing]:
     if isinstance(event, conversations.SubmissionEnded):
         body["actions"] = event.actions
     if isinstance(event, runs.Completed):
-        body["grants"] = event.grants
+        body |= {"exact": event.exact, "grants": event.grants}
     if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":
         body["error"] = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
     return [Outgoing(waiter.address, "resolve", body)]

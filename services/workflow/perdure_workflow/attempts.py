@@ -14,6 +14,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.lease import Lease
 from perdure_shared.messages import Wording
 from perdure_shared.shapes import Origin
+from perdure_shared.signatures import signature_of
 from perdure_shared.values import Json
 from perdure_workflow.history import StepRecord, step_name
 from perdure_workflow.requests import Call
@@ -37,7 +38,7 @@ class Attempt:
     @property
     def must_finish(self) -> bool:
         """A thread cannot be interrupted, so its effect may yet happen and need undoing."""
-        return self.call.kind == "undo" or (self.record.undoable and not functions.signature_of(self.call.fn).is_async)
+        return self.call.kind == "undo" or (self.record.undoable and not signature_of(self.call.fn).is_async)
 
     async def run(self) -> None:
         lease, call, run = self.lease, self.call, self.lease.aggregate
@@ -56,8 +57,8 @@ class Attempt:
         if error is None:
             try:
                 what = f"the result of step {call.id!r}"
-                output = call.output.pin(call.output.encode(value, what), what)
-                self.result = runs.StepCompleted(step=call.id, output=output)
+                output, exact = call.output.pack(value, what)
+                self.result = runs.StepCompleted(step=call.id, output=output, exact=exact)
                 return
             except Refusal as refusal:  # running it again would repeat its effect, to no purpose
                 error = NonRetryable(refusal.message, code=refusal.code)

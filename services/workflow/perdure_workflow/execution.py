@@ -192,7 +192,7 @@ class Execution:
                 future.set_exception(request.failure(record))
             else:
                 try:
-                    future.set_result(request.output.decode(record.output, "result"))
+                    future.set_result(request.output.unpack(record.output, "result"))
                 except Refusal as refusal:
                     self._does_not_fit(record.id, f"has a result that does not fit its type now ({refusal})")
                     return False
@@ -223,10 +223,15 @@ class Execution:
         if not isinstance(request, Ask) or record.error or record.checked or record.position < self.history.seen:
             return None
         try:
-            output = request.output.pin(record.output, "answer")
+            if record.output.exact is not None:  # a child has validated it, so it need only fit
+                request.output.unpack(record.output, "answer")
+                return None
+            output = request.output.accept(record.output, "answer", trusted=True)
         except Refusal as refusal:
             return runs.AnswerChecked(step=record.id, error=Failure(code="invalid_output", message=refusal.message))
-        return None if output is record.output else runs.AnswerChecked(step=record.id, output=output)
+        if output == record.output:
+            return None
+        return runs.AnswerChecked(step=record.id, output=output.json, exact=output.exact)
 
     def _check_fit(self) -> None:
         assert self.task is not None

@@ -7,9 +7,10 @@ from datetime import datetime
 
 from perdure_shared.errors import Failure
 from perdure_shared.shapes import Grant, Place
-from perdure_shared.values import Json
+from perdure_shared.values import Packed
 from perdure_shared.views import StepState, StepStatus
 
+_NOTHING = Packed(None)
 ATTEMPTED = ("do", "undo")  # the kinds of step that run a function; the others wait, or end at once
 
 
@@ -48,7 +49,7 @@ class StepRecord:
     ref: str | None = None
     undoable: bool = False
     keep_on_timeout: bool = False
-    output: Json = None
+    output: Packed = _NOTHING
     error: Failure | None = None
     checked: bool = False
     grants: Sequence[Grant] = ()  # the approvals that its outcome stands for
@@ -108,7 +109,8 @@ class History:
         if record.position is not None:
             self.outcomes[record.position] = replace(record, status="abandoned", position=None, grants=())
             self.grants = _grants_of(self.outcomes)
-        record.status, record.position, record.ended_at, record.output, record.grants = "waiting", None, None, None, ()
+        record.status, record.position, record.ended_at = "waiting", None, None
+        record.output, record.grants = _NOTHING, ()
         self.open[record.id] = record
 
     def before(self, step: str) -> "History":

@@ -10,11 +10,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.codec import codec
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
-from perdure_shared.functions import signature_of
-from perdure_shared.values import codec
+from perdure_shared.signatures import signature_of
+from perdure_shared.values import Packed
 from perdure_workflow.execution import Execution, misfit
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
 from perdure_workflow.requests import ApprovalWait, Call, Note, Opening, Request, SignalWait
@@ -95,12 +96,14 @@ class Planner:
 
     def _consume(self, record: StepRecord, number: int) -> list[Event]:
         assert record.signal is not None
-        payload = self._run.unread[record.signal][number].payload
+        signal, wait = self._run.unread[record.signal][number], self._execution.waiting[record.id][0]
         try:
-            output = self._execution.waiting[record.id][0].output.pin(payload, "payload")
+            output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
         except Refusal as refusal:
             return [runs.SignalRejected(name=record.signal, signal=number, reason=refusal.message)]
-        return [runs.StepCompleted(step=record.id, signal=number, output=None if output is payload else output)]
+        if output == Packed(signal.payload):
+            return [runs.StepCompleted(step=record.id, signal=number)]
+        return [runs.StepCompleted(step=record.id, signal=number, output=output.json, exact=output.exact)]
 
     def _ask_one_again(self) -> list[Event]:
         for record in self._history.open.values():
@@ -172,7 +175,7 @@ class Planner:
         call = self._execution.undoable.get(record.id)
         if call is None or call.undo is None:
             raise Refusal("invalid", "the code no longer gives it an undo")
-        args = [call.output.decode(record.output, "its result")] if signature_of(call.undo).parameters else []
+        args = [call.output.unpack(record.output, "its result")] if signature_of(call.undo).parameters else []
         return replace(call, id=undo_id(record.id), kind="undo", fn=call.undo, args=args, undo=None, output=codec(Any))
 
     def _stall(self, error: Failure) -> Plan:

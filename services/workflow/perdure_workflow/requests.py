@@ -6,18 +6,19 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import approvals
+from perdure_shared.codec import Codec, codec
 from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refusal, StepFailed, WaitTimeout
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
-from perdure_shared.functions import Function
 from perdure_shared.messages import Wording
 from perdure_shared.notices import Routing
 from perdure_shared.ports import Chance
 from perdure_shared.retry import Retry
 from perdure_shared.shapes import Place
+from perdure_shared.signatures import Function
 from perdure_shared.subjects import Kind
 from perdure_shared.usage import Budget
-from perdure_shared.values import Codec, Json, codec, is_same_json
+from perdure_shared.values import Json, is_same_json
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
 
@@ -141,7 +142,8 @@ class ApprovalWait(Request):
     def failure(self, record: StepRecord) -> PerdureError:
         if record.error is None or record.timed_out:
             return super().failure(record)
-        return ApprovalRejected(record.error.message, by=record.output["by"], reason=record.output["reason"])
+        decision = record.output.json
+        return ApprovalRejected(record.error.message, by=decision["by"], reason=decision["reason"])
 
 
 @dataclass(kw_only=True)

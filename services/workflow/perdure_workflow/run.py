@@ -19,7 +19,7 @@ from perdure_shared.identity import Caller
 from perdure_shared.messages import Control, Count, Resolve, Restart, RunState, Signal, Start, Wording
 from perdure_shared.shapes import Addressee, Grant, Lineage
 from perdure_shared.subjects import Address
-from perdure_shared.values import Json, digest
+from perdure_shared.values import Json, Packed, digest
 from perdure_shared.views import RunStatus
 from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
 
@@ -126,9 +126,10 @@ class Run(Aggregate):
 
     # Commands
 
-    def begin(self, command: Start, caller: Caller, input: Json) -> Verdict:
+    def begin(self, command: Start, caller: Caller, input: Packed) -> Verdict:
         started = runs.Started(
-            input=input,
+            input=input.json,
+            exact=input.exact,
             digest=self._fingerprint(command),
             owner=caller.principal,
             metadata=command.metadata,
@@ -160,7 +161,12 @@ class Run(Aggregate):
         if self.unread_count >= limits.UNREAD_SIGNALS:
             raise Refusal("too_large", f"{self.address} already has {limits.UNREAD_SIGNALS:,} unread signals")
         event = runs.Signalled(
-            name=command.name, payload=command.payload, sent_at=caller.sent_at, idempotency_key=key, digest=fingerprint
+            name=command.name,
+            payload=command.payload,
+            exact=command.exact,
+            sent_at=caller.sent_at,
+            idempotency_key=key,
+            digest=fingerprint,
         )
         awaited = any(record.signal == command.name for record in self.history.open.values())
         return Verdict([event], {"id": self.id, "duplicate": False}, wakes=awaited and not self.paused)
@@ -253,17 +259,18 @@ class Run(Aggregate):
         waits = [record for record in pending if not record.undoable]
         return [*self.abandon(waits, f"the run is {status}"), runs.Unwinding(status=status, error=error)]
 
-    def finish(self, status: str, error: Failure | None = None, output: Json = None) -> list[Event]:
+    def finish(self, status: str, error: Failure | None = None, output: Packed | None = None) -> list[Event]:
         ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
         ended = ending(
-            output=output,
+            output=output and output.json,
             error=error,
             usage=self.spend or None,
             reply_to=self.start.reply_to if self.start else None,
             report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
         )
-        if status == "completed" and ended.reply_to is not None and self.history.grants:
-            ended = ended.model_copy(update={"grants": list(self.history.grants)})
+        if output is not None:
+            grants = list(self.history.grants) if ended.reply_to else []
+            ended = ended.model_copy(update={"exact": output.exact, "grants": grants or None})
         return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
@@ -316,10 +323,11 @@ class Run(Aggregate):
 
     def on_step_completed(self, event: runs.StepCompleted) -> None:
         record = self.history.open[event.step]
-        record.output, record.error = event.output, None
+        record.output, record.error = Packed(event.output, event.exact), None
         if event.signal is not None and record.signal is not None:
             payload = self._read_signal(record.signal, event.signal)
-            record.output = payload if event.output is None else event.output
+            if event.output is None and event.exact is None:
+                record.output = Packed(payload)
         self.history.close(record, "completed", event.timestamp)
 
     def on_step_failed(self, event: runs.StepFailed) -> None:
@@ -342,7 +350,7 @@ class Run(Aggregate):
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)
         record = self.history.by_ref[event.ref]
-        record.output, record.error, record.grants = event.output, event.error, event.grants or ()
+        record.output, record.error, record.grants = Packed(event.output, event.exact), event.error, event.grants or ()
         self.history.close(record, "failed" if event.error else "completed", event.timestamp)
 
     def on_spent(self, event: common.Spent) -> None:
@@ -350,7 +358,7 @@ class Run(Aggregate):
 
     def on_answer_checked(self, event: runs.AnswerChecked) -> None:
         record = self.history.steps[event.step]
-        record.output, record.error, record.checked = event.output, event.error, True
+        record.output, record.error, record.checked = Packed(event.output, event.exact), event.error, True
         record.status = "failed" if event.error else "completed"
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
@@ -362,7 +370,7 @@ class Run(Aggregate):
         request = self.approvals.requests[event.approval]
         record = self.history.by_ref[request.ref]
         record.decided_unattended = self.paused or self.stall is not None
-        record.output = {"by": event.by, "reason": event.reason, "at": event.timestamp.isoformat()}
+        record.output = Packed({"by": event.by, "reason": event.reason, "at": event.timestamp.isoformat()})
         if isinstance(event, common.Rejected):
             message = f"{record.id!r} was rejected by {event.by}" + (f": {event.reason}" if event.reason else "")
             record.error = Failure(code="rejected", message=message, step=record.id)

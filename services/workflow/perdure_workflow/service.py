@@ -9,6 +9,7 @@ from perdure_shared import commits, tracing
 from perdure_shared.aggregate import Verdict
 from perdure_shared.commands import Verb
 from perdure_shared.errors import Refusal
+from perdure_shared.events import runs
 from perdure_shared.events.conversations import claimant
 from perdure_shared.identity import OPERATE, Caller
 from perdure_shared.lease import Lease
@@ -18,7 +19,7 @@ from perdure_shared.queries import Answer, Query
 from perdure_shared.questions import Describe, RunQuery
 from perdure_shared.service import AggregateService
 from perdure_shared.subjects import Address
-from perdure_shared.views import RunStatus
+from perdure_shared.values import Packed
 from perdure_workflow.run import Run
 from perdure_workflow.worker import Worker
 from perdure_workflow.workflow import Workflow
@@ -68,7 +69,7 @@ class WorkflowService(AggregateService[Run]):
                             return principal
         return None
 
-    async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:
+    async def _status(self, name: str, query: RunQuery, caller: Caller) -> Answer:
         address = Address("workflow", name, query.id)
         if query.at is None:
             run = await self.load(address, caller, query.wait, lambda run: not run.live)
@@ -76,11 +77,15 @@ class WorkflowService(AggregateService[Run]):
             run = await self.load_at(address, caller, query.at)
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
-        return run.view(query.steps)
+        exact = run.end.exact if isinstance(run.end, runs.Completed) else None
+        return run.view(query.steps) if exact is None else dict(run.view(query.steps), exact=exact)
 
 
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
-    return run.repeated_start(command, caller) or run.begin(command, caller, workflow.accept(command.input))
+    if (repeated := run.repeated_start(command, caller)) is not None:
+        return repeated
+    input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
+    return run.begin(command, caller, input)
 
 
 async def _work(workflow: Workflow[Any], lease: Lease[Run]) -> None:

@@ -19,15 +19,17 @@ from perdure_shared.client.targets import (
     wording,
     workflow_name,
 )
+from perdure_shared.codec import Codec, codec, offer
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.runs import Reported
-from perdure_shared.functions import Function, resolved, signature_of
+from perdure_shared.exact.compare import holds
 from perdure_shared.identity import APPROVE
 from perdure_shared.messages import Start, Submit
 from perdure_shared.retry import Retry
+from perdure_shared.signatures import Function, resolved, signature_of
 from perdure_shared.subjects import Kind, check_name
-from perdure_shared.values import Codec, Json, codec, to_json
+from perdure_shared.values import Json, to_json
 from perdure_shared.views import Decision
 from perdure_workflow.execution import Execution
 from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, NoticeNote, Request, SignalWait, SleepUntil
@@ -204,7 +206,10 @@ class Step:
 
         `prompt` and `child` are built on this. The step supplies the ids. It raises `StepFailed` or `WaitTimeout`.
         """
-        fields = {field: to_json(value, field) for field, value in body.items()}
+        fields = {field: to_json(value, field) for field, value in body.items() if field != "input"}
+        if "input" in body:
+            fields["input"], exact = offer(body["input"], "input")
+            fields |= {} if exact is None else {"exact": exact}
         if taken := fields.keys() & _SUPPLIED:
             raise Refusal("invalid", f"{min(taken)}: the step supplies this")
         if kind == "agent":
@@ -254,7 +259,8 @@ class Step:
         """Wait for a person to approve `about`. Raises `ApprovalRejected` or `WaitTimeout` otherwise."""
         wait = ApprovalWait(
             summary=name,
-            about=to_json(about, "about"),
+            about=offer(about, "about").json,
+            unordered=holds(about, (set, frozenset)),
             scope=_text(approver_scope, "approver_scope"),
             output=codec(Decision),
             timeout=_optional(timeout),

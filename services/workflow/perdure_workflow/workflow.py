@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, overload
 
 from perdure_shared.client.targets import AgentLike, agent_name
+from perdure_shared.codec import Codec, codec
 from perdure_shared.errors import Refusal
-from perdure_shared.functions import resolved, signature_of
+from perdure_shared.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.subjects import check_name
 from perdure_shared.usage import Budget
-from perdure_shared.values import Codec, Json, codec
+from perdure_shared.values import Packed
 from perdure_workflow.execution import Execution
 from perdure_workflow.step import Step
 
@@ -25,10 +26,10 @@ class Workflow(Generic[R]):
         budget: Budget | int | None,
     ) -> None:
         self.fn = fn
-        self.name = check_name(name or fn.__name__, "workflow")
+        self.name = check_name(name or name_of(fn), "workflow")
         self.agent = None if agent is None else agent_name(agent)
         self.budgets = Budget.of(budget)
-        self.__doc__ = inspect.getdoc(fn)
+        self.__doc__ = inspect.getdoc(innermost(fn))
         signature, where = signature_of(fn), f"workflow {self.name!r}"
         if not signature.is_async or not 1 <= len(signature.parameters) <= 2:
             raise Refusal("invalid", f"{where} must be an async function of (step) or (step, input)")
@@ -41,31 +42,30 @@ class Workflow(Generic[R]):
             raise Refusal("invalid", f"{where}: its input is validated again on replay, so cannot demand a future time")
         self.output: Codec[R] = codec(resolved(signature.returns, where))
 
-    def accept(self, input: Json) -> Json:
+    def accept(self, input: Packed, *, trusted: bool) -> Packed:
         """The input as the log should keep it. No input at all will do for a model whose fields all have defaults."""
+        is_missing = input == Packed(None)
         if self._parameter is None:
-            if input not in (None, {}):
+            if input.json not in (None, {}):
                 raise Refusal("invalid", f"input: workflow {self.name!r} takes none")
-            return None
-        if input is None and self._parameter.default is not inspect.Parameter.empty:
-            return None
+            return Packed(None)
+        if is_missing and self._parameter.default is not inspect.Parameter.empty:
+            return input
         try:
-            return self.input.pin(input, "input")
+            return self.input.accept(input, "input", trusted=trusted)
         except Refusal:
-            if input is not None:
+            if not is_missing:
                 raise
-        return self.input.pin({}, "input")
+        return self.input.accept(Packed({}), "input", trusted=trusted)
 
-    async def main(self, execution: Execution) -> Json:
-        assert execution.run.start is not None
-        input, parameter = execution.run.start.input, self._parameter
-        omitted = parameter is None or (input is None and parameter.default is not inspect.Parameter.empty)
-        arguments = [] if omitted else [self.input.decode(input, "input")]
-        result = await execution.loop.generators.closed_after(
-            self.fn(self._step_class(execution, self.agent), *arguments)
-        )
-        output = self.output.encode(result, "the workflow's result")
-        return self.output.pin(output, "the workflow's result")
+    async def main(self, execution: Execution) -> Packed:
+        start, parameter = execution.run.start, self._parameter
+        assert start is not None
+        input = Packed(start.input, start.exact)
+        omitted = parameter is None or (input == Packed(None) and parameter.default is not inspect.Parameter.empty)
+        arguments = [] if omitted else [self.input.unpack(input, "input")]
+        running = self.fn(self._step_class(execution, self.agent), *arguments)
+        return self.output.pack(await execution.loop.generators.closed_after(running), "the workflow's result")
 
 
 @overload

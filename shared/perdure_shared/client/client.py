@@ -9,13 +9,14 @@ from perdure_shared.client.run import RunHandle
 from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 from perdure_shared.client.wire import Wire
+from perdure_shared.codec import codec, offer
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.messages import ApprovalState, DeliveryState, owner_of
 from perdure_shared.ports import Chance, Clock
 from perdure_shared.settings import Settings
 from perdure_shared.subjects import check_name, escape
-from perdure_shared.values import Json, codec, to_json
+from perdure_shared.values import Json
 from perdure_shared.views import Approval, DeliverySummary, Doubt, RunSummary, ScheduleStatus, SubmissionSummary
 
 R = TypeVar("R")
@@ -136,7 +137,8 @@ class Client:
     ) -> None:
         """Say what became of an action in doubt, once you have looked at the receiver."""
         id = action if isinstance(action, str) else action.id
-        body = {"action": id, "happened": happened, "result": to_json(result, "result"), "reason": reason}
+        json, exact = offer(result, "result")
+        body = {"action": id, "happened": happened, "result": json, "exact": exact, "reason": reason}
         await self._wire.command("agent", owner_of(id, "action").name, "settle", body)
 
     async def deliveries(

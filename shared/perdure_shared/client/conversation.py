@@ -7,9 +7,10 @@ from perdure_shared.client.lists import Page, SubmissionFilters, fetch_page
 from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
 from perdure_shared.client.targets import TurnInput, submit_body, wording
 from perdure_shared.client.wire import Wire
+from perdure_shared.codec import codec
 from perdure_shared.errors import Refusal
 from perdure_shared.subjects import Address
-from perdure_shared.values import Json, codec, to_json
+from perdure_shared.values import Json, to_json
 from perdure_shared.views import ConversationStatus, HistoryMessage, SubmissionSummary
 
 T = TypeVar("T")

@@ -5,9 +5,10 @@ from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.wire import Wire
+from perdure_shared.codec import Codec, offer
 from perdure_shared.durations import Duration
 from perdure_shared.errors import RunFailed, WaitTimeout
-from perdure_shared.values import Codec, Json, to_json
+from perdure_shared.values import Json, Packed
 from perdure_shared.views import ENDED, RunStatus
 
 R = TypeVar("R")
@@ -37,22 +38,25 @@ class RunHandle(Generic[R]):
     async def result(self, *, timeout: Duration | None = None) -> R:
         """Waits through any outage. Raises `RunFailed` if the run errors or is cancelled."""
         try:
-            status = await self._wire.within(timeout, self._ended)
+            answer = await self._wire.within(timeout, self._ended)
         except TimeoutError:
             raise WaitTimeout(f"{self!r} has not ended yet, and goes on") from None
+        status = RunStatus.model_validate(answer)
         if status.error is not None:
             raise RunFailed(f"run {self.id!r} of {self.workflow} is {status.status}", status.error)
-        return self._output.decode(status.output, "result")
+        return self._output.unpack(Packed(status.output, answer.get("exact")), "result")
 
-    async def _ended(self) -> RunStatus:
-        status = await self.status(steps=0) if self.duplicate is None else None
-        while status is None or status.status not in ENDED:
-            answer = await self._wire.follow("workflow", self.workflow, "status", {"id": self.id, "steps": 0})
-            status = RunStatus.model_validate(answer)
-        return status
+    async def _ended(self) -> dict[str, Json]:
+        body, answer = {"id": self.id, "steps": 0}, None
+        if self.duplicate is None:
+            answer = await self._wire.query("workflow", self.workflow, "status", body)
+        while answer is None or answer["status"] not in ENDED:
+            answer = await self._wire.follow("workflow", self.workflow, "status", body)
+        return answer
 
     async def signal(self, name: str, payload: object = None, *, idempotency_key: str | None = None) -> None:
-        await self._send("signal", name=name, payload=to_json(payload, "payload"), idempotency_key=idempotency_key)
+        json, exact = offer(payload, "payload")
+        await self._send("signal", name=name, payload=json, exact=exact, idempotency_key=idempotency_key)
 
     async def pause(self, reason: str | None = None) -> None:
         """A running step finishes, and no other begins."""

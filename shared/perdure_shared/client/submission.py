@@ -6,12 +6,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared.client.targets import inside_turn
 from perdure_shared.client.wire import Wire
+from perdure_shared.codec import Codec
 from perdure_shared.durations import Duration
 from perdure_shared.errors import PromptInvalid, PromptTimeout, Refusal, prompt_error
 from perdure_shared.shapes import SettledAction
 from perdure_shared.subjects import Address
 from perdure_shared.usage import Usage
-from perdure_shared.values import Codec, Json
+from perdure_shared.values import Json
 from perdure_shared.views import ENDED, Chunk, SubmissionStatus
 
 T = TypeVar("T")

@@ -6,11 +6,12 @@ from typing import Any, Protocol, TypeVar
 
 from pydantic import ValidationError
 
+from perdure_shared.codec import Codec, codec, offer
 from perdure_shared.errors import Refusal
 from perdure_shared.messages import Shape, Start, Wording
 from perdure_shared.shapes import Origin
 from perdure_shared.subjects import Address, check_name
-from perdure_shared.values import Codec, Json, codec, explain, to_json
+from perdure_shared.values import Json, Packed, explain, to_json
 
 R = TypeVar("R")
 
@@ -27,7 +28,7 @@ class WorkflowLike(Protocol[R]):
     @property
     def output(self) -> Codec[R]: ...
 
-    def accept(self, input: Json) -> Json: ...
+    def accept(self, input: Packed, *, trusted: bool) -> Packed: ...
 
 
 class AgentLike(Protocol):
@@ -68,11 +69,11 @@ def start_body(
     metadata: Mapping[str, Json] | None = None,
     origin: Origin | Mapping[str, str] | None = None,
 ) -> dict[str, Json]:
-    value = to_json(input, "input")
-    if not isinstance(workflow, str):
-        workflow.accept(value)
+    value, exact = offered = offer(input, "input")
+    if not isinstance(workflow, str) and workflow.accept(offered, trusted=True).exact is None:
+        exact = None
     extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
-    return checked(Start, {"id": id, "input": value, **extras})
+    return checked(Start, {"id": id, "input": value, "exact": exact, **extras})
 
 
 def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:

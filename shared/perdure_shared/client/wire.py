@@ -48,6 +48,7 @@ class Wire:
         data = self._encode({**body, "request_id": request_id})
 
         def receive(message: Message) -> None:
+            self._on_receipt(request_id, message.data)
             receipts.append(message.data)
             arrived.set()
 
@@ -82,6 +83,9 @@ class Wire:
         if stored:
             problem = f"{await self.nobody_serves(kind, name)}. The command is queued, and runs once a service takes it"
         raise Unavailable(f"no receipt for {verb} within {self._timeout:g} s: {problem}")
+
+    def _on_receipt(self, request_id: str, receipt: bytes) -> None:
+        """A simulation keeps them, to see that they hold."""
 
     async def query(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], *, timeout: float | None = None

@@ -7,7 +7,7 @@ from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Event
 from perdure_shared.shapes import Addressee, Grant, Origin, Place, ReplyTo, SettledAction
 from perdure_shared.usage import Spend
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Note
 
 
 class Woken(Event):
@@ -79,6 +79,7 @@ class Answered(Event):
     TOPIC = "answered"
     ref: str
     output: Json = None
+    exact: Note | None = None
     error: Failure | None = None
     usage: Spend | None = None
     actions: list[SettledAction] | None = None

@@ -10,7 +10,7 @@ from perdure_shared.events.common import Noticed
 from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.shapes import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
 from perdure_shared.usage import Usage
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Note, Packed
 
 OutputMode = Literal["native", "tool"]
 
@@ -166,6 +166,11 @@ class ActionRequested(ActionEvent):
     input_hash: str
     entry: str
     lock: str | None = None
+    exact: Note | None = None
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.input, self.exact)
 
 
 class Denied(TurnEvent):

@@ -10,7 +10,7 @@ from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
 from perdure_shared.shapes import ReplyTo
 from perdure_shared.usage import Budget, Usage
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Note
 
 Witness = Literal["action", "reconcile", "person"]
 
@@ -22,6 +22,7 @@ class Attempted(Event):
     attempt: int
     owner: ReplyTo
     input: Json = None
+    exact: Note | None = None
     input_hash: str
     deadline: datetime
     idempotent: bool | None = None
@@ -50,6 +51,7 @@ class Settled(Concluded):
 
     TOPIC = "settled"
     output: Json = None
+    exact: Note | None = None
 
 
 class Freed(Concluded):
@@ -64,6 +66,7 @@ class LateResult(Event):
     TOPIC = "late_result"
     attempt: int
     output: Json = None
+    exact: Note | None = None
     owner: ReplyTo | None = None
 
 
@@ -92,7 +95,9 @@ class Unlocked(Waking):
     entry: str | None = None
     settled: bool | None = None
     input: Json = None
+    input_exact: Note | None = None
     output: Json = None
+    exact: Note | None = None
 
 
 class Drawing(Event):

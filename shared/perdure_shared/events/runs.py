@@ -6,7 +6,7 @@ from typing import Literal
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.shapes import Addressee, Grant, Lineage, Origin, ReplyTo, ReportKind
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Note
 
 
 class Started(Event):
@@ -15,6 +15,7 @@ class Started(Event):
     TOPIC = "started"
     class_version = 2
     input: Json = None
+    exact: Note | None = None
     digest: str
     owner: str
     metadata: dict[str, Json] | None = None
@@ -47,6 +48,7 @@ class StepCompleted(Event):
     PROGRESS = True
     step: str
     output: Json = None
+    exact: Note | None = None
     signal: int | None = None
 
 
@@ -73,6 +75,7 @@ class AnswerChecked(Event):
     TOPIC = "answer_checked"
     step: str
     output: Json = None
+    exact: Note | None = None
     error: Failure | None = None
 
 
@@ -88,6 +91,7 @@ class Signalled(Event):
     TOPIC = "signalled"
     name: str
     payload: Json = None
+    exact: Note | None = None
     sent_at: datetime
     idempotency_key: str | None = None
     digest: str | None = None
@@ -165,6 +169,7 @@ class RunEnded(Ended):
 
 class Completed(RunEnded):
     TOPIC = "completed"
+    exact: Note | None = None
     grants: list[Grant] | None = None  # for its parent: the approvals that it was given
 
 

@@ -1,0 +1,60 @@
+"""At rest, the lists say of each run and submission what its own status says, and show it to its owner."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+
+from pydantic_core import from_json
+
+from perdure.audit.survey import Facts
+from perdure_agent.conversation import Conversation
+from perdure_console.index import Index
+from perdure_shared.errors import Failure
+from perdure_shared.ports import World
+from perdure_shared.values import Json, dumps
+from perdure_workflow.run import Run
+
+_Item = tuple[str, ...]
+
+_QUERIES = {
+    "run": "SELECT name, id, '', owner, status, error FROM runs",
+    "submission": "SELECT name, conversation, id, owner, status, error FROM submissions",
+    "approval": "SELECT name, id, '', owner, status, NULL FROM approvals WHERE status = 'pending'",
+    "doubt": "SELECT name, ref, '', owner, 'open', NULL FROM doubts",
+}
+
+
+async def disagreements(world: World, facts: Mapping[str, Facts]) -> list[str]:
+    listed: dict[_Item, Json] = {}
+    with closing(Index(world, None)) as index:
+        await index.catch_up()
+        for kind, query in _QUERIES.items():
+            for *place, owner, status, error in index.db.execute(query):
+                listed[kind, *place] = owner, status, from_json(error or "null")
+    true = {item: said for it in facts.values() for item, said in _statuses(it)}
+    return [
+        f"{' '.join(item).strip()} is listed as {listed.get(item)}, but its own status is {true.get(item)}"
+        for item in sorted(listed.keys() | true.keys())
+        if listed.get(item) != true.get(item)
+    ]
+
+
+def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
+    aggregate = facts.aggregate
+    name, owner = aggregate.address.name, aggregate.owner
+
+    def said(status: str, error: Failure | None = None) -> Json:
+        return owner, status, from_json(dumps(error))
+
+    for approval in aggregate.approvals.pending:
+        yield ("approval", name, approval, ""), said("pending")
+    if isinstance(aggregate, Run) and aggregate.start is not None:
+        run = aggregate.view(0)
+        yield ("run", name, aggregate.id, ""), said(run.status, run.error)
+    elif isinstance(aggregate, Conversation):
+        for submission in aggregate.submissions.values():
+            if submission.submitted is not None:
+                view = aggregate.view(submission, facts.last_at)
+                yield ("submission", name, aggregate.id, submission.id), said(view.status, view.error)
+        for call in aggregate.open_actions.values():
+            if call.doubt is not None:
+                yield ("doubt", name, call.ref, ""), said("open")

@@ -1,0 +1,67 @@
+"""A stalled run tries again for ever, so a test that waits for a result would never learn that none will come.
+
+Only the test can mend the code. So while it waits for a result, a run that has tried often enough is not woken again
+until the test does something else.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pydantic_core import from_json
+
+from perdure_shared import commits
+from perdure_shared.ports import Headers
+from perdure_shared.subjects import NOTIFIER, Address
+
+_TRIES = 30  # about twenty minutes of them
+_ENDS = {"mended", "restarted", "unwinding", "cancelled", "errored"}
+
+
+class Stalls:
+    def __init__(self) -> None:
+        self._stalled: set[str] = set()
+        self._tries: Counter[str] = Counter()
+        self._held: list[Callable[[], object]] = []
+        self._waiting = 0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waiting += 1
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+
+    def is_hopeless(self, run: Address) -> bool:
+        return self._tries[run.key] >= _TRIES
+
+    def note_commit(self, subject: str, headers: Headers) -> None:
+        key = subject.split(".", 2)[2]
+        for topic in headers.get(commits.EVENTS_HEADER, "").split(","):
+            if topic == "stalled":
+                self._stalled.add(key)
+            elif topic in _ENDS:
+                self._stalled.discard(key)
+                self._tries.pop(key, None)
+
+    def holds_back(self, subject: str, data: bytes, store: Callable[[], object]) -> bool:
+        if not (self._waiting and self._stalled and subject.endswith(".wake")):
+            return False
+        _, _, sender, kind, name, _ = subject.split(".")
+        if sender != NOTIFIER or kind != "workflow":
+            return False
+        run = Address("workflow", name, from_json(data)["id"])
+        if run.key not in self._stalled:
+            return False
+        if self.is_hopeless(run):
+            self._held.append(store)
+            return True
+        self._tries[run.key] += 1
+        return False
+
+    def release(self) -> None:
+        held, self._held = self._held, []
+        self._tries.clear()
+        for store in held:
+            store()

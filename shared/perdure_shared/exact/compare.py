@@ -1,0 +1,94 @@
+"""Where two values differ. Stricter than `==`, to which 1 is `True`, and a time in Berlin is one at +01:00."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from datetime import datetime, time
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from perdure_shared.exact.annotations import is_record, plain_class, values_of
+
+Path = tuple[object, ...]
+
+
+def difference(given: Any, arrived: Any, *, lenient: bool = False) -> Path | None:
+    """With `lenient`, a change of type is taken for what the annotation asked for: a coercion, or plain JSON."""
+    kind = type(given)
+    if given is arrived or isinstance(given, Iterator):
+        return None
+    if kind is not type(arrived) and plain_class(kind) is not plain_class(type(arrived)):
+        is_namesake = kind.__name__ == type(arrived).__name__
+        return None if lenient and not is_namesake else ()
+    if kind is str or kind is int:
+        return None if given == arrived else ()
+    if isinstance(given, list | tuple | deque):
+        return _among(dict(enumerate(given)), dict(enumerate(arrived)), lenient)
+    if isinstance(given, Set):
+        return _among(dict.fromkeys(given), dict.fromkeys(arrived), lenient)
+    if isinstance(given, Mapping):
+        return _among(given, arrived, lenient)
+    if is_record(kind):
+        return _among(values_of(given), values_of(arrived), lenient)
+    return None if _is_same_leaf(given, arrived) else ()
+
+
+def is_same(given: Any, arrived: Any) -> bool:
+    return difference(given, arrived) is None
+
+
+def _among(given: Mapping[Any, Any], arrived: Mapping[Any, Any], lenient: bool) -> Path | None:
+    if len(given) != len(arrived):
+        return ()
+    keys = {key: key for key in arrived}
+    for key, item in given.items():
+        if key not in keys:
+            if lenient:  # its key may have become text
+                continue
+            return (key,)
+        if difference(key, keys[key], lenient=lenient) is not None:
+            return (key,)
+        if (inner := difference(item, arrived[key], lenient=lenient)) is not None:
+            return (key, *inner)
+    return None
+
+
+def _is_same_leaf(given: Any, arrived: Any) -> bool:
+    if isinstance(given, float):
+        return given == arrived or (math.isnan(given) and math.isnan(arrived))
+    if isinstance(given, Decimal):
+        return bool(given.as_tuple() == arrived.as_tuple())
+    if isinstance(given, datetime | time):
+        return given.isoformat() == arrived.isoformat() and zone_of(given) == zone_of(arrived)
+    if not isinstance(given, Enum) and not any("__eq__" in vars(cls) for cls in type(given).__mro__[:-1]):
+        return True  # it has no notion of equality, so no copy could do better
+    try:
+        return (given == arrived) is not False  # an array answers with an array
+    except Exception:
+        return True
+
+
+def zone_of(moment: datetime | time) -> str | None:
+    return getattr(moment.tzinfo, "key", None)
+
+
+def holds(value: Any, kinds: type | tuple[type, ...], within: tuple[int, ...] = ()) -> bool:
+    """Whether there is one of these anywhere in the value."""
+    if isinstance(value, kinds):
+        return True
+    if id(value) in within:
+        return False
+    if is_record(type(value)):
+        inner = list(values_of(value).values())
+    elif isinstance(value, Mapping):
+        inner = list(value.values())
+    elif isinstance(value, list | tuple | deque | Set):
+        inner = list(value)
+    else:
+        return False
+    return any(holds(item, kinds, (*within, id(value))) for item in inner)
+
+
+def spelled(path: Path) -> str:
+    return ".".join(str(part)[:80] for part in path)
