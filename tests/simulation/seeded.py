@@ -5,6 +5,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import random
 import sys
@@ -28,9 +29,20 @@ from perdure import (
     workflow,
 )
 from perdure.testing import ScriptedModel, Simulation, tool_call
+from perdure_shared.monitor import log_fields
+from perdure_shared.views import ENDED
+from simulation.office import Office, refusal_of
 
 WORKFLOWS = 12
-SCOPES = {"ana": {"pay"}, "max": {"perdure:approve"}, "eve": {"perdure:approve"}, "ops": {"perdure:operate"}}
+SCOPES = {
+    "ana": {"pay"},
+    "max": {"perdure:approve"},
+    "eve": {"perdure:approve"},
+    "ops": {"perdure:operate"},
+    "temp": {"perdure:operate"},
+    "boss": {"perdure:operate", "perdure:approve"},
+    "bank": {"perdure:notify"},
+}
 
 
 class Refund(BaseModel):
@@ -44,6 +56,8 @@ class Shop:
     def __init__(self, chance):
         self.chance = chance
         self.payments = []
+        self.scopes = dict(SCOPES)
+        self.office = Office(self)
 
     def build(self):
         chance = self.chance
@@ -137,15 +151,23 @@ class Shop:
             return "Done."
 
         schedules = [Schedule("tick", "90s", workflow=errand, input="tick", principal="ana")]
-        workflows = [errand, refunding, fanning, hasty]
-        return App(
-            agents=[clerk, front],
-            workflows=workflows,
+        agents, workflows = self.office.parts()
+        self.app = App(
+            agents=[clerk, front, *agents],
+            workflows=[errand, refunding, fanning, hasty, *workflows],
             schedules=schedules,
             channels={"ops": lambda it: None},
             alerts="ops",
-            scopes=SCOPES,
+            scopes=self.scopes_of,
         )
+        return self.app
+
+    def scopes_of(self, name):
+        """The directory fails now and then for the services' own look-ups, which no sender is there to repeat."""
+        is_for_work = "submission" in log_fields.get()
+        if is_for_work and self.sim._faults.active and self.chance.random() < 0.15:
+            raise ConnectionError
+        return self.scopes.get(name)
 
     def has_paid(self, key):
         return any(it[0] == key for it in self.payments)
@@ -160,10 +182,10 @@ class Shop:
         )
         for _ in range(chance.choice([0, 0, 1, 2])):
             await asyncio.sleep(chance.expovariate(0.2))
-            with suppress(PerdureError):
-                await chance.choice([run.cancel, run.restart, run.pause, lambda: run.signal("go")])()
-        with suppress(PerdureError):
-            await run.resume()
+            await refusal_of(
+                chance.choice([run.cancel, run.restart, run.pause, run.resume, lambda: run.signal("go")])()
+            )
+        await refusal_of(run.resume())
         return run
 
     async def people(self, rounds):
@@ -191,20 +213,19 @@ class Shop:
                 raise AssertionError(f"a bad {verb} was accepted")
 
     async def day(self):
-        *runs, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), self.people(6), self.vandal())
+        others = self.people(6), self.vandal(), self.office.day()
+        *runs, _, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others)
         await self.sim.heal()
         ops = self.sim.client("ops")
         await ops.schedule("tick").pause()
-        for run in runs:
-            with suppress(PerdureError):
-                await run.resume()  # a duplicate of its pause may have come last
+        office_runs = await self.office.wind_up()
         for _ in range(100):
-            statuses = [await run.status() for run in runs]
+            statuses = [await run.status() for run in (*runs, *office_runs)]
             if all(it.status in ("completed", "errored", "cancelled") for it in statuses) and not await ops.in_doubt():
-                return statuses
+                return statuses[:WORKFLOWS]
             await self.people(1)
         await self.sim.check()
-        raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status == 'waiting']}")
+        raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status not in ENDED]}")
 
     async def judge(self, statuses):
         await self.sim.check()
@@ -214,6 +235,7 @@ class Shop:
         records = [it for it, _ in self.sim._server.log.records.values()]
         settled = {it.subject.split(".")[-1] for it in records if "settled" in it.headers["Perdure-Events"].split(",")}
         assert settled == {key for key, _, _ in self.payments}, "the ledger and the bank differ"
+        await self.office.judge([json.loads(it.data) for it in records])
         for status in statuses:
             expected = ("rejected", "cancelled", "overloaded", "aborted")
             assert status.output == "Done." or status.error.code in expected or "flaky" in status.error.message, status

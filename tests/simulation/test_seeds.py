@@ -35,6 +35,16 @@ async def test_every_kind_of_fault_fires_and_leaves_its_mark():
         assert mark in trace
 
 
+async def test_features_meet_in_the_fixed_seeds():
+    marks = {"step_reopened", "stalled", "report_dropped", "postponed", "reserved", "unchanged", "approval_withdrawn"}
+    for seed in range(1, 41):
+        if marks:
+            trace = (await simulate(seed)).trace
+            marks = {mark for mark in marks if mark not in trace}
+
+    assert not marks
+
+
 async def test_a_seed_gives_the_same_trace_in_another_process():
     env = os.environ | {"PYTHONHASHSEED": "4711"}
     argv = [sys.executable, "-m", "simulation.seeded", "7"]

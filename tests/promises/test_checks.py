@@ -1,0 +1,237 @@
+"""Each safeguard is taken away in turn, and `sim.check()` must notice: through the audit's rules where they can."""
+
+import asyncio
+import logging
+from contextlib import contextmanager, nullcontext, suppress
+
+import pytest
+
+from perdure import Agent, App, ModelError, PerdureError, Step, workflow
+from perdure.testing import ScriptedModel, tool_call
+from perdure_agent import decisions, follow_up, reports
+from perdure_agent.accounts import Account
+from perdure_agent.follower import Follower
+from perdure_agent.gate import Stopped
+from perdure_agent.runner import TurnRunner
+from perdure_console import projection
+from perdure_shared import functions
+from perdure_shared.codec import Codec
+from perdure_shared.commands import Commands
+from perdure_shared.identity import Caller
+from perdure_shared.values import Packed
+from perdure_workflow import loop
+from perdure_workflow.generators import Generators
+from perdure_workflow.requests import ApprovalWait
+from perdure_workflow.run import Run
+from promises import test_approvals, test_prompts, test_replay, test_scopes
+from values.kinds import Declined, Paid
+
+
+async def a_restart_is_not_checked(simulation, patch):
+    patch.setattr(Run, "_check_may_repeat", lambda *_: None)
+    sim = simulation(test_approvals.payouts([]))
+    run = await sim.client("bob").start("payout")
+    await test_approvals.approve(sim)
+    await run.restart(from_step="pay")
+    return sim, "does not verify.*uses an approval again that 'bob' could not have given"
+
+
+async def an_approval_is_not_compared(simulation, patch):
+    patch.setattr(ApprovalWait, "is_outdated", lambda *_: False)
+    sim = simulation(test_approvals.payouts([]))
+    await sim.client("bob").start("payout")
+    await sim.restart("workflow", test_approvals.payouts([], 10_000))
+    await test_approvals.approve(sim)
+    return sim, "approved for 100, and the code goes on with 10000"
+
+
+async def an_action_has_no_guard(simulation, patch):
+    real = functions.call
+
+    async def late(fn, args=(), kwargs=None, context=None, step=None, guard=None):
+        await asyncio.sleep(40 if guard else 0)
+        return await real(fn, args, kwargs, context, step)
+
+    patch.setattr(functions, "call", late)
+    clerk = Agent("clerk", model=ScriptedModel([tool_call("pay"), "Done."]))
+    clerk.action(name="pay")(lambda: None)
+    sim = simulation(App(agents=[clerk]))
+    await sim.client().conversation(clerk).run_turn("Pay")
+    return sim, "after its deadline"
+
+
+async def resume_twice(simulation):
+    sim = simulation(test_replay.family("go"))
+    run = await (client := sim.client()).start("child", id="r")
+    await client._wire.command("workflow", "child", "resume", {"id": "r"}, "once")
+    await run.pause()
+    await client._wire.command("workflow", "child", "resume", {"id": "r"}, "once")
+    return sim
+
+
+async def a_receipt_is_not_kept(simulation, patch):
+    patch.setattr(Commands, "_verdict", lambda self, job, aggregate, decide: decide(aggregate))
+    return await resume_twice(simulation), "resume acted after its sender had the receipt"
+
+
+async def a_receipt_is_not_looked_up(simulation, patch):
+    real = Run.on_unchanged
+    patch.setattr(Run, "on_unchanged", lambda self, event: (real(self, event), self.answers.clear()))
+    return await resume_twice(simulation), "does not verify.*acts after it was told that it had changed nothing"
+
+
+async def narrowing_is_ignored(simulation, patch):
+    patch.setattr(Caller, "within", lambda self, limit: self)
+    sim = simulation(test_scopes.narrowing_app([]))
+    await sim.client("ana").conversation("helper", "anas").run_turn("My secret")
+    await sim.client("ops").conversation("mail").run_turn("by a prompt", metadata={"narrow": True})
+    return sim, r"does not verify.*narrowed to \[\] used the scope perdure:operate"
+
+
+async def a_refused_report_leaves_a_gap(simulation, patch):
+    real = reports.Reports.receive
+    patch.setattr(reports.Reports, "receive", lambda self, it: [] if it.TOPIC == "report_dropped" else real(self, it))
+    helper = Agent("helper", model=ScriptedModel(["Hello."]))
+    sim = simulation(App(agents=[helper], workflows=[test_scopes.reporter], scopes=(held := test_scopes.scopes())))
+    await (conversation := sim.client("ana").conversation(helper, "c")).run_turn("Hi")
+    run = await sim.client("ops").start("reporter", origin=conversation)
+    for has in (set(), {"perdure:operate"}):
+        held["ops"] = has
+        await run.signal("next")
+    return sim, "reports that wait for one that will never come"
+
+
+async def a_failed_look_up_is_final(simulation, patch):
+    async def give_up(self, attempted):
+        await self._end(error=Stopped("unavailable", "no scopes").failure)
+
+    patch.setattr(Follower, "_wait_for_scopes", give_up)
+    sim = simulation(test_scopes.clerk_app([], directory := test_scopes.Directory()))
+    await sim.client("ana").conversation("clerk").run_turn("Pay", "submit")
+    directory.fails_for = {"ana"}
+    await sim.client("max").approve((await sim.client("max").approvals())[0])
+    return sim, "given up because the scopes function failed"
+
+
+async def a_notice_claims(simulation, patch):
+    real = decisions.notices.noticed
+    patch.setattr(decisions.notices, "noticed", lambda *args, claims: real(*args, claims=True))
+    sim = simulation(test_scopes.clerk_app([], test_scopes.scopes()))
+    await sim.client("bank").conversation("clerk", "c").notice("Hello")
+    with suppress(PerdureError):
+        await sim.client("ana").conversation("clerk", "c").run_turn("Hi", "submit")
+    return sim, "keeps the conversation's user out"
+
+
+async def fan_out(simulation):
+    sim = simulation(test_prompts.fanning(test_prompts.Meter(), 1_000, 50))
+    await (await sim.client().start("flat")).result()
+    return sim
+
+
+async def nothing_is_reserved(simulation, patch):
+    patch.setattr(TurnRunner, "_reserve", lambda *_: asyncio.sleep(0, True))
+    return await fan_out(simulation), "spent 50,000 tokens"
+
+
+async def reservations_are_not_counted(simulation, patch):
+    patch.setattr(Account, "has_room", lambda *_: True)
+    return await fan_out(simulation), "does not verify.*budget is spent or reserved"
+
+
+async def a_providers_code_passes_for_ours(simulation, patch):
+    patch.setattr(follow_up, "OWN_PROMPT_CODES", ())
+    writer = Agent("writer", model=ScriptedModel([ModelError("upstream", code="timeout")]))
+    sim = simulation(App(agents=[writer], workflows=[flow := workflow(name="flow")(ask_the_writer)]))
+    await sim.client().start(flow)
+    return sim, "taken for the step's own timeout"
+
+
+async def ask_the_writer(step: Step) -> str:
+    return await step.prompt("write", "Write", agent="writer")
+
+
+async def a_list_has_its_own_idea(simulation, patch):
+    patch.setattr(projection, "_owner", lambda db, address, principal: principal)
+    sim = simulation(App(agents=[Agent("helper", model=ScriptedModel(["Hello."]))], scopes=test_scopes.scopes()))
+    for sender in ("ana", "ops"):
+        await sim.client(sender).conversation("helper", "c").run_turn("Hi")
+    return sim, r"is listed as \('ops'.*its own status is \('ana'"
+
+
+async def run_of(simulation, code):
+    sim = simulation(App(workflows=[workflow(name="flow")(code)]))
+    await sim.client().start("flow")
+    return sim
+
+
+async def tasks_are_in_no_order(simulation, patch):
+    patch.setattr(loop.OrderedTask, "__hash__", object.__hash__)
+
+    async def code(step: Step) -> None:
+        done, _ = await asyncio.wait([asyncio.create_task(step.do("fetch", str, it)) for it in range(30)])
+        for task in done:
+            await step.do("handle", len, task.result())
+
+    return await run_of(simulation, code), "same arguments to different steps"
+
+
+async def generators_are_left_alone(simulation, patch):
+    patch.setattr(Generators, "watching", contextmanager(lambda self: iter([None])))
+
+    async def code(step: Step) -> None:
+        async for _ in test_replay.paging([])(step):
+            break
+
+    return await run_of(simulation, code), "clean-up could run no step"
+
+
+async def a_replay_is_not_quiet(simulation, patch):
+    patch.setattr(loop, "silence", lambda wanted: nullcontext())
+
+    async def code(step: Step) -> None:
+        logging.getLogger("shop").warning("begun")
+        await step.wait_for_signal("go")
+
+    return await run_of(simulation, code), "a replay logs 'begun' again"
+
+
+async def json_alone_is_stored(simulation, patch):
+    patch.setattr(Codec, "pack", lambda self, value, what: Packed(self.encode(value, what)))
+
+    def charge() -> Paid | Declined:
+        return Declined(order="A")
+
+    async def code(step: Step) -> None:
+        await step.do("charge", charge)
+
+    return await run_of(simulation, code), "another value than its function returned"
+
+
+@pytest.mark.parametrize(
+    "breakage",
+    [
+        a_restart_is_not_checked,
+        an_approval_is_not_compared,
+        an_action_has_no_guard,
+        a_receipt_is_not_kept,
+        a_receipt_is_not_looked_up,
+        narrowing_is_ignored,
+        a_refused_report_leaves_a_gap,
+        a_failed_look_up_is_final,
+        a_notice_claims,
+        nothing_is_reserved,
+        reservations_are_not_counted,
+        a_providers_code_passes_for_ours,
+        a_list_has_its_own_idea,
+        tasks_are_in_no_order,
+        generators_are_left_alone,
+        a_replay_is_not_quiet,
+        json_alone_is_stored,
+    ],
+)
+async def test_the_check_notices_that(breakage, simulation, monkeypatch):
+    sim, says = await breakage(simulation, monkeypatch)
+
+    with pytest.raises(AssertionError, match=says):
+        await sim.check()
