@@ -85,7 +85,8 @@ class Aggregate(BaseAggregate[str]):
         self.commits = commit.version
         cause = commit.cause
         self.commit_trace = cause.trace
-        if cause.trace and cause.verb and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
+        has_acted = cause.verb and not isinstance(events[0], common.Unchanged)
+        if cause.trace and has_acted and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
             self.trace = cause.trace
         if cause.receipt is not None:
             self.answers[command_identity(commit.by.sender, cause.request_id, cause.message)] = Answer(

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
-from typing import Annotated, Any, Generic, TypeVar, get_origin
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Generic, Self, TypeVar, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -54,15 +54,24 @@ class Codec(Generic[T]):
         self._annotation = annotation
         try:
             self._adapter: TypeAdapter[T] = TypeAdapter(annotation)
-            self._adapter.rebuild()  # a name that is missing shows now, and not after an effect
-        except (PydanticUserError, NameError) as error:
-            problem = str(error).splitlines()[0] if isinstance(error, NameError) else "use a pydantic type"
-            raise Refusal("invalid", f"{annotation!r} cannot be stored as JSON; {problem}") from None
+        except PydanticUserError:
+            raise Refusal("invalid", f"{annotation!r} cannot be stored as JSON; use a pydantic type") from None
         self._untyped = options_of(annotation) == [Any]
-        rules = repr(self._adapter.core_schema)
-        self._has_factories = "'default_factory'" in rules
-        self.expires = "'now_op': 'future'" in rules  # what is valid today is not tomorrow
+        self.expires = "'now_op': 'future'" in repr(self._adapter.core_schema)  # what is valid today is not tomorrow
         self._schema: dict[str, Json] | None = None
+
+    def complete(self) -> Self:
+        """A model may name a class that is defined after it. If there is none, that must show before any effect."""
+        try:
+            self._adapter.rebuild()
+        except NameError as error:
+            problem = str(error).splitlines()[0]
+            raise Refusal("invalid", f"{self._annotation!r} cannot be stored as JSON: {problem}") from None
+        return self
+
+    @cached_property
+    def _has_factories(self) -> bool:
+        return "'default_factory'" in repr(self.complete()._adapter.core_schema)
 
     def encode(self, value: T, what: str) -> Json:
         """The JSON alone."""

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from perdure_shared import limits
 from perdure_shared.errors import Failure, Refusal
@@ -36,6 +36,9 @@ ApprovalState = Literal["pending", "approved", "rejected", "withdrawn"]
 DeliveryState = Literal["pending", "delivered", "failed"]
 Reason = Annotated[str, Field(max_length=limits.ERROR_CHARACTERS)]
 Metadata = Annotated[dict[str, Json], AfterValidator(_bounded)]
+# The stored shapes that a sender writes. Here an unknown field is a mistake, whoever validates the command.
+SentOrigin = Annotated[Origin, BeforeValidator(lambda given: Origin.model_validate(given, extra="forbid"))]
+SentMessage = Annotated[ChatMessage, BeforeValidator(lambda given: ChatMessage.model_validate(given, extra="forbid"))]
 
 
 class Shape(BaseModel):
@@ -82,7 +85,7 @@ class Start(Errand):
     input: Json = None
     exact: Note | None = None
     metadata: Metadata | None = None
-    origin: Origin | None = None
+    origin: SentOrigin | None = None
 
     def scope_limit(self) -> list[str] | None:
         if self.lineage is not None and self.origin is not None:
@@ -153,7 +156,7 @@ def owner_of(id: str, field: str) -> Address:
 class Submit(Errand):
     conversation: Id
     prompt: str | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1)] | None = None
+    messages: Annotated[list[SentMessage], Field(min_length=1)] | None = None
     submission_id: Id | None = None
     idempotency_key: Id | None = None
     output_schema: dict[str, Json] | None = None
@@ -174,7 +177,7 @@ class CancelSubmission(Command):
 
 class AddMessages(Command):
     conversation: Id
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[SentMessage], Field(min_length=1)]
     idempotency_key: Id | None = None
 
 

@@ -105,6 +105,7 @@ async def test_every_error_is_a_problem_that_names_its_cause(console):
         (ana.post("/api/runs/returns", json={"input": {}}), 400, "order_id"),
         (ana.post("/api/runs/echo", content="{", headers=json_body), 400, "JSON"),
         (ana.post("/api/runs/echo", content=b"1" * (8 * 2**20 + 1)), 413, "bytes"),
+        (ana.post("/api/runs/echo", json={"origin": {"agent": "a", "conversation": "c", "x": 1}}), 400, "origin.x"),
         (ana.get("/api/runs?limit=0"), 400, "limit"),
         (ana.get("/api/runs/a.*/x"), 400, "a.*"),
         (ana.get("/api/approvals/nonsense"), 400, "approval"),

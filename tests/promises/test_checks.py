@@ -19,7 +19,7 @@ from perdure_shared.codec import Codec
 from perdure_shared.commands import Commands
 from perdure_shared.identity import Caller
 from perdure_shared.values import Packed
-from perdure_workflow import loop
+from perdure_workflow import loop, restarts
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
@@ -28,7 +28,7 @@ from values.kinds import Declined, Paid
 
 
 async def a_restart_is_not_checked(simulation, patch):
-    patch.setattr(Run, "_check_may_repeat", lambda *_: None)
+    patch.setattr(restarts, "_check_could_give", lambda *_: None)
     sim = simulation(test_approvals.payouts([]))
     run = await sim.client("bob").start("payout")
     await test_approvals.approve(sim)

@@ -8,6 +8,7 @@ import gc
 import json
 import logging
 import random
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -29,6 +30,7 @@ from perdure import (
     workflow,
 )
 from perdure.testing import ScriptedModel, Simulation, tool_call
+from perdure_shared import limits
 from perdure_shared.monitor import log_fields
 from perdure_shared.views import ENDED
 from simulation.office import Office, refusal_of
@@ -227,6 +229,16 @@ class Shop:
         await self.sim.check()
         raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status not in ENDED]}")
 
+    def holders_lost(self, key):
+        """How many of a run's holders were really killed, frozen or cut off."""
+        holder, lost = None, 0
+        for it in self.sim._faults.trace:
+            if it.what == "appends" and it.subject.endswith(key) and re.search(b"leased|taken_over|idled", it.data):
+                holder = None if it.data.endswith(b"idled") else it.process
+            elif it.process == holder and it.what in ("is killed", "FAULT freeze", "FAULT outage"):
+                holder, lost = None, lost + 1
+        return lost
+
     async def judge(self, statuses):
         await self.sim.check()
         assert len({key for key, _, _ in self.payments}) == len(self.payments), f"paid twice: {self.payments}"
@@ -237,7 +249,9 @@ class Shop:
         assert settled == {key for key, _, _ in self.payments}, "the ledger and the bank differ"
         await self.office.judge([json.loads(it.data) for it in records])
         for status in statuses:
-            expected = ("rejected", "cancelled", "overloaded", "aborted")
+            expected = ["rejected", "cancelled", "overloaded", "aborted"]
+            if status.error and self.holders_lost(f"workflow.{status.workflow}.{status.id}") >= limits.TAKEOVERS:
+                expected.append("crash_loop")
             assert status.output == "Done." or status.error.code in expected or "flaky" in status.error.message, status
         listed = {it.id: it.status for it in await self.sim.client("ops").runs(limit=1000)}
         assert all(listed[it.id] == it.status for it in statuses), "the index and the services differ"

@@ -18,7 +18,7 @@ from perdure_shared.work import WorkQueue
 from rig.processes import ROOT
 from simulation.seeded import simulate
 
-ONCE_FAILED = []
+ONCE_FAILED = [433]
 
 
 @pytest.mark.parametrize("seed", [*range(1, 13), *ONCE_FAILED])

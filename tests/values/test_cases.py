@@ -231,3 +231,22 @@ async def test_a_deploy_that_drops_the_class_of_a_result_stalls_the_run_rather_t
     await run.signal("go")
 
     await refused(run.result(), "stuck", "it was a 'Declined'")
+
+
+class Early(BaseModel):
+    part: "Late"
+
+
+@workflow
+async def forward(step: Step, early: Early) -> str:
+    return early.part.name
+
+
+class Late(BaseModel):
+    name: str
+
+
+async def test_a_model_may_name_a_class_that_is_defined_after_its_workflow(simulation):
+    run = await simulation(App(workflows=[forward])).client().start(forward, {"part": {"name": "late"}})
+
+    assert await run.result() == "late"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from perdure_agent import hooks
+from perdure_agent.action import Action
 from perdure_agent.agent import Agent, add_tool
 from perdure_agent.claude import Claude
 from perdure_agent.clients import Clients
@@ -29,6 +30,9 @@ class ServedAgent:
 
     async def start(self) -> None:
         tools = dict(self.agent.tools)
+        for tool in tools.values():
+            if isinstance(tool, Action):
+                tool.output.complete()
         for server in self.agent.mcp_servers:
             for tool in await server.tools():
                 add_tool(tools, tool, self.agent.name)

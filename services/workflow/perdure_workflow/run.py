@@ -9,7 +9,7 @@ Commands are decided here. What the workflow's code does next is decided in plan
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from perdure_shared import approvals, limits, notices, usage
+from perdure_shared import limits, notices, usage
 from perdure_shared.aggregate import Aggregate, Verdict
 from perdure_shared.commits import Commit
 from perdure_shared.errors import Failure, NotYet, Refusal
@@ -17,22 +17,12 @@ from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
 from perdure_shared.identity import Caller
 from perdure_shared.messages import Control, Count, Resolve, Restart, RunState, Signal, Start, Wording
-from perdure_shared.shapes import Addressee, Grant, Lineage
+from perdure_shared.shapes import Addressee, Lineage
 from perdure_shared.subjects import Address
 from perdure_shared.values import Json, Packed, digest
 from perdure_shared.views import RunStatus
-from perdure_workflow.history import ATTEMPTED, History, StepRecord, undo_id
-
-
-def _check_could_give(grant: Grant, caller: Caller, approval: str, remedy: str) -> None:
-    try:
-        approvals.check_approver(grant, caller)
-    except Refusal:
-        raise Refusal(
-            "forbidden",
-            f"this restart would use {approval} again, which {caller.principal} could not have given; "
-            f"{remedy}, or leave it to someone with the scope {grant.scope} who did not ask for it",
-        ) from None
+from perdure_workflow import restarts
+from perdure_workflow.history import ATTEMPTED, History, StepRecord
 
 
 class Run(Aggregate):
@@ -199,33 +189,13 @@ class Run(Aggregate):
         self._must_exist()
         if self.start is None or (self.unwinding and self.end is None and not self.stall):
             raise Refusal("conflict", f"{self.address} is ending, or was cancelled before it began")
-        kept = History()
-        if (step := command.from_step) is not None:
-            if step not in self.history.steps or self.history.steps[step].kind == "undo":
-                raise Refusal("invalid", f"from_step: {self.address} has no step {step!r}")
-            kept = self.history.before(step)
-            for record in kept.to_undo:
-                if undo_id(record.id) in self.history.steps:
-                    raise Refusal("conflict", f"from_step: step {record.id!r} was undone; restart from it, or earlier")
-        self._check_may_repeat(kept, caller)
-        needed = {grant.scope for grant in (*kept.grants, *(self.lineage.grants or ()))}
+        kept = restarts.kept_by(self.history, command.from_step, self.address)
+        scopes = restarts.check_approvals(kept, self.lineage, caller)
         restarted = runs.Restarted(
-            generation=self.generation + 1,
-            from_step=step,
-            reason=command.reason,
-            scopes=None if caller.scopes is None else sorted(filter(caller.has, needed)),
+            generation=self.generation + 1, from_step=command.from_step, reason=command.reason, scopes=scopes
         )
         events = [*self.abandon(self.history.open.values(), "the run was restarted"), restarted]
         return Verdict(events, {"id": self.id, "generation": restarted.generation}, wakes=True)
-
-    def _check_may_repeat(self, kept: History, caller: Caller) -> None:
-        """One approval is for one go. To have another on the strength of it is as good as giving it."""
-        for grant in self.lineage.grants or ():
-            _check_could_give(grant, caller, "the approval that it was started with", "restart what started it")
-        for record in kept.started:
-            for grant in record.grants:
-                remedy = f"restart from {record.id!r} or earlier, to ask again"
-                _check_could_give(grant, caller, f"the approval of step {record.id!r}", remedy)
 
     def resolve(self, command: Resolve, caller: Caller) -> Verdict:
         record = self.history.by_ref.get(command.ref)

@@ -112,7 +112,7 @@ class Step:
             raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
         if undo is not None:
             signature_of(undo)
-        output = codec(resolved(signature_of(fn).returns, f"step {name!r}"))
+        output = codec(resolved(signature_of(fn).returns, f"step {name!r}")).complete()
         call = Call(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
         return await self._request(name, key, call)
 

@@ -48,7 +48,7 @@ def checked(shape: type[Shape], fields: Mapping[str, Json]) -> dict[str, Json]:
     """Refuse here what the service would refuse, while the caller can still be told at once."""
     present = {name: value for name, value in fields.items() if value is not None}
     try:
-        shape.model_validate(present, extra="forbid")
+        shape.model_validate(present)
     except ValidationError as error:
         raise Refusal("invalid", explain(error)) from None
     return present

@@ -44,7 +44,7 @@ class Reasoned(_Shape):
 
 def _body(command: type[messages.Body], name: str, *in_the_path: str) -> Any:
     """The command's own fields. The person and the request id are the console's to give."""
-    left_out = {"on_behalf_of", "request_id", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
+    left_out = {"on_behalf_of", "request_id", "exact", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
     fields: dict[str, Any] = {
         key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
     }
