@@ -15,7 +15,8 @@ from perdure_shared.errors import Refusal, RefusalCode
 from perdure_shared.messages import Body
 from perdure_shared.queries import Query
 from perdure_shared.settings import Settings
-from perdure_shared.values import Json
+from perdure_shared.values import Json, Packed
+from perdure_workflow.workflow import Workflow
 
 Schema = dict[str, Json]
 
@@ -92,10 +93,10 @@ class _Document:
         schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in shape.SERVICE_FIELDS}
         return self._hoisted(schema, "perdure")
 
-    def type_input(self, body: Schema, workflow: Any) -> None:
+    def type_input(self, body: Schema, workflow: Workflow[Any]) -> None:
         try:
             body["properties"]["input"] = self._hoisted(workflow.input.schema(), workflow.name)
-            workflow.accept(None)
+            workflow.accept(Packed(None), trusted=True)
         except Refusal:
             body["required"] = ["input"]
         body["description"] = workflow.__doc__ or f"Starts a run of {workflow.name}."

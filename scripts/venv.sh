@@ -13,11 +13,12 @@ if [ -z "$python" ]; then
     exit 1
 fi
 
+# With --clear: over one that another Python made, it would mix the two.
 if "$python" -c 'import ensurepip' 2>/dev/null; then
-    "$python" -m venv .venv
+    "$python" -m venv --clear .venv
 else
     # Debian ships Python without pip, but pip runs straight from its wheel.
-    "$python" -m venv --without-pip .venv
+    "$python" -m venv --clear --without-pip .venv
     sh scripts/debian-package.sh python3-pip-whl
     wheel=$(ls .tools/usr/share/python-wheels/pip-*.whl)
     .venv/bin/python "$wheel/pip" install --quiet --no-index "$wheel"

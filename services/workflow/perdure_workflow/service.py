@@ -19,10 +19,17 @@ from perdure_shared.queries import Answer, Query
 from perdure_shared.questions import Describe, RunQuery
 from perdure_shared.service import AggregateService
 from perdure_shared.subjects import Address
-from perdure_shared.values import Packed
+from perdure_shared.values import Note, Packed
+from perdure_shared.views import RunStatus
 from perdure_workflow.run import Run
 from perdure_workflow.worker import Worker
 from perdure_workflow.workflow import Workflow
+
+
+class _WithNote(RunStatus):
+    """For `result()`, which makes a Python value of the output."""
+
+    exact: Note
 
 
 class WorkflowService(AggregateService[Run]):
@@ -69,7 +76,7 @@ class WorkflowService(AggregateService[Run]):
                             return principal
         return None
 
-    async def _status(self, name: str, query: RunQuery, caller: Caller) -> Answer:
+    async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:
         address = Address("workflow", name, query.id)
         if query.at is None:
             run = await self.load(address, caller, query.wait, lambda run: not run.live)
@@ -78,7 +85,8 @@ class WorkflowService(AggregateService[Run]):
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
         exact = run.end.exact if isinstance(run.end, runs.Completed) else None
-        return run.view(query.steps) if exact is None else dict(run.view(query.steps), exact=exact)
+        status = run.view(query.steps)
+        return status if exact is None else _WithNote(**dict(status), exact=exact)
 
 
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
