@@ -119,10 +119,13 @@ class Codec(Generic[T]):
         except Refusal:  # a validator may be written for JSON alone
             value = self.decode(offered.json, what)
             _check_nothing_is_lost(given, value, what)
-        kept = self._keep(value, offered.json, what)
-        if kept.exact is None or trusted:
-            return kept
-        return self.pack(value, what)  # so that the JSON which people read is of the value itself
+        if trusted or self._comes_of(offered.json, value):
+            return self._keep(value, offered.json, what)
+        try:  # so that the JSON which people read is of the value itself, whatever the sender wrote
+            json = self.encode(value, what)
+        except Refusal:
+            return self.pack(value, what)
+        return self._keep(value, json, what)
 
     def unpack(self, packed: Packed, what: str) -> T:
         if packed.exact is None or (self._untyped and "value" in packed.exact):
@@ -137,6 +140,12 @@ class Codec(Generic[T]):
             except PydanticUserError as error:
                 raise Refusal("invalid", f"the type has no JSON Schema: {error.message}") from None
         return self._schema
+
+    def _comes_of(self, json: Json, value: Any) -> bool:
+        try:
+            return is_same(value, self.decode(json, "it"))
+        except Refusal:
+            return False
 
     def _rebuild(self, packed: Packed, what: str, rebuilder: Rebuilder) -> Any:
         assert packed.exact is not None

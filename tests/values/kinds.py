@@ -19,6 +19,7 @@ from zoneinfo import ZoneInfo
 import pydantic
 from pydantic import (
     AliasPath,
+    AwareDatetime,
     BaseModel,
     ConfigDict,
     Field,
@@ -98,6 +99,10 @@ class Camel(BaseModel):
 class Internal(BaseModel):
     name: str
     rank: int = Field(0, exclude=True)
+
+
+class Open(BaseModel, extra="allow"):
+    __pydantic_extra__: dict[str, datetime]
 
 
 class Tree(BaseModel):
@@ -183,6 +188,7 @@ LEAVES = [
     one_of(Fraction, Fraction(1, 3)),
     one_of(UUID, UUID(int=7)),
     one_of(datetime, *MOMENTS),
+    one_of(AwareDatetime, *MOMENTS[:-1]),
     one_of(date, date(2026, 1, 1)),
     one_of(time, time(9), time(9, tzinfo=UTC), time(9, tzinfo=BERLIN)),
     one_of(timedelta, timedelta(days=-1, microseconds=1), timedelta(days=400)),
@@ -204,6 +210,7 @@ LEAVES = [
     record(Rounded, lambda chance: Rounded(rate=Decimal("1.234"))),
     record(Camel, lambda chance: Camel(dueAt=chance.choice(MOMENTS))),
     record(Internal, lambda chance: Internal(name="a", rank=chance.choice([0, 3]))),
+    record(Open, lambda chance: Open(due=chance.choice(MOMENTS))),
     record(Tree, lambda chance: Tree(leaf=Declined(order="A"), branches=[Tree(leaf=Declined(order="B"))])),
     record(Doubling, lambda chance: Doubling(2)),
     record(Checked, lambda chance: Checked(chance.choice(MOMENTS))),
@@ -268,7 +275,7 @@ def kind_of(chance, depth=2):
 def portrait(value):
     """All that a program could tell about a value, in a form that `==` compares."""
     if isinstance(value, BaseModel):
-        return type(value), {name: portrait(getattr(value, name)) for name in type(value).model_fields}
+        return type(value), {name: portrait(item) for name, item in value}
     if dataclasses.is_dataclass(value):
         return type(value), [portrait(getattr(value, it.name)) for it in dataclasses.fields(value)]
     if isinstance(value, Mapping):

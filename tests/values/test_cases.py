@@ -5,7 +5,7 @@ import sys
 import typing
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator
@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validato
 from perdure import Agent, App, Context, RunFailed, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from rig.waiting import reaches, refused
-from values.kinds import BERLIN, Cents, Declined, Money, Paid
+from values.kinds import BERLIN, Cents, Declined, Level, Money, Paid
 
 
 class Row(typing.TypedDict):
@@ -46,13 +46,14 @@ async def result_of(simulation, annotation, value):
         (Money, Money(currency="JPY")),
         (Cents, Cents(amount=5)),
         (Annotated[int, AfterValidator(lambda dollars: dollars * 100)], 500),
+        (Literal[1] | Level, Level.LOW),
         (bytes, b"\x89PNG\xff"),
         (Any, {"file": b"\xff"}),
         (Row, {"total": Decimal("1.50")}),
     ],
 )
 async def test_a_result_arrives_as_it_was_returned(simulation, annotation, value):
-    assert await result_of(simulation, annotation, value) == value
+    assert repr(await result_of(simulation, annotation, value)) == repr(value)
 
 
 async def test_a_time_keeps_its_zone_across_a_change_of_clocks(simulation):

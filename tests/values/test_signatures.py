@@ -127,6 +127,7 @@ async def flow(step: Step) -> None: ...
         (lambda: App(alerts=["ops"]), "alerts"),
         (lambda: App(channels={"ops": print}, alerts={"errored": ["ops"]}), "alerts: errored"),
         (lambda: Slack(None), "url"),
+        (lambda: MCPServer(command=["serve"], env={"PORT": 1}), "PORT"),
         (lambda: Slack("http://127.0.0.1", retry=3), "retry"),
         (lambda: Email(None, sender="a@b.c", to="a@b.c"), "host"),
         (lambda: NatsSubject(7), "subject"),
@@ -138,3 +139,7 @@ def test_a_mistake_in_an_option_is_named_at_start_up(declare, says):
         declare()
 
     assert caught.value.code == "invalid"
+
+
+def test_none_for_an_agents_retry_is_the_default():
+    assert Agent("a", retry=None).retry == Agent("b").retry

@@ -22,6 +22,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[[Any], Any])
 
 _TOOL_TIMEOUT = "2 min"
+_RETRY = Retry(retries=6, delay=1, max_delay=60)
 
 
 class Agent:
@@ -40,7 +41,7 @@ class Agent:
         max_tokens: int = 16_000,
         stop_when: hooks.StopWhen = None,
         budget: Budget | int | None = None,
-        retry: Retry = Retry(retries=6, delay=1, max_delay=60),
+        retry: Retry | None = _RETRY,
         options: Mapping[str, Json] | None = None,
         compact_at: int | None = 150_000,
         tool_result_limit: int = 50_000,
@@ -49,7 +50,7 @@ class Agent:
         where = f"agent {name!r}"
         expect_text(instructions, f"{where}: instructions")
         expect_text(description, f"{where}: description", optional=True)
-        expect(retry, Retry, f"{where}: retry", "a Retry")
+        expect(retry, Retry | None, f"{where}: retry", "a Retry")
         expect(options, Mapping | None, f"{where}: options", "a mapping")
         expect_list(tools, f"{where}: tools")
         self.instructions = instructions
@@ -61,7 +62,7 @@ class Agent:
         self.max_tokens = hooks.positive(max_tokens, "max_tokens")
         self.stop_when = hooks.conditions(stop_when)
         self.budgets = Budget.of(budget)
-        self.retry = retry
+        self.retry = retry or _RETRY
         self.options: dict[str, Json] = to_json(options or {}, "options")
         self.compact_at = compact_at and hooks.positive(compact_at, "compact_at")
         self.tool_result_limit = hooks.positive(tool_result_limit, "tool_result_limit")

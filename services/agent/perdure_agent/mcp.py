@@ -39,6 +39,8 @@ class MCPServer:
             expect_list(() if words is None else words, f"MCPServer: {field}")
         for field, mapping in (("env", env), ("headers", headers)):
             expect(mapping, Mapping | None, f"MCPServer: {field}", "a mapping")
+            for name, value in (mapping or {}).items():
+                expect(value, str | bytes, f"MCPServer: {field}[{name!r}]", "text")
         self.label = url.partition("?")[0].rpartition("@")[2] if url else (command or [""])[0]
         self._url, self._command, self._env, self._headers = url, command, env, headers
         self._prefix, self._only, self._timeout = prefix, only, seconds(timeout, "timeout")

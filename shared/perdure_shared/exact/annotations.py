@@ -5,15 +5,25 @@ import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from datetime import date, datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
+import pydantic
 from pydantic import BaseModel, TypeAdapter
 from typing_extensions import NotRequired, ReadOnly, Required, get_type_hints, is_typeddict  # noqa: UP035
 from typing_inspection import typing_objects
 
 _WRAPPERS = (Annotated, Required, NotRequired, ReadOnly, typing.Final)
 _CACHED = 1_024
+_STAND_INS: dict[object, type] = {  # classes that only name a constraint, and have no instances
+    pydantic.AwareDatetime: datetime,
+    pydantic.NaiveDatetime: datetime,
+    pydantic.PastDatetime: datetime,
+    pydantic.FutureDatetime: datetime,
+    pydantic.PastDate: date,
+    pydantic.FutureDate: date,
+}
 
 if sys.version_info < (3, 12):
     # There a `typing.TypedDict` does not know its bases, so pydantic turns it away. It needs them only to inherit a
@@ -44,6 +54,8 @@ def _cached_adapter(annotation: Any, spelling: str) -> TypeAdapter[Any]:
 
 def options_of(annotation: Any) -> list[Any]:
     """The members of a union, or else the one type, without aliases and validators. `Any` if it says nothing."""
+    if type(annotation) is type and annotation is not object:
+        return [_STAND_INS.get(annotation, annotation)]
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in _WRAPPERS:
         return options_of(arguments[0])
@@ -93,7 +105,8 @@ def descendants(cls: type) -> Iterator[type]:
 
 def values_of(record: Any) -> dict[str, Any]:
     if isinstance(record, BaseModel):
-        declared = {name: vars(record)[name] for name in type(record).model_fields if name in vars(record)}
+        held = vars(record)
+        declared = {name: held[name] for name in type(record).__pydantic_fields__ if name in held}
         return declared | (record.model_extra or {})
     return {it.name: getattr(record, it.name) for it in dataclasses.fields(record) if hasattr(record, it.name)}
 
@@ -105,6 +118,13 @@ def fields_of(option: Any) -> dict[str, Any]:
         return {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
     arguments = dict(zip(getattr(cls, "__parameters__", ()), get_args(option), strict=False))
     return {name: _filled_in(hint, arguments) for name, hint in _hints(cls).items()}
+
+
+def extras_annotation(option: Any) -> Any:
+    """Of the fields that a model allows beyond those that it declares."""
+    cls = class_of(option)
+    arguments = get_args(_hints(cls).get("__pydantic_extra__")) if issubclass(cls, BaseModel) else ()
+    return arguments[1] if arguments and type(None) not in arguments else Any
 
 
 @lru_cache(maxsize=_CACHED)

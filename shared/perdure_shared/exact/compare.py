@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -11,34 +11,51 @@ from typing import Any
 from perdure_shared.exact.annotations import is_record, plain_class, values_of
 
 Path = tuple[object, ...]
+Kinds = tuple[type, ...]
 
 
-def difference(given: Any, arrived: Any, *, lenient: bool = False) -> Path | None:
-    """With `lenient`, a change of type is taken for what the annotation asked for: a coercion, or plain JSON."""
-    kind = type(given)
-    if given is arrived or isinstance(given, Iterator):
+def difference(given: Any, arrived: Any, *, lenient: bool = False, but: Kinds = ()) -> Path | None:
+    """With `lenient`, a change of type is taken for what the annotation asked for: a coercion, or plain JSON.
+
+    Two values of the kinds in `but` are not compared.
+    """
+    if given is arrived or (but and isinstance(given, but) and isinstance(arrived, but)):
         return None
-    if kind is not type(arrived) and plain_class(kind) is not plain_class(type(arrived)):
-        is_namesake = kind.__name__ == type(arrived).__name__
-        return None if lenient and not is_namesake else ()
-    if kind is str or kind is int:
+    kind, other = type(given), type(arrived)
+    if kind is other and (kind is str or kind is int):
         return None if given == arrived else ()
+    if kind is int and other is float and given == arrived:  # as for `weight: float = 0`
+        return None
+    if kind is not other and plain_class(kind) is not plain_class(other):
+        is_coerced = lenient and kind.__name__ != other.__name__
+        return None if is_coerced or isinstance(given, Iterator) else ()
+    if kind is dict:
+        return _among(given, arrived, lenient, but)
     if isinstance(given, list | tuple | deque):
-        return _among(dict(enumerate(given)), dict(enumerate(arrived)), lenient)
-    if isinstance(given, Set):
-        return _among(dict.fromkeys(given), dict.fromkeys(arrived), lenient)
-    if isinstance(given, Mapping):
-        return _among(given, arrived, lenient)
+        return _along(given, arrived, lenient, but)
     if is_record(kind):
-        return _among(values_of(given), values_of(arrived), lenient)
-    return None if _is_same_leaf(given, arrived) else ()
+        return _among(values_of(given), values_of(arrived), lenient, but)
+    if isinstance(given, Set):
+        return _among(dict.fromkeys(given), dict.fromkeys(arrived), lenient, but)
+    if isinstance(given, Mapping):
+        return _among(given, arrived, lenient, but)
+    return None if isinstance(given, Iterator) or _is_same_leaf(given, arrived) else ()
 
 
 def is_same(given: Any, arrived: Any) -> bool:
     return difference(given, arrived) is None
 
 
-def _among(given: Mapping[Any, Any], arrived: Mapping[Any, Any], lenient: bool) -> Path | None:
+def _along(given: Sequence[Any], arrived: Sequence[Any], lenient: bool, but: Kinds) -> Path | None:
+    if len(given) != len(arrived):
+        return ()
+    for index, (item, other) in enumerate(zip(given, arrived, strict=True)):
+        if (inner := difference(item, other, lenient=lenient, but=but)) is not None:
+            return (index, *inner)
+    return None
+
+
+def _among(given: Mapping[Any, Any], arrived: Mapping[Any, Any], lenient: bool, but: Kinds) -> Path | None:
     if len(given) != len(arrived):
         return ()
     keys = {key: key for key in arrived}
@@ -47,9 +64,9 @@ def _among(given: Mapping[Any, Any], arrived: Mapping[Any, Any], lenient: bool) 
             if lenient:  # its key may have become text
                 continue
             return (key,)
-        if difference(key, keys[key], lenient=lenient) is not None:
+        if key is not keys[key] and difference(key, keys[key], lenient=lenient) is not None:
             return (key,)
-        if (inner := difference(item, arrived[key], lenient=lenient)) is not None:
+        if (inner := difference(item, arrived[key], lenient=lenient, but=but)) is not None:
             return (key, *inner)
     return None
 

@@ -15,6 +15,7 @@ from perdure_shared.exact import annotations, records
 from perdure_shared.exact.annotations import adapter_for, any_of, class_of, is_record, options_of
 from perdure_shared.exact.compare import Path, spelled
 from perdure_shared.exact.describe import SEQUENCES
+from perdure_shared.exact.senders import hold_to_validators
 from perdure_shared.values import Json, Note, dumps, explain, to_json
 
 
@@ -134,19 +135,19 @@ class Rebuilder:
 
     def _record_of(self, option: Any, base: Any, json: Json, note: Note, path: Path) -> Any:
         """`base` is the class that was declared: `option` itself, or an ancestor."""
-        hints, inner = annotations.fields_of(option), Rebuilder(raw=False, trusted=self._trusted)
-        fields = {
-            name: inner.value(item, item_note, hints.get(name, Any), (*path, name))
-            for name, (item, item_note) in note["fields"].items()
-        }
+        hints = annotations.fields_of(option) if note["fields"] else {}
+        inner, fields = Rebuilder(raw=False, trusted=self._trusted), {}
+        for name, (item, item_note) in note["fields"].items():
+            hint = hints[name] if name in hints else annotations.extras_annotation(option)
+            fields[name] = inner.value(item, item_note, hint, (*path, name))
         record = self._from_fields(option, fields, path) if note.get("whole") else validate_json(json, option, path)
         if not isinstance(record, annotations.plain_class(class_of(option))):
             return record  # a validator has put something else in its place
         for name, item in fields.items():
-            if name in hints:
+            if name in hints or name in (getattr(record, "model_extra", None) or ()):
                 records.set_field(record, name, item)
         if not self._trusted and (fields or option is not base):
-            records.vouch_for(record, option, base, path)
+            hold_to_validators(record, option, base, path)
         return record
 
     def _from_fields(self, option: Any, fields: dict[str, Any], path: Path) -> Any:
