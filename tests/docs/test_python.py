@@ -1,6 +1,7 @@
 """The Python examples do what their pages say."""
 
 import asyncio
+import json
 import re
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -16,9 +17,20 @@ from rig.messages_api import results, use
 
 ORDER = {"id": "A-1", "amount": 5}
 TESTED = {
-    "python": {"README", "workflows", "agents", "actions", "identity", "notices", "schedules", "testing", "audit"},
+    "python": {
+        "README",
+        "workflows",
+        "values",
+        "agents",
+        "actions",
+        "identity",
+        "notices",
+        "schedules",
+        "testing",
+        "audit",
+    },
     "sh": {"README", "actions", "notices", "schedules", "console", "operations", "wire", "audit"},
-    "json": {"architecture"},
+    "json": {"architecture", "values"},
 }
 
 
@@ -83,6 +95,15 @@ async def test_workflows(simulation):
     with pytest.raises(RunFailed, match="timed out"):
         await unpaid.result()
     assert (await unpaid.status()).steps[-1].id == "reserve#undo"
+
+
+async def test_values(rig):
+    (code,), (stored,) = examples("values"), examples("values", "json")
+    client = await rig.serve(checkout := run(code).checkout)
+
+    assert await (await client.start(checkout, "A-1")).result() is False
+    (event,) = await rig.bare.events(type="step_completed")
+    assert json.loads(stored).items() <= event.items()
 
 
 async def test_agents(connected, api, capsys):
