@@ -137,11 +137,12 @@ class Rules:
 
     def _reserve(self, key: str, commit: Fields, event: Fields) -> None:
         account, now = self._accounts.setdefault(key, _Account()), datetime.fromisoformat(commit["at"])
-        account.reserved.pop(event["ref"], None)
+        is_renewal = account.reserved.pop(event["ref"], {}).get("lease") == event["lease"]
         others = [it for it in account.reserved.values() if datetime.fromisoformat(it["until"]) > now]
         account.reserved[event["ref"]] = event
         tokens = event["budget"].get("tokens")
-        if tokens is not None and account.spent + sum(sum(it["usage"].values()) for it in others) >= tokens:
+        taken = account.spent + sum(sum(it["usage"].values()) for it in others)
+        if tokens is not None and taken >= tokens and not is_renewal:
             raise Broken("a model call begins though its budget is spent or reserved")
 
     def _release(self, key: str, commit: Fields, event: Fields) -> None:

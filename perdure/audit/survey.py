@@ -77,6 +77,7 @@ class Facts:
 
 async def facts_of(spool: Spool, key: str) -> Facts:
     facts: Facts | None = None
+    answered: set[str] = set()
     async for aggregate, _, commit, events in spool.moments(key):
         facts = facts or Facts(aggregate)
         facts.aggregate = aggregate
@@ -102,6 +103,11 @@ async def facts_of(spool: Spool, key: str) -> Facts:
                     or (to.kind == "workflow" and _began(spool, to, request_id))
                 )
                 (facts.made if its_own else facts.used).add(to.key)
+            if outgoing.verb == "resolve":
+                if outgoing.body["ref"] in answered:  # a child that was restarted ends again, and nothing waits for it
+                    continue
+                if taken:
+                    answered.add(outgoing.body["ref"])
             if not taken and await _is_owed(spool, outgoing, commit.at):
                 facts.owed.append((request_id, outgoing))
     if facts is None:

@@ -16,7 +16,7 @@ from perdure_shared.events import common, runs
 from perdure_shared.exact.annotations import options_of
 from perdure_shared.exact.compare import difference
 from perdure_shared.signatures import signature_of
-from perdure_shared.values import dumps, is_same_json, to_json
+from perdure_shared.values import dumps, to_json
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import StepRecord
 from perdure_workflow.loop import RunLoop
@@ -94,7 +94,7 @@ class Replays:
         for step, approval in given.items():
             self._known_to[approval].add(workflow)
             shown, now = run.approvals.requests[approval], execution.approvals.get(step)
-            if now and (now.scope != shown.scope or not is_same_json(shown.input, now.about, unordered=now.unordered)):
+            if now and (now.scope != shown.scope or not now.likeness.agrees(shown.input, now.about, whole=True)):
                 problems.append(f"{step!r} was approved for {shown.input}, and the code goes on with {now.about}")
         execution.drop()
         return problems

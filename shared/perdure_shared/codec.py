@@ -10,7 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from perdure_shared.errors import Refusal
 from perdure_shared.exact.annotations import is_record, options_of
-from perdure_shared.exact.compare import difference, holds, is_same, spelled
+from perdure_shared.exact.compare import difference, is_same, parts_of, spelled
 from perdure_shared.exact.describe import Undescribable, describe
 from perdure_shared.exact.rebuild import Rebuilder
 from perdure_shared.exact.records import with_records_of
@@ -96,7 +96,7 @@ class Codec(Generic[T]):
         if refusal is None and (self._untyped or is_same(value, decoded)):
             return Packed(json)
         try:
-            if holds(value, Iterator):  # writing it has used it up
+            if any(isinstance(it, Iterator) for it in parts_of(value)):  # writing it has used it up
                 raise Undescribable
             given = describe(value, what)
             meant = self._meant(given, what)

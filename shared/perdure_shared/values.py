@@ -125,14 +125,3 @@ def abridged(value: Json, depth: int = 2) -> Json:
     if depth and isinstance(value, dict) and len(value) <= 20:
         return {key: abridged(item, depth - 1) for key, item in value.items()}
     return f"(too large to show: {size:,} bytes)"
-
-
-def is_same_json(one: Json, other: Json, *, unordered: bool) -> bool:
-    """With `unordered`, whatever the order within arrays."""
-    return bool(one == other or (unordered and _in_order(one) == _in_order(other)))
-
-
-def _in_order(value: Json) -> Json:
-    if isinstance(value, dict):
-        return {key: _in_order(item) for key, item in value.items()}
-    return sorted(map(_in_order, value), key=_canonical) if isinstance(value, list) else value

@@ -1,11 +1,13 @@
 """One approval is for one go, and for what was shown: through restarts, children and deploys."""
 
+from contextlib import suppress
 from typing import Annotated
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel, Field
 
-from perdure import Agent, App, ApprovalRejected, Context, Step, workflow
+from perdure import Agent, App, ApprovalRejected, Context, Step, StepFailed, workflow
 from perdure.testing import ScriptedModel, tool_call
 from rig.waiting import refused
 
@@ -183,6 +185,100 @@ async def test_no_deploy_undoes_a_rejection(simulation):
     await sim.client("max").reject((await run.status()).approvals[0])
 
     assert await run.result() == "rejected"
+
+
+async def test_an_approval_in_a_child_that_then_failed_binds_a_restart_too(simulation):
+    paid = []
+
+    @workflow
+    async def by_card(step: Step) -> None:
+        await step.wait_for_approval("review", about=100)
+        raise ValueError("declined")
+
+    @workflow
+    async def refund(step: Step) -> None:
+        with suppress(StepFailed):
+            await step.child("card", by_card)
+        await step.do("transfer", paid.append, 100)
+
+    sim = simulation(App(workflows=[by_card, refund], scopes=SCOPES))
+    run = await sim.client("bob").start(refund)
+    await approve(sim)
+
+    await refused(run.restart(from_step="transfer"), "forbidden", "approval of step 'card'")
+    assert paid == [100]
+    await sim.check()
+
+
+async def test_a_list_in_another_order_is_another_question_also_beside_a_set(simulation):
+    sim = simulation(payouts(paid := [], about=lambda _: {"route": ["a", "b"], "tags": {"urgent"}}))
+    await sim.client("bob").start("payout")
+    await sim.restart("workflow", payouts(paid, about=lambda _: {"route": ["b", "a"], "tags": {"urgent"}}))
+
+    await approve(sim)
+
+    assert paid == []
+    assert (await approve(sim)).input["route"] == ["b", "a"]
+    await sim.check()
+
+
+class Claim(BaseModel):
+    amount: int
+    id: UUID = Field(default_factory=uuid4)
+
+
+class NotedClaim(Claim):
+    note: str | None = None
+
+
+def reviewed_by_a_child(paid, amount, kind=Claim):
+    @workflow
+    async def review(step: Step, claim: Claim) -> None:
+        await step.wait_for_approval("review", about=claim)
+
+    @workflow
+    async def payout(step: Step) -> None:
+        await step.child("review", review, kind(amount=amount))
+        await step.wait_for_signal("go")
+        await step.do("pay", paid.append, amount)
+
+    return App(workflows=[review, payout], scopes=SCOPES)
+
+
+@pytest.mark.parametrize("approved", ["before", "after"])
+async def test_a_deploy_that_changes_the_input_of_a_child_with_an_approval_stalls_its_parent(simulation, approved):
+    sim = simulation(reviewed_by_a_child(paid := [], 100))
+    run = await sim.client("bob").start("payout")
+    if approved == "before":
+        await approve(sim)
+    await sim.restart("workflow", reviewed_by_a_child(paid, 10_000))
+    if approved == "after":
+        await approve(sim)
+    await run.signal("go")
+
+    await refused(run.result(), "stuck", "holds an approval, but the code has changed its input")
+    await run.restart(from_step="review")
+    assert (await approve(sim)).input["amount"] == 10_000 and paid == []
+    await sim.check()
+
+
+@pytest.mark.parametrize("asked_by", ["the run", "a child"])
+async def test_an_id_that_is_drawn_anew_and_a_new_field_that_is_none_are_no_change(simulation, asked_by):
+    def app(kind):
+        if asked_by == "a child":
+            return reviewed_by_a_child(paid, 100, kind)
+        return payouts(paid, about=lambda amount: kind(amount=amount))
+
+    paid = []
+    sim = simulation(app(Claim))
+    run = await sim.client("bob").start("payout")
+    await run.signal("go")
+    await sim.restart("workflow", app(NotedClaim))
+
+    await approve(sim)
+
+    assert paid == [100]
+    await sim.check()
 
 
 async def test_a_set_in_another_order_is_the_same_question(simulation):

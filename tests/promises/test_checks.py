@@ -19,7 +19,7 @@ from perdure_shared.codec import Codec
 from perdure_shared.commands import Commands
 from perdure_shared.identity import Caller
 from perdure_shared.values import Packed
-from perdure_workflow import loop, restarts
+from perdure_workflow import loop, ordering, restarts
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
@@ -166,7 +166,8 @@ async def run_of(simulation, code):
 
 
 async def tasks_are_in_no_order(simulation, patch):
-    patch.setattr(loop.OrderedTask, "__hash__", object.__hash__)
+    patch.setattr(ordering.OrderedTask, "__hash__", object.__hash__)
+    patch.setattr(ordering, "OldestFirst", set)
 
     async def code(step: Step) -> None:
         done, _ = await asyncio.wait([asyncio.create_task(step.do("fetch", str, it)) for it in range(30)])
@@ -235,3 +236,24 @@ async def test_the_check_notices_that(breakage, simulation, monkeypatch):
 
     with pytest.raises(AssertionError, match=says):
         await sim.check()
+
+
+async def test_a_child_that_ends_again_after_a_restart_owes_its_parent_nothing(simulation):
+    writer = Agent("writer", model=ScriptedModel(["Done."], usage=test_prompts.CALL))
+
+    @workflow(agent=writer)
+    async def child(step: Step) -> str:
+        return await step.prompt("write", "Write")
+
+    @workflow
+    async def parent(step: Step) -> str:
+        return await step.child("child", child)
+
+    sim = simulation(App(workflows=[parent, child], agents=[writer]))
+    run = await sim.client().start(parent)
+    (first,) = await sim.client().runs(workflow="child")
+    await sim.client().get_run(child, first.id).restart()
+    await run.restart()
+
+    assert await run.result() == "Done."
+    await sim.check()

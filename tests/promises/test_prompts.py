@@ -113,6 +113,64 @@ async def test_a_call_that_is_cancelled_leaves_no_reservation(simulation):
     assert await (await sim.client().start(hasty)).result() == ["timeout", "Done."]
 
 
+async def test_a_call_that_dies_with_its_process_holds_the_budget_for_a_minute_at_most(simulation):
+    writer = Agent("writer", model=ScriptedModel(Meter(seconds=20), usage=CALL))
+
+    @workflow(agent=writer, budget=5_000)
+    async def hasty(step: Step) -> list[str]:
+        return [*await codes([step.prompt("one", "Write", timeout=6)]), await step.prompt("two", "Write", timeout=100)]
+
+    sim = simulation(App(agents=[writer], workflows=[hasty]))
+    run = await sim.client().start(hasty)
+    await sim.advance(5)
+    await sim.restart("agent")
+
+    assert await run.result() == ["timeout", "Done."]
+    await sim.check()
+
+
+async def test_a_long_call_keeps_its_reservation(simulation):
+    sim = simulation(fanning(meter := Meter(seconds=500), 2_000, 3, max_tokens=1_000))
+
+    assert sorted(await (await sim.client().start("flat")).result()) == ["Done.", "Done.", "budget_exceeded"]
+    assert meter.calls == 2
+    await sim.check()
+
+
+async def test_a_budget_that_a_deploy_adds_counts_what_was_spent_before(simulation):
+    def app(budget):
+        writer = Agent("writer", model=ScriptedModel(Meter(), usage=CALL))
+
+        @workflow(agent=writer, budget=budget)
+        async def twice(step: Step) -> list[str]:
+            await codes(step.prompt("first", "Write") for _ in range(5))
+            await step.wait_for_signal("go")
+            await step.prompt("between", "Write")
+            return await codes(step.prompt("then", "Write") for _ in range(10))
+
+        return App(agents=[writer], workflows=[twice])
+
+    sim = simulation(app(None))
+    run = await sim.client().start("twice")
+    await sim.advance(60)
+    await sim.restart("workflow", app(8_000))
+    await run.signal("go")
+
+    assert (await run.result()).count("Done.") == 2
+    await sim.check()
+
+
+async def test_turns_that_wait_for_a_budget_leave_slots_to_others(simulation):
+    sim = simulation(fanning(Meter(seconds=5), 20_000, 140))
+    await sim.client().start("flat")
+    await sim.advance(1)
+    began = sim.now
+
+    await sim.client().conversation("writer").run_turn("Write")
+
+    assert (sim.now - began).total_seconds() < 6
+
+
 async def test_no_crash_leaves_a_reservation_or_lets_more_through():
     async def scenario(sim):
         began = sim.now

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
@@ -14,7 +14,7 @@ from rig.waiting import refused
 log = logging.getLogger("shop.orders")
 
 
-@pytest.mark.parametrize("waited_for", ["tasks", "gathers", "shields", "futures"])
+@pytest.mark.parametrize("waited_for", ["tasks", "gathers", "nested gathers", "shields", "futures"])
 async def test_a_step_for_each_in_done_runs_once_for_each_whenever_the_code_is_replayed(simulation, waited_for):
     handled, litter = [], []
 
@@ -22,6 +22,8 @@ async def test_a_step_for_each_in_done_runs_once_for_each_whenever_the_code_is_r
         litter.append([asyncio.Future() for _ in range(len(litter) % 7)])  # so that addresses differ between replays
         if waited_for == "gathers":
             return asyncio.gather(coroutine)
+        if waited_for == "nested gathers":
+            return asyncio.gather(asyncio.gather(coroutine))
         task = asyncio.create_task(coroutine)
         if waited_for == "futures":
             future = asyncio.get_running_loop().create_future()
@@ -33,7 +35,7 @@ async def test_a_step_for_each_in_done_runs_once_for_each_whenever_the_code_is_r
     async def batch(step: Step) -> None:
         done, _ = await asyncio.wait([wrap(step.do("fetch", str, number)) for number in range(10)])
         for task in done:
-            await step.do("handle", handled.append, task.result()[0])
+            await step.do("handle", handled.append, task.result()[0][0])
             await step.sleep("breathe", 60)
 
     sim = simulation(App(workflows=[batch]))
@@ -45,6 +47,37 @@ async def test_a_step_for_each_in_done_runs_once_for_each_whenever_the_code_is_r
     await run.result()
     assert sorted(handled) == list("0123456789")
     await sim.check()
+
+
+@pytest.mark.parametrize("id", "abcdef")
+@pytest.mark.parametrize(
+    ("taken_by", "change"), [("for", "reorder"), ("for", "reports"), ("pop", "reports"), ("as_completed", "reorder")]
+)
+async def test_no_harmless_deploy_changes_the_order_of_finished_tasks(simulation, taken_by, change, id):
+    handled = []
+
+    def app(change=None):
+        @workflow
+        async def batch(step: Step) -> None:
+            for name in "ba" if change == "reorder" else "ab":
+                await step.do(name, int)
+            if change == "reports":
+                await asyncio.gather(step.report_progress("begun"), step.send_event("begun"))
+            done, _ = await asyncio.wait([asyncio.create_task(step.do("fetch", str, it)) for it in range(10)])
+            ways = {"for": iter, "pop": lambda it: [it.pop() for _ in range(10)], "as_completed": asyncio.as_completed}
+            for task in ways[taken_by](done):
+                await step.do("handle", handled.append, await task)
+                await step.sleep("breathe", 60)
+
+        return App(workflows=[batch])
+
+    sim = simulation(app())
+    run = await sim.client().start("batch", id=id)
+    await sim.advance("5 min")
+    await sim.restart("workflow", app(change))
+
+    await run.result()
+    assert (sorted(handled) if taken_by == "as_completed" else handled) == list("0123456789")
 
 
 def paging(ran, closing=lambda: None):
@@ -110,6 +143,59 @@ async def test_a_generators_clean_up_that_fails_is_not_silent(simulation):
 
     with pytest.raises(RunFailed, match="the cursor is gone"):
         await (await simulation(App(workflows=[reader])).client().start(reader)).result()
+
+
+@pytest.mark.parametrize("left", ["to the loser of a race", "to a cancelled task", "in a task group", "raising"])
+async def test_closing_a_generator_does_not_undo_a_run_that_succeeded(simulation, caplog, left):
+    pages = paging(undone := [])
+
+    @asynccontextmanager
+    async def locked(step):
+        try:
+            yield
+        finally:
+            await step.do("unlock", int)
+
+    async def hold(step):
+        async with locked(step):
+            await step.wait_for_signal("never")
+
+    async def poll(step):
+        async with aclosing(pages(step)) as opened:
+            async for _ in opened:
+                await step.wait_for_signal("never")
+
+    async def finished(step):
+        async with asyncio.TaskGroup() as group:
+            for task in [group.create_task(step.sleep("nap", it, key=it)) for it in (1, 60)]:
+                yield await task
+
+    async def raising(step):
+        try:
+            yield
+        finally:
+            raise ValueError("no cursor")
+
+    @workflow
+    async def reader(step: Step) -> str:
+        await step.do("pay", int, undo=undone.append)
+        if left == "to the loser of a race":
+            await step.race(hold(step), step.sleep("limit", 5))
+        elif left == "to a cancelled task":
+            task = asyncio.create_task(poll(step))
+            await step.sleep("limit", 5)
+            task.cancel()
+        else:
+            async for _ in finished(step) if left == "in a task group" else raising(step):
+                break
+        return "done"
+
+    sim = simulation(App(workflows=[reader]))
+
+    assert await (await sim.client().start(reader)).result() == "done"
+    assert undone == []
+    assert caplog.text.count("closing the generator") == (left == "raising")
+    await sim.check()
 
 
 def chatty(name="wait"):

@@ -94,7 +94,7 @@ async def test_a_report_that_is_refused_holds_up_none_behind_it(simulation):
     await sim.check()
 
 
-@pytest.mark.parametrize("first", ["a notice", "a run's notice"])
+@pytest.mark.parametrize("first", ["a notice", "ops", "bank"])
 async def test_a_conversation_belongs_to_its_first_user_whoever_told_it_something_before(simulation, first):
     @workflow
     async def tell(step: Step) -> None:
@@ -106,7 +106,7 @@ async def test_a_conversation_belongs_to_its_first_user_whoever_told_it_somethin
     if first == "a notice":
         await sim.client("bank").conversation(helper, "c").notice("Your card has expired", inform_model=True)
     else:
-        await sim.client("ops").start(tell, origin=anas)
+        await sim.client(first).start(tell, origin=anas)
 
     assert await eves.history() == [] == await anas.history()
     await eves.clear()

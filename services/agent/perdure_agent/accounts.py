@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from perdure_shared import limits, usage
@@ -65,6 +66,12 @@ class Accounts:
         self.world = world
         self.repository = Repository(world, Account)
         self.tasks = Tasks()
+        self.waiting = 0  # turns that hold a slot while they wait for room
+
+    @property
+    def is_crowded(self) -> bool:
+        """Most slots stay free for turns that can get on."""
+        return self.waiting >= max(1, self.world.settings.concurrency // 4)
 
     async def stop(self) -> None:
         await self.tasks.stop(1)
@@ -84,7 +91,8 @@ class Draw:
         self._by = by
         self._ref = ref
         self._model = model
-        self._held: list[Address] = []
+        self._held: dict[Address, events.Reserved] = {}
+        self._renewing: asyncio.Task[None] | None = None
 
     async def reserve(self, allowances: Sequence[Allowance], most: Usage) -> bool:
         """False if there is no room yet. Raises `Exhausted` if there never will be."""
@@ -93,11 +101,14 @@ class Draw:
             with self._accounts.repository.open(Address("ledger", ACCOUNTS, allowance.account)) as entry:
                 if not await self._reserve_on(entry, allowance.budget, most, patience):
                     return False
+        self._renewing = self._accounts.tasks.spawn(self._renew())
         return True
 
     def release(self, cost: Usage | None) -> asyncio.Task[None] | None:
         """In a task of its own, since the turn's may be cancelled."""
-        held, self._held = self._held, []
+        held, self._held = list(self._held), {}
+        if self._renewing is not None:
+            self._renewing.cancel()
         return self._accounts.tasks.spawn(self._release(held, cost)) if held else None
 
     async def _reserve_on(self, entry: Entry[Account], budget: Budget, most: Usage, patience: float) -> bool:
@@ -109,9 +120,8 @@ class Draw:
                 raise Exhausted(failure)
             if not account.has_room(budget, self._ref, self._model, now):
                 return None
-            if account.address not in self._held:  # already now, as a cancel may come while it is appended
-                self._held.append(account.address)
-            reserved = events.Reserved(
+            # Held already now, as a cancel may come while it is appended.
+            reserved = self._held[account.address] = events.Reserved(
                 ref=self._ref,
                 lease=self._lease.since,
                 model=self._model,
@@ -128,9 +138,31 @@ class Draw:
                 with suppress(Unavailable):
                     if await repository.commit(entry, change, confirm=is_stale):
                         return True
+                if self._accounts.is_crowded:
+                    break
                 changed.clear()
-                await wait_for_event(changed, _LOOK_SECONDS)
+                self._accounts.waiting += 1
+                try:
+                    await wait_for_event(changed, _LOOK_SECONDS)
+                finally:
+                    self._accounts.waiting -= 1
         return False
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(limits.RESERVATION_SECONDS / 3)
+            for address in list(self._held):
+                with self._accounts.repository.open(address) as entry, suppress(Unavailable):
+                    await self._accounts.repository.commit(entry, partial(self._renewal, entry))
+
+    def _renewal(self, entry: Entry[Account]) -> Change | None:
+        """Not of one that has lapsed: others may have taken its room."""
+        account, now = entry.aggregate, self._accounts.world.clock.now()
+        held, standing = self._held.get(account.address), account.reserved.get(self._ref)
+        if held is None or standing is None or standing.lease != held.lease or standing.until <= now:
+            return None
+        until = now + timedelta(seconds=limits.RESERVATION_SECONDS)
+        return Change([held.model_copy(update={"until": until})], self._by, Cause())
 
     async def _release(self, held: list[Address], cost: Usage | None) -> None:
         released = events.Released(ref=self._ref, lease=self._lease.since, model=self._model, usage=cost)

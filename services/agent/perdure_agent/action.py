@@ -13,11 +13,12 @@ from perdure_agent.tools import FunctionTool
 from perdure_shared.codec import Codec, codec
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Refusal
+from perdure_shared.exact.likeness import Likeness
 from perdure_shared.identity import APPROVE, scope_set
 from perdure_shared.options import expect_flag, expect_function, expect_text
 from perdure_shared.signatures import Function, resolved, signature_of
 from perdure_shared.subjects import check_name
-from perdure_shared.values import Json, Packed, dumps, is_same_json, to_json
+from perdure_shared.values import Json, Packed, dumps, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -109,8 +110,9 @@ class Action(FunctionTool[P, R]):
 
     def check_unchanged(self, input: Packed) -> None:
         """A deploy may have given the action a type that makes something else of what was asked for and approved."""
-        now = self.input.encode(self.input.unpack(input, "input"), "input")
-        if not _agrees(input.json, now):
+        value = self.input.unpack(input, "input")
+        now = self.input.encode(value, "input")
+        if not Likeness.of(value).agrees(input.json, now, whole=False):
             raise Refusal("invalid", f"its input would now be read as {dumps(now).decode():.500}")
 
     def call_arguments(self, input: Packed) -> dict[str, Any]:
@@ -165,13 +167,3 @@ class Action(FunctionTool[P, R]):
             return Packed(self.output.encode(value, "its result"))
         except Refusal as refusal:
             return Packed(f"The action succeeded, but {refusal}")
-
-
-def _agrees(then: Json, now: Json) -> bool:
-    """Fields may have been added or removed, a number may have another type, and a set another order."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return all(_agrees(then[key], now[key]) for key in then.keys() & now.keys())
-    if isinstance(then, list) and isinstance(now, list):
-        in_order = len(then) == len(now) and all(map(_agrees, then, now))
-        return in_order or is_same_json(then, now, unordered=True)
-    return bool(then == now or str(then) == str(now))

@@ -176,7 +176,7 @@ def report(conversation: Conversation, command: messages.Report, caller: Caller,
             error=command.error,
             principal=caller.principal,
             hook=f"on_workflow_{command.kind}" in hooks or None,
-            claims=not caller.has(OPERATE) or None,
+            claims=not (caller.has(OPERATE) or caller.has(NOTIFY)) or None,
         )
     except Refusal as refusal:
         event = events.ReportDropped(**place, error=Failure(code=refusal.code, message=refusal.message))

@@ -23,6 +23,7 @@ from perdure_shared.views import text_of
 
 _LONGEST_PAUSE = 3_600
 _BUDGET_PAUSE = 5
+_LONGEST_BUDGET_PAUSE = 30
 
 
 class TurnRunner:
@@ -166,7 +167,8 @@ class TurnRunner:
         model, self._sent = await self._model(turn), None
         try:
             if not await self._reserve(turn):
-                await self._postpone("budget", _BUDGET_PAUSE)
+                pause = _BUDGET_PAUSE * (1 + self._submission.postponements)
+                await self._postpone("budget", min(pause, _LONGEST_BUDGET_PAUSE))
             elif compaction.is_due(self._conversation.transcript, turn):
                 await self._compact(turn, model)
             else:

@@ -103,8 +103,10 @@ def _resolve(event: Ended) -> list[Outgoing]:
         return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": error})]
     if isinstance(event, conversations.SubmissionEnded):
         body["actions"] = event.actions
+    if isinstance(event, runs.RunEnded):
+        body["grants"] = event.grants
     if isinstance(event, runs.Completed):
-        body |= {"exact": event.exact, "grants": event.grants}
+        body["exact"] = event.exact
     if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":
         body["error"] = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
     return [Outgoing(waiter.address, "resolve", body)]

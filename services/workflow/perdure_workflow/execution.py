@@ -56,6 +56,7 @@ class Execution:
         self._abandoned: list[str] = []
         self._ready: list[int] = []
         self._outcomes_known = 0
+        self._furthest = 0  # past the latest outcome of a step that the code was handed
         self._records_matched = 0
         self._dropped = False
 
@@ -182,6 +183,8 @@ class Execution:
         if request is not None and future is not None and record.status != "abandoned":
             if isinstance(request, ApprovalWait):
                 self._check_approval(request, record)
+            elif isinstance(request, Ask) and request.is_outdated(record) and not self.run.unwinding:
+                self._does_not_fit(record.id, "holds an approval, but the code has changed its input")
             else:
                 self.amendment = self._amend(request, record)
             if self.amendment is not None or self.misfit is not None:
@@ -199,7 +202,8 @@ class Execution:
             del self.waiting[record.id]
             if record.kind != "report":
                 self.last_step = record.id
-                self.loop.number_from(record.id)
+                self._furthest = max(self._furthest, self._ready[0] + 1)
+                self.loop.number_from(self._furthest)
         heapq.heappop(self._ready)
         return True
 

@@ -6,6 +6,7 @@ clean-up starts at once. When the garbage collector finds one is chance, so that
 
 import asyncio
 import gc
+import logging
 import sys
 import threading
 import weakref
@@ -13,7 +14,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from perdure_shared.errors import StepFailed
+
 T = TypeVar("T")
+
+logger = logging.getLogger("perdure")
 
 _collector = threading.local()
 gc.callbacks.append(lambda phase, _: setattr(_collector, "is_running", phase == "start"))
@@ -73,7 +78,7 @@ class Generators:
                 self._closing.pop(task, None)
 
         self._begun.pop(id(generator), None)
-        task = asyncio.get_running_loop().create_task(generator.aclose())
+        task = asyncio.get_running_loop().create_task(_clean_up(generator))
         task.add_done_callback(forget_unless_failed)
         self._closing[task] = None
 
@@ -93,3 +98,17 @@ class Generators:
             if generator is not None and generator.ag_frame is not None and not generator.ag_running:
                 return generator
         return None
+
+
+async def _clean_up(generator: Any) -> None:
+    """A step that fails there errors the run, as anywhere. Any other error is only logged, as asyncio would."""
+    if generator.ag_running:  # a task that was cancelled has got to it first
+        return
+    try:
+        await generator.aclose()
+    except StepFailed:
+        raise
+    except (Exception, BaseExceptionGroup) as error:
+        is_only_closed = isinstance(error, BaseExceptionGroup) and error.split(GeneratorExit)[1] is None
+        if not is_only_closed:  # a TaskGroup wraps even that
+            logger.exception("closing the generator %s failed", generator.__qualname__)

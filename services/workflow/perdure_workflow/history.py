@@ -7,7 +7,7 @@ from datetime import datetime
 
 from perdure_shared.errors import Failure
 from perdure_shared.shapes import Grant, Place
-from perdure_shared.values import Packed
+from perdure_shared.values import Json, Packed
 from perdure_shared.views import StepState, StepStatus
 
 _NOTHING = Packed(None)
@@ -45,6 +45,7 @@ class StepRecord:
     deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
     signal: str | None = None
     asked: Place | None = None
+    input: Json = None  # of a child, for as long as it may hold an approval
     approval: str | None = None
     ref: str | None = None
     undoable: bool = False
@@ -95,6 +96,8 @@ class History:
     def close(self, record: StepRecord, status: StepState, at: datetime) -> None:
         del self.open[record.id]
         record.status, record.ended_at = status, at
+        if not record.grants:
+            record.input = None
         if record.kind == "undo":
             self.to_undo.pop()
         elif status != "abandoned":

@@ -17,7 +17,7 @@ from typing import Any
 from perdure_shared.bare_loop import BareLoop
 from perdure_shared.errors import PerdureError
 from perdure_workflow.generators import Generators
-from perdure_workflow.ordering import OrderedFuture, OrderedTask
+from perdure_workflow.ordering import Birth, OrderedFuture, OrderedTask
 from perdure_workflow.quiet import silence
 
 _CALLBACKS_PER_SETTLE = 1_000_000
@@ -37,8 +37,8 @@ class RunLoop(BareLoop):
         self.now = now
         self.generators = Generators(enabled=closes_generators)
         self._name = name
-        self._tasks_made = 0
-        self.number_from("")
+        self._tasks_made = self._rank = 0
+        self.number_from(0)
         self._start_timer: Callable[[float], asyncio.Future[Any]] | None = start_timer
         self._ready: deque[tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
         self._has_survivors = False
@@ -50,9 +50,9 @@ class RunLoop(BareLoop):
         """Code that outlived `discard` counts too: the garbage collector may poke it from anywhere."""
         return asyncio._get_running_loop() is self or self._has_survivors
 
-    def number_from(self, step: str) -> None:
-        """Tasks and futures are numbered from the latest step, so that a deploy which edits elsewhere moves none."""
-        self._next_task = self._next_future = zlib.crc32(f"{self._name} {step}".encode())
+    def number_from(self, outcomes: int) -> None:
+        """Hashes count from this point in the history, so that a deploy which edits elsewhere moves none."""
+        self._next_task = self._next_future = zlib.crc32(f"{self._name} {outcomes}".encode())
 
     def settle(self, *, quietly: bool) -> None:
         """Run until all the code is blocked."""
@@ -122,14 +122,18 @@ class RunLoop(BareLoop):
             )
         self._next_task, self._tasks_made = self._next_task + 1, self._tasks_made + 1
         name = f"Task-{self._tasks_made}" if name is None else name  # asyncio would count across all runs
-        task = OrderedTask(self._next_task, coro, loop=self, name=name, context=context)
+        task = OrderedTask(self._birth(self._next_task), coro, loop=self, name=name, context=context)
         self._tasks[task] = None
         task.add_done_callback(lambda done: self._tasks.pop(done, None))
         return task
 
     def create_future(self) -> asyncio.Future[Any]:
         self._next_future += 1
-        return OrderedFuture(self._next_future, self)
+        return OrderedFuture(self._birth(self._next_future), self)
+
+    def _birth(self, hash: int) -> Birth:
+        self._rank += 1
+        return Birth(self._rank, hash)
 
     def time(self) -> float:
         return self.now

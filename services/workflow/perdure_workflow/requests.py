@@ -10,6 +10,7 @@ from perdure_shared.codec import Codec, codec
 from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refusal, StepFailed, WaitTimeout
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
+from perdure_shared.exact.likeness import Likeness
 from perdure_shared.messages import Wording
 from perdure_shared.notices import Routing
 from perdure_shared.ports import Chance
@@ -18,7 +19,7 @@ from perdure_shared.shapes import Place
 from perdure_shared.signatures import Function
 from perdure_shared.subjects import Kind
 from perdure_shared.usage import Budget
-from perdure_shared.values import Json, is_same_json
+from perdure_shared.values import Json
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
 
@@ -100,7 +101,7 @@ class ApprovalWait(Request):
     summary: str
     about: Json
     scope: str
-    unordered: bool = False  # `about` holds a set, which another process would list in another order
+    likeness: Likeness  # of `about`
     fits: str | None = None  # the id of a request that was found to be this very question
 
     def start(self, opening: Opening) -> list[Event]:
@@ -111,7 +112,7 @@ class ApprovalWait(Request):
         if record.approval is None or record.approval == self.fits:
             return False
         asked = run.approvals.requests[record.approval]
-        if asked.scope == self.scope and is_same_json(asked.input, self.about, unordered=self.unordered):
+        if asked.scope == self.scope and self.likeness.agrees(asked.input, self.about, whole=True):
             self.fits = record.approval
         return record.approval != self.fits
 
@@ -153,12 +154,18 @@ class Ask(Request):
     to_kind: Kind
     to_name: str
     body: dict[str, Json]
+    likeness: Likeness  # of a child's input
     cancel_on_timeout: bool
+
+    def is_outdated(self, record: StepRecord) -> bool:
+        """Whether a child was given an approval on the strength of another input than the code gives now."""
+        return bool(record.grants) and not self.likeness.agrees(record.input, self.body.get("input"), whole=False)
 
     def start(self, opening: Opening) -> list[Event]:
         run = opening.run
         left = [budget.less(run.spend) for budget in (*opening.budgets, *(run.lineage.budgets or ()))]
-        allowances = run.lineage.allowances_with(opening.budgets, run.address.key)
+        before = run.spend if run.spent_before_budget is None else run.spent_before_budget
+        allowances = run.lineage.allowances_with([it.less(before) for it in opening.budgets], run.address.key)
         handed_down = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
         ref, body = run.ref(self.id), self.body | handed_down
         to = Place(kind=self.to_kind, name=self.to_name, id=body.pop("conversation", None) or ref)

@@ -30,6 +30,7 @@ class Run(Aggregate):
         super().__init__(address)
         self.start: runs.Started | None = None
         self.spend: usage.Spend = {}
+        self.spent_before_budget: usage.Spend | None = None  # which a deploy may have added; its account lacks that
         self.signals_received = 0
         self.asked_once: set[str] = set()
         self._outcomes_before_commit = 0
@@ -231,16 +232,17 @@ class Run(Aggregate):
 
     def finish(self, status: str, error: Failure | None = None, output: Packed | None = None) -> list[Event]:
         ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
+        reply_to = self.start.reply_to if self.start else None
         ended = ending(
             output=output and output.json,
             error=error,
             usage=self.spend or None,
-            reply_to=self.start.reply_to if self.start else None,
+            reply_to=reply_to,
+            grants=list(self.history.grants) if reply_to and self.history.grants else None,
             report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
         )
         if output is not None:
-            grants = list(self.history.grants) if ended.reply_to else []
-            ended = ended.model_copy(update={"exact": output.exact, "grants": grants or None})
+            ended = ended.model_copy(update={"exact": output.exact})
         return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
@@ -312,10 +314,14 @@ class Run(Aggregate):
         self.history.close(self.history.open[event.step], "abandoned", event.timestamp)
 
     def on_asked(self, event: common.Asked) -> None:
-        if event.awaited:
-            self._link(event.ref).asked = event.to
-        else:
+        if not event.awaited:
             self.asked_once.add(event.ref)
+            return
+        record = self._link(event.ref)
+        record.asked, record.input = event.to, event.body.get("input")
+        allowances = event.body.get("lineage", {}).get("allowances", ())
+        if self.spent_before_budget is None and len(allowances) > len(self.lineage.allowances or ()):
+            self.spent_before_budget = self.spend
 
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)

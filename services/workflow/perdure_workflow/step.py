@@ -23,7 +23,7 @@ from perdure_shared.codec import Codec, codec, offer
 from perdure_shared.durations import Duration, seconds
 from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.runs import Reported
-from perdure_shared.exact.compare import holds
+from perdure_shared.exact.likeness import Likeness
 from perdure_shared.identity import APPROVE
 from perdure_shared.messages import Start, Submit
 from perdure_shared.retry import Retry
@@ -51,6 +51,12 @@ class Patched:
     def __await__(self) -> Generator[Any, None, bool]:
         yield from ()
         return self._value
+
+
+class _ChildBody(dict[str, Json]):
+    """Takes through `ask`, which users may override, what the input's JSON no longer shows."""
+
+    likeness: Likeness
 
 
 class Step:
@@ -186,7 +192,8 @@ class Step:
         metadata: Mapping[str, Json] | None = None,
     ) -> T:
         """Run another workflow and wait for its result. It is cancelled if this run stops waiting."""
-        body = start_body(workflow, input, metadata=metadata)
+        body = _ChildBody(start_body(workflow, input, metadata=metadata))
+        body.likeness = Likeness.of(input)
         output = codec(Any) if isinstance(workflow, str) else workflow.output
         return await self.ask(name, "workflow", workflow_name(workflow), body, output=output, timeout=timeout, key=key)
 
@@ -221,6 +228,7 @@ class Step:
             to_kind="agent" if kind == "agent" else "workflow",
             to_name=check_name(target, kind),
             body=fields,
+            likeness=body.likeness if isinstance(body, _ChildBody) else Likeness.of(body.get("input")),
             output=output if isinstance(output, Codec) else codec(output),
             timeout=_optional(timeout),
             cancel_on_timeout=cancel_on_timeout,
@@ -260,7 +268,7 @@ class Step:
         wait = ApprovalWait(
             summary=name,
             about=offer(about, "about").json,
-            unordered=holds(about, (set, frozenset)),
+            likeness=Likeness.of(about),
             scope=_text(approver_scope, "approver_scope"),
             output=codec(Decision),
             timeout=_optional(timeout),

@@ -109,7 +109,7 @@ class Drawing(Event):
 
 
 class Reserved(Drawing):
-    """For one model call. It lapses at `until`, in case its process dies and its turn never goes on."""
+    """For one model call, which renews it. It lapses at `until`, in case its process dies."""
 
     TOPIC = "reserved"
     usage: Usage

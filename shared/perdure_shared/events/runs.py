@@ -165,12 +165,12 @@ class Unwinding(Event):
 
 class RunEnded(Ended):
     report_to: Addressee | None = None
+    grants: list[Grant] | None = None  # for its parent: the approvals that it was given
 
 
 class Completed(RunEnded):
     TOPIC = "completed"
     exact: Note | None = None
-    grants: list[Grant] | None = None  # for its parent: the approvals that it was given
 
 
 class Errored(RunEnded, Alerting):

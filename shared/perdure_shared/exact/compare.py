@@ -90,12 +90,11 @@ def zone_of(moment: datetime | time) -> str | None:
     return getattr(moment.tzinfo, "key", None)
 
 
-def holds(value: Any, kinds: type | tuple[type, ...], within: tuple[int, ...] = ()) -> bool:
-    """Whether there is one of these anywhere in the value."""
-    if isinstance(value, kinds):
-        return True
+def parts_of(value: Any, within: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The value, and all that is in it."""
+    yield value
     if id(value) in within:
-        return False
+        return
     if is_record(type(value)):
         inner = list(values_of(value).values())
     elif isinstance(value, Mapping):
@@ -103,8 +102,9 @@ def holds(value: Any, kinds: type | tuple[type, ...], within: tuple[int, ...] = 
     elif isinstance(value, list | tuple | deque | Set):
         inner = list(value)
     else:
-        return False
-    return any(holds(item, kinds, (*within, id(value))) for item in inner)
+        return
+    for item in inner:
+        yield from parts_of(item, (*within, id(value)))
 
 
 def spelled(path: Path) -> str:
