@@ -1,11 +1,13 @@
 """The console's index."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import pytest
 
 from perdure import Agent, Step, workflow
 from perdure.testing import ScriptedModel
+from perdure_console.service import ConsoleService
 from rig.waiting import Gate, reaches, refused
 
 ALL = ["agent", "workflow", "notifier", "console"]
@@ -112,3 +114,13 @@ async def test_without_the_console_a_list_says_so(rig):
     await rig.serve(quick)
 
     await refused((await rig.client_of("ana", timeout=0.1)).runs(), "unavailable", "console")
+
+
+async def test_a_list_that_is_under_way_as_the_console_stops_is_told_to_try_again(rig, client):
+    console = ConsoleService(await rig.world(), on_demand=True)
+    listing = asyncio.create_task(console.backlog())
+    await asyncio.sleep(0)  # it now waits for the log
+
+    await console.stop()
+
+    await refused(listing, "unavailable", "shutting down")

@@ -9,7 +9,7 @@ from pathlib import Path
 from perdure_console import projection
 from perdure_shared import commits
 from perdure_shared.aside import leave_to_newer
-from perdure_shared.errors import Corrupt, Newer, Refusal
+from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events import TOPICS
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Record, World
@@ -35,9 +35,15 @@ class Index:
         self._path = path
         self._lock = asyncio.Lock()
         try:
-            self.db = self._open()
+            self._db: sqlite3.Connection | None = self._open()
         except (OSError, sqlite3.Error) as error:
             raise Refusal("invalid", f"PERDURE_INDEX: cannot use {path}: {error}") from None
+
+    @property
+    def db(self) -> sqlite3.Connection:
+        if self._db is None:  # a query was under way
+            raise Unavailable("the console is shutting down")
+        return self._db
 
     async def catch_up(self) -> None:
         """Returns once the index holds all that was in the log when this was called."""
@@ -63,7 +69,9 @@ class Index:
             self._apply(batch)
 
     def close(self) -> None:
-        self.db.close()
+        if self._db is not None:
+            self._db.close()
+            self._db = None
 
     def _open(self) -> sqlite3.Connection:
         if self._path is not None:
@@ -96,7 +104,7 @@ class Index:
 
     def _rebuild(self) -> None:
         self.db.close()
-        self.db = self._open()
+        self._db = self._open()
         with self.db:
             self.db.execute("BEGIN IMMEDIATE")
             self._create(self.db)
