@@ -94,7 +94,7 @@ class Replays:
         for step, approval in given.items():
             self._known_to[approval].add(workflow)
             shown, now = run.approvals.requests[approval], execution.approvals.get(step)
-            if now and (now.scope != shown.scope or not now.likeness.agrees(shown.input, now.about, whole=True)):
+            if now and (now.scope != shown.scope or not now.likeness.agrees(shown.input, now.about)):
                 problems.append(f"{step!r} was approved for {shown.input}, and the code goes on with {now.about}")
         execution.drop()
         return problems

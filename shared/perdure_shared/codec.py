@@ -14,6 +14,7 @@ from perdure_shared.exact.compare import difference, is_same, parts_of, spelled
 from perdure_shared.exact.describe import Undescribable, describe
 from perdure_shared.exact.rebuild import Rebuilder
 from perdure_shared.exact.records import with_records_of
+from perdure_shared.exact.rivals import Rivals, is_ambiguous, rivals_in
 from perdure_shared.values import Json, Packed, dumps, explain, to_json
 
 T = TypeVar("T")
@@ -73,9 +74,20 @@ class Codec(Generic[T]):
     def _has_factories(self) -> bool:
         return "'default_factory'" in repr(self.complete()._adapter.core_schema)
 
+    @cached_property
+    def _rivals(self) -> Rivals:
+        return rivals_in(self.complete()._annotation)
+
+    def _needs_no_note(self, value: Any, decoded: Any) -> bool:
+        """Its JSON gives this very value, and would after a deploy that sorts or shortens a union."""
+        return decoded is not _FAILED and is_same(value, decoded) and not is_ambiguous(value, self._rivals)
+
     def encode(self, value: T, what: str) -> Json:
         """The JSON alone."""
         return to_json(value, what, None if self._annotation is Any else self._adapter)
+
+    def encode_by_name(self, value: T) -> Json:
+        return self._adapter.dump_python(value, mode="json", by_alias=False, round_trip=True, warnings=False)
 
     def decode(self, value: Json, what: str) -> T:
         """Of JSON alone. Always a fresh object, so user code cannot change what the log holds."""
@@ -93,7 +105,7 @@ class Codec(Generic[T]):
             if plainly.code == "too_large":
                 raise
             refusal = plainly
-        if refusal is None and (self._untyped or is_same(value, decoded)):
+        if refusal is None and (self._untyped or self._needs_no_note(value, decoded)):
             return Packed(json)
         try:
             if any(isinstance(it, Iterator) for it in parts_of(value)):  # writing it has used it up
@@ -112,7 +124,7 @@ class Codec(Generic[T]):
         """Validates once, and fixes defaults such as `uuid4` that would come out differently on a replay."""
         if offered.exact is None:
             value = self.decode(offered.json, what)
-            return self._keep(value, offered.json, what) if self._has_factories else offered
+            return self._keep(value, offered.json, what) if self._has_factories or self._rivals else offered
         given = self._rebuild(offered, what, Rebuilder(raw=True, trusted=trusted))
         try:
             value = self._validate(given, what)
@@ -130,7 +142,7 @@ class Codec(Generic[T]):
     def unpack(self, packed: Packed, what: str) -> T:
         if packed.exact is None or (self._untyped and "value" in packed.exact):
             return self.decode(packed.json, what)
-        value: T = self._rebuild(packed, what, Rebuilder(raw=False))
+        value: T = self._rebuild(packed, what, Rebuilder(raw=False, rivals=packed.exact.get("rivals", ())))
         return value
 
     def schema(self) -> dict[str, Json]:
@@ -143,13 +155,13 @@ class Codec(Generic[T]):
 
     def _comes_of(self, json: Json, value: Any) -> bool:
         try:
-            return is_same(value, self.decode(json, "it"))
+            return self._needs_no_note(value, self.decode(json, "it"))
         except Refusal:
             return False
 
     def _rebuild(self, packed: Packed, what: str, rebuilder: Rebuilder) -> Any:
         assert packed.exact is not None
-        note = {name: it for name, it in packed.exact.items() if name != "value"}
+        note = {name: it for name, it in packed.exact.items() if name not in ("value", "rivals")}
         try:
             return rebuilder.value(packed.exact.get("value", packed.json), note, self._annotation, (what,))
         except Refusal:
@@ -186,15 +198,17 @@ class Codec(Generic[T]):
                 json = filled
         with suppress(Refusal):
             plain = self.decode(json, what)
-        if plain is not _FAILED and is_same(value, plain):
+        if self._needs_no_note(value, plain):
             return Packed(json)
         try:
             packed = _noted(json, describe(value, what), what)
+            if packed.exact and is_ambiguous(value, self._rivals):
+                packed.exact["rivals"] = sorted(cls.__name__ for cls in self._rivals)
             arrived = self.unpack(packed, what)
         except (Undescribable, Refusal):
             packed, arrived = Packed(json), self.decode(json, what)
         _check_nothing_is_lost(value, arrived, what)
-        return Packed(json) if plain is not _FAILED and is_same(arrived, plain) else packed
+        return Packed(json) if self._needs_no_note(arrived, plain) else packed
 
 
 def _check_nothing_is_lost(given: Any, arrived: Any, what: str) -> None:

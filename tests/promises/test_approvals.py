@@ -1,11 +1,13 @@
 """One approval is for one go, and for what was shown: through restarts, children and deploys."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Annotated
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer
 
 from perdure import Agent, App, ApprovalRejected, Context, Step, StepFailed, workflow
 from perdure.testing import ScriptedModel, tool_call
@@ -210,21 +212,49 @@ async def test_an_approval_in_a_child_that_then_failed_binds_a_restart_too(simul
     await sim.check()
 
 
-async def test_a_list_in_another_order_is_another_question_also_beside_a_set(simulation):
-    sim = simulation(payouts(paid := [], about=lambda _: {"route": ["a", "b"], "tags": {"urgent"}}))
-    await sim.client("bob").start("payout")
-    await sim.restart("workflow", payouts(paid, about=lambda _: {"route": ["b", "a"], "tags": {"urgent"}}))
+@dataclass
+class Transfer:
+    amount: Decimal = field(default_factory=Decimal)
+
+
+@pytest.mark.parametrize("asked_by", ["the run", "a child"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"route": ["a", "b"], "tags": {"urgent"}}, {"route": ["b", "a"], "tags": {"urgent"}}),
+        ({("a", "b")}, {("b", "a")}),
+        ({"a": 100}, {"a": 100, "b": 9_000}),
+        (Transfer(Decimal(100)), Transfer(Decimal(9_000))),
+    ],
+)
+async def test_no_change_passes_for_the_order_of_a_set_or_a_default(simulation, asked_by, before, after):
+    paid = []
+
+    def app(about):
+        @workflow
+        async def review(step: Step, given: object) -> None:
+            await step.wait_for_approval("review", about=given)
+
+        @workflow
+        async def payout(step: Step) -> None:
+            await (review.fn(step, about) if asked_by == "the run" else step.child("review", review, about))
+            await step.do("pay", paid.append, about)
+
+        return App(workflows=[review, payout], scopes=SCOPES)
+
+    sim = simulation(app(before))
+    run = await sim.client("bob").start("payout")
+    await sim.restart("workflow", app(after))
 
     await approve(sim)
 
-    assert paid == []
-    assert (await approve(sim)).input["route"] == ["b", "a"]
+    assert paid == [] and (await run.status()).status == ("waiting" if asked_by == "the run" else "stalled")
     await sim.check()
 
 
 class Claim(BaseModel):
     amount: int
-    id: UUID = Field(default_factory=uuid4)
+    id: Annotated[UUID, PlainSerializer(lambda it: it.hex)] = Field(default_factory=uuid4)
 
 
 class NotedClaim(Claim):
@@ -316,11 +346,13 @@ async def test_an_action_is_asked_again_of_those_who_may_decide_it_now(simulatio
     await sim.check()
 
 
-async def test_an_approved_action_does_not_run_on_what_a_new_validator_makes_of_its_input(simulation):
+@pytest.mark.parametrize("alias", [None, "cents"])
+async def test_an_approved_action_does_not_run_on_what_a_new_validator_makes_of_its_input(simulation, alias):
+    in_cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100), Field(serialization_alias=alias)]
     sim = simulation(clerks(paid := []))
     conversation = sim.client("bob").conversation("clerk")
     turn = await conversation.run_turn("Pay", "submit")
-    await sim.restart("agent", clerks(paid, kind=Annotated[int, AfterValidator(lambda dollars: dollars * 100)]))
+    await sim.restart("agent", clerks(paid, kind=in_cents))
 
     await approve(sim)
 

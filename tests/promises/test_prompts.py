@@ -160,6 +160,33 @@ async def test_a_budget_that_a_deploy_adds_counts_what_was_spent_before(simulati
     await sim.check()
 
 
+async def test_a_budget_that_a_deploy_adds_counts_a_child_that_was_running(simulation):
+    def app(budget):
+        writer = Agent("writer", model=ScriptedModel(Meter(), usage=CALL))
+
+        @workflow(agent=writer)
+        async def slow(step: Step) -> None:
+            await codes(step.prompt("write", "Write") for _ in range(5))
+            await step.sleep("rest", "1 h")
+
+        @workflow(agent=writer, budget=budget)
+        async def parent(step: Step) -> list[str]:
+            child = asyncio.create_task(step.child("slow", slow))
+            await step.wait_for_signal("go")
+            await step.prompt("between", "Write")
+            await child
+            return await codes(step.prompt("then", "Write") for _ in range(10))
+
+        return App(agents=[writer], workflows=[slow, parent])
+
+    sim = simulation(app(None))
+    run = await sim.client().start("parent")
+    await sim.restart("workflow", app(8_000))
+    await run.signal("go")
+
+    assert (await run.result()).count("Done.") == 2
+
+
 async def test_turns_that_wait_for_a_budget_leave_slots_to_others(simulation):
     sim = simulation(fanning(Meter(seconds=5), 20_000, 140))
     await sim.client().start("flat")

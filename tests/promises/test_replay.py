@@ -145,6 +145,22 @@ async def test_a_generators_clean_up_that_fails_is_not_silent(simulation):
         await (await simulation(App(workflows=[reader])).client().start(reader)).result()
 
 
+async def test_a_wait_that_times_out_in_a_generators_clean_up_errors_the_run(simulation):
+    async def held(step):
+        try:
+            yield
+        finally:
+            await step.wait_for_signal("released", timeout=5)
+
+    @workflow
+    async def reader(step: Step) -> None:
+        async for _ in held(step):
+            break
+
+    with pytest.raises(RunFailed, match="timed out"):
+        await (await simulation(App(workflows=[reader])).client().start(reader)).result()
+
+
 @pytest.mark.parametrize("left", ["to the loser of a race", "to a cancelled task", "in a task group", "raising"])
 async def test_closing_a_generator_does_not_undo_a_run_that_succeeded(simulation, caplog, left):
     pages = paging(undone := [])

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validato
 from perdure import Agent, App, Context, RunFailed, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from rig.waiting import reaches, refused
-from values.kinds import BERLIN, Cents, Declined, Level, Money, Paid
+from values.kinds import BERLIN, Box, Cents, Declined, Level, Money, Paid
 
 
 class Row(typing.TypedDict):
@@ -158,7 +158,7 @@ async def ordering(step: Step, order: Order) -> Order:
 
 
 @workflow
-async def settling(step: Step, outcome: Paid | Declined) -> Paid | Declined:
+async def settling(step: Step, outcome: Paid | Declined | Order) -> Paid | Declined | Order:
     return outcome
 
 
@@ -198,40 +198,59 @@ async def test_what_people_read_of_an_input_is_what_the_code_gets(rig):
 
 async def test_the_log_holds_plain_json_and_no_name_in_it_is_imported(rig):
     client = await rig.serve(settling)
-    await (await client.start(settling, Paid(order="A"), id="plain")).result()
+    await (await client.start(settling, Order(amount=1), id="plain")).result()
     await (run := await client.start(settling, Declined(order="A"), id="noted")).result()
     exact = {"class": "this.Zen", "fields": {}}
     receipt = await rig.bare.command("workflow.settling.start", {"input": {"order": "A"}, "exact": exact})
 
     assert "exact" not in json.dumps(await rig.bare.events("workflow.settling.plain"))
     (completed,) = await rig.bare.events("workflow.settling.noted", "completed")
-    assert (completed["output"], completed["exact"]) == ({"order": "A"}, {"class": "Declined", "fields": {}})
+    assert completed["output"] == {"order": "A"}
+    assert completed["exact"] == {"class": "Declined", "fields": {}, "rivals": ["Declined", "Order", "Paid"]}
     assert (await run.status()).output == {"order": "A"} == await client.get_run("settling", "noted").result()
     assert receipt["ok"] and "this" not in sys.modules
 
 
-async def test_a_deploy_that_drops_the_class_of_a_result_stalls_the_run_rather_than_guess(simulation):
-    class Refunded(BaseModel):
-        order: str
+class Refunded(BaseModel):
+    order: str
 
+
+@pytest.mark.parametrize("inside", [lambda it: it, lambda it: Box[it]], ids=["alone", "in a field"])
+@pytest.mark.parametrize(
+    ("returned", "deployed", "arrives"),
+    [
+        (Declined, Paid | Refunded, None),
+        (Declined, Paid, None),
+        (Paid, Declined, None),
+        (Paid, Declined | Paid, "Paid"),
+        (Paid, Refunded | Paid | Declined, "Paid"),
+    ],
+)
+async def test_a_deploy_that_edits_a_union_keeps_a_results_class_or_stalls(
+    simulation, inside, returned, deployed, arrives
+):
     def app(annotation):
         def charge() -> annotation:
-            return Declined(order="A")
+            outcome = returned(order="A")
+            return annotation(item=outcome) if hasattr(annotation, "model_fields") else outcome
 
         @workflow
         async def flow(step: Step) -> str:
             outcome = await step.do("charge", charge)
             await step.wait_for_signal("go")
-            return type(outcome).__name__
+            return type(getattr(outcome, "item", outcome)).__name__
 
         return App(workflows=[flow])
 
-    sim = simulation(app(Paid | Declined))
+    sim = simulation(app(inside(Paid | Declined)))
     run = await sim.client().start("flow")
-    await sim.restart("workflow", app(Paid | Refunded))
+    await sim.restart("workflow", app(inside(deployed)))
     await run.signal("go")
 
-    await refused(run.result(), "stuck", "it was a 'Declined'")
+    if arrives:
+        assert await run.result() == arrives
+    else:
+        await refused(run.result(), "stuck", f"it was a '{returned.__name__}'")
 
 
 class Early(BaseModel):

@@ -1,14 +1,17 @@
 """What becomes of a model that a sender has built, and then perhaps changed, at the receiver's validators."""
 
 import html
+from datetime import datetime
+from decimal import Decimal
 from typing import Annotated
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, BaseModel, model_validator
+from pydantic import AfterValidator, Base64Bytes, BaseModel, Field, model_validator
 
 from perdure import App, Step, workflow
 from rig.waiting import refused
+from values.kinds import MOMENTS
 
 Upper = Annotated[str, AfterValidator(str.upper)]
 InCents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
@@ -57,6 +60,20 @@ class Flagged(BaseModel):
         return self
 
 
+class Discounted(BaseModel):
+    rate: Annotated[Decimal, AfterValidator(lambda percent: round(percent / 100, 2))] = Decimal(0)
+
+
+class Token(BaseModel):
+    data: Base64Bytes
+    due: datetime = Field(alias="dueAt")
+
+    @model_validator(mode="before")
+    @classmethod
+    def read_by_alias(cls, given):
+        return given if given["dueAt"] else None
+
+
 def taking(annotation):
     @workflow
     async def flow(step: Step, given: annotation) -> list[annotation]:
@@ -82,6 +99,7 @@ async def arrivals(simulation, annotation, value):
         (Price().model_copy(update={"tags": ["b", "a"]}), Price(tags=["a", "b"])),
         (Line(count=1).model_copy(update={"count": 2}), Line(count=2)),
         (Comment(text="plain"), Comment(text="plain")),
+        (Token(data=b"/wD+", dueAt=MOMENTS[0]), Token(data=b"/wD+", dueAt=MOMENTS[0])),
     ],
 )
 async def test_a_default_stands_and_what_was_changed_afterwards_is_tidied(simulation, sent, arrives):
@@ -101,6 +119,7 @@ async def test_a_sender_cannot_choose_what_a_validator_stamps(simulation):
         (Comment.model_construct(text="<b>"), "input.text"),
         (Comment(text="this & that"), "input.text"),
         (Capped(amount=5), "input.amount"),
+        (Discounted(rate=15), "input.rate"),
         (Flagged(amount=5), "input.size"),
     ],
 )

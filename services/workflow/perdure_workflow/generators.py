@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from perdure_shared.errors import StepFailed
+from perdure_shared.errors import PerdureError
 
 T = TypeVar("T")
 
@@ -106,9 +106,9 @@ async def _clean_up(generator: Any) -> None:
         return
     try:
         await generator.aclose()
-    except StepFailed:
-        raise
     except (Exception, BaseExceptionGroup) as error:
-        is_only_closed = isinstance(error, BaseExceptionGroup) and error.split(GeneratorExit)[1] is None
-        if not is_only_closed:  # a TaskGroup wraps even that
+        errors = BaseExceptionGroup("", [error])  # a TaskGroup wraps them, and `GeneratorExit` too
+        if errors.subgroup(PerdureError) is not None:
+            raise
+        if errors.split(GeneratorExit)[1] is not None:
             logger.exception("closing the generator %s failed", generator.__qualname__)

@@ -48,6 +48,7 @@ class StepRecord:
     input: Json = None  # of a child, for as long as it may hold an approval
     approval: str | None = None
     ref: str | None = None
+    is_budgeted: bool = False  # what it spends is drawn on the run's own budget
     undoable: bool = False
     keep_on_timeout: bool = False
     output: Packed = _NOTHING

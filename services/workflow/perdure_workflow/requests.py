@@ -112,7 +112,7 @@ class ApprovalWait(Request):
         if record.approval is None or record.approval == self.fits:
             return False
         asked = run.approvals.requests[record.approval]
-        if asked.scope == self.scope and self.likeness.agrees(asked.input, self.about, whole=True):
+        if asked.scope == self.scope and self.likeness.agrees(asked.input, self.about):
             self.fits = record.approval
         return record.approval != self.fits
 
@@ -159,7 +159,7 @@ class Ask(Request):
 
     def is_outdated(self, record: StepRecord) -> bool:
         """Whether a child was given an approval on the strength of another input than the code gives now."""
-        return bool(record.grants) and not self.likeness.agrees(record.input, self.body.get("input"), whole=False)
+        return bool(record.grants) and not self.likeness.agrees(record.input, self.body.get("input"))
 
     def start(self, opening: Opening) -> list[Event]:
         run = opening.run

@@ -320,12 +320,15 @@ class Run(Aggregate):
         record = self._link(event.ref)
         record.asked, record.input = event.to, event.body.get("input")
         allowances = event.body.get("lineage", {}).get("allowances", ())
-        if self.spent_before_budget is None and len(allowances) > len(self.lineage.allowances or ()):
+        record.is_budgeted = len(allowances) > len(self.lineage.allowances or ())
+        if self.spent_before_budget is None and record.is_budgeted:
             self.spent_before_budget = self.spend
 
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)
         record = self.history.by_ref[event.ref]
+        if self.spent_before_budget is not None and not record.is_budgeted:
+            self.spent_before_budget = usage.combine(self.spent_before_budget, event.usage)
         record.output, record.error, record.grants = Packed(event.output, event.exact), event.error, event.grants or ()
         self.history.close(record, "failed" if event.error else "completed", event.timestamp)
 

@@ -13,6 +13,9 @@ gets a *note*, which is plain JSON too and mirrors the value's shape:
     {"type": "base64"}   {"type": "float", "text": "inf"}      what JSON cannot hold at all
     {}                                                         take the JSON as it is, and do not validate it again
 
+At its top a note may also have `value`, the JSON that it mirrors if that is not the stored one, and `rivals`, the
+classes of a union that accept the same JSON. Those tell a class that a deploy has removed from one it has renamed.
+
 `describe` writes a note by looking at the value. `rebuild` reads it beside the receiver's annotation, and a class's
 name only chooses among the classes which that annotation allows. Nothing is ever imported.
 """

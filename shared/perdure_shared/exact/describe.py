@@ -15,6 +15,7 @@ from perdure_shared import limits
 from perdure_shared.errors import Refusal
 from perdure_shared.exact.annotations import adapter_for, is_record, plain_class, values_of
 from perdure_shared.exact.compare import Path, is_same, spelled, zone_of
+from perdure_shared.exact.rivals import is_ambiguous, rivals_in_class
 from perdure_shared.values import Json, Note, Packed, dumps, secret_refusal, to_json
 
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
@@ -96,9 +97,10 @@ class _Describer:
             return Packed(json, note | {"fields": fields, "whole": True, "unwritable": True})
         if (again := _read_back(type(value), json)) is None:
             return Packed(json, note | {"fields": self._all_fields(value, path), "whole": True})
-        fields = {}
+        cls: type = type(value)
+        fields, rivals = {}, rivals_in_class(cls)
         for name, item in values_of(value).items():
-            if name not in again or not is_same(item, again[name]):
+            if name not in again or not is_same(item, again[name]) or is_ambiguous(item, rivals):
                 with suppress(Undescribable):
                     fields[name] = self._field(value, name, item, path)
         return Packed(json, note | {"fields": fields})

@@ -2,7 +2,7 @@
 
 import base64
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, time
 from enum import Enum
 from typing import Any
@@ -25,9 +25,10 @@ class Rebuilder:
     The note of a sender who is not `trusted` may set a field only to what its validators could have made.
     """
 
-    def __init__(self, *, raw: bool, trusted: bool = True) -> None:
+    def __init__(self, *, raw: bool, trusted: bool = True, rivals: Sequence[str] = ()) -> None:
         self._raw = raw
         self._trusted = trusted
+        self._rivals = rivals
 
     def value(self, json: Json, note: Note | None, annotation: Any, path: Path) -> Any:
         note, options = note or {}, options_of(annotation)
@@ -116,9 +117,10 @@ class Rebuilder:
         options = options_of(annotation)
         declared = [it for it in options if it is not Any and is_record(class_of(it))]
         found = _named(note["class"], declared)
-        if not found and len(options) - (type(None) in options) == len(declared) == 1:
+        was_another = any(class_of(it).__name__ in self._rivals for it in declared)
+        if not found and len(options) - (type(None) in options) == len(declared) == 1 and not was_another:
             found = [(declared[0], declared[0])]  # it was renamed, or its sender has a class of its own
-        if not found and len(declared) > 1 and not self._raw:
+        if not found and (len(declared) > 1 or was_another) and not self._raw:
             raise Refusal("invalid", f"{spelled(path)}: it was a {note['class']!r:.80}, which its type no longer has")
         if not found:
             if note.get("unwritable") and isinstance(json, dict):
@@ -136,7 +138,7 @@ class Rebuilder:
     def _record_of(self, option: Any, base: Any, json: Json, note: Note, path: Path) -> Any:
         """`base` is the class that was declared: `option` itself, or an ancestor."""
         hints = annotations.fields_of(option) if note["fields"] else {}
-        inner, fields = Rebuilder(raw=False, trusted=self._trusted), {}
+        inner, fields = Rebuilder(raw=False, trusted=self._trusted, rivals=self._rivals), {}
         for name, (item, item_note) in note["fields"].items():
             hint = hints[name] if name in hints else annotations.extras_annotation(option)
             fields[name] = inner.value(item, item_note, hint, (*path, name))

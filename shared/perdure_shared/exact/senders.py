@@ -16,7 +16,7 @@ from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from perdure_shared.errors import Refusal
 from perdure_shared.exact.annotations import adapter_for, fields_of, values_of
@@ -38,28 +38,40 @@ def hold_to_validators(record: Any, option: Any, base: Any, path: Path) -> None:
 
     def through_json(it: Any) -> Any:
         adapter = adapter_for(option)
-        json = adapter.dump_json(it, by_alias=False, round_trip=True, warnings=False)
-        return adapter.validate_json(json, by_alias=False, by_name=True)
+        json = adapter.dump_json(it, by_alias=True, round_trip=True, warnings=False)
+        return adapter.validate_json(json, by_alias=True, by_name=True)
 
     def as_declared(it: Any) -> Any:
         inherited = fields_of(base)
         return validate_by_name(base, {name: item for name, item in values_of(it).items() if name in inherited})
 
-    try:
-        _hold(record, option, by_name, path)
-    except Refusal as refusal:
+    if not _is_left_alone(record, through_json):  # there, a serializer undoes what its validator converts
         try:
-            _hold(record, option, through_json, path)  # a validator may be written for JSON alone
-        except Refusal:
-            raise refusal from None
+            _hold(record, option, by_name, path)
+        except Refusal as refusal:
+            try:
+                _hold(record, option, through_json, path)  # a validator may be written for JSON alone
+            except Refusal:
+                raise refusal from None
     if option is not base:
         _hold(record, base, as_declared, path)
 
 
+def _is_left_alone(record: Any, validate: Validate) -> bool:
+    try:
+        return not _changes(record, _validated(record, validate, ()))
+    except Refusal:
+        return False
+
+
+def _changes(record: Any, validated: Any) -> Fields:
+    given = values_of(record)
+    return {name: it for name, it in values_of(validated).items() if name in given and not _is_equal(given[name], it)}
+
+
 def _hold(record: Any, option: Any, validate: Validate, path: Path) -> None:
     given, once = values_of(record), _validated(record, validate, path)
-    changed = {name: it for name, it in values_of(once).items() if name in given and not _is_equal(given[name], it)}
-    if not changed:
+    if not (changed := _changes(record, once)):
         return
     anew, twice = values_of(_validated(record, validate, path)), {}
     with suppress(Refusal):
@@ -71,11 +83,12 @@ def _hold(record: Any, option: Any, validate: Validate, path: Path) -> None:
             continue
         is_settled = name in twice and is_same(made, twice[name])
         is_quantity = difference(given[name], made, but=_QUANTITIES) is None
+        is_derived = is_same(made, unsent) and made != _declared_default(name, record)
         if not is_same(made, anew[name]):
             stamped[name] = made
         elif is_quantity and not is_settled:
             has_converted = True
-        elif is_settled and (not is_quantity or is_same(made, unsent)):
+        elif is_settled and (not is_quantity or is_derived):
             tidied[name] = made
         else:
             raise _changed_again((*path, name))
@@ -106,6 +119,11 @@ def _if_left_out(name: str, given: Fields, option: Any) -> Any:
         return values_of(validate_by_name(option, others))[name]
     except Exception:  # a validator may raise anything
         return _REQUIRED
+
+
+def _declared_default(name: str, record: Any) -> Any:
+    fields = type(record).model_fields if isinstance(record, BaseModel) else record.__dataclass_fields__
+    return getattr(fields.get(name), "default", _REQUIRED)
 
 
 def _is_equal(given: Any, made: Any) -> bool:
