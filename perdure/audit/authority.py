@@ -7,8 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from perdure.audit.rule import Broken, Check, Fields
-
-_OPERATE = "perdure:operate"
+from perdure_shared.identity import OPERATE
 
 
 @dataclass(slots=True)
@@ -98,7 +97,7 @@ class Narrowing:
     def _submit(self, key: str, commit: Fields, event: Fields) -> None:
         first = self._first.setdefault(key, event["principal"])
         limit = event.get("lineage", {}).get("scopes")
-        if limit is None or _OPERATE in limit:
+        if limit is None or OPERATE in limit:
             return
         if "scope" in event:
             raise Broken(f"a turn that was narrowed to {limit} used the scope {event['scope']}")

@@ -1,21 +1,21 @@
 """Carries values of one Python type into the log and back, so that what arrives equals what was given."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Annotated, Any, Generic, Self, TypeVar, get_origin
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, TypeAdapter
 
 from perdure_shared.errors import Refusal
-from perdure_shared.exact.annotations import is_record, options_of
+from perdure_shared.exact.annotations import cached_by_annotation, is_record, options_of
 from perdure_shared.exact.compare import difference, is_same, parts_of, spelled
 from perdure_shared.exact.describe import Undescribable, describe
 from perdure_shared.exact.rebuild import Rebuilder
 from perdure_shared.exact.records import with_records_of
 from perdure_shared.exact.rivals import Rivals, is_ambiguous, rivals_in
-from perdure_shared.values import Json, Packed, dumps, explain, to_json
+from perdure_shared.values import Json, Packed, dumps, to_json, validation_refusal
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Codec(Generic[T]):
         try:
             return self._adapter.validate_json(dumps(value), by_alias=True, by_name=True)
         except Exception as error:
-            raise _refusal(error, what) from None
+            raise validation_refusal(error, what) from None
 
     def pack(self, value: T, what: str) -> Packed:
         json, decoded, refusal = _FAILED, _FAILED, None
@@ -176,7 +176,7 @@ class Codec(Generic[T]):
             validated = self._adapter.validate_python(copy.deepcopy(given), by_alias=True, by_name=True)
             return with_records_of(given, validated)
         except Exception as error:
-            raise _refusal(error, what) from None
+            raise validation_refusal(error, what) from None
 
     def _meant(self, given: Packed, what: str) -> Any:
         """A result is coerced and tidied as its annotation says. But what converts it every time has had its turn."""
@@ -216,12 +216,6 @@ def _check_nothing_is_lost(given: Any, arrived: Any, what: str) -> None:
         raise Refusal("invalid", f"{spelled((what, *path))} cannot be stored so that it comes back the same")
 
 
-def _refusal(error: Exception, what: str) -> Refusal:
-    """A user's validator may raise anything."""
-    problem = explain(error, what) if isinstance(error, ValidationError) else f"{what}: {error!a:.500}"
-    return Refusal("invalid", problem)
-
-
 def _filled(given: Json, full: Json) -> Json:
     if isinstance(given, dict) and isinstance(full, dict):
         return full | {key: _filled(item, full.get(key)) for key, item in given.items()}
@@ -230,14 +224,4 @@ def _filled(given: Json, full: Json) -> Json:
     return given
 
 
-@lru_cache(maxsize=1_024)
-def _cached_codec(annotation: Any, spelling: str) -> Codec[Any]:
-    return Codec(annotation)
-
-
-def codec(annotation: Any) -> Codec[Any]:
-    """`A | B` equals `B | A`, but does not validate alike, so its spelling is part of the key."""
-    try:
-        return _cached_codec(annotation, "" if isinstance(annotation, type) else repr(annotation))
-    except TypeError:  # an annotation need not be hashable
-        return Codec(annotation)
+codec: Callable[[Any], Codec[Any]] = cached_by_annotation(Codec)

@@ -90,6 +90,12 @@ def explain(error: ValidationError, root: str = "") -> str:
     return "; ".join(problems)
 
 
+def validation_refusal(error: Exception, what: str) -> Refusal:
+    """A user's validator may raise anything."""
+    problem = explain(error, what) if isinstance(error, ValidationError) else f"{what}: {error!a:.500}"
+    return Refusal("invalid", problem)
+
+
 def to_json(value: object, what: str, adapter: TypeAdapter[Any] | None = None) -> Json:
     """As pydantic writes it: by `adapter`, or else by the value's own type."""
     adapter = adapter or _ANYTHING

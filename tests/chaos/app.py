@@ -1,12 +1,10 @@
 """A refund workflow. All its work is a call to the driver, which so knows who is in the middle of what."""
 
-import json
-
-from calls import outside
+from calls import find_payment, outside, pay, script
 from pydantic import BaseModel
 
-from perdure import ActionFailed, Agent, App, Context, Step, workflow
-from perdure.testing import ScriptedModel, tool_call
+from perdure import Agent, App, Context, Step, workflow
+from perdure.testing import ScriptedModel
 
 
 class Refund(BaseModel):
@@ -14,30 +12,17 @@ class Refund(BaseModel):
     amount: int
 
 
-async def script(request):
-    """It asks again for as long as it is told that nothing happened."""
-    await outside("work")
-    last = request.messages[-1]["content"][-1]
-    if request.step and not last.get("is_error"):
-        return last["content"]
-    return tool_call("refund", **json.loads(request.messages[0]["content"][0]["text"]))
-
-
 support = Agent("support", model=ScriptedModel(script))
 
 
 @support.action(once_per=lambda it: (it.order, it.amount), lock=lambda it: it.order, timeout=3)
 async def refund(refund: Refund, ctx: Context) -> int:
-    if payment := await outside("pay", key=ctx.idempotency_key, deadline=ctx.deadline.timestamp()):
-        return payment
-    raise ActionFailed("it came after its deadline")
+    return await pay(ctx)
 
 
 @refund.reconcile
 async def find(refund: Refund, ctx: Context) -> int:
-    if payment := await outside("find", key=ctx.idempotency_key):
-        return payment
-    raise ActionFailed("the bank has no such payment")
+    return await find_payment(ctx)
 
 
 @workflow(agent=support)

@@ -91,7 +91,7 @@ class Draw:
         self._by = by
         self._ref = ref
         self._model = model
-        self._held: dict[Address, events.Reserved] = {}
+        self._held: list[Address] = []
         self._renewing: asyncio.Task[None] | None = None
 
     async def reserve(self, allowances: Sequence[Allowance], most: Usage) -> bool:
@@ -106,7 +106,7 @@ class Draw:
 
     def release(self, cost: Usage | None) -> asyncio.Task[None] | None:
         """In a task of its own, since the turn's may be cancelled."""
-        held, self._held = list(self._held), {}
+        held, self._held = self._held, []
         if self._renewing is not None:
             self._renewing.cancel()
         return self._accounts.tasks.spawn(self._release(held, cost)) if held else None
@@ -120,8 +120,9 @@ class Draw:
                 raise Exhausted(failure)
             if not account.has_room(budget, self._ref, self._model, now):
                 return None
-            # Held already now, as a cancel may come while it is appended.
-            reserved = self._held[account.address] = events.Reserved(
+            if account.address not in self._held:  # already now, as a cancel may come while it is appended
+                self._held.append(account.address)
+            reserved = events.Reserved(
                 ref=self._ref,
                 lease=self._lease.since,
                 model=self._model,
@@ -151,18 +152,18 @@ class Draw:
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(limits.RESERVATION_SECONDS / 3)
-            for address in list(self._held):
+            for address in self._held:
                 with self._accounts.repository.open(address) as entry, suppress(Unavailable):
                     await self._accounts.repository.commit(entry, partial(self._renewal, entry))
 
     def _renewal(self, entry: Entry[Account]) -> Change | None:
         """Not of one that has lapsed: others may have taken its room."""
         account, now = entry.aggregate, self._accounts.world.clock.now()
-        held, standing = self._held.get(account.address), account.reserved.get(self._ref)
-        if held is None or standing is None or standing.lease != held.lease or standing.until <= now:
+        standing = account.reserved.get(self._ref)
+        if not self._held or standing is None or standing.lease != self._lease.since or standing.until <= now:
             return None
         until = now + timedelta(seconds=limits.RESERVATION_SECONDS)
-        return Change([held.model_copy(update={"until": until})], self._by, Cause())
+        return Change([standing.model_copy(update={"until": until})], self._by, Cause())
 
     async def _release(self, held: list[Address], cost: Usage | None) -> None:
         released = events.Released(ref=self._ref, lease=self._lease.since, model=self._model, usage=cost)

@@ -111,9 +111,9 @@ class Action(FunctionTool[P, R]):
     def check_unchanged(self, input: Packed) -> None:
         """A deploy may have given the action a type that makes something else of what was asked for and approved."""
         value = self.input.unpack(input, "input")
-        likeness = Likeness.of(value)
+        likeness = Likeness.of(value, whole=False)
         for now in (self.input.encode(value, "input"), self.input.encode_by_name(value)):  # it may have new aliases
-            if not likeness.agrees(input.json, now, whole=False):
+            if not likeness.agrees(input.json, now):
                 raise Refusal("invalid", f"its input would now be read as {dumps(now).decode():.500}")
 
     def call_arguments(self, input: Packed) -> dict[str, Any]:

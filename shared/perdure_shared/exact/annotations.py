@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -13,6 +13,8 @@ import pydantic
 from pydantic import BaseModel, TypeAdapter
 from typing_extensions import NotRequired, ReadOnly, Required, get_type_hints, is_typeddict  # noqa: UP035
 from typing_inspection import typing_objects
+
+T = TypeVar("T")
 
 _WRAPPERS = (Annotated, Required, NotRequired, ReadOnly, typing.Final)
 _CACHED = 1_024
@@ -39,17 +41,23 @@ if sys.version_info < (3, 12):
     _decorators.get_bases = _known_bases
 
 
-def adapter_for(annotation: Any) -> TypeAdapter[Any]:
-    try:
-        return _cached_adapter(annotation, repr(annotation))
-    except TypeError:  # an annotation need not be hashable
-        return TypeAdapter(annotation)
-
-
-@lru_cache(maxsize=_CACHED)
-def _cached_adapter(annotation: Any, spelling: str) -> TypeAdapter[Any]:
+def cached_by_annotation(make: Callable[[Any], T]) -> Callable[[Any], T]:
     """`A | B` equals `B | A`, but does not validate alike, so its spelling is part of the key."""
-    return TypeAdapter(annotation)
+
+    @lru_cache(maxsize=_CACHED)
+    def cached(annotation: Any, spelling: str) -> T:
+        return make(annotation)
+
+    def get(annotation: Any) -> T:
+        try:
+            return cached(annotation, "" if isinstance(annotation, type) else repr(annotation))
+        except TypeError:  # an annotation need not be hashable
+            return make(annotation)
+
+    return get
+
+
+adapter_for: Callable[[Any], TypeAdapter[Any]] = cached_by_annotation(TypeAdapter)
 
 
 def options_of(annotation: Any) -> list[Any]:

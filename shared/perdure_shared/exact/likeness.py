@@ -20,32 +20,33 @@ class Likeness:
 
     sets: frozenset[str]  # whose order is chance
     drawn: frozenset[str]  # fields that a factory such as `uuid4` has filled, and fills otherwise on each replay
-    mappings: frozenset[str]  # whose keys are data, and not the names of fields
+    mappings: frozenset[str] | None  # if fields may come and go: the objects whose keys are data, and may not
 
     @classmethod
-    def of(cls, value: Any) -> Self:
+    def of(cls, value: Any, *, whole: bool = True) -> Self:
+        """With `whole`, a field that only one side has must be None."""
         sets, drawn, mappings = set(), set(), set()
         for part in parts_of(value):
             with suppress(Refusal):
                 if isinstance(part, set | frozenset):
                     sets.add(_in_any_order(to_json(part, "a set")))
-                elif isinstance(part, Mapping):
+                elif isinstance(part, Mapping) and not whole:
                     mappings.add(digest(sorted(to_json(dict.fromkeys(part), "a mapping"))))
                 elif names := _from_factories(part):
                     drawn |= _single_values(to_json(part, "a record"), names)
-        return cls(frozenset(sets), frozenset(drawn), frozenset(mappings))
+        return cls(frozenset(sets), frozenset(drawn), None if whole else frozenset(mappings))
 
-    def agrees(self, then: Json, now: Json, *, whole: bool = True) -> bool:
-        """A number may have another type. A field that only one has must be None, unless `whole` is false."""
+    def agrees(self, then: Json, now: Json) -> bool:
+        """A number may have another type."""
         if then == now:
             return True
         if isinstance(then, dict) and isinstance(now, dict):
-            is_whole = whole or digest(sorted(now)) in self.mappings
+            is_whole = self.mappings is None or digest(sorted(now)) in self.mappings
             names = then.keys() | now.keys() if is_whole else then.keys() & now.keys()
-            changed = (it for it in names if not self.agrees(then.get(it), now.get(it), whole=whole))
+            changed = (it for it in names if not self.agrees(then.get(it), now.get(it)))
             return all(digest(it, now.get(it)) in self.drawn for it in changed)
         if isinstance(then, list) and isinstance(now, list):
-            if len(then) == len(now) and all(self.agrees(*it, whole=whole) for it in zip(then, now, strict=True)):
+            if len(then) == len(now) and all(map(self.agrees, then, now)):
                 return True
             return bool(self._with_sets_sorted(then) == self._with_sets_sorted(now))
         return None not in (then, now) and str(then) == str(now)

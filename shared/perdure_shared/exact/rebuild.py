@@ -15,8 +15,9 @@ from perdure_shared.exact import annotations, records
 from perdure_shared.exact.annotations import adapter_for, any_of, class_of, is_record, options_of
 from perdure_shared.exact.compare import Path, spelled
 from perdure_shared.exact.describe import SEQUENCES
+from perdure_shared.exact.records import validate_json
 from perdure_shared.exact.senders import hold_to_validators
-from perdure_shared.values import Json, Note, dumps, explain, to_json
+from perdure_shared.values import Json, Note, dumps, to_json, validation_refusal
 
 
 class Rebuilder:
@@ -155,11 +156,9 @@ class Rebuilder:
     def _from_fields(self, option: Any, fields: dict[str, Any], path: Path) -> Any:
         try:
             return records.validate_by_name(option, fields)
-        except ValidationError as error:
-            raise Refusal("invalid", explain(error, spelled(path))) from None
         except Exception as error:  # a validator that cannot read its own output has not said that it is wrong
-            if not self._trusted:
-                raise Refusal("invalid", f"{spelled(path)}: {error!a:.500}") from None
+            if isinstance(error, ValidationError) or not self._trusted:
+                raise validation_refusal(error, spelled(path)) from None
         cls = class_of(option)
         return cls.model_construct() if issubclass(cls, BaseModel) else object.__new__(cls)
 
@@ -180,12 +179,3 @@ def _named(name: str, options: list[Any]) -> list[tuple[Any, Any]]:
         for child in annotations.descendants(annotations.plain_class(class_of(it)))
         if child.__name__ == name
     ]
-
-
-def validate_json(json: Json, annotation: Any, path: Path) -> Any:
-    try:
-        return adapter_for(annotation).validate_json(dumps(json), by_alias=True, by_name=True)
-    except ValidationError as error:
-        raise Refusal("invalid", explain(error, spelled(path))) from None
-    except Exception as error:  # a user's validator may raise anything
-        raise Refusal("invalid", f"{spelled(path)}: {error!a:.500}") from None

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 
 from perdure_shared.exact.annotations import adapter_for, class_of, fields_of, is_record, values_of
-from perdure_shared.exact.compare import is_same
+from perdure_shared.exact.compare import Path, is_same, spelled
+from perdure_shared.values import Json, dumps, validation_refusal
 
 _ORDERED = (list, tuple, deque)
 
@@ -20,6 +21,13 @@ def set_field(record: Any, name: str, value: Any) -> None:
         (extras if name in extras else vars(record))[name] = value
     else:
         object.__setattr__(record, name, value)
+
+
+def validate_json(json: Json, annotation: Any, path: Path) -> Any:
+    try:
+        return adapter_for(annotation).validate_json(dumps(json), by_alias=True, by_name=True)
+    except Exception as error:
+        raise validation_refusal(error, spelled(path)) from None
 
 
 def validate_by_name(option: Any, fields: dict[str, Any]) -> Any:

@@ -5,9 +5,11 @@ from typing import Any, get_args, get_origin
 
 from typing_extensions import is_typeddict
 
-from perdure_shared.exact.annotations import adapter_for, class_of, fields_of, is_record, options_of, plain_class
+from perdure_shared.errors import Refusal
+from perdure_shared.exact.annotations import class_of, fields_of, is_record, options_of, plain_class
 from perdure_shared.exact.compare import parts_of
-from perdure_shared.values import dumps, to_json
+from perdure_shared.exact.records import validate_json
+from perdure_shared.values import to_json
 
 Rivals = dict[type, list[Any]]  # for each class, the others that share a union with it
 
@@ -48,7 +50,7 @@ def _has_fields(option: Any) -> bool:
 
 def _accepts(rival: Any, record: Any) -> bool:
     try:
-        adapter_for(rival).validate_json(dumps(to_json(record, "it")), by_alias=True, by_name=True)
-    except Exception:  # a validator may raise anything
+        validate_json(to_json(record, "it"), rival, ())
+    except Refusal:
         return False
     return True

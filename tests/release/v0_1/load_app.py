@@ -1,14 +1,13 @@
 """The app that `make upgrade-test` keeps busy. All its work is a call to the driver, whose bank never deduplicates."""
 
-import json
 from decimal import Decimal
 from typing import Literal
 
 from pydantic import BaseModel
 
-from chaos.calls import outside
-from perdure import ActionFailed, Agent, App, Context, Step, workflow
-from perdure.testing import ScriptedModel, tool_call
+from chaos.calls import find_payment, outside, pay, script
+from perdure import Agent, App, Context, Step, workflow
+from perdure.testing import ScriptedModel
 
 
 class Refund(BaseModel):
@@ -22,15 +21,6 @@ class Case(BaseModel):
     nap: int
 
 
-async def script(request):
-    """It asks again for as long as it is told that nothing happened."""
-    await outside("work")
-    last = request.messages[-1]["content"][-1]
-    if request.step and not last.get("is_error"):
-        return last["content"]
-    return tool_call("refund", **json.loads(request.messages[0]["content"][0]["text"]))
-
-
 support = Agent("support", model=ScriptedModel(script))
 
 
@@ -42,16 +32,12 @@ support = Agent("support", model=ScriptedModel(script))
     timeout=5,
 )
 async def refund(refund: Refund, ctx: Context) -> int:
-    if payment := await outside("pay", key=ctx.idempotency_key, deadline=ctx.deadline.timestamp()):
-        return payment
-    raise ActionFailed("it came after its deadline")
+    return await pay(ctx)
 
 
 @refund.reconcile
 async def find(refund: Refund, ctx: Context) -> int:
-    if payment := await outside("find", key=ctx.idempotency_key):
-        return payment
-    raise ActionFailed("the bank has no such payment")
+    return await find_payment(ctx)
 
 
 @workflow(agent=support)
