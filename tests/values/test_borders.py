@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from perdure import App, Step, workflow
-from perdure.testing import Simulation
+from perdure import Agent, App, Context, Step, workflow
+from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared.codec import Codec, offer
 from perdure_shared.values import Packed
 from values.kinds import LEAVES, kind_of, portrait
@@ -58,8 +58,20 @@ async def cross_every_border(annotation, value):
         await step.wait_for_signal("end")
         return payload
 
-    async with Simulation(App(workflows=[inner, outer])) as sim:
+    clerk = Agent("clerk", model=ScriptedModel([tool_call("act", number=1), tool_call("act", number=2), "Done."]))
+
+    @clerk.action(lock=lambda it: "one")
+    def act(number: int) -> annotation:
+        return value
+
+    @act.check
+    def look_back(given, ctx: Context) -> None:
+        for earlier in ctx.settled:
+            note("action's result", earlier.output)
+
+    async with Simulation(App(workflows=[inner, outer], agents=[clerk])) as sim:
         client = sim.client()
+        await client.conversation(clerk).run_turn("Act twice")
         runs = [await client.start(outer, value), await client.start("outer", value)]
         for run in runs:
             await run.signal("it", value)
@@ -79,5 +91,5 @@ async def test_a_value_crosses_every_border_unchanged(seed):
 
     arrived = await cross_every_border(kind.annotation, value)
 
-    assert len(arrived) == 8 and len(arrived["input"]) >= 4
+    assert len(arrived) == 9 and len(arrived["input"]) >= 4
     assert {border: seen for border, seen in arrived.items() if any(it != portrait(value) for it in seen)} == {}
