@@ -13,15 +13,15 @@ import time
 from pathlib import Path
 
 from perdure.audit.exports import Export
+from perdure.audit.facts import with_all_it_caused
+from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Stored
-from perdure.audit.spool import Spool
-from perdure.audit.survey import with_all_it_caused
-from perdure.local import LocalDeployment, find_nats_server
-from perdure_shared import commits
+from perdure.local.deployment import LocalDeployment, find_nats_server
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.streams import provision
 from perdure_shared.ports import Record
 from perdure_shared.settings import Settings
+from perdure_shared.store import commits
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "fixtures" / "format-1.jsonl"
 ID = re.compile(rb"(?<![0-9a-f])[0-9a-f]{8}(?=[0-9a-f]{24}(?![0-9a-f]))|accented")
@@ -30,10 +30,10 @@ PREV = re.compile(rb'"prev":"[0-9a-f]{64}"')
 
 async def fill(admin: Admin, count: int = 0, copies: int = 0) -> int:
     """With that many commits, or copies of the run."""
-    spool = await Spool.of(Export(str(SAMPLE)))
-    family = await with_all_it_caused(spool, "workflow.payout.accented", shared_too=True)
+    log_copy = await LogCopy.of(Export(str(SAMPLE)))
+    family = await with_all_it_caused(log_copy, "workflow.payout.accented", shared_too=True)
     sample: list[tuple[Stored, dict[str, str]]] = []
-    for stored in (it for it in spool.records() if it.key in family):
+    for stored in (it for it in log_copy.records() if it.key in family):
         commit = commits.decode(stored.data)
         sample.append((stored, commits.headers_for(commit.version, (it["type"] for it in commit.events))))
     sequence = 0

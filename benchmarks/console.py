@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx2
 
 from audit import fill
-from perdure.local import LocalDeployment, find_nats_server
+from perdure.local.deployment import LocalDeployment, find_nats_server
 from perdure_console.web.tokens import Tokens
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.streams import provision

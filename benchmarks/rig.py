@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from perdure import Client
-from perdure.local import Child, LocalDeployment, find_nats_server
+from perdure.local.deployment import Child, LocalDeployment, find_nats_server
 from perdure_shared.settings import Settings
 
 _LONGEST_SECONDS = 3_600

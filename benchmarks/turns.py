@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure import Agent, App
-from perdure.loops import run_loop
+from perdure.hosting.loops import run_loop
 from rig import cpu_seconds, deployed, load, memory
 
 AT_ONCE, MODEL_SECONDS = 1_000, 5

@@ -2,7 +2,6 @@
 
 from perdure.app import App
 from perdure_agent.agent import Agent
-from perdure_agent.claude import Claude
 from perdure_agent.hooks import (
     ModelStep,
     ToolCall,
@@ -13,15 +12,17 @@ from perdure_agent.hooks import (
     has_tool_call,
     step_count_is,
 )
-from perdure_agent.mcp import MCPServer
-from perdure_agent.model import Model, ModelError, ModelReply, ModelRequest
-from perdure_notifier.channels import Email, NatsSubject, Slack, Webhook
-from perdure_notifier.schedule import Schedule
+from perdure_agent.models.claude import Claude
+from perdure_agent.models.model import Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.tools.mcp import MCPServer
+from perdure_notifier.channels.channel import Email, NatsSubject, Slack, Webhook
+from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.client.client import Client
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.submission import SubmissionHandle, TurnResult
-from perdure_shared.context import Context
+from perdure_shared.domain.shapes import Notice
+from perdure_shared.domain.usage import Budget, Price, Usage
 from perdure_shared.errors import (
     ActionFailed,
     ApprovalRejected,
@@ -37,10 +38,9 @@ from perdure_shared.errors import (
     StepFailed,
     WaitTimeout,
 )
-from perdure_shared.retry import Retry
-from perdure_shared.shapes import Notice
-from perdure_shared.usage import Budget, Price, Usage
-from perdure_shared.views import Approval, Doubt, RunStatus, SubmissionStatus
+from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.retry import Retry
+from perdure_shared.wire.replies import Approval, Doubt, RunStatus, SubmissionStatus
 from perdure_workflow.step import Step
 from perdure_workflow.workflow import workflow
 

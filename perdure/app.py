@@ -5,15 +5,15 @@ from typing import Any, TypeVar, get_args
 
 from perdure_agent.action import Action
 from perdure_agent.agent import Agent
-from perdure_agent.tools import AgentTool
-from perdure_notifier.channels import Channel
-from perdure_notifier.schedule import Schedule
+from perdure_agent.tools.tool import AgentTool
+from perdure_notifier.channels.channel import Channel
+from perdure_notifier.schedules.schedule import Schedule
+from perdure_shared.domain.address import check_name
+from perdure_shared.domain.identity import ScopeSource, scope_set
+from perdure_shared.domain.shapes import Alert, Notice
 from perdure_shared.errors import Refusal
-from perdure_shared.identity import ScopeSource, scope_set
-from perdure_shared.notices import Routing
-from perdure_shared.options import expect, expect_function, expect_list, expect_text
-from perdure_shared.shapes import Alert, Notice
-from perdure_shared.subjects import check_name
+from perdure_shared.usercode.options import expect, expect_function, expect_list, expect_text
+from perdure_shared.wire.notices import Routing
 from perdure_workflow.workflow import Workflow
 
 Named = TypeVar("Named", Agent, Workflow[Any], Schedule)

@@ -7,15 +7,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from perdure.app import App
-from perdure.local import SERVICES
-from perdure.serving import build_service
+from perdure.hosting.serving import build_service
+from perdure.local.deployment import SERVICES
 from perdure.simulation.ports import idle_world
-from perdure_agent.scripted import ScriptedModel
+from perdure_agent.models.scripted import ScriptedModel
+from perdure_shared.engine.query_server import Query
 from perdure_shared.errors import Refusal, RefusalCode
-from perdure_shared.messages import Body
-from perdure_shared.queries import Query
 from perdure_shared.settings import Settings
-from perdure_shared.values import Json, Packed
+from perdure_shared.values.json import Json, Packed
+from perdure_shared.wire.commands import Body
 from perdure_workflow.workflow import Workflow
 
 Schema = dict[str, Json]

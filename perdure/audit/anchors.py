@@ -14,7 +14,7 @@ from perdure.audit.exports import private
 from perdure.audit.source import Source
 from perdure.audit.verify import Findings, Verifier
 from perdure_shared.errors import Refusal
-from perdure_shared.values import Json, explain
+from perdure_shared.values.json import Json, explain
 
 
 class Anchor(BaseModel):

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from perdure.audit.rule import Broken, Check, Fields
-from perdure_shared.identity import OPERATE
+from perdure_shared.domain.identity import OPERATE
 
 
 @dataclass(slots=True)

@@ -19,9 +19,10 @@ from typing import IO, Any, NamedTuple
 from pydantic_core import from_json
 
 from perdure.audit.source import Cut, Payload, Progress, Source, Stored
-from perdure_shared import commits, limits
+from perdure_shared import limits
 from perdure_shared.errors import Corrupt, Refusal
-from perdure_shared.values import dumps
+from perdure_shared.store import commits
+from perdure_shared.values.json import dumps
 
 FORMAT = 1
 

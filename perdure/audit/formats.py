@@ -5,8 +5,8 @@ import html
 import io
 
 from perdure.audit.report import COLUMNS, Report
-from perdure.cli.terminal import harmless
-from perdure_shared.values import Json, dumps
+from perdure.terminal import harmless
+from perdure_shared.values.json import Json, dumps
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _STYLE = """

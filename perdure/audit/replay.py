@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from perdure.audit.spool import Moment, Spool
-from perdure_agent import compaction
-from perdure_agent.claude import Claude
-from perdure_agent.conversation import Conversation
-from perdure_agent.model import ModelRequest, as_sent, digest_sent
-from perdure_shared.aggregate import Aggregate
-from perdure_shared.commits import Commit
+from perdure.audit.log_copy import LogCopy, Moment
+from perdure_agent.conversation import compaction
+from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.models.claude import Claude
+from perdure_agent.models.model import ModelRequest, as_sent, digest_sent
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import Refusal, Unreadable
 from perdure_shared.events import conversations, runs
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, dumps
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.commits import Commit
+from perdure_shared.values.json import Json, dumps
 from perdure_workflow.execution import Execution
 from perdure_workflow.run import Run
 from perdure_workflow.workflow import Workflow
@@ -51,9 +51,9 @@ class Rebuilt:
         }
 
 
-async def rebuild(spool: Spool, address: Address, at: int | datetime | None, *, requests: bool = True) -> Rebuilt:
+async def rebuild(log_copy: LogCopy, address: Address, at: int | datetime | None, *, requests: bool = True) -> Rebuilt:
     rebuilt = None
-    async for moment in spool.moments(address.key):
+    async for moment in log_copy.moments(address.key):
         commit = moment.commit
         if _is_past(commit, at):
             break
@@ -96,13 +96,13 @@ def _forms(request: ModelRequest) -> Iterator[dict[str, Json]]:
 
 
 async def divergences(
-    spool: Spool, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None = None
+    log_copy: LogCopy, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None = None
 ) -> AsyncIterator[tuple[Address, str | None]]:
     """Each run, and how the code departs from its history, if it does. No step, tool or model is called."""
-    for key in spool.aggregates("workflow."):
+    for key in log_copy.aggregates("workflow."):
         address = Address.parse(key)
         try:
-            run, end = await before_its_end(spool, key, at)
+            run, end = await before_its_end(log_copy, key, at)
         except Unreadable as fault:
             yield address, fault.message
             continue
@@ -114,10 +114,12 @@ async def divergences(
             yield address, f"{address} has not ended, and the app has no such workflow"
 
 
-async def before_its_end(spool: Spool, key: str, at: int | datetime | None) -> tuple[Run | None, runs.RunEnded | None]:
+async def before_its_end(
+    log_copy: LogCopy, key: str, at: int | datetime | None
+) -> tuple[Run | None, runs.RunEnded | None]:
     """Its last generation, without the commit that ends it: that abandons steps which the code still waits for."""
     last, end = 0, None
-    async for _, _, commit, events in spool.moments(key):
+    async for _, _, commit, events in log_copy.moments(key):
         if _is_past(commit, at):
             break
         if any(it.TOPIC in ("restarted", "tombstone") for it in events):
@@ -125,7 +127,7 @@ async def before_its_end(spool: Spool, key: str, at: int | datetime | None) -> t
         if end is None:
             last, end = commit.version, next((it for it in events if isinstance(it, runs.RunEnded)), None)
     run = None
-    async for aggregate, _, commit, _ in spool.moments(key):
+    async for aggregate, _, commit, _ in log_copy.moments(key):
         if commit.version > last:
             break
         run = aggregate
@@ -140,8 +142,8 @@ async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None
         await execution.advance()
         task, error = execution.task, execution.error
         assert task is not None
-        if execution.misfit is not None:
-            return execution.misfit.message
+        if execution.nondeterminism is not None:
+            return execution.nondeterminism.message
         if isinstance(end, runs.Completed):
             if error is not None or not task.done():
                 asks = f"asks for {next(iter(execution.waiting), 'something')!r}"

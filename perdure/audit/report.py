@@ -8,9 +8,9 @@ from datetime import datetime
 from perdure.audit.rule import Fields
 from perdure.audit.source import Cut, Source
 from perdure.audit.verify import Findings, Verifier
-from perdure_shared.subjects import Address
-from perdure_shared.usage import Usage
-from perdure_shared.values import Json
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.usage import Usage
+from perdure_shared.values.json import Json
 
 COLUMNS = {
     "actions": ("at", "agent", "conversation", "action", "requester", "approver", "input", "outcome", "result", "key"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
 
 Fields = dict[str, Json]
 Check = Callable[[str, Fields, Fields], None]

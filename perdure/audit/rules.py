@@ -7,8 +7,8 @@ from datetime import datetime
 
 from perdure.audit.authority import Narrowing, Restarts
 from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
-from perdure_shared.subjects import Address
-from perdure_shared.values import digest
+from perdure_shared.domain.address import Address
+from perdure_shared.values.json import digest
 
 _TURN_ENDS = ("completed", "aborted", "skipped", "errored")
 _OPEN, _ENDED, _NOTIFIED = range(3)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
-from perdure_shared import commits
 from perdure_shared.errors import Unreadable
-from perdure_shared.ports import Headers, World
-from perdure_shared.values import Json
+from perdure_shared.ports import Headers
+from perdure_shared.store import commits
+from perdure_shared.values.json import Json
+from perdure_shared.world import World
 
 Progress = Callable[[int, int], None]  # how far, of how much
 

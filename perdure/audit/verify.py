@@ -13,9 +13,9 @@ from pydantic_core import from_json
 from perdure.audit.rule import Broken, Fields, TookEffectTwice
 from perdure.audit.rules import Rules
 from perdure.audit.source import Payload, Source, Stored
-from perdure_shared import commits
 from perdure_shared.errors import Corrupt, Newer
 from perdure_shared.events.mapper import MAPPERS
+from perdure_shared.store import commits
 
 _LISTED = 1_000  # faults, and strays
 _USE_NEWER = "if a newer release wrote it, verify it with that"

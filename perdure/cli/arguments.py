@@ -13,7 +13,7 @@ import typer
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
-    from perdure_shared.subjects import Kind
+    from perdure_shared.domain.address import Kind
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +26,7 @@ JSON_HELP = "JSON, @file.json, or - for standard input."
 def read_json(argument: str | None, field: str) -> Any:
     from perdure_shared import limits
     from perdure_shared.errors import Refusal
-    from perdure_shared.values import check_size, parse
+    from perdure_shared.values.json import check_size, parse
 
     if argument is None:
         return None
@@ -43,8 +43,8 @@ def read_json(argument: str | None, field: str) -> Any:
 
 def read_time(argument: str | None, option: str) -> datetime | None:
     """ISO 8601, in this machine's time zone unless it has one; or how long ago."""
-    from perdure_shared.durations import seconds
     from perdure_shared.errors import Refusal
+    from perdure_shared.values.durations import seconds
 
     if argument is None:
         return None
@@ -72,7 +72,7 @@ def read_window(since: str | None, until: str | None) -> tuple[datetime | None, 
 def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        from perdure.loops import run_loop
+        from perdure.hosting.loops import run_loop
 
         run_loop(command(*args, **kwargs))
 
@@ -82,7 +82,7 @@ def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, No
 def with_wire(use: Callable[["Wire"], Awaitable[T]]) -> T:
     import asyncio
 
-    from perdure.telemetry import exporting_traces
+    from perdure.hosting.telemetry import exporting_traces
     from perdure_shared.client.client import Client
 
     async def run() -> T:
@@ -97,8 +97,8 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
     """Checked before anything is sent, since a command for a mistyped name would wait in its queue for ever."""
     import asyncio
 
+    from perdure_shared.domain.address import check_name
     from perdure_shared.errors import Denied, NoResponders, Unavailable
-    from perdure_shared.subjects import check_name
 
     check_name(name, " or ".join(kinds))
     deadline = wire.clock.monotonic() + 1.5  # a service may be restarting
@@ -123,7 +123,7 @@ def send(
     kind: "Kind", name: str, verb: str, body: dict[str, Any], as_json: bool, done: Callable[[dict[str, Any]], str]
 ) -> None:
     """One command, and a line about its receipt."""
-    from perdure.cli.terminal import print_json, say
+    from perdure.terminal import print_json, say
 
     async def run(wire: "Wire") -> dict[str, Any]:
         return await wire.command(await find_kind(wire, name, kind), name, verb, body)

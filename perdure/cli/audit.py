@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perdure.cli import upkeep
+from perdure.cli import maintenance
 from perdure.cli.arguments import AsJson, read_json, read_time, read_window, run_async
 from perdure.cli.lists import Time
 from perdure.cli.logs import Conversation, File, Run, chosen, opened
@@ -32,12 +32,12 @@ async def export(
 ) -> None:
     """Write the log to a file: all of it, what was active in a period, or one thing and all that it caused."""
     from perdure.audit import exports
-    from perdure.cli.terminal import harmless
+    from perdure.terminal import harmless
 
     root, window = chosen(run, conversation), read_window(since, until)
     async with opened(None) as source:
         if root or any(window):
-            from perdure.audit.survey import select
+            from perdure.audit.facts import select
 
             source = await select(source, root, *window)
         with exports.creating(file, is_export=True) as output:
@@ -73,7 +73,7 @@ async def verify(
 
 
 def _print_findings(findings: "Findings", as_json: bool) -> None:
-    from perdure.cli.terminal import print_json, say
+    from perdure.terminal import print_json, say
 
     if as_json:
         return print_json({"ok": not findings.faults, **vars(findings)})
@@ -114,9 +114,9 @@ async def replay(
     as_json: AsJson = False,
 ) -> None:
     """Rebuild a run or conversation, with each request to the model; or check new code against every run."""
-    from perdure.audit.spool import Spool
+    from perdure.audit.log_copy import LogCopy
     from perdure.cli import replays
-    from perdure.loading import load_app
+    from perdure.hosting.loading import load_app
 
     address = chosen(run, conversation)
     if app is not None and conversation is not None:
@@ -124,11 +124,13 @@ async def replay(
     when = int(at) if at is not None and at.isascii() and at.isdecimal() else read_time(at, "--at")
     workflows = None if app is None else load_app(app).workflows
     async with opened(file, address.key if address else "workflow.>" if app else None) as source:
-        spool = await Spool.of(source, address.key if address else None)
-    if address is not None and (workflows is None or not spool.has(address.key)):
-        await replays.show_one(spool, address, when, as_json)
+        log_copy = await LogCopy.of(source, address.key if address else None)
+    if address is not None and (workflows is None or not log_copy.has(address.key)):
+        await replays.show_one(log_copy, address, when, as_json)
     elif not await (
-        replays.show_all(spool, when, as_json) if workflows is None else replays.check(spool, workflows, when, as_json)
+        replays.show_all(log_copy, when, as_json)
+        if workflows is None
+        else replays.check(log_copy, workflows, when, as_json)
     ):
         raise typer.Exit(1)
 
@@ -177,7 +179,7 @@ async def report(
 def _render(report: "Report", format: Format, section: Section | None) -> str:
     from perdure.audit import formats
     from perdure.audit.report import COLUMNS
-    from perdure.cli.terminal import json_text, table_text
+    from perdure.terminal import json_text, table_text
 
     names = [section.value] if section else list(COLUMNS)
     if format == "csv":
@@ -193,4 +195,4 @@ def _render(report: "Report", format: Format, section: Section | None) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-commands.add_typer(upkeep.audit_commands)
+commands.add_typer(maintenance.audit_commands)

@@ -3,17 +3,17 @@
 import sys
 
 from perdure.cli.arguments import find_kind
-from perdure.cli.terminal import brief, print_error, say
-from perdure_shared import functions
+from perdure.terminal import brief, print_error, say
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.submission import SubmissionHandle
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import PromptError
+from perdure_shared.usercode import functions
 
 
 async def run_chat(wire: Wire, agent: str, id: str | None) -> None:
     await find_kind(wire, agent, "agent")
-    conversation = ConversationHandle(wire, agent, wire.chance.new_id()[:12] if id is None else id)
+    conversation = ConversationHandle(wire, agent, wire.entropy.new_id()[:12] if id is None else id)
     say(f"Conversation {conversation.id} with {agent}. Ctrl-D leaves; a turn goes on without you.", "dim")
     while True:
         if sys.stdin.isatty():

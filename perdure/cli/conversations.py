@@ -26,11 +26,11 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Submit a prompt to an agent."""
-    from perdure.cli.terminal import print_json, print_value, say
+    from perdure.terminal import print_json, print_value, say
     from perdure_shared.client.submission import SubmissionHandle
-    from perdure_shared.codec import codec
-    from perdure_shared.subjects import Address
-    from perdure_shared.values import digest
+    from perdure_shared.domain.address import Address
+    from perdure_shared.values.codec import codec
+    from perdure_shared.values.json import digest
 
     body = {
         "prompt": prompt,
@@ -41,7 +41,7 @@ def submit(
 
     async def run(wire: "Wire") -> None:
         # A key holds within one conversation, so a repeat must find the same one.
-        fresh = wire.chance.new_id() if idempotency_key is None else digest(idempotency_key)
+        fresh = wire.entropy.new_id() if idempotency_key is None else digest(idempotency_key)
         address = Address(await find_kind(wire, agent, "agent"), agent, fresh if conversation is None else conversation)
         receipt = await wire.command("agent", agent, "submit", body | {"conversation": address.id})
         receipt["conversation"] = address.id

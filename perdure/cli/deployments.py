@@ -42,7 +42,7 @@ def dev(
     import asyncio
     from contextlib import suppress
 
-    from perdure.dev import run_dev
+    from perdure.local.dev import run_dev
 
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
         asyncio.run(run_dev(app, port))
@@ -58,8 +58,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address that --port listens on.")] = "127.0.0.1",
 ) -> None:
     """Run one service."""
-    from perdure import serving
-    from perdure.loading import load_app
+    from perdure.hosting import serving
+    from perdure.hosting.loading import load_app
     from perdure_shared.settings import Settings
 
     settings = Settings.load()

@@ -24,7 +24,7 @@ Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
 def _tags(pairs: list[str] | None) -> dict[str, Any] | None:
     """A value is JSON if it can be, so that `n=7` finds the number and `n='"7"'` the text."""
     from perdure_shared.errors import Refusal
-    from perdure_shared.values import parse
+    from perdure_shared.values.json import parse
 
     tags = {}
     for key, equals, value in (pair.partition("=") for pair in pairs or ()):
@@ -45,10 +45,10 @@ def print_list(
     headers: Sequence[str],
     row: Callable[[Any], Sequence[str]],
 ) -> None:
-    from perdure.cli.terminal import print_json, print_table, say
+    from perdure.terminal import print_json, print_table, say
+    from perdure_shared.domain.address import ALL
     from perdure_shared.errors import NoResponders, Unavailable
     from perdure_shared.settings import Settings
-    from perdure_shared.subjects import ALL
 
     body["since"], body["until"] = read_window(body.get("since"), body.get("until"))
 
@@ -83,7 +83,7 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    from perdure.cli.terminal import brief, local_time
+    from perdure.terminal import brief, local_time
 
     def row(run: Any) -> list[str]:
         error = brief(run["error"]["message"], 60) if run["error"] else ""
@@ -107,7 +107,7 @@ def submissions(
     as_json: AsJson = False,
 ) -> None:
     """List submissions, newest first."""
-    from perdure.cli.terminal import local_time
+    from perdure.terminal import local_time
 
     def row(it: Any) -> list[str]:
         return [it["agent"], it["conversation"], it["submission_id"], it["status"], local_time(it["created_at"])]
@@ -130,8 +130,8 @@ def approvals(
     as_json: AsJson = False,
 ) -> None:
     """List approvals, each with its whole input."""
-    from perdure.cli.terminal import local_time
-    from perdure_shared.values import dumps
+    from perdure.terminal import local_time
+    from perdure_shared.values.json import dumps
 
     def card(it: Any) -> list[str]:
         expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
@@ -146,8 +146,8 @@ def approvals(
 @commands.command()
 def in_doubt(agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False) -> None:
     """List the actions whose outcome is unknown."""
-    from perdure.cli.terminal import brief, local_time
-    from perdure_shared.values import dumps
+    from perdure.terminal import brief, local_time
+    from perdure_shared.values.json import dumps
 
     def card(it: Any) -> list[str]:
         return [

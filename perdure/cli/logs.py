@@ -9,8 +9,8 @@ import typer
 
 if TYPE_CHECKING:
     from perdure.audit.source import Progress, Source
+    from perdure_shared.domain.address import Address
     from perdure_shared.jetstream.admin import Admin
-    from perdure_shared.subjects import Address
 
 File = Annotated[str | None, typer.Argument(help="An export, or - for standard input. Default: the live log.")]
 Run = Annotated[str | None, typer.Option(metavar="WORKFLOW/ID")]
@@ -19,8 +19,8 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, it only s
 
 
 def chosen(run: str | None, conversation: str | None) -> "Address | None":
+    from perdure_shared.domain.address import Address, Kind, check_name
     from perdure_shared.errors import Refusal
-    from perdure_shared.subjects import Address, Kind, check_name
 
     if run is not None and conversation is not None:
         raise Refusal("invalid", "give --run or --conversation, not both")

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from perdure.cli import audit, conversations, deployments, lists, notices, operations, runs, schedules, upkeep
+from perdure.cli import audit, conversations, deployments, lists, maintenance, notices, operations, runs, schedules
 
 cli = typer.Typer(
     help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
@@ -14,7 +14,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (deployments, runs, conversations, lists, notices, schedules, audit, upkeep, operations):
+for group in (deployments, runs, conversations, lists, notices, schedules, audit, maintenance, operations):
     cli.add_typer(group.commands)
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     try:
         cli(prog_name="perdure")
     except Exception as error:
-        from perdure.cli.terminal import print_error
+        from perdure.terminal import print_error
         from perdure_shared.errors import PerdureError
 
         if not isinstance(error, PerdureError):

@@ -38,7 +38,7 @@ def deliveries(
     as_json: AsJson = False,
 ) -> None:
     """List what was sent through the channels, newest first."""
-    from perdure.cli.terminal import brief, local_time
+    from perdure.terminal import brief, local_time
 
     def row(it: Any) -> list[str]:
         error = brief(it["error"]["message"], 60) if it["error"] else ""

@@ -15,8 +15,8 @@ commands = typer.Typer()
 @commands.command()
 def init(folder: Path) -> None:
     """Write a small app, its test and its compose file into a new folder."""
-    from perdure import scaffold
-    from perdure.cli.terminal import say
+    from perdure.local import scaffold
+    from perdure.terminal import say
     from perdure_shared.errors import Refusal
 
     try:
@@ -34,13 +34,13 @@ def secure(
     """Write the NATS users and permissions, and a password for each user that has none yet."""
     from collections.abc import Mapping
 
-    from perdure import securing
-    from perdure.cli.terminal import say
-    from perdure.loading import load_app
-    from perdure_notifier.channels import NatsSubject
+    from perdure.hosting.loading import load_app
+    from perdure.operations import securing
+    from perdure.terminal import say
+    from perdure_notifier.channels.channel import NatsSubject
     from perdure_shared.errors import Refusal
     from perdure_shared.settings import Settings
-    from perdure_shared.subjects import Subjects
+    from perdure_shared.wire.subjects import Subjects
 
     loaded, senders = None if app is None else load_app(app), list(sender or ())
     channels = sorted({it.subject for it in loaded.channels.values() if isinstance(it, NatsSubject)} if loaded else ())
@@ -80,8 +80,8 @@ async def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check a deployment. Exits with 1 on a problem."""
-    from perdure.cli.terminal import print_json, print_table
-    from perdure.doctor import examine
+    from perdure.operations.doctor import examine
+    from perdure.terminal import print_json, print_table
 
     async with deployment() as (admin, _):
         findings = await examine(admin, monitor)
@@ -99,8 +99,8 @@ async def doctor(
 def asyncapi(app: AppReference) -> None:
     """Print the app's commands and queries as an AsyncAPI document."""
     from perdure.asyncapi import describe
-    from perdure.cli.terminal import print_json
-    from perdure.loading import load_app
+    from perdure.hosting.loading import load_app
+    from perdure.terminal import print_json
     from perdure_shared.settings import Settings
 
     print_json(describe(load_app(app), Settings.load(), app))

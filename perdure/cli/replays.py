@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from perdure import timeline
 from perdure.audit import replay
-from perdure.audit.spool import Spool
-from perdure.cli import timeline
-from perdure.cli.terminal import print_json, print_table, say
+from perdure.audit.log_copy import LogCopy
+from perdure.terminal import print_json, print_table, say
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import Gone, Refusal, Unreadable
-from perdure_shared.subjects import Address
 from perdure_workflow.workflow import Workflow
 
 _EXACTNESS = {True: "exactly as sent", False: "NOT as sent: this version builds it differently", None: "rebuilt"}
 
 
-async def show_one(spool: Spool, address: Address, at: int | datetime | None, as_json: bool) -> None:
-    rebuilt = await replay.rebuild(spool, address, at)
+async def show_one(log_copy: LogCopy, address: Address, at: int | datetime | None, as_json: bool) -> None:
+    rebuilt = await replay.rebuild(log_copy, address, at)
     status = rebuilt.status()
     if as_json:
         return print_json(status | {"commits": rebuilt.commits, "requests": rebuilt.requests})
@@ -27,12 +27,12 @@ async def show_one(spool: Spool, address: Address, at: int | datetime | None, as
         print_json(request.body)
 
 
-async def show_all(spool: Spool, at: int | datetime | None, as_json: bool) -> bool:
+async def show_all(log_copy: LogCopy, at: int | datetime | None, as_json: bool) -> bool:
     rows, readable = [], True
-    for key in (*spool.aggregates("workflow."), *spool.aggregates("agent.")):
+    for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
         address = Address.parse(key)
         try:
-            state = timeline.state_of((await replay.rebuild(spool, address, at, requests=False)).status())
+            state = timeline.state_of((await replay.rebuild(log_copy, address, at, requests=False)).status())
         except (Unreadable, Gone) as refusal:
             state, readable = refusal.message, readable and isinstance(refusal, Gone)
         except Refusal:
@@ -47,9 +47,11 @@ async def show_all(spool: Spool, at: int | datetime | None, as_json: bool) -> bo
     return readable
 
 
-async def check(spool: Spool, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None, as_json: bool) -> bool:
+async def check(
+    log_copy: LogCopy, workflows: Mapping[str, Workflow[Any]], at: int | datetime | None, as_json: bool
+) -> bool:
     checked, found = 0, []
-    async for address, problem in replay.divergences(spool, workflows, at):
+    async for address, problem in replay.divergences(log_copy, workflows, at):
         checked += 1
         if problem is not None:
             found.append({"workflow": address.name, "id": address.id, "message": problem})

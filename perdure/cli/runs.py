@@ -23,9 +23,9 @@ def start(
     as_json: AsJson = False,
 ) -> None:
     """Start a run of a workflow."""
-    from perdure.cli.terminal import print_json, print_value, say
+    from perdure.terminal import print_json, print_value, say
     from perdure_shared.client.run import RunHandle
-    from perdure_shared.codec import codec
+    from perdure_shared.values.codec import codec
 
     if input is not None and input_argument is not None:
         raise typer.BadParameter("give the input once")
@@ -55,9 +55,9 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a run or a conversation, and its timeline."""
-    from perdure.cli import timeline
-    from perdure.cli.terminal import print_json
-    from perdure_shared.subjects import Address
+    from perdure import timeline
+    from perdure.terminal import print_json
+    from perdure_shared.domain.address import Address
 
     async def run(wire: "Wire") -> None:
         address = Address(
@@ -132,7 +132,7 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Cancel a run, or a submission."""
-    from perdure.cli.terminal import print_json, say
+    from perdure.terminal import print_json, say
 
     async def run(wire: "Wire") -> dict[str, Any]:
         if submission is None:
@@ -150,7 +150,7 @@ def cancel(
 
 
 def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str) -> None:
-    from perdure_shared.messages import owner_of
+    from perdure_shared.wire.commands import owner_of
 
     owner, body = owner_of(approval, "approval"), {"approval": approval, "reason": reason}
     send(owner.kind, owner.name, verb, body, as_json, lambda it: f"already {done}" if it["duplicate"] else done)
@@ -179,7 +179,7 @@ def settle(
     as_json: AsJson = False,
 ) -> None:
     """Say what became of an action in doubt."""
-    from perdure_shared.messages import owner_of
+    from perdure_shared.wire.commands import owner_of
 
     if happened is None:
         raise typer.BadParameter("look at the receiver, and give --happened or --did-not-happen")

@@ -13,7 +13,7 @@ commands = typer.Typer(name="schedules", rich_markup_mode=None)
 @commands.callback(invoke_without_command=True)
 def schedules(context: typer.Context, as_json: AsJson = False) -> None:
     """List schedules, with their last and next ticks; or control one."""
-    from perdure.cli.terminal import local_time
+    from perdure.terminal import local_time
 
     def row(it: Any) -> list[str]:
         last = f"{local_time(it['last']['due'])} {it['last']['status']}" if it["last"] else "never"

@@ -2,14 +2,14 @@
 
 import sys
 
-from perdure.cli import timeline
-from perdure.cli.terminal import brief, say
+from perdure import timeline
 from perdure.demo.stage import example, stage, until
-from perdure.local import Child
+from perdure.local.deployment import Child
+from perdure.terminal import brief, say
 from perdure_shared.client.submission import SubmissionHandle
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import PerdureError
-from perdure_shared.subjects import Address
-from perdure_shared.views import ENDED, Approval
+from perdure_shared.wire.replies import ENDED, Approval
 
 
 async def run_demo() -> None:

@@ -1,8 +1,8 @@
 """The refunds example with a scripted model."""
 
 from perdure.demo.stage import example
-from perdure.loading import load_app
-from perdure_agent.scripted import ScriptedModel, tool_call
+from perdure.hosting.loading import load_app
+from perdure_agent.models.scripted import ScriptedModel, tool_call
 
 app = load_app(f"{example('refunds') / 'app.py'}:app")
 app.agents["support"].model = ScriptedModel(

@@ -1,12 +1,12 @@
 """The main job: a workflow asks an agent for a typed draft, and the agent is killed in mid-turn."""
 
-from perdure.cli import timeline
-from perdure.cli.terminal import print_json, say
+from perdure import timeline
 from perdure.demo.stage import stage, until
+from perdure.terminal import print_json, say
 from perdure_shared.client.client import Client
 from perdure_shared.client.run import RunHandle
-from perdure_shared.subjects import Address
-from perdure_shared.views import ENDED, RunStatus
+from perdure_shared.domain.address import Address
+from perdure_shared.wire.replies import ENDED, RunStatus
 
 
 async def run_demo() -> None:

@@ -3,9 +3,9 @@
 import asyncio
 
 from perdure.demo.stage import example
-from perdure.loading import load_app
-from perdure_agent.model import ModelRequest
-from perdure_agent.scripted import ScriptedModel, tool_call
+from perdure.hosting.loading import load_app
+from perdure_agent.models.model import ModelRequest
+from perdure_agent.models.scripted import ScriptedModel, tool_call
 
 app = load_app(f"{example('report') / 'app.py'}:app")
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from perdure.cli.terminal import say
-from perdure.local import SERVICES, LocalDeployment, cancel_on_termination, find_nats_server
-from perdure.shipped import shipped
+from perdure.local.deployment import SERVICES, LocalDeployment, cancel_on_termination, find_nats_server
+from perdure.local.package_data import package_data
+from perdure.terminal import say
 from perdure_shared.client.client import Client
 from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.settings import Settings
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 300
 
 
 def example(name: str) -> Path:
-    return shipped(f"examples/{name}")
+    return package_data(f"examples/{name}")
 
 
 @dataclass

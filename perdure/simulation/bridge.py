@@ -12,12 +12,12 @@ from perdure.simulation.loop import VirtualLoop
 from perdure.simulation.observations import Answered, Observations
 from perdure.simulation.server import Server
 from perdure_shared.client.wire import Wire
-from perdure_shared.durations import Duration
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import PerdureError
-from perdure_shared.ports import World
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json
-from perdure_shared.views import ENDED
+from perdure_shared.values.durations import Duration
+from perdure_shared.values.json import Json
+from perdure_shared.wire.replies import ENDED
+from perdure_shared.world import World
 
 T = TypeVar("T")
 
@@ -124,7 +124,7 @@ class SimulatedWire(Wire):
         server: Server,
         observations: Observations,
     ) -> None:
-        super().__init__(world.bus, world.settings, on_behalf_of, world.clock, world.chance)
+        super().__init__(world.bus, world.settings, on_behalf_of, world.clock, world.entropy)
         self._call: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]] = lambda work: bridge.call(work, context)
         self._bridge = bridge
         self._server = server

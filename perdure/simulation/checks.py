@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from pydantic_core import from_json
 
 from perdure.app import App
+from perdure.audit.facts import Facts, facts_of
+from perdure.audit.log_copy import LogCopy, Moment
 from perdure.audit.source import Live
-from perdure.audit.spool import Moment, Spool
-from perdure.audit.survey import Facts, facts_of
 from perdure.audit.verify import Verifier
 from perdure.simulation.conduct import Conduct
 from perdure.simulation.faults import Happening
@@ -18,14 +18,14 @@ from perdure.simulation.observations import Observations
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure_agent.action import Action
-from perdure_agent.conversation import Conversation
+from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.ledger import LedgerEntry
-from perdure_shared.aggregate import Aggregate
+from perdure_shared.domain.address import Address
 from perdure_shared.events import common, conversations, ledger, runs
-from perdure_shared.messages import owner_of
-from perdure_shared.ports import World
-from perdure_shared.signatures import name_of
-from perdure_shared.subjects import Address
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.usercode.signatures import name_of
+from perdure_shared.wire.commands import owner_of
+from perdure_shared.world import World
 from perdure_workflow.run import Run
 
 
@@ -57,25 +57,28 @@ class Checks:
             for fault in faults:
                 yield f"the log does not verify: {fault}"
             return
-        spool = await Spool.of(source)
+        log_copy = await LogCopy.of(source)
         conduct, replays = Conduct(self._observations), Replays(self._observations)
-        for key in spool.aggregates():
+        for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
-            async for moment in spool.moments(key):
+            async for moment in log_copy.moments(key):
                 app = self._observations.apps[self._authors[moment.stored.sequence]]
                 problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
                 for problem in (*problems, *await replays.approvals_kept(moment, app)):
                     yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
-            self.facts[key] = await facts_of(spool, key)
+            self.facts[key] = await facts_of(log_copy, key)
         for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest(), *conduct.overall(self.facts)):
             yield problem
-        for problem in (*await replays.of_every_run(spool, self._app), *await disagreements(self._world, self.facts)):
+        for problem in (
+            *await replays.of_every_run(log_copy, self._app),
+            *await disagreements(self._world, self.facts),
+        ):
             yield problem
 
     async def waits(self) -> list[str]:
         """What the first few unfinished runs and conversations wait for."""
-        spool = await Spool.of(await Live.of(self._world))
-        self.facts = {key: await facts_of(spool, key) for key in spool.aggregates()}
+        log_copy = await LogCopy.of(await Live.of(self._world))
+        self.facts = {key: await facts_of(log_copy, key) for key in log_copy.aggregates()}
         lines = []
         for facts in self.facts.values():
             if facts.aggregate.outcome is None and isinstance(facts.aggregate, Run | Conversation):
@@ -172,7 +175,7 @@ class Checks:
                 named = [f"a deploy, as it is stalled: {aggregate.stall.error.message}"]
             for step in aggregate.history.open.values():
                 named += [f"the signal {step.signal!r}"] * (step.signal is not None)
-                named += self._open(step.asked.address, step.ref) if step.asked else []
+                named += self._open(step.asked, step.ref) if step.asked else []
         elif isinstance(aggregate, Conversation):
             for action in aggregate.open_actions.values():
                 key = (
@@ -181,7 +184,7 @@ class Checks:
                 entry = self._aggregate(Address("ledger", action.request.action, key))
                 named += [action.waits_for] * (entry is not None and entry.outcome is None)
             for call in aggregate.active.turn.open_calls if aggregate.active and aggregate.active.turn else ():
-                named += self._open(call.asked.address, call.ref) if call.asked else []
+                named += self._open(call.asked, call.ref) if call.asked else []
         elif isinstance(aggregate, LedgerEntry):
             ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref
             named += [f"call {ref}"] * any(

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 from perdure.app import App
-from perdure.audit.spool import Moment
-from perdure.audit.survey import Facts
+from perdure.audit.facts import Facts
+from perdure.audit.log_copy import Moment
 from perdure.simulation.observations import Observations
-from perdure_agent.conversation import Conversation
-from perdure_shared import usage
+from perdure_agent.conversation.conversation import Conversation
+from perdure_shared.domain import usage
+from perdure_shared.domain.identity import NOTIFY, OPERATE, Access
 from perdure_shared.errors import Failure, ScopesUnavailable, WaitTimeout
 from perdure_shared.events import common, conversations
 from perdure_shared.events.event import Event
-from perdure_shared.identity import NOTIFY, OPERATE, Access
 from perdure_workflow.run import Run
 
 

@@ -5,12 +5,12 @@ from contextlib import closing
 
 from pydantic_core import from_json
 
-from perdure.audit.survey import Facts
-from perdure_agent.conversation import Conversation
+from perdure.audit.facts import Facts
+from perdure_agent.conversation.conversation import Conversation
 from perdure_console.index import Index
 from perdure_shared.errors import Failure
-from perdure_shared.ports import World
-from perdure_shared.values import Json, dumps
+from perdure_shared.values.json import Json, dumps
+from perdure_shared.world import World
 from perdure_workflow.run import Run
 
 _Item = tuple[str, ...]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from perdure_shared.bare_loop import BareLoop
+from perdure_shared.aio.bare_loop import BareLoop
 from perdure_workflow.loop import RunLoop
 
 _Callback = tuple[asyncio.Handle, contextvars.Context, Callable[..., object], tuple[Any, ...]]

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure.app import App
-from perdure_shared.signatures import Function
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json
+from perdure_shared.domain.address import Address
+from perdure_shared.usercode.signatures import Function
+from perdure_shared.values.json import Json
 
 Receipt = tuple[Address, str, dict[str, Json]]  # what it was sent to, its verb, and its body with the answer
 

@@ -11,12 +11,14 @@ from perdure.simulation.faults import Faults
 from perdure.simulation.loop import VirtualLoop
 from perdure.simulation.process import Process
 from perdure.simulation.server import Consumer, Pending, Pull, Server, Stream, Subscription
-from perdure_shared import commits, limits
-from perdure_shared.appending import Appending
+from perdure_shared import limits
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
-from perdure_shared.ports import PART_HEADER, PARTS_HEADER, Chance, Delivery, Headers, Message, Queue, Record, World
+from perdure_shared.ports import PART_HEADER, PARTS_HEADER, Delivery, Entropy, Headers, Message, Queue, Record
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import Subjects
+from perdure_shared.store import commits
+from perdure_shared.store.appending import Appending
+from perdure_shared.wire.subjects import Subjects
+from perdure_shared.world import World
 
 _MAX_PAYLOAD = 8 * limits.MIB
 
@@ -24,8 +26,8 @@ _MAX_PAYLOAD = 8 * limits.MIB
 def world_of(process: Process, settings: Settings) -> World:
     streams, subjects = process.server.streams, Subjects(settings.namespace)
     log, chunks = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS"))
-    chance = Chance(random.Random(process.faults.random.getrandbits(64)))
-    return World(settings, MemoryBus(process), log, MemoryPayloads(process), chunks, clock=process, chance=chance)
+    entropy = Entropy(random.Random(process.faults.random.getrandbits(64)))
+    return World(settings, MemoryBus(process), log, MemoryPayloads(process), chunks, clock=process, entropy=entropy)
 
 
 def idle_world(settings: Settings) -> World:

@@ -8,19 +8,19 @@ from contextlib import suppress
 from typing import Any
 
 from perdure.app import App
+from perdure.audit.log_copy import LogCopy, Moment
 from perdure.audit.replay import before_its_end
-from perdure.audit.spool import Moment, Spool
 from perdure.simulation.observations import Observations
 from perdure_shared.errors import Refusal
 from perdure_shared.events import common, runs
-from perdure_shared.exact.annotations import options_of
-from perdure_shared.exact.compare import difference
-from perdure_shared.signatures import signature_of
-from perdure_shared.values import dumps, to_json
+from perdure_shared.usercode.signatures import signature_of
+from perdure_shared.values.exact.annotations import options_of
+from perdure_shared.values.exact.compare import difference
+from perdure_shared.values.json import dumps, to_json
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import StepRecord
 from perdure_workflow.loop import RunLoop
-from perdure_workflow.requests import ApprovalWait, Call, Request
+from perdure_workflow.requests import ApprovalWait, DoRequest, Request
 from perdure_workflow.run import Run
 from perdure_workflow.workflow import Workflow
 
@@ -37,7 +37,7 @@ class _Watched(Execution):
         future = super().request(name, key, request)
         if isinstance(request, ApprovalWait):
             self.approvals[request.id] = request
-        elif isinstance(request, Call):
+        elif isinstance(request, DoRequest):
             with suppress(Refusal):
                 plain = [it for it in request.args if not hasattr(it, "__next__")]
                 self.arguments[request.id] = dumps(to_json(plain, "arguments"))
@@ -46,7 +46,7 @@ class _Watched(Execution):
     def _hand_over(self, record: StepRecord) -> bool:
         request, future = self.waiting.get(record.id, (None, None))
         goes_on = super()._hand_over(record)
-        if goes_on and isinstance(request, Call) and future is not None and record.error is None:
+        if goes_on and isinstance(request, DoRequest) and future is not None and record.error is None:
             returned = self._results.get(self.run.ref(record.id)[1:], ())
             declared = options_of(signature_of(request.fn).returns)
             if returned and all(_was_changed(it, future.result(), declared) for it in returned):
@@ -99,10 +99,10 @@ class Replays:
         execution.drop()
         return problems
 
-    async def of_every_run(self, spool: Spool, app: App) -> list[str]:
+    async def of_every_run(self, log_copy: LogCopy, app: App) -> list[str]:
         problems = []
-        for key in spool.aggregates("workflow."):
-            run, end = await before_its_end(spool, key, None)
+        for key in log_copy.aggregates("workflow."):
+            run, end = await before_its_end(log_copy, key, None)
             if run is not None and run.start is not None and (workflow := app.workflows.get(run.address.name)):
                 problems += [f"{run.address}: {it}" for it in await self._of_run(run, workflow, ended=end is not None)]
         return problems

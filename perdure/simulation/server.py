@@ -12,7 +12,7 @@ from perdure.simulation.loop import VirtualLoop
 from perdure.simulation.stalls import Stalls
 from perdure_shared.errors import NoResponders
 from perdure_shared.ports import Headers, Message, Queue, Record
-from perdure_shared.subjects import Subjects
+from perdure_shared.wire.subjects import Subjects
 
 _NOBODY = contextvars.Context()  # the server's timers belong to no process
 

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from perdure.app import App
-from perdure.local import SERVICES
-from perdure.serving import build_service
+from perdure.hosting.serving import build_service
+from perdure.local.deployment import SERVICES
 from perdure.simulation.bridge import Bridge, SimulatedWire
 from perdure.simulation.checks import Checks
 from perdure.simulation.faults import Faults
@@ -21,18 +21,18 @@ from perdure.simulation.ports import MemoryBus, world_of
 from perdure.simulation.process import Process
 from perdure.simulation.server import Server
 from perdure.simulation.stand_ins import StandIns
-from perdure_shared import functions
+from perdure_shared.aio.tasks import Tasks
 from perdure_shared.client.client import Client
-from perdure_shared.durations import Duration, seconds
+from perdure_shared.domain.shapes import Notice
+from perdure_shared.engine.query_server import Queries
+from perdure_shared.engine.service import Service
 from perdure_shared.errors import Refusal
 from perdure_shared.ports import Message
-from perdure_shared.queries import Queries
-from perdure_shared.service import Service
 from perdure_shared.settings import Settings
-from perdure_shared.shapes import Notice
-from perdure_shared.signatures import Function
-from perdure_shared.subjects import Subjects
-from perdure_shared.tasks import Tasks
+from perdure_shared.usercode import functions
+from perdure_shared.usercode.signatures import Function
+from perdure_shared.values.durations import Duration, seconds
+from perdure_shared.wire.subjects import Subjects
 
 T = TypeVar("T")
 

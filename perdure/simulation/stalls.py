@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from pydantic_core import from_json
 
-from perdure_shared import commits
+from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.ports import Headers
-from perdure_shared.subjects import NOTIFIER, Address
+from perdure_shared.store import commits
 
 _TRIES = 30  # about twenty minutes of them
 _ENDS = {"mended", "restarted", "unwinding", "cancelled", "errored"}

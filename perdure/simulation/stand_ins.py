@@ -12,15 +12,15 @@ from perdure.simulation.loop import current
 from perdure.simulation.observations import Began, Observations
 from perdure.simulation.process import Process
 from perdure_agent.agent import Agent
-from perdure_agent.claude import Claude
-from perdure_agent.model import Emit, Model, ModelError, ModelReply, ModelRequest
-from perdure_notifier.channels import Channel
-from perdure_shared import functions
-from perdure_shared.context import Context
+from perdure_agent.models.claude import Claude
+from perdure_agent.models.model import Emit, Model, ModelError, ModelReply, ModelRequest
+from perdure_notifier.channels.channel import Channel
+from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import NotBegun, Refusal
-from perdure_shared.shapes import Notice
-from perdure_shared.signatures import Function, name_of, signature_of
-from perdure_shared.values import Json
+from perdure_shared.usercode import functions
+from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.signatures import Function, name_of, signature_of
+from perdure_shared.values.json import Json
 from perdure_workflow.history import step_name
 
 

@@ -3,16 +3,8 @@
 import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import NamedTuple, Protocol
-
-from perdure_shared.identity import Access
-from perdure_shared.monitor import Monitor
-from perdure_shared.notices import Routing
-from perdure_shared.settings import Settings
-from perdure_shared.subjects import Subjects
 
 Headers = Mapping[str, str]
 
@@ -129,7 +121,7 @@ class Clock:
         return time.monotonic()
 
 
-class Chance:
+class Entropy:
     """New ids and jitter."""
 
     def __init__(self, source: random.Random | None = None) -> None:
@@ -140,21 +132,3 @@ class Chance:
 
     def between(self, low: float, high: float) -> float:
         return self._source.uniform(low, high)
-
-
-@dataclass(frozen=True)
-class World:
-    settings: Settings
-    bus: Bus
-    log: Log
-    payloads: Payloads
-    chunks: Log  # streamed replies, kept briefly
-    access: Access = field(default_factory=Access)
-    routing: Routing = field(default_factory=Routing)
-    monitor: Monitor = field(default_factory=Monitor)
-    clock: Clock = field(default_factory=Clock)
-    chance: Chance = field(default_factory=Chance)
-
-    @cached_property
-    def subjects(self) -> Subjects:
-        return Subjects(self.settings.namespace)

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, FilePath, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from perdure_shared import durations, limits
+from perdure_shared import limits
 from perdure_shared.errors import Refusal
+from perdure_shared.values import durations
 
 
 def _seconds(value: Any) -> float:

@@ -4,11 +4,12 @@ from collections import deque
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 
-from perdure_shared import commits, limits
-from perdure_shared.aggregate import Verdict
+from perdure_shared import limits
+from perdure_shared.domain.identity import Caller
 from perdure_shared.errors import Refusal
 from perdure_shared.events.mapper import MAPPERS
-from perdure_shared.identity import Caller
+from perdure_shared.store import commits
+from perdure_shared.store.aggregate import Verdict
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SOON = NOW + timedelta(minutes=1)

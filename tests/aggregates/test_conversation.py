@@ -1,16 +1,17 @@
 import pytest
 
 from aggregates.story import ANN, NOW, SERVICE, SOON, Like, Story, person
-from perdure_agent import decisions
-from perdure_agent.conversation import Conversation
-from perdure_shared import approvals, messages, notices
+from perdure_agent.conversation import decisions
+from perdure_agent.conversation.conversation import Conversation
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import ChatMessage, SettledAction
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
-from perdure_shared.shapes import ChatMessage, Place, SettledAction
-from perdure_shared.subjects import Address
-from perdure_shared.usage import Usage
-from perdure_shared.values import digest
+from perdure_shared.store import approvals
+from perdure_shared.values.json import digest
+from perdure_shared.wire import commands, notices
 
 ADDRESS = Address("agent", "support", "chat")
 
@@ -41,7 +42,7 @@ def submitted(id):
 
 
 def submit(**fields):
-    return messages.Submit(conversation="chat", **fields)
+    return commands.Submit(conversation="chat", **fields)
 
 
 def returned(code):
@@ -50,24 +51,24 @@ def returned(code):
 
 def report(number, data):
     place = {"workflow": "order", "run_id": "r1", "generation": 1, "number": number}
-    return messages.Report(conversation="chat", **place, kind="state", mode="merge", data=data)
+    return commands.Report(conversation="chat", **place, kind="state", mode="merge", data=data)
 
 
 REF = f"_{digest(ADDRESS.key, 's1', 1, 'c1')}"
 OF_CALL = {"submission_id": "s1", "ref": REF}
 INPUT = {"order": 7}
 APPROVAL = approvals.approval_id(ADDRESS, REF, INPUT, 1)
-EXPERT = Place(kind="agent", name="expert", id="_sub")
+EXPERT = Address("agent", "expert", "_sub")
 SPEND = {"model": Usage(input_tokens=5)}
 REFUNDED = SettledAction(action="refund", input=INPUT, output="paid")
 BOB = person("bob", "finance")
 ROUTING = notices.Routing()
-CANCEL = messages.CancelSubmission(conversation="chat", submission_id="s1")
-CLEAR = messages.Clear(conversation="chat")
-NOTICE = messages.SendNotice(conversation="chat", text="Shipped", idempotency_key="k")
-ADD = messages.AddMessages(conversation="chat", messages=[{"role": "user", "content": "Also"}], idempotency_key="k")
-ANSWER = messages.Resolve(id="chat", ref=REF, output="yes", usage=SPEND)
-DECIDE = messages.Decide(approval=APPROVAL)
+CANCEL = commands.CancelSubmission(conversation="chat", submission_id="s1")
+CLEAR = commands.Clear(conversation="chat")
+NOTICE = commands.SendNotice(conversation="chat", text="Shipped", idempotency_key="k")
+ADD = commands.AddMessages(conversation="chat", messages=[{"role": "user", "content": "Also"}], idempotency_key="k")
+ANSWER = commands.Resolve(id="chat", ref=REF, output="yes", usage=SPEND)
+DECIDE = commands.Decide(approval=APPROVAL)
 SETTINGS = events.TurnSettings(
     model="model",
     instructions="",
@@ -218,20 +219,20 @@ def test_an_action_that_ends_after_its_turn_is_told_in_a_notice(decision, comman
 def test_news_from_the_ledger_wakes_an_action_that_waits():
     story = given(*AWAITS_RETRY)
     assert view(story).waiting_for == ["refund waits for its next attempt"]
-    story.when(decisions.look_again, messages.LookAgain(id="chat", ref=REF), SERVICE)
+    story.when(decisions.look_again, commands.LookAgain(id="chat", ref=REF), SERVICE)
     story.then(events.ActionWoken(ref=REF), wakes=True)
     assert view(story).status == "running"
 
 
 @pytest.mark.parametrize("past", [PENDING, TOOL_CALL, [*BEGUN, PAID]])
 def test_news_from_the_ledger_is_dropped_without_an_open_action(past):
-    given(*past).when(decisions.look_again, messages.LookAgain(id="chat", ref=REF), SERVICE).then(wakes=False)
+    given(*past).when(decisions.look_again, commands.LookAgain(id="chat", ref=REF), SERVICE).then(wakes=False)
 
 
 def test_a_late_result_corrects_an_action_that_was_taken_not_to_have_happened():
     story = given(*BEGUN, events.ActionEnded(**OF_CALL, error=Failure(code="error", message="no")))
     assert view(story).actions == []
-    story.when(decisions.look_again, messages.LookAgain(id="chat", ref=REF, late=True, output="paid"), SERVICE)
+    story.when(decisions.look_again, commands.LookAgain(id="chat", ref=REF, late=True, output="paid"), SERVICE)
     story.then(events.ActionCorrected(**OF_CALL, output="paid"), wakes=False)
     assert view(story).actions == [REFUNDED]
     assert history(story)[-1].text.endswith('is done: "paid"')
@@ -276,9 +277,9 @@ def test_the_answer_of_a_sub_agent_is_taken_once():
 @pytest.mark.parametrize("decision", [decisions.resolve, decisions.count])
 def test_what_a_recalled_sub_agent_spent_and_did_still_counts(decision):
     story = given(*SUB_AGENT).when(decisions.cancel, CANCEL, ANN)
-    story.when(decision, messages.Resolve(id="chat", ref=REF), SERVICE).then()
-    story.when(decision, messages.Resolve(id="chat", ref="_unknown", usage=SPEND), SERVICE).then()
-    story.when(decision, messages.Resolve(id="chat", ref=REF, usage=SPEND, actions=[REFUNDED]), SERVICE)
+    story.when(decision, commands.Resolve(id="chat", ref=REF), SERVICE).then()
+    story.when(decision, commands.Resolve(id="chat", ref="_unknown", usage=SPEND), SERVICE).then()
+    story.when(decision, commands.Resolve(id="chat", ref=REF, usage=SPEND, actions=[REFUNDED]), SERVICE)
     story.then(common.Spent(usage=SPEND, actions=[REFUNDED], submission_id="s1"), wakes=False)
     assert (summary(story).usage, view(story).actions, sources(story)[-1]) == (SPEND["model"], [REFUNDED], "action")
 
@@ -307,7 +308,7 @@ def test_reports_take_effect_once_and_in_order():
 
 
 def test_a_submission_is_marked_notified_once_and_only_after_its_end():
-    mark = messages.MarkNotified(conversation="chat", submission_id="s1")
+    mark = commands.MarkNotified(conversation="chat", submission_id="s1")
     story = given(*PENDING).when(decisions.mark_notified, mark, SERVICE).then()
     story.given(events.Skipped(submission_id="s1"))
     story.when(decisions.mark_notified, mark, SERVICE).then(events.Notified(submission_id="s1"))
@@ -315,7 +316,7 @@ def test_a_submission_is_marked_notified_once_and_only_after_its_end():
 
 
 def test_a_timer_wakes_the_conversation_once():
-    wake = messages.Wake(id="chat", due=SOON)
+    wake = commands.Wake(id="chat", due=SOON)
     story = given(*AWAITS_RETRY, common.TimerSet(due=SOON))
     story.when(Conversation.wake, wake, SERVICE).then(common.TimerFired(due=SOON), wakes=True)
     story.when(Conversation.wake, wake, SERVICE).then(wakes=False)

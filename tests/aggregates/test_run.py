@@ -1,13 +1,13 @@
 import pytest
 
 from aggregates.story import ANN, LATER, NOW, SERVICE, SOON, Like, Story, person
-from perdure_shared import approvals, messages
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, runs
-from perdure_shared.shapes import Place
-from perdure_shared.subjects import Address
-from perdure_shared.usage import Usage
-from perdure_shared.values import Packed
+from perdure_shared.store import approvals
+from perdure_shared.values.json import Packed
+from perdure_shared.wire import commands
 from perdure_workflow.run import Run
 
 ADDRESS = Address("workflow", "order", "r1")
@@ -38,18 +38,18 @@ def done(step, **more):
 
 
 def restart(from_step=None):
-    return messages.Restart(id="r1", from_step=from_step)
+    return commands.Restart(id="r1", from_step=from_step)
 
 
 BOB = person("bob", "finance")
-CONTROL = messages.Control(id="r1")
-START = messages.Start(id="r1", input=7)
-GO = messages.Signal(id="r1", name="go", payload=1, idempotency_key="k")
-CHILD = Place(kind="workflow", name="ship", id="_child")
+CONTROL = commands.Control(id="r1")
+START = commands.Start(id="r1", input=7)
+GO = commands.Signal(id="r1", name="go", payload=1, idempotency_key="k")
+CHILD = Address("workflow", "ship", "_child")
 APPROVAL = approvals.approval_id(ADDRESS, "_ok", 7, 1)
-DECIDE = messages.Decide(approval=APPROVAL)
+DECIDE = commands.Decide(approval=APPROVAL)
 SPEND = {"model": Usage(input_tokens=5)}
-ANSWER = messages.Resolve(id="r1", ref="_child", output="sent", usage=SPEND)
+ANSWER = commands.Resolve(id="r1", ref="_child", output="sent", usage=SPEND)
 BROKEN = Failure(code="error", message="broken")
 LEASED = common.Leased(message="m1", delivery=1)
 
@@ -91,7 +91,7 @@ def test_a_repeated_start_is_a_duplicate_unless_its_payload_differs():
     assert (story.verdict, story.refusal) == (None, None)
     story.when(Run.begin, START, ANN, Packed(7))
     story.when(Run.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True}, wakes=False)
-    story.when(Run.repeated_start, messages.Start(id="r1", input=8), ANN).refused("conflict")
+    story.when(Run.repeated_start, commands.Start(id="r1", input=8), ANN).refused("conflict")
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def test_an_answer_that_comes_too_late_is_only_paid_for(since):
     ("past", "usage", "expected"), [(STARTED, SPEND, [common.Spent(usage=SPEND)]), (STARTED, None, []), ([], SPEND, [])]
 )
 def test_only_real_spending_of_a_started_run_is_counted(past, usage, expected):
-    given(*past).when(Run.count, messages.Count(id="r1", ref="_child", usage=usage), SERVICE).then(*expected)
+    given(*past).when(Run.count, commands.Count(id="r1", ref="_child", usage=usage), SERVICE).then(*expected)
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_an_approval_needs_an_open_request_and_another_person_with_the_scope(pas
 
 
 def test_a_timer_that_fires_early_is_set_again_and_only_the_current_one_wakes():
-    early, due = messages.Wake(id="r1", due=SOON), messages.Wake(id="r1", due=LATER)
+    early, due = commands.Wake(id="r1", due=SOON), commands.Wake(id="r1", due=LATER)
     story = given(*HELD, common.TimerSet(due=SOON), common.Idled(until=LATER))
     story.when(Run.wake, early, SERVICE).then(common.TimerFired(due=SOON), common.TimerSet(due=LATER), wakes=False)
     story.when(Run.wake, early, SERVICE).then(wakes=False)

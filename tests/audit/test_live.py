@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from audit.conftest import FIXTURE, faults_in
 from perdure import Agent, Claude, Retry, Step, workflow
 from perdure.audit import exports, replay
+from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live
-from perdure.audit.spool import Spool
+from perdure_shared.domain.address import Address
 from perdure_shared.limits import MIB
-from perdure_shared.subjects import Address
 from rig.messages_api import Error, Reply, said, text, thinking, use
 from rig.waiting import reaches, refused, until
 
@@ -120,13 +120,13 @@ async def test_replay_shows_exactly_what_the_messages_server_was_sent(office, ri
 
 
 async def test_a_run_is_rebuilt_at_a_version_or_a_time():
-    spool, address = await Spool.of(exports.Export(str(FIXTURE))), Address("workflow", "payout", "done")
-    whole = await replay.rebuild(spool, address, None)
-    waiting = await replay.rebuild(spool, address, 2)
+    log_copy, address = await LogCopy.of(exports.Export(str(FIXTURE))), Address("workflow", "payout", "done")
+    whole = await replay.rebuild(log_copy, address, None)
+    waiting = await replay.rebuild(log_copy, address, 2)
 
     assert (whole.status()["output"], waiting.status()["status"]) == ("Done.", "waiting")
-    assert (await replay.rebuild(spool, address, waiting.at)).commits == waiting.commits
-    await refused(replay.rebuild(spool, address, 0), "not_found")
+    assert (await replay.rebuild(log_copy, address, waiting.at)).commits == waiting.commits
+    await refused(replay.rebuild(log_copy, address, 0), "not_found")
 
 
 async def test_replay_with_an_app_reports_every_divergence_and_calls_nothing(office, tmp_path):
@@ -148,10 +148,10 @@ async def test_replay_with_an_app_reports_every_divergence_and_calls_nothing(off
     await runs[0].cancel()
     await runs[1].signal("go")
     await runs[1].result()
-    spool = await Spool.of(await Live.of(office.admin.world))
+    log_copy = await LogCopy.of(await Live.of(office.admin.world))
 
     async def problems(**workflows):
-        return {address.id: problem async for address, problem in replay.divergences(spool, workflows) if problem}
+        return {address.id: problem async for address, problem in replay.divergences(log_copy, workflows) if problem}
 
     assert await problems(flow=build()) == {}
     assert ["step 'a' is in its history" in it for it in (await problems(flow=build("b"))).values()] == [True] * 3

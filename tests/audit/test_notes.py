@@ -3,7 +3,7 @@
 import pytest
 
 from perdure.audit.rules import Rules
-from perdure_shared.values import digest
+from perdure_shared.values.json import digest
 
 RUN, CONVERSATION = "workflow.payout.r", "agent.clerk.c"
 APPROVAL = f"{RUN}.{digest('_ref', 100)}"

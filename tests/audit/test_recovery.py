@@ -9,11 +9,12 @@ import pytest
 
 from audit.conftest import FIXTURE, faults_in
 from docs.pages import examples
-from perdure.audit import anchors, removal
+from perdure.audit import anchors
 from perdure.audit.exports import Export
-from perdure.audit.recover import Recovered, recover
-from perdure.audit.restore import release, restore
 from perdure.audit.source import Live
+from perdure.operations import removal
+from perdure.operations.recover import Recovered, recover
+from perdure.operations.restore import release, restore
 from perdure_shared.jetstream.admin import Admin
 from rig.processes import perdure
 from rig.waiting import reaches, refused, until

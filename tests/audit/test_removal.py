@@ -8,15 +8,16 @@ import pytest
 
 from audit.conftest import faults_in
 from perdure import Schedule, Step, workflow
-from perdure.audit import anchors, removal
+from perdure.audit import anchors
 from perdure.audit.source import Live
-from perdure_shared import commits
-from perdure_shared.commits import By, Cause, Change
+from perdure.operations import removal
+from perdure_shared.domain.address import Address
 from perdure_shared.events.common import Tombstone
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.limits import MIB
-from perdure_shared.subjects import Address
+from perdure_shared.store import commits
+from perdure_shared.store.commits import By, Cause, Change
 from rig.waiting import reaches, refused
 
 LATER = datetime(2999, 1, 1, tzinfo=UTC)

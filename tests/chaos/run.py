@@ -15,7 +15,7 @@ from pathlib import Path
 from perdure import Client, PerdureError
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
-from perdure.local import LocalDeployment
+from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.processes import jetstream_config, nats_server

@@ -6,10 +6,10 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from apps.shop import Shop
-from perdure.probes import application, listening
-from perdure.serving import build_service
+from perdure.hosting.probes import application, listening
+from perdure.hosting.serving import build_service
 from perdure_console.web.tokens import Tokens
-from perdure_shared.identity import Access
+from perdure_shared.domain.identity import Access
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
 from rig.processes import needed

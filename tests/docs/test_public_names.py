@@ -15,8 +15,8 @@ import perdure
 import perdure.testing
 from perdure.cli.main import cli
 from perdure_agent.action import Action, ActionOptions
-from perdure_shared import views
 from perdure_shared.client import conversation, lists, run, schedule, submission
+from perdure_shared.wire import replies
 from rig.processes import ROOT
 
 # What users are handed, and never make.
@@ -24,7 +24,11 @@ HANDED = [
     *(run.RunHandle, conversation.ConversationHandle, schedule.ScheduleHandle),
     *(submission.SubmissionHandle, submission.TurnResult, submission.TurnStream),
     *(lists.Window, lists.RunFilters, lists.SubmissionFilters, ActionOptions),
-    *(it for it in vars(views).values() if inspect.isclass(it) and it.__module__ == views.__name__ and it.model_fields),
+    *(
+        it
+        for it in vars(replies).values()
+        if inspect.isclass(it) and it.__module__ == replies.__name__ and it.model_fields
+    ),
 ]
 # For Perdure's other modules, and in no page of the docs.
 INTERNAL = {

@@ -12,7 +12,7 @@ import pytest
 from docs.pages import PAGES, examples, fenced, run
 from perdure import Agent, App, PromptFailed, RunFailed, Step, Usage, workflow
 from perdure.testing import ScriptedModel, tool_call
-from perdure_shared import commits
+from perdure_shared.store import commits
 from rig.messages_api import results, use
 
 ORDER = {"id": "A-1", "amount": 5}

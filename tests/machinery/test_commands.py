@@ -282,7 +282,7 @@ async def test_an_absent_service_does_not_make_a_client_slow_to_notice_the_next_
         timeouts.append(timeout)
         return await real(subject, data, timeout) if len(timeouts) < 6 else b'{"ok": true}'
 
-    wire = Wire(Tampered(world.bus, request=request), world.settings, None, world.clock, world.chance)
+    wire = Wire(Tampered(world.bus, request=request), world.settings, None, world.clock, world.entropy)
     await wire.follow("workflow", "nobody", "status", {"id": "r"})
 
     assert timeouts == [7] * 6

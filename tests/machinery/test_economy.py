@@ -10,12 +10,12 @@ import pytest
 
 from perdure import Agent, Step, Usage, workflow
 from perdure.testing import ScriptedModel, tool_call
-from perdure_shared import messages
-from perdure_shared.commits import Cause, Change, by
-from perdure_shared.identity import Caller
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import Caller
 from perdure_shared.ports import Message
-from perdure_shared.repository import Repository
-from perdure_shared.subjects import Address
+from perdure_shared.store.commits import Cause, Change, by
+from perdure_shared.store.repository import Repository
+from perdure_shared.wire import commands
 from perdure_workflow.run import Run
 from perdure_workflow.service import WorkflowService
 from rig.services import Tampered
@@ -33,7 +33,7 @@ async def cancel_elsewhere(world, address):
     repository = Repository(world, Run)
     with repository.open(address) as entry:
         await repository.refresh(entry)
-        verdict = entry.aggregate.cancel(messages.Control(id=address.id), ANA)
+        verdict = entry.aggregate.cancel(commands.Control(id=address.id), ANA)
         await repository.commit(entry, lambda: Change(verdict.events, by("ana", "ana"), Cause(verb="cancel")))
 
 

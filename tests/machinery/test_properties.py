@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from perdure import Agent, App, Step, workflow
 from perdure.testing import ScriptedModel, Simulation
-from perdure_notifier import timing
-from perdure_shared import commits, messages
-from perdure_shared.durations import seconds
+from perdure_notifier.schedules import timing
+from perdure_shared.domain.address import Address, escape, unescape
 from perdure_shared.errors import Corrupt, Newer, Refusal
 from perdure_shared.events import runs
-from perdure_shared.inbound import Envelope
-from perdure_shared.subjects import Address, escape, unescape
+from perdure_shared.store import commits
+from perdure_shared.values.durations import seconds
+from perdure_shared.wire import commands
+from perdure_shared.wire.inbound import Envelope
 
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 
@@ -28,19 +29,19 @@ VALUES = st.recursive(
 )
 IDS = st.text(min_size=1, max_size=200)
 BODIES = {
-    ("workflow", "start"): messages.Start,
-    ("workflow", "signal"): messages.Signal,
-    ("workflow", "restart"): messages.Restart,
-    ("workflow", "approve"): messages.Decide,
-    ("agent", "submit"): messages.Submit,
-    ("agent", "cancel"): messages.CancelSubmission,
-    ("agent", "notice"): messages.SendNotice,
-    ("agent", "settle"): messages.Settle,
+    ("workflow", "start"): commands.Start,
+    ("workflow", "signal"): commands.Signal,
+    ("workflow", "restart"): commands.Restart,
+    ("workflow", "approve"): commands.Decide,
+    ("agent", "submit"): commands.Submit,
+    ("agent", "cancel"): commands.CancelSubmission,
+    ("agent", "notice"): commands.SendNotice,
+    ("agent", "settle"): commands.Settle,
 }
 
 
 @st.composite
-def commands(draw):
+def some_commands(draw):
     target = draw(st.sampled_from(list(BODIES)))
     fields = BODIES[target].model_fields
     plausible = st.sampled_from(["a", "b", "agent.it.a.1-1", "workflow.it.a.1"])
@@ -50,7 +51,7 @@ def commands(draw):
 
 
 @settings(quick, max_examples=10)
-@given(st.lists(commands(), min_size=20, max_size=20))
+@given(st.lists(some_commands(), min_size=20, max_size=20))
 def test_any_command_gets_a_receipt_and_leaves_a_sound_log(sent):
     @workflow(name="it")
     async def flow(step: Step, input=None) -> None:
@@ -73,7 +74,7 @@ def test_any_command_gets_a_receipt_and_leaves_a_sound_log(sent):
 def test_any_bytes_are_a_body_or_invalid(data):
     envelope = Envelope.of("perdure.cmd.ana.workflow.report.cancel")
     try:
-        assert envelope.body(messages.Control, envelope.fields(data)).id == json.loads(data)["id"]
+        assert envelope.body(commands.Control, envelope.fields(data)).id == json.loads(data)["id"]
     except Refusal as refusal:
         assert refusal.code == "invalid"
 

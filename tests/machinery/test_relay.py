@@ -9,10 +9,10 @@ import pytest
 
 from perdure import Agent, PromptTimeout, Step, workflow
 from perdure.testing import ScriptedModel
-from perdure_notifier.timers import STAYS, Timers
+from perdure_notifier.relay.timers import STAYS, Timers
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import Unavailable
 from perdure_shared.limits import MIB
-from perdure_shared.subjects import Address
 from rig.services import Tampered
 from rig.waiting import Gate, reaches, until
 

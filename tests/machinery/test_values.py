@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from perdure_shared.durations import seconds
+from perdure_shared.domain.address import escape, unescape
 from perdure_shared.errors import Refusal
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import escape, unescape
-from perdure_shared.values import parse, to_json
+from perdure_shared.values.durations import seconds
+from perdure_shared.values.json import parse, to_json
 
 
 @pytest.mark.parametrize(

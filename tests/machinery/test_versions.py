@@ -8,9 +8,9 @@ import pytest
 
 from perdure import Agent, App, Budget, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
-from perdure_shared import commits
 from perdure_shared.events import EVENTS, common, runs
 from perdure_shared.events.mapper import MAPPERS
+from perdure_shared.store import commits
 from rig.processes import perdure
 from rig.waiting import reaches, refused, until
 

@@ -11,7 +11,7 @@ import yaml
 
 from chaos.run import free_ports
 from perdure import Client
-from perdure.local import LocalDeployment
+from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.processes import ROOT, can_sync, nats_server, needed, perdure

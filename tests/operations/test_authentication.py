@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from perdure import App, Client, Step, workflow
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
-from perdure.local import LocalDeployment
-from perdure.serving import build_service
+from perdure.hosting.serving import build_service
+from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
 from rig.processes import nats_server

@@ -2,7 +2,8 @@
 
 import json
 
-from perdure import Agent, Step, doctor, workflow
+from perdure import Agent, Step, workflow
+from perdure.operations import doctor
 from perdure.testing import ScriptedModel, tool_call
 from rig.processes import perdure
 from rig.waiting import reaches, refused

@@ -8,7 +8,7 @@ import subprocess
 import httpx2
 import pytest
 
-from perdure.local import LocalDeployment
+from perdure.local.deployment import LocalDeployment
 from rig.processes import ROOT, jetstream_config, nats_server, needed, version_of
 
 SHIPPED = re.search(r"image: nats:([\d.]+)", (ROOT / "compose.yaml").read_text())[1]

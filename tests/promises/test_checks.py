@@ -8,17 +8,18 @@ import pytest
 
 from perdure import Agent, App, ModelError, PerdureError, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
-from perdure_agent import decisions, follow_up, reports
-from perdure_agent.accounts import Account
-from perdure_agent.follower import Follower
-from perdure_agent.gate import Stopped
-from perdure_agent.runner import TurnRunner
+from perdure_agent.conversation import decisions, reports
+from perdure_agent.turns import follow_up
+from perdure_agent.turns.accounts import Account
+from perdure_agent.turns.executor import Follower
+from perdure_agent.turns.gate import Stopped
+from perdure_agent.turns.runner import TurnRunner
 from perdure_console import projection
-from perdure_shared import functions
-from perdure_shared.codec import Codec
-from perdure_shared.commands import Commands
-from perdure_shared.identity import Caller
-from perdure_shared.values import Packed
+from perdure_shared.domain.identity import Caller
+from perdure_shared.engine.command_loop import Commands
+from perdure_shared.usercode import functions
+from perdure_shared.values.codec import Codec
+from perdure_shared.values.json import Packed
 from perdure_workflow import loop, ordering, restarts
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait

@@ -8,7 +8,7 @@ import pytest
 
 from perdure import Agent, App
 from perdure.testing import ScriptedModel, tool_call
-from perdure_shared import threads
+from perdure_shared.aio import threads
 from rig.processes import perdure
 from rig.waiting import Gate, until
 

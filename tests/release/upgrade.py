@@ -20,7 +20,7 @@ from chaos.run import Chaos, free_ports
 from perdure import Client
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
-from perdure.local import SERVICES
+from perdure.local.deployment import SERVICES
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.bus import Bare

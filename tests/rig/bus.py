@@ -6,7 +6,7 @@ import uuid
 import nats
 from nats.js.errors import NotFoundError
 
-from perdure_shared.subjects import escape
+from perdure_shared.domain.address import escape
 from rig.waiting import until
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 
 from perdure import Client
-from perdure.local import LocalDeployment, find_nats_server
+from perdure.local.deployment import LocalDeployment, find_nats_server
 from rig.bus import Bare
 from rig.waiting import until
 

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from perdure import App, Client
-from perdure.serving import build_service
+from perdure.hosting.serving import build_service
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.host import Host, world_on

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from perdure import Agent, App, Schedule, Step, workflow
 from perdure.testing import ScriptedModel
-from perdure_notifier.ticker import Ticker
-from perdure_shared.repository import Repository
-from perdure_shared.subjects import Address
+from perdure_notifier.schedules.ticker import Ticker
+from perdure_shared.domain.address import Address
+from perdure_shared.store.repository import Repository
 from rig.messages_api import said
 from rig.processes import ROOT, perdure
 from rig.waiting import refused, until

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from perdure import App, PerdureError, Schedule
-from perdure_notifier import timing
-from perdure_notifier.ticker import Draft
-from perdure_shared.events.schedules import Plan, Tick
+from perdure_notifier.schedules import timing
+from perdure_notifier.schedules.ticker import Draft
+from perdure_shared.events.schedules import ScheduleState, Tick
 
 
 def utc(text):
@@ -98,7 +98,7 @@ def test_an_app_with_scopes_needs_a_principal():
 def test_missed_ticks_and_overlaps(options, now, running, started, next_hour, recalled):
     earlier = [Tick(due=utc("2026-01-01"), id="_t", at="workflow.flow._t")] * running
     definition = Schedule("s", "hourly", workflow="flow", **options).definition
-    plan = Plan(definition=definition, next=utc("2026-01-01 01:00"), running=earlier)
+    plan = ScheduleState(definition=definition, next=utc("2026-01-01 01:00"), running=earlier)
 
     *events, planned = Draft("s", plan, utc(f"2026-01-01 {now}")).finish()
 

@@ -31,8 +31,8 @@ from perdure import (
 )
 from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared import limits
-from perdure_shared.monitor import log_fields
-from perdure_shared.views import ENDED
+from perdure_shared.telemetry.monitor import log_fields
+from perdure_shared.wire.replies import ENDED
 from simulation.office import Office, refusal_of
 
 WORKFLOWS = 12

@@ -19,7 +19,7 @@ from perdure.simulation.server import Server
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.ports import Queue
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import Subjects
+from perdure_shared.wire.subjects import Subjects
 from rig.services import Rig
 
 LEASE = 1

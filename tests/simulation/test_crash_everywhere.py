@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from perdure import App, Step, workflow
-from perdure.loading import load_app
+from perdure.hosting.loading import load_app
 from perdure.testing import ScriptedModel, crash_everywhere, tool_call
 from rig.processes import ROOT
 

@@ -10,11 +10,11 @@ import pytest
 
 from perdure.simulation.faults import RATES
 from perdure.simulation.server import Server
-from perdure_agent import decisions
-from perdure_agent.follower import Follower
-from perdure_notifier.relay import Relay
-from perdure_shared.aggregate import Verdict
-from perdure_shared.work import WorkQueue
+from perdure_agent.conversation import decisions
+from perdure_agent.turns.executor import Follower
+from perdure_notifier.relay.relay import Relay
+from perdure_shared.engine.work import WorkQueue
+from perdure_shared.store.aggregate import Verdict
 from rig.processes import ROOT
 from simulation.seeded import simulate
 

@@ -1,7 +1,7 @@
 """A turn as it happens."""
 
 from perdure import Agent, Retry
-from perdure_agent.chunks import Chunks, ChunkWriter
+from perdure_agent.turns.chunks import Chunks, ChunkWriter
 from rig.messages_api import Reply, text, thinking, use
 from rig.waiting import Gate
 

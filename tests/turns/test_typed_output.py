@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import Agent, Claude, PromptInvalid
-from perdure_agent.output import problems
+from perdure_agent.models.output import problems
 from rig.messages_api import Error, Reply, results, said, text, use
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from perdure import Agent, App, Context, Step, workflow
 from perdure.testing import ScriptedModel, Simulation, tool_call
-from perdure_shared.codec import Codec, offer
-from perdure_shared.values import Packed
+from perdure_shared.values.codec import Codec, offer
+from perdure_shared.values.json import Packed
 from values.kinds import LEAVES, kind_of, portrait
 
 

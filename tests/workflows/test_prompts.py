@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, field_validator
 from perdure import Agent, ModelError, ModelReply, PromptError, PromptTimeout, Step, WaitTimeout, workflow
 from perdure.testing import ScriptedModel
 from perdure_shared import limits
-from perdure_shared.subjects import Address
+from perdure_shared.domain.address import Address
 from rig.waiting import Gate, reaches, refused, until
 
 

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
+from perdure_shared.domain.address import Address
 from perdure_shared.events import common, runs
-from perdure_shared.subjects import Address
 from perdure_workflow.run import Run
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, FutureDatetime, SecretStr
 
 from perdure import Context, NonRetryable, PerdureError, Retry, RunFailed, Step, StepFailed, workflow
 from perdure_shared import limits
-from perdure_shared.ports import Chance
+from perdure_shared.ports import Entropy
 from rig.waiting import Gate, reaches, refused, until
 
 QUICK = Retry(retries=2, delay=0.01)
@@ -109,7 +109,7 @@ async def test_a_backoff_is_a_timer_that_holds_no_slot(rig):
 
 def test_backoffs():
     def pauses(retry):
-        return [retry.pause_after(n, OSError(), Chance(random.Random(n))) for n in range(1, 7)]
+        return [retry.pause_after(n, OSError(), Entropy(random.Random(n))) for n in range(1, 7)]
 
     *default, last = pauses(Retry())
     assert last is None and all(10 * 2**n < pause <= 12.5 * 2**n for n, pause in enumerate(default))

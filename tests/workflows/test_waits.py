@@ -261,7 +261,7 @@ async def test_a_child_gives_its_typed_result_or_its_error(rig):
 
 
 async def test_children_nest_only_so_deep(rig, monkeypatch):
-    monkeypatch.setattr(limits, "ERRAND_DEPTH", 3)
+    monkeypatch.setattr(limits, "NESTING_DEPTH", 3)
 
     @workflow
     async def again(step: Step) -> None:

@@ -9,16 +9,16 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 from pydantic import BaseModel
 
 from perdure_agent.canonical import fingerprint
-from perdure_agent.tools import FunctionTool
-from perdure_shared.codec import Codec, codec
-from perdure_shared.durations import Duration, seconds
+from perdure_agent.tools.tool import FunctionTool
+from perdure_shared.domain.address import check_name
+from perdure_shared.domain.identity import APPROVE, scope_set
 from perdure_shared.errors import Refusal
-from perdure_shared.exact.likeness import Likeness
-from perdure_shared.identity import APPROVE, scope_set
-from perdure_shared.options import expect_flag, expect_function, expect_text
-from perdure_shared.signatures import Function, resolved, signature_of
-from perdure_shared.subjects import check_name
-from perdure_shared.values import Json, Packed, dumps, to_json
+from perdure_shared.usercode.options import expect_flag, expect_function, expect_text
+from perdure_shared.usercode.signatures import Function, resolved, signature_of
+from perdure_shared.values.codec import Codec, codec
+from perdure_shared.values.durations import Duration, seconds
+from perdure_shared.values.exact.likeness import Likeness
+from perdure_shared.values.json import Json, Packed, dumps, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")

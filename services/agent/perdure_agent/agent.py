@@ -5,17 +5,17 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from perdure_agent import hooks
 from perdure_agent.action import Action, ActionOptions
-from perdure_agent.mcp import MCPServer
-from perdure_agent.model import Model
-from perdure_agent.tools import AgentTool, FunctionTool, Tool
-from perdure_shared.durations import Duration, seconds
+from perdure_agent.models.model import Model
+from perdure_agent.tools.mcp import MCPServer
+from perdure_agent.tools.tool import AgentTool, FunctionTool, Tool
+from perdure_shared.domain.address import check_name
+from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
-from perdure_shared.options import expect, expect_list, expect_text
-from perdure_shared.retry import Retry
-from perdure_shared.signatures import Function, accepts
-from perdure_shared.subjects import check_name
-from perdure_shared.usage import Budget
-from perdure_shared.values import Json, to_json
+from perdure_shared.usercode.options import expect, expect_list, expect_text
+from perdure_shared.usercode.retry import Retry
+from perdure_shared.usercode.signatures import Function, accepts
+from perdure_shared.values.durations import Duration, seconds
+from perdure_shared.values.json import Json, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")

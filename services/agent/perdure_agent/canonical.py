@@ -9,8 +9,8 @@ from enum import Enum
 
 from pydantic import BaseModel
 
-from perdure_shared.codec import offer
-from perdure_shared.values import Json, digest, to_json
+from perdure_shared.values.codec import offer
+from perdure_shared.values.json import Json, digest, to_json
 
 
 def fingerprint(*values: object) -> str:

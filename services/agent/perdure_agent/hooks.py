@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from perdure_agent.model import Model
-from perdure_agent.turn import Call, Submission, TurnStep
+from perdure_agent.conversation.turn import Submission, ToolUse, TurnStep
+from perdure_agent.models.model import Model
+from perdure_shared.domain.shapes import ChatMessage
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure, Refusal
-from perdure_shared.options import expect_function, expect_text
-from perdure_shared.shapes import ChatMessage
-from perdure_shared.usage import Usage
-from perdure_shared.values import Json
-from perdure_shared.views import text_of
+from perdure_shared.usercode.options import expect_function, expect_text
+from perdure_shared.values.json import Json
+from perdure_shared.wire.replies import text_of
 
 _NEVER_RAN = ("invalid_input", "unknown_tool", "blocked", "hook_failed", "not_run")
 
@@ -169,7 +169,7 @@ def turn_info(agent: str, conversation: str, submission: Submission, state: dict
     )
 
 
-def tool_call_info(call: Call, turn: TurnInfo) -> ToolCall:
+def tool_call_info(call: ToolUse, turn: TurnInfo) -> ToolCall:
     result = call.result
     input, output = copy.deepcopy((result.input or call.input, result.output) if result else (call.input, None))
     return ToolCall(call.id, call.name, input, turn, output, result.error if result else None)

@@ -13,17 +13,17 @@ from datetime import datetime
 from typing import Literal
 
 from perdure_shared import limits
-from perdure_shared.aggregate import Aggregate
-from perdure_shared.commits import By, Cause, Change
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.events.conversations import ActionRequested
 from perdure_shared.events.event import NEVER, Event
-from perdure_shared.ports import World
-from perdure_shared.repository import Repository
-from perdure_shared.shapes import ReplyTo
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, Packed
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.commits import By, Cause, Change
+from perdure_shared.store.repository import Repository
+from perdure_shared.values.json import Json, Packed
+from perdure_shared.world import World
 
 HOLD = Address("ledger", "_restore", "hold")  # a lock that a restore takes, and that every attempt waits for
 

@@ -6,33 +6,33 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 
-from perdure_agent import decisions
-from perdure_agent.accounts import Accounts
 from perdure_agent.action import Action
 from perdure_agent.agent import Agent
-from perdure_agent.chunks import Chunks
-from perdure_agent.clients import Clients
-from perdure_agent.conversation import Conversation
-from perdure_agent.effects import Effects
+from perdure_agent.conversation import decisions
+from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.conversation.turn import Submission
 from perdure_agent.hooks import TurnConfig
 from perdure_agent.ledger import Ledger
-from perdure_agent.served import ServedAgent
-from perdure_agent.settle import settle
-from perdure_agent.turn import Submission
-from perdure_agent.worker import Worker, Workshop
-from perdure_shared import messages, questions
-from perdure_shared.aggregate import Verdict
-from perdure_shared.commands import Verb
+from perdure_agent.models.clients import Clients
+from perdure_agent.turns.accounts import Accounts
+from perdure_agent.turns.chunks import Chunks
+from perdure_agent.turns.connected import ConnectedAgent
+from perdure_agent.turns.effects import Effects
+from perdure_agent.turns.settle import settle
+from perdure_agent.turns.worker import Worker, Workshop
+from perdure_shared.aio.tasks import Tasks, wait_for_event
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import NOTIFY, Caller
+from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.query_server import Query, Reply
+from perdure_shared.engine.service import PAGE_BYTES, AggregateService
 from perdure_shared.errors import Refusal, Unavailable
-from perdure_shared.identity import NOTIFY, Caller
-from perdure_shared.lease import Lease
-from perdure_shared.ports import World
-from perdure_shared.queries import Answer, Query
-from perdure_shared.service import PAGE_BYTES, AggregateService
-from perdure_shared.subjects import Address
-from perdure_shared.tasks import Tasks, wait_for_event
-from perdure_shared.values import dumps
-from perdure_shared.views import ConversationStatus, SubmissionStatus
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.values.json import dumps
+from perdure_shared.wire import commands, queries
+from perdure_shared.wire.replies import ConversationStatus, SubmissionStatus
+from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
@@ -50,44 +50,44 @@ class AgentService(AggregateService[Conversation]):
         self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger), Accounts(world))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()
-        self._agents = {agent.name: ServedAgent(agent, world.settings, clients) for agent in agents}
-        for name, served in self._agents.items():
-            report_hooks = frozenset(hook for hook in served.agent.hooks if hook.startswith("on_workflow"))
+        self._agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
+        for name, connected in self._agents.items():
+            report_hooks = frozenset(hook for hook in connected.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(messages.Submit, partial(_submit, served)),
-                "cancel": Verb(messages.CancelSubmission, decisions.cancel),
-                "clear": Verb(messages.Clear, decisions.clear),
-                "add_messages": Verb(messages.AddMessages, decisions.add_messages),
-                "notice": Verb(messages.SendNotice, partial(decisions.notice, routing=world.routing), scope=NOTIFY),
+                "submit": Verb(commands.Submit, partial(_submit, connected)),
+                "cancel": Verb(commands.CancelSubmission, decisions.cancel),
+                "clear": Verb(commands.Clear, decisions.clear),
+                "add_messages": Verb(commands.AddMessages, decisions.add_messages),
+                "notice": Verb(commands.SendNotice, partial(decisions.notice, routing=world.routing), scope=NOTIFY),
                 "settle": Verb(
-                    messages.Settle,
+                    commands.Settle,
                     lambda _, verdict, caller: verdict,
-                    prepare=partial(self._settle, served),
+                    prepare=partial(self._settle, connected),
                     prepare_acts=True,
                 ),
-                "notified": Verb(messages.MarkNotified, decisions.mark_notified, internal=True),
-                "resolve": Verb(messages.Resolve, decisions.resolve, internal=True),
-                "count": Verb(messages.Count, decisions.count, internal=True),
-                "look_again": Verb(messages.LookAgain, decisions.look_again, internal=True),
+                "notified": Verb(commands.MarkNotified, decisions.mark_notified, internal=True),
+                "resolve": Verb(commands.Resolve, decisions.resolve, internal=True),
+                "count": Verb(commands.Count, decisions.count, internal=True),
+                "look_again": Verb(commands.LookAgain, decisions.look_again, internal=True),
                 "report": Verb(
-                    messages.Report, partial(decisions.report, hooks=report_hooks), internal=True, scope=None
+                    commands.Report, partial(decisions.report, hooks=report_hooks), internal=True, scope=None
                 ),
             }
-            queries = {
-                "status": Query(questions.SubmissionQuery, partial(self._status, name)),
-                "stream": Query(questions.StreamQuery, partial(self._stream, name)),
-                "history": Query(questions.HistoryPage, partial(self._history, name)),
-                "state": Query(questions.ConversationQuery, partial(self._state, name)),
-                "describe": Query(questions.Describe, partial(_describe, served)),
+            answered = {
+                "status": Query(queries.SubmissionQuery, partial(self._status, name)),
+                "stream": Query(queries.StreamQuery, partial(self._stream, name)),
+                "history": Query(queries.HistoryPage, partial(self._history, name)),
+                "state": Query(queries.ConversationQuery, partial(self._state, name)),
+                "describe": Query(queries.Describe, partial(_describe, connected)),
             }
-            self.serve(name, verbs, queries, partial(self._work, served))
+            self.serve(name, verbs, answered, partial(self._work, connected))
 
     async def start(self) -> None:
-        for served in self._agents.values():
+        for connected in self._agents.values():
             try:
-                await served.start()
+                await connected.start()
             except Unavailable as error:  # an MCP server that is down holds up only its own agent
-                self._held_up[served.agent.name] = error
+                self._held_up[connected.agent.name] = error
         if self._held_up and len(self._held_up) == len(self._agents):
             raise next(iter(self._held_up.values()))
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.chunked(), self._chunks.hear)
@@ -99,13 +99,13 @@ class AgentService(AggregateService[Conversation]):
         logger.warning("agent %r is not served yet: %s", name, self._held_up[name])
         self._tasks.spawn(self._serve_when_possible(self._agents[name]))
 
-    async def _serve_when_possible(self, served: ServedAgent) -> None:
-        while served.agent.name in self._held_up:
+    async def _serve_when_possible(self, connected: ConnectedAgent) -> None:
+        while connected.agent.name in self._held_up:
             await asyncio.sleep(_MCP_RETRY_SECONDS)
             with suppress(Unavailable):
-                await served.start()
-                await super().start_serving(served.agent.name)
-                del self._held_up[served.agent.name]
+                await connected.start()
+                await super().start_serving(connected.agent.name)
+                del self._held_up[connected.agent.name]
 
     async def finish_effects(self) -> None:
         await self._workshop.effects.finish()
@@ -117,26 +117,26 @@ class AgentService(AggregateService[Conversation]):
         await self._workshop.accounts.stop()
         if self._stop_hearing is not None:
             await self._stop_hearing()
-        for served in self._agents.values():
-            await served.stop()
+        for connected in self._agents.values():
+            await connected.stop()
 
-    async def _work(self, served: ServedAgent, lease: Lease[Conversation]) -> None:
-        await Worker(served, self._workshop, lease).work()
+    async def _work(self, connected: ConnectedAgent, lease: Lease[Conversation]) -> None:
+        await Worker(connected, self._workshop, lease).work()
 
-    async def _settle(self, served: ServedAgent, command: messages.Settle, caller: Caller) -> Verdict:
+    async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
         """The notifier then wakes the conversation, as it does whoever else waits on the key."""
-        conversation = await self.load(Address("agent", served.agent.name, command.aggregate_id()), caller)
-        decided = await settle(self._workshop.ledger, served, conversation, command, caller)
+        conversation = await self.load(Address("agent", connected.agent.name, command.aggregate_id()), caller)
+        decided = await settle(self._workshop.ledger, connected, conversation, command, caller)
         return Verdict([], {"action": command.action, "duplicate": not decided})
 
-    async def _status(self, name: str, query: questions.SubmissionQuery, caller: Caller) -> SubmissionStatus:
+    async def _status(self, name: str, query: queries.SubmissionQuery, caller: Caller) -> SubmissionStatus:
         def has_ended(conversation: Conversation) -> bool:
             return _find(conversation, query.submission_id).end is not None
 
         conversation = await self.load(Address("agent", name, query.conversation), caller, query.wait, has_ended)
         return conversation.view(_find(conversation, query.submission_id), self.world.clock.now())
 
-    async def _stream(self, name: str, query: questions.StreamQuery, caller: Caller) -> Answer:
+    async def _stream(self, name: str, query: queries.StreamQuery, caller: Caller) -> Reply:
         address = Address("agent", name, query.conversation)
         subject, deadline = (
             self._chunks.subject(address, query.submission_id),
@@ -156,7 +156,7 @@ class AgentService(AggregateService[Conversation]):
                         return {"chunks": chunks, "cursor": cursor, "status": status, "done": ended and not chunks}
                     await wait_for_event(changed, left)
 
-    async def _history(self, name: str, page: questions.HistoryPage, caller: Caller) -> Answer:
+    async def _history(self, name: str, page: queries.HistoryPage, caller: Caller) -> Reply:
         entries = (await self.load_at(Address("agent", name, page.conversation), caller, page.at)).history
         if page.latest:
             return {"messages": [entry.view() for entry in entries[-page.limit :]], "next": None, "total": len(entries)}
@@ -168,17 +168,17 @@ class AgentService(AggregateService[Conversation]):
         end = page.after + len(found)
         return {"messages": found, "next": end if end < len(entries) else None, "total": len(entries)}
 
-    async def _state(self, name: str, query: questions.ConversationQuery, caller: Caller) -> ConversationStatus:
+    async def _state(self, name: str, query: queries.ConversationQuery, caller: Caller) -> ConversationStatus:
         return (await self.load_at(Address("agent", name, query.conversation), caller, query.at)).summary()
 
 
-def _submit(served: ServedAgent, conversation: Conversation, command: messages.Submit, caller: Caller) -> Verdict:
+def _submit(connected: ConnectedAgent, conversation: Conversation, command: commands.Submit, caller: Caller) -> Verdict:
     """With nothing before it and no hook to ask, its turn can start in the same commit."""
     verdict = decisions.submit(conversation, command, caller)
-    if not verdict.events or conversation.outcome is None or served.agent.hooks.keys() & _OPENING_HOOKS:
+    if not verdict.events or conversation.outcome is None or connected.agent.hooks.keys() & _OPENING_HOOKS:
         return verdict
     submission = Submission(verdict.receipt["submission_id"], verdict.events[0])  # type: ignore[arg-type]
-    start = served.start_turn(submission, conversation.settings, TurnConfig(), submission.lineage.scopes)
+    start = connected.start_turn(submission, conversation.settings, TurnConfig(), submission.lineage.scopes)
     return Verdict(verdict.events, verdict.receipt, verdict.wakes, start)
 
 
@@ -188,11 +188,11 @@ def _find(conversation: Conversation, submission_id: str) -> Submission:
     return submission
 
 
-async def _describe(served: ServedAgent, query: questions.Describe, caller: Caller) -> Answer:
-    actions = [name for name, tool in served.tools.items() if isinstance(tool, Action)]
+async def _describe(connected: ConnectedAgent, query: queries.Describe, caller: Caller) -> Reply:
+    actions = [name for name, tool in connected.tools.items() if isinstance(tool, Action)]
     return {
-        "name": served.agent.name,
-        "description": served.agent.description,
-        "tools": list(served.tools),
+        "name": connected.agent.name,
+        "description": connected.agent.description,
+        "tools": list(connected.tools),
         "actions": actions,
     }

@@ -7,13 +7,14 @@ from contextlib import aclosing
 from pathlib import Path
 
 from perdure_console import projection
-from perdure_shared import commits
-from perdure_shared.aside import leave_to_newer
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events import TOPICS
 from perdure_shared.events.event import Event
-from perdure_shared.ports import Record, World
-from perdure_shared.subjects import Address
+from perdure_shared.ports import Record
+from perdure_shared.store import commits
+from perdure_shared.store.aside import leave_to_newer
+from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pydantic_core import from_json
 
 from perdure_console.projection import tag_value
-from perdure_shared.identity import OPERATE, READ, Caller
-from perdure_shared.questions import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
-from perdure_shared.service import PAGE_BYTES
-from perdure_shared.values import Json, dumps
+from perdure_shared.domain.identity import OPERATE, READ, Caller
+from perdure_shared.engine.service import PAGE_BYTES
+from perdure_shared.values.json import Json, dumps
+from perdure_shared.wire.queries import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
 
 Row = dict[str, Json]
 

@@ -3,12 +3,12 @@
 import json
 import sqlite3
 
-from perdure_shared import approvals
+from perdure_shared.domain.address import Address
 from perdure_shared.events import common, conversations, deliveries, runs
 from perdure_shared.events.event import Ended, Event
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, dumps
-from perdure_shared.views import describe_doubt
+from perdure_shared.store import approvals
+from perdure_shared.values.json import Json, dumps
+from perdure_shared.wire.replies import describe_doubt
 
 VERSION = 4
 

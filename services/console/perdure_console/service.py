@@ -10,13 +10,13 @@ from typing import Any
 
 from perdure_console import lists
 from perdure_console.index import Index
-from perdure_shared import questions
+from perdure_shared.aio.tasks import Tasks
+from perdure_shared.domain.address import ALL
+from perdure_shared.domain.identity import READ, Caller
+from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.errors import Unavailable
-from perdure_shared.identity import READ, Caller
-from perdure_shared.ports import World
-from perdure_shared.queries import Answer, Queries, Query
-from perdure_shared.subjects import ALL
-from perdure_shared.tasks import Tasks
+from perdure_shared.wire import queries
+from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
@@ -36,15 +36,15 @@ class ConsoleService:
         self.queries = [
             Queries(world, world.subjects.query("*", kind, ALL, verb), {verb: self._listing(body, read)})
             for kind, verb, body, read in (
-                ("workflow", "list", questions.RunList, lists.runs),
-                ("agent", "list", questions.SubmissionList, lists.submissions),
-                ("agent", "in_doubt", questions.DoubtList, lists.doubts),
-                ("agent", "conversations", questions.Listing, lists.conversations),
-                ("channel", "list", questions.DeliveryList, lists.deliveries),
-                ("*", "approvals", questions.ApprovalList, lists.approvals),
+                ("workflow", "list", queries.RunList, lists.runs),
+                ("agent", "list", queries.SubmissionList, lists.submissions),
+                ("agent", "in_doubt", queries.DoubtList, lists.doubts),
+                ("agent", "conversations", queries.Listing, lists.conversations),
+                ("channel", "list", queries.DeliveryList, lists.deliveries),
+                ("*", "approvals", queries.ApprovalList, lists.approvals),
             )
         ]
-        overview = {"overview": Query(questions.Overview, self._overview)}
+        overview = {"overview": Query(queries.Overview, self._overview)}
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
 
     async def start(self) -> None:
@@ -60,7 +60,7 @@ class ConsoleService:
         await self._index.catch_up()
         return lists.backlog(self._index.db)
 
-    async def _overview(self, query: questions.Overview, caller: Caller) -> Answer:
+    async def _overview(self, query: queries.Overview, caller: Caller) -> Reply:
         caller.require(READ, "see the overview")
         world, waiting, queues = self._world, await self.backlog(), dict[str, Counter[str]]()
         for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
@@ -75,10 +75,10 @@ class ConsoleService:
             "timers": sum((await world.bus.depths(world.subjects.stream("TIMERS"))).values()),
         }
 
-    def _listing(self, body: type[questions.Listing], read: Callable[..., Any]) -> Query:
-        async def answer(query: questions.Listing, caller: Caller) -> Answer:
+    def _listing(self, body: type[queries.Listing], read: Callable[..., Any]) -> Query:
+        async def answer(query: queries.Listing, caller: Caller) -> Reply:
             await self._index.catch_up()
-            page: Answer = read(self._index.db, query, caller)
+            page: Reply = read(self._index.db, query, caller)
             return page
 
         return Query(body, answer)

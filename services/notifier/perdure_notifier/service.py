@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 
-from perdure_notifier.delivery import AnyChannel, ChannelService
-from perdure_notifier.relay import Relay
-from perdure_notifier.schedule import Schedule
-from perdure_notifier.scheduler import ScheduleService
-from perdure_notifier.timers import Timers
-from perdure_shared.ports import World
-from perdure_shared.service import Service
+from perdure_notifier.channels.delivery import AnyChannel, ChannelService
+from perdure_notifier.relay.relay import Relay
+from perdure_notifier.relay.timers import Timers
+from perdure_notifier.schedules.schedule import Schedule
+from perdure_notifier.schedules.scheduler import ScheduleService
+from perdure_shared.engine.service import Service
+from perdure_shared.world import World
 
 
 class NotifierService:

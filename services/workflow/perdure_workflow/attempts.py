@@ -5,19 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from perdure_shared import functions, tracing
-from perdure_shared.context import Context
+from perdure_shared.domain.shapes import Origin
+from perdure_shared.engine.lease import Lease
 from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
-from perdure_shared.lease import Lease
-from perdure_shared.messages import Wording
-from perdure_shared.shapes import Origin
-from perdure_shared.signatures import signature_of
-from perdure_shared.values import Json
+from perdure_shared.telemetry import tracing
+from perdure_shared.usercode import functions
+from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.signatures import signature_of
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import NoticeDraft
 from perdure_workflow.history import StepRecord, step_name
-from perdure_workflow.requests import Call
+from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
 
 logger = logging.getLogger("perdure")
@@ -26,7 +27,7 @@ logger = logging.getLogger("perdure")
 @dataclass
 class Attempt:
     lease: Lease[Run]
-    call: Call
+    call: DoRequest
     record: StepRecord
     result: Event | None = None
 
@@ -66,7 +67,7 @@ class Attempt:
 
     def _failed(self, error: BaseException) -> Event:
         try:
-            pause = self.call.retry.pause_after(self.record.failures + 1, error, self.lease.world.chance)
+            pause = self.call.retry.pause_after(self.record.failures + 1, error, self.lease.world.entropy)
         except Exception:
             logger.exception("the backoff function of step %r failed, so the step is not retried", self.call.id)
             pause = None
@@ -91,10 +92,10 @@ class Attempt:
     async def ask_once(self, asked: Asked) -> None:
         await self._commit(lambda: [] if asked.ref in self.lease.aggregate.asked_once else [asked])
 
-    async def notice_once(self, wording: Wording) -> None:
+    async def notice_once(self, draft: NoticeDraft) -> None:
         try:
-            self.lease.world.routing.check(wording.channel)
-            await self._commit(lambda: self.lease.aggregate.notice(wording))
+            self.lease.world.routing.check(draft.channel)
+            await self._commit(lambda: self.lease.aggregate.notice(draft))
         except Refusal as refusal:
             raise NonRetryable(refusal.message, code=refusal.code) from None
 

@@ -16,7 +16,7 @@ from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
 from perdure_workflow.history import StepRecord, step_id
 from perdure_workflow.loop import RunLoop, Spinning
-from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, Request
+from perdure_workflow.requests import ApprovalWait, Ask, DoRequest, Note, Request
 from perdure_workflow.run import Run
 
 _OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
@@ -43,8 +43,8 @@ class Execution:
         self.unstarted: dict[str, Request] = {}
         self.urgent: dict[str, Request] = {}  # unstarted too, but a timeout must not queue behind what it limits
         self.given_up: dict[str, None] = {}
-        self.undoable: dict[str, Call] = {}
-        self.misfit: Failure | None = None
+        self.undoable: dict[str, DoRequest] = {}
+        self.nondeterminism: Failure | None = None
         self.amendment: runs.AnswerChecked | ApprovalWait | None = None
         self.error: Failure | None = None
         self.task: asyncio.Task[Any] | None = None
@@ -134,7 +134,7 @@ class Execution:
             heapq.heappush(self._ready, record.position)
         elif record.status == "abandoned":
             self._abandoned.append(record.id)
-        if isinstance(request, Call) and request.undo is not None:
+        if isinstance(request, DoRequest) and request.undo is not None:
             self.undoable[request.id] = request
         self.waiting[request.id] = request, future
         future.add_done_callback(lambda _: self._give_up(request.id))
@@ -163,14 +163,14 @@ class Execution:
             self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
         try:
             self._settle(0)
-            while self._ready and self.misfit is None:
+            while self._ready and self.nondeterminism is None:
                 position = self._ready[0]
                 if not self._hand_over(outcomes[position]):
                     break
                 self._settle(position + 1)
         except Spinning as error:
             self.error = Failure.of(error)
-        if self.amendment is None and self.misfit is None:
+        if self.amendment is None and self.nondeterminism is None:
             self._check_fit()
 
     def _settle(self, handed_over: int) -> None:
@@ -187,7 +187,7 @@ class Execution:
                 self._does_not_fit(record.id, "holds an approval, but the code has changed its input")
             else:
                 self.amendment = self._amend(request, record)
-            if self.amendment is not None or self.misfit is not None:
+            if self.amendment is not None or self.nondeterminism is not None:
                 return False
             assert record.ended_at is not None
             self.loop.now = max(self.loop.now, record.ended_at.timestamp())
@@ -263,8 +263,8 @@ class Execution:
         return None
 
     def _does_not_fit(self, step: str, how: str) -> None:
-        self.misfit = self.misfit or misfit(self.run, step, how)
+        self.nondeterminism = self.nondeterminism or nondeterminism(self.run, step, how)
 
 
-def misfit(run: Run, step: str, how: str) -> Failure:
+def nondeterminism(run: Run, step: str, how: str) -> Failure:
     return Failure(code="stalled", step=step, message=f"{run.address}: step {step!r} {how}. {_REMEDY}.")

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Failure
-from perdure_shared.shapes import Grant, Place
-from perdure_shared.values import Json, Packed
-from perdure_shared.views import StepState, StepStatus
+from perdure_shared.values.json import Json, Packed
+from perdure_shared.wire.replies import StepState, StepStatus
 
 _NOTHING = Packed(None)
 ATTEMPTED = ("do", "undo")  # the kinds of step that run a function; the others wait, or end at once
@@ -44,7 +45,7 @@ class StepRecord:
     strikes: int = 0  # takeovers while this attempt ran
     deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
     signal: str | None = None
-    asked: Place | None = None
+    asked: Address | None = None
     input: Json = None  # of a child, for as long as it may hold an approval
     approval: str | None = None
     ref: str | None = None
@@ -74,7 +75,7 @@ class StepRecord:
             ended_at=self.ended_at,
             deadline=self.deadline if self.ended_at is None else None,
             error=self.error,
-            asked=self.asked.address.key if self.asked else None,
+            asked=self.asked.key if self.asked else None,
         )
 
 

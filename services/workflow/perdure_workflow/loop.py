@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from perdure_shared.bare_loop import BareLoop
+from perdure_shared.aio.bare_loop import BareLoop
 from perdure_shared.errors import PerdureError
 from perdure_workflow.generators import Generators
 from perdure_workflow.ordering import Birth, OrderedFuture, OrderedTask

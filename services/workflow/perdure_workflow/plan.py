@@ -10,15 +10,15 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import limits
-from perdure_shared.codec import codec
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
-from perdure_shared.signatures import signature_of
-from perdure_shared.values import Packed
-from perdure_workflow.execution import Execution, misfit
+from perdure_shared.usercode.signatures import signature_of
+from perdure_shared.values.codec import codec
+from perdure_shared.values.json import Packed
+from perdure_workflow.execution import Execution, nondeterminism
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
-from perdure_workflow.requests import ApprovalWait, Call, Note, Opening, Request, SignalWait
+from perdure_workflow.requests import ApprovalWait, DoRequest, NextCommit, Note, Request, SignalWait
 
 _STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
 
@@ -26,30 +26,30 @@ _STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
 @dataclass
 class Plan:
     events: list[Event] = field(default_factory=list)
-    launch: list[Call] = field(default_factory=list)
+    launch: list[DoRequest] = field(default_factory=list)
     due: datetime | None = None  # when to plan again, if nothing else happens
 
 
 class Planner:
-    def __init__(self, execution: Execution, opening: Opening, running: Mapping[str, bool], *, closing: bool) -> None:
+    def __init__(self, execution: Execution, commit: NextCommit, running: Mapping[str, bool], *, closing: bool) -> None:
         """`running` says of each attempt that is under way whether it must be left to finish."""
         self._execution = execution
-        self._opening = opening
-        self._run = opening.run
-        self._history = opening.run.history
+        self._commit = commit
+        self._run = commit.run
+        self._history = commit.run.history
         self._running = running
         self._closing = closing
 
     def plan(self) -> Plan:
         execution, run = self._execution, self._run
         if isinstance(execution.amendment, ApprovalWait):
-            return Plan(execution.amendment.ask_again(self._opening))
+            return Plan(execution.amendment.ask_again(self._commit))
         if execution.amendment is not None:
             return Plan([execution.amendment])
         if run.unwinding is not None:
             return self._unwind(run.unwinding)
-        if execution.misfit is not None:
-            return self._stall(execution.misfit)
+        if execution.nondeterminism is not None:
+            return self._stall(execution.nondeterminism)
         if run.stall is not None:
             return Plan([runs.Mended()])
         if execution.error is not None:
@@ -83,7 +83,7 @@ class Planner:
             number, signal = next(iter(self._run.unread.get(record.signal or "", {}).items()), (None, None))
             if signal is not None and (record.deadline is None or signal.sent_at <= record.deadline):
                 when = signal.sent_at
-            elif record.deadline is not None and record.deadline <= self._opening.now:
+            elif record.deadline is not None and record.deadline <= self._commit.now:
                 when, number = record.deadline, None
             else:
                 continue
@@ -110,12 +110,12 @@ class Planner:
             if record.kind == "approval":
                 request = self._execution.waiting[record.id][0]
                 if isinstance(request, ApprovalWait) and request.is_outdated(self._run, record):
-                    return request.ask_again(self._opening)
+                    return request.ask_again(self._commit)
         return []
 
     def _is_ready(self, record: StepRecord) -> bool:
         """Its pause is over, or its attempt was cut off."""
-        return record.id not in self._running and (record.deadline is None or record.deadline <= self._opening.now)
+        return record.id not in self._running and (record.deadline is None or record.deadline <= self._commit.now)
 
     def _retries(self) -> list[Request]:
         pending = self._history.open.values()
@@ -138,17 +138,17 @@ class Planner:
     def _start(self, requests: list[Request]) -> Plan:
         plan, settled = Plan(), len(requests) < limits.STEPS_PER_COMMIT
         for request in requests:
-            if isinstance(request, Call):
+            if isinstance(request, DoRequest):
                 settled = False
                 if self._closing or len(self._running) + len(plan.launch) >= limits.STEPS_AT_ONCE:
                     continue
                 plan.launch.append(request)
             elif isinstance(request, Note) or (isinstance(request, SignalWait) and request.signal in self._run.unread):
                 settled = False
-            plan.events += request.start(self._opening)
+            plan.events += request.start(self._commit)
         started = [event.deadline for event in plan.events if isinstance(event, runs.StepStarted)]
         waiting = [record.deadline for record in self._history.open.values() if record.deadline]
-        deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._opening.now)]
+        deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._commit.now)]
         plan.due = min(deadlines, default=None)
         if settled and not self._running:
             plan.events += self._run.rest(plan.due)
@@ -165,13 +165,13 @@ class Planner:
             undo = self._compensation(self._history.to_undo[-1])
         except Refusal as refusal:
             how = f"must be undone, but {refusal}; cancel the run again to end it as it is"
-            return self._stall(misfit(self._run, self._history.to_undo[-1].id, how))
+            return self._stall(nondeterminism(self._run, self._history.to_undo[-1].id, how))
         if self._run.stall is not None:
             return Plan([runs.Mended()])
         record = self._history.open.get(undo.id)
         return self._start([undo] if record is None or self._is_ready(record) else [])
 
-    def _compensation(self, record: StepRecord) -> Call:
+    def _compensation(self, record: StepRecord) -> DoRequest:
         call = self._execution.undoable.get(record.id)
         if call is None or call.undo is None:
             raise Refusal("invalid", "the code no longer gives it an undo")
@@ -180,7 +180,7 @@ class Planner:
 
     def _stall(self, error: Failure) -> Plan:
         """Only running the code shows whether a deploy has mended it, so look again, ever less often."""
-        stall, now = self._run.stall, self._opening.now
+        stall, now = self._run.stall, self._commit.now
         events: list[Event] = [] if stall and stall.error.step == error.step else [runs.Stalled(error=error)]
         if self._running:
             return Plan(events)

@@ -5,32 +5,31 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from perdure_shared import approvals
-from perdure_shared.codec import Codec, codec
+from perdure_shared.domain.address import Address, Kind
+from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refusal, StepFailed, WaitTimeout
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
-from perdure_shared.exact.likeness import Likeness
-from perdure_shared.messages import Wording
-from perdure_shared.notices import Routing
-from perdure_shared.ports import Chance
-from perdure_shared.retry import Retry
-from perdure_shared.shapes import Place
-from perdure_shared.signatures import Function
-from perdure_shared.subjects import Kind
-from perdure_shared.usage import Budget
-from perdure_shared.values import Json
+from perdure_shared.ports import Entropy
+from perdure_shared.store import approvals
+from perdure_shared.usercode.retry import Retry
+from perdure_shared.usercode.signatures import Function
+from perdure_shared.values.codec import Codec, codec
+from perdure_shared.values.exact.likeness import Likeness
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import NoticeDraft
+from perdure_shared.wire.notices import Routing
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
 
 
 @dataclass
-class Opening:
+class NextCommit:
     """The commit in which steps are about to start."""
 
     run: Run
     now: datetime
-    chance: Chance
+    entropy: Entropy
     budgets: Sequence[Budget]  # the workflow's own
     routing: Routing
     reports: int = 0
@@ -51,8 +50,8 @@ class Request:
     output: Codec[Any] = field(default_factory=lambda: codec(Any))
     timeout: float | None = None
 
-    def start(self, opening: Opening) -> list[Event]:
-        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=opening.after(self.timeout))]
+    def start(self, commit: NextCommit) -> list[Event]:
+        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=commit.after(self.timeout))]
 
     def failure(self, record: StepRecord) -> PerdureError:
         assert record.error is not None
@@ -62,7 +61,7 @@ class Request:
 
 
 @dataclass(kw_only=True)
-class Call(Request):
+class DoRequest(Request):
     """A `do`, or its `undo`."""
 
     kind: str = "do"
@@ -72,7 +71,7 @@ class Call(Request):
     retry: Retry
     undo: Function | None = None
 
-    def start(self, opening: Opening) -> list[Event]:
+    def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)]
 
 
@@ -81,7 +80,7 @@ class SleepUntil(Request):
     kind: str = "sleep"
     until: datetime
 
-    def start(self, opening: Opening) -> list[Event]:
+    def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, deadline=self.until)]
 
 
@@ -90,8 +89,8 @@ class SignalWait(Request):
     kind: str = "signal"
     signal: str
 
-    def start(self, opening: Opening) -> list[Event]:
-        deadline = opening.after(self.timeout)
+    def start(self, commit: NextCommit) -> list[Event]:
+        deadline = commit.after(self.timeout)
         return [runs.StepStarted(step=self.id, kind=self.kind, deadline=deadline, signal=self.signal)]
 
 
@@ -104,8 +103,8 @@ class ApprovalWait(Request):
     likeness: Likeness  # of `about`
     fits: str | None = None  # the id of a request that was found to be this very question
 
-    def start(self, opening: Opening) -> list[Event]:
-        return [*super().start(opening), self._ask(opening, 1)]
+    def start(self, commit: NextCommit) -> list[Event]:
+        return [*super().start(commit), self._ask(commit, 1)]
 
     def is_outdated(self, run: Run, record: StepRecord) -> bool:
         """Whether the log has another question for this step than the code asks now."""
@@ -116,28 +115,28 @@ class ApprovalWait(Request):
             self.fits = record.approval
         return record.approval != self.fits
 
-    def ask_again(self, opening: Opening) -> list[Event]:
-        run = opening.run
+    def ask_again(self, commit: NextCommit) -> list[Event]:
+        run = commit.run
         earlier = run.approvals.requests[run.history.steps[self.id].approval or ""]
         withdrawn = common.ApprovalWithdrawn(approval=earlier.approval, reason=approvals.OUTDATED)
         return [
             *([withdrawn] if earlier.approval in run.approvals.pending else []),
-            runs.StepReopened(step=self.id, deadline=opening.after(self.timeout)),
-            self._ask(opening, earlier.round + 1),
+            runs.StepReopened(step=self.id, deadline=commit.after(self.timeout)),
+            self._ask(commit, earlier.round + 1),
         ]
 
-    def _ask(self, opening: Opening, round: int) -> common.ApprovalRequested:
-        ref = opening.run.ref(self.id)
+    def _ask(self, commit: NextCommit, round: int) -> common.ApprovalRequested:
+        ref = commit.run.ref(self.id)
         return common.ApprovalRequested(
-            approval=approvals.approval_id(opening.run.address, ref, self.about, round),
+            approval=approvals.approval_id(commit.run.address, ref, self.about, round),
             ref=ref,
             round=round,
             summary=self.summary,
             input=self.about,
             scope=self.scope,
-            requester=opening.principal,
-            via=opening.run.lineage.via,
-            expires_at=opening.after(self.timeout),
+            requester=commit.principal,
+            via=commit.run.lineage.via,
+            expires_at=commit.after(self.timeout),
         )
 
     def failure(self, record: StepRecord) -> PerdureError:
@@ -161,36 +160,36 @@ class Ask(Request):
         """Whether a child was given an approval on the strength of another input than the code gives now."""
         return bool(record.grants) and not self.likeness.agrees(record.input, self.body.get("input"))
 
-    def start(self, opening: Opening) -> list[Event]:
-        run = opening.run
-        left = [budget.less(run.spend) for budget in (*opening.budgets, *(run.lineage.budgets or ()))]
+    def start(self, commit: NextCommit) -> list[Event]:
+        run = commit.run
+        left = [budget.less(run.spend) for budget in (*commit.budgets, *(run.lineage.budgets or ()))]
         before = run.spend if run.spent_before_budget is None else run.spent_before_budget
-        allowances = run.lineage.allowances_with([it.less(before) for it in opening.budgets], run.address.key)
+        allowances = run.lineage.allowances_with([it.less(before) for it in commit.budgets], run.address.key)
         handed_down = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
         ref, body = run.ref(self.id), self.body | handed_down
-        to = Place(kind=self.to_kind, name=self.to_name, id=body.pop("conversation", None) or ref)
+        to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,
             kind=self.kind,
-            deadline=opening.after(self.timeout),
+            deadline=commit.after(self.timeout),
             keep_on_timeout=None if self.cancel_on_timeout else True,
         )
-        return [started, common.Asked(ref=ref, to=to, body=body, principal=opening.principal)]
+        return [started, common.Asked(ref=ref, to=to, body=body, principal=commit.principal)]
 
 
 @dataclass(kw_only=True)
 class Note(Request):
     """Ends in the commit that starts it, with a value that is then fixed for good."""
 
-    value: Callable[[Opening], Json] = lambda _: None
+    value: Callable[[NextCommit], Json] = lambda _: None
     report: runs.Reported | None = None
 
-    def start(self, opening: Opening) -> list[Event]:
-        events = super().start(opening)
+    def start(self, commit: NextCommit) -> list[Event]:
+        events = super().start(commit)
         if self.report is not None:
-            events.append(self.report.model_copy(update={"to": opening.run.addressee(opening.reports)}))
-            opening.reports += 1
-        return [*events, runs.StepCompleted(step=self.id, output=self.value(opening))]
+            events.append(self.report.model_copy(update={"to": commit.run.addressee(commit.reports)}))
+            commit.reports += 1
+        return [*events, runs.StepCompleted(step=self.id, output=self.value(commit))]
 
 
 @dataclass(kw_only=True)
@@ -198,17 +197,17 @@ class NoticeNote(Note):
     """Its refusal is recorded, so that a deploy which adds or removes the channel does not change a replay."""
 
     kind: str = "report"
-    wording: Wording
+    draft: NoticeDraft
 
-    def start(self, opening: Opening) -> list[Event]:
-        started, completed = super().start(opening)
+    def start(self, commit: NextCommit) -> list[Event]:
+        started, completed = super().start(commit)
         try:
-            opening.routing.check(self.wording.channel)
-            noticed = opening.run.notice(self.wording, opening.reports)
+            commit.routing.check(self.draft.channel)
+            noticed = commit.run.notice(self.draft, commit.reports)
         except Refusal as refusal:
             return [started, runs.StepFailed(step=self.id, error=Failure(code=refusal.code, message=refusal.message))]
-        if (key := self.wording.idempotency_key) is not None and key in opening.notice_keys:
+        if (key := self.draft.idempotency_key) is not None and key in commit.notice_keys:
             return [started, completed]
-        opening.notice_keys.add(key)
-        opening.reports += len(noticed)
+        commit.notice_keys.add(key)
+        commit.reports += len(noticed)
         return [started, *noticed, completed]

@@ -1,10 +1,10 @@
 """What a restart may keep of a run's history, and who may have it do so."""
 
-from perdure_shared import approvals
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.shapes import Grant, Lineage
 from perdure_shared.errors import Refusal
-from perdure_shared.identity import Caller
-from perdure_shared.shapes import Grant, Lineage
-from perdure_shared.subjects import Address
+from perdure_shared.store import approvals
 from perdure_workflow.history import History, undo_id
 
 

@@ -9,18 +9,20 @@ Commands are decided here. What the workflow's code does next is decided in plan
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from perdure_shared import limits, notices, usage
-from perdure_shared.aggregate import Aggregate, Verdict
-from perdure_shared.commits import Commit
+from perdure_shared import limits
+from perdure_shared.domain import usage
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.shapes import Addressee, Lineage
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
-from perdure_shared.identity import Caller
-from perdure_shared.messages import Control, Count, Resolve, Restart, RunState, Signal, Start, Wording
-from perdure_shared.shapes import Addressee, Lineage
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, Packed, digest
-from perdure_shared.views import RunStatus
+from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.store.commits import Commit
+from perdure_shared.values.json import Json, Packed, digest
+from perdure_shared.wire import notices
+from perdure_shared.wire.commands import Control, Count, NoticeDraft, Resolve, Restart, RunState, Signal, Start
+from perdure_shared.wire.replies import RunStatus
 from perdure_workflow import restarts
 from perdure_workflow.history import ATTEMPTED, History, StepRecord
 
@@ -90,10 +92,10 @@ class Run(Aggregate):
             scopes=self.lineage.limit_on_reports(self.start.origin),
         )
 
-    def notice(self, wording: Wording, ahead: int = 0) -> list[Event]:
-        if self.has_notice(wording):
+    def notice(self, draft: NoticeDraft, ahead: int = 0) -> list[Event]:
+        if self.has_notice(draft):
             return []
-        return [notices.noticed(wording, f"workflow {self.address.name}", self.owner or "", self.addressee(ahead))]
+        return [notices.noticed(draft, f"workflow {self.address.name}", self.owner or "", self.addressee(ahead))]
 
     def view(self, steps: int) -> RunStatus:
         problem = self.end or self.stall or self.unwinding
@@ -174,7 +176,7 @@ class Run(Aggregate):
         return Verdict(events, {"id": self.id}, wakes=True)
 
     def cancel(self, command: Control, caller: Caller) -> Verdict:
-        if not caller.is_service:  # a parent's cancel may overtake its start, and then stands as a tombstone
+        if not caller.is_service:  # a parent's cancel may overtake its start, and then keeps its place
             self._must_exist()
         if self.end is not None or (self.unwinding and not self.stall):
             return Verdict([], {"id": self.id, "status": self.status})

@@ -5,22 +5,23 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from perdure_shared import commits, tracing
-from perdure_shared.aggregate import Verdict
-from perdure_shared.commands import Verb
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import OPERATE, Caller
+from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.query_server import Query, Reply
+from perdure_shared.engine.service import AggregateService
 from perdure_shared.errors import Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.conversations import claimant
-from perdure_shared.identity import OPERATE, Caller
-from perdure_shared.lease import Lease
-from perdure_shared.messages import Control, Count, Resolve, Restart, Signal, Start
-from perdure_shared.ports import World
-from perdure_shared.queries import Answer, Query
-from perdure_shared.questions import Describe, RunQuery
-from perdure_shared.service import AggregateService
-from perdure_shared.subjects import Address
-from perdure_shared.values import Note, Packed
-from perdure_shared.views import RunStatus
+from perdure_shared.store import commits
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.telemetry import tracing
+from perdure_shared.values.json import Note, Packed
+from perdure_shared.wire.commands import Control, Count, Resolve, Restart, Signal, Start
+from perdure_shared.wire.queries import Describe, RunQuery
+from perdure_shared.wire.replies import RunStatus
+from perdure_shared.world import World
 from perdure_workflow.run import Run
 from perdure_workflow.worker import Worker
 from perdure_workflow.workflow import Workflow
@@ -108,7 +109,7 @@ async def _work(workflow: Workflow[Any], lease: Lease[Run]) -> None:
             span.fail(end.error.type or end.error.code)
 
 
-async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Answer:
+async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Reply:
     try:
         schema = workflow.input.schema()
     except Refusal:

@@ -8,31 +8,31 @@ from typing import Any, Literal, TypeVar, overload
 from uuid import UUID
 
 from perdure_shared import limits
-from perdure_shared.client.targets import (
+from perdure_shared.domain.address import Kind, check_name
+from perdure_shared.domain.identity import APPROVE
+from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
+from perdure_shared.events.runs import Reported
+from perdure_shared.usercode.retry import Retry
+from perdure_shared.usercode.signatures import Function, resolved, signature_of
+from perdure_shared.values.codec import Codec, codec, offer
+from perdure_shared.values.durations import Duration, seconds
+from perdure_shared.values.exact.likeness import Likeness
+from perdure_shared.values.json import Json, to_json
+from perdure_shared.wire.commands import Start, Submit
+from perdure_shared.wire.replies import Decision
+from perdure_shared.wire.targets import (
     AgentLike,
     TurnInput,
     WorkflowLike,
     agent_name,
     checked,
+    notice_draft,
     start_body,
     submit_body,
-    wording,
     workflow_name,
 )
-from perdure_shared.codec import Codec, codec, offer
-from perdure_shared.durations import Duration, seconds
-from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
-from perdure_shared.events.runs import Reported
-from perdure_shared.exact.likeness import Likeness
-from perdure_shared.identity import APPROVE
-from perdure_shared.messages import Start, Submit
-from perdure_shared.retry import Retry
-from perdure_shared.signatures import Function, resolved, signature_of
-from perdure_shared.subjects import Kind, check_name
-from perdure_shared.values import Json, to_json
-from perdure_shared.views import Decision
 from perdure_workflow.execution import Execution
-from perdure_workflow.requests import ApprovalWait, Ask, Call, Note, NoticeNote, Request, SignalWait, SleepUntil
+from perdure_workflow.requests import ApprovalWait, Ask, DoRequest, Note, NoticeNote, Request, SignalWait, SleepUntil
 
 T = TypeVar("T")
 _SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", *Start.SERVICE_FIELDS}
@@ -119,7 +119,7 @@ class Step:
         if undo is not None:
             signature_of(undo)
         output = codec(resolved(signature_of(fn).returns, f"step {name!r}")).complete()
-        call = Call(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
+        call = DoRequest(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
         return await self._request(name, key, call)
 
     @overload
@@ -302,7 +302,7 @@ class Step:
         return time
 
     async def uuid(self) -> UUID:
-        note = Note(kind="uuid", value=lambda it: str(UUID(it.chance.new_id(), version=4)), output=codec(UUID))
+        note = Note(kind="uuid", value=lambda it: str(UUID(it.entropy.new_id(), version=4)), output=codec(UUID))
         value: UUID = await self._request("step.uuid", None, note)
         return value
 
@@ -340,7 +340,7 @@ class Step:
         idempotency_key: str | None = None,
     ) -> None:
         """Tell a person through `channel`. It also enters the history of the run's origin, if it has one."""
-        note = NoticeNote(wording=wording(text, source, channel, inform_model, idempotency_key))
+        note = NoticeNote(draft=notice_draft(text, source, channel, inform_model, idempotency_key))
         await self._execution.request("step.notice", self._execution.last_step, note)
 
     async def _report(self, report: Reported) -> None:

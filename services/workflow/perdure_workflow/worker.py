@@ -3,12 +3,12 @@
 import asyncio
 from typing import Any
 
+from perdure_shared.engine.lease import Lease
 from perdure_shared.events.event import Event
-from perdure_shared.lease import Lease
 from perdure_workflow.attempts import Attempt
 from perdure_workflow.execution import Execution
 from perdure_workflow.plan import Plan, Planner
-from perdure_workflow.requests import Opening
+from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
 from perdure_workflow.workflow import Workflow
 
@@ -39,8 +39,8 @@ class Worker:
         finally:
             for _, task in self._attempts.values():
                 task.cancel()
-            if lease.entry.aggregate.holder is None and (not self._run.live or self._run.stall):
-                lease.entry.cool()
+            if lease.cached.aggregate.holder is None and (not self._run.live or self._run.stall):
+                lease.cached.cool()
 
     @property
     def _needs_code(self) -> bool:
@@ -48,7 +48,7 @@ class Worker:
 
     @property
     def _execution(self) -> Execution | None:
-        warm = self._lease.entry.warm
+        warm = self._lease.cached.warm
         return warm if isinstance(warm, Execution) and warm.history is self._run.history else None
 
     async def _advance(self) -> None:
@@ -56,10 +56,10 @@ class Worker:
         warm, is_stalled = self._execution, self._run.stall is not None
         if warm is not None and warm.muted == is_stalled and self._lease.world.settings.cache_size:
             await warm.advance()
-            if warm.misfit is None:  # otherwise a replica with other code may have taken another path
+            if warm.nondeterminism is None:  # otherwise a replica with other code may have taken another path
                 return
-        self._lease.entry.cool()
-        self._lease.entry.warm = fresh = Execution(self._run, self._workflow.main, muted=is_stalled)
+        self._lease.cached.cool()
+        self._lease.cached.warm = fresh = Execution(self._run, self._workflow.main, muted=is_stalled)
         if warm is not None and not warm.muted:
             fresh.reached = warm.reached
         await fresh.advance()
@@ -82,9 +82,9 @@ class Worker:
         if execution is None or not execution.current:
             self._behind = True
             return Plan()
-        opening = Opening(run, lease.now(), lease.world.chance, self._workflow.budgets, lease.world.routing)
+        commit = NextCommit(run, lease.now(), lease.world.entropy, self._workflow.budgets, lease.world.routing)
         running = {step: attempt.must_finish for step, (attempt, _) in self._attempts.items()}
-        plan = Planner(execution, opening, running, closing=lease.closing).plan()
+        plan = Planner(execution, commit, running, closing=lease.closing).plan()
         if plan.events and plan.events[-1].TOPIC in ("completed", "errored", "cancelled") and not self._attempts:
             plan.events += run.rest(None)
         return plan

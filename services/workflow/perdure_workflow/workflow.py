@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, overload
 
-from perdure_shared.client.targets import AgentLike, agent_name
-from perdure_shared.codec import Codec, codec
+from perdure_shared.domain.address import check_name
+from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
-from perdure_shared.signatures import innermost, name_of, resolved, signature_of
-from perdure_shared.subjects import check_name
-from perdure_shared.usage import Budget
-from perdure_shared.values import Packed
+from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
+from perdure_shared.values.codec import Codec, codec
+from perdure_shared.values.json import Packed
+from perdure_shared.wire.targets import AgentLike, agent_name
 from perdure_workflow.execution import Execution
 from perdure_workflow.step import Step
 

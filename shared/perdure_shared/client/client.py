@@ -7,17 +7,17 @@ from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Window, fetch_page
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.schedule import ScheduleHandle
-from perdure_shared.client.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 from perdure_shared.client.wire import Wire
-from perdure_shared.codec import codec, offer
-from perdure_shared.durations import Duration
+from perdure_shared.domain.address import check_name, escape
 from perdure_shared.errors import PerdureError, Refusal
-from perdure_shared.messages import ApprovalState, DeliveryState, owner_of
-from perdure_shared.ports import Chance, Clock
+from perdure_shared.ports import Clock, Entropy
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import check_name, escape
-from perdure_shared.values import Json
-from perdure_shared.views import Approval, DeliverySummary, Doubt, RunSummary, ScheduleStatus, SubmissionSummary
+from perdure_shared.values.codec import codec, offer
+from perdure_shared.values.durations import Duration
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import ApprovalState, DeliveryState, owner_of
+from perdure_shared.wire.replies import Approval, DeliverySummary, Doubt, RunSummary, ScheduleStatus, SubmissionSummary
+from perdure_shared.wire.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 
 R = TypeVar("R")
 
@@ -60,7 +60,7 @@ class Client:
         await connection.open(self._settings.nats_wait)
         bus = NatsBus(connection, sender)
         self._close = bus.close
-        self._open_wire = Wire(bus, self._settings, self._on_behalf_of, Clock(), Chance())
+        self._open_wire = Wire(bus, self._settings, self._on_behalf_of, Clock(), Entropy())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -100,7 +100,7 @@ class Client:
 
     def conversation(self, agent: AgentLike | str, id: str | None = None) -> ConversationHandle:
         """Without an id, a new one."""
-        return ConversationHandle(self._wire, agent_name(agent), self._wire.chance.new_id() if id is None else id)
+        return ConversationHandle(self._wire, agent_name(agent), self._wire.entropy.new_id() if id is None else id)
 
     async def runs(
         self, workflow: WorkflowLike[Any] | str | None = None, **filters: Unpack[RunFilters]

@@ -5,13 +5,13 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 
 from perdure_shared.client.lists import Page, SubmissionFilters, fetch_page
 from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
-from perdure_shared.client.targets import TurnInput, submit_body, wording
 from perdure_shared.client.wire import Wire
-from perdure_shared.codec import codec
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import Refusal
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, to_json
-from perdure_shared.views import ConversationStatus, HistoryMessage, SubmissionSummary
+from perdure_shared.values.codec import codec
+from perdure_shared.values.json import Json, to_json
+from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionSummary
+from perdure_shared.wire.targets import TurnInput, notice_draft, submit_body
 
 T = TypeVar("T")
 Metadata = Mapping[str, Json] | None
@@ -127,7 +127,7 @@ class ConversationHandle:
         idempotency_key: str | None = None,
     ) -> None:
         """Tell a person through `channel`, and with `inform_model` the model too. It starts no turn."""
-        await self._send("notice", **dict(wording(text, source, channel, inform_model, idempotency_key)))
+        await self._send("notice", **dict(notice_draft(text, source, channel, inform_model, idempotency_key)))
 
     async def clear(self, reason: str | None = None) -> None:
         """Skip what is pending, abort what is running, and begin an empty history. The log keeps the old one."""

@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import Generic, TypedDict, TypeVar
 
 from perdure_shared.client.wire import Wire
-from perdure_shared.messages import RunState, SubmissionState
-from perdure_shared.subjects import ALL
-from perdure_shared.values import Json, to_json
-from perdure_shared.views import View
+from perdure_shared.domain.address import ALL
+from perdure_shared.values.json import Json, to_json
+from perdure_shared.wire.commands import RunState, SubmissionState
+from perdure_shared.wire.replies import View
 
 V = TypeVar("V", bound=View)
 

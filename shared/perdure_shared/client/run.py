@@ -5,11 +5,11 @@ from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.wire import Wire
-from perdure_shared.codec import Codec, offer
-from perdure_shared.durations import Duration
 from perdure_shared.errors import RunFailed, WaitTimeout
-from perdure_shared.values import Json, Packed
-from perdure_shared.views import ENDED, RunStatus
+from perdure_shared.values.codec import Codec, offer
+from perdure_shared.values.durations import Duration
+from perdure_shared.values.json import Json, Packed
+from perdure_shared.wire.replies import ENDED, RunStatus
 
 R = TypeVar("R")
 

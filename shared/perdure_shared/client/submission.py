@@ -4,16 +4,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-from perdure_shared.client.targets import inside_turn
 from perdure_shared.client.wire import Wire
-from perdure_shared.codec import Codec
-from perdure_shared.durations import Duration
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import SettledAction
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import PromptInvalid, PromptTimeout, Refusal, prompt_error
-from perdure_shared.shapes import SettledAction
-from perdure_shared.subjects import Address
-from perdure_shared.usage import Usage
-from perdure_shared.values import Json
-from perdure_shared.views import ENDED, Chunk, SubmissionStatus
+from perdure_shared.values.codec import Codec
+from perdure_shared.values.durations import Duration
+from perdure_shared.values.json import Json
+from perdure_shared.wire.replies import ENDED, Chunk, SubmissionStatus
+from perdure_shared.wire.targets import inside_turn
 
 T = TypeVar("T")
 

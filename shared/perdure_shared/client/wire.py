@@ -8,14 +8,15 @@ from typing import TypeVar
 
 from pydantic_core import from_json
 
-from perdure_shared import tracing
-from perdure_shared.durations import Duration, seconds
+from perdure_shared.aio.tasks import wait_for_event
+from perdure_shared.domain.address import ALL, escape, service_of
 from perdure_shared.errors import Denied, NoResponders, PerdureError, Refusal, StoreFull, Unavailable
-from perdure_shared.ports import PROBE_HEADER, Bus, Chance, Clock, Message
+from perdure_shared.ports import PROBE_HEADER, Bus, Clock, Entropy, Message
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import ALL, Subjects, escape, service_of
-from perdure_shared.tasks import wait_for_event
-from perdure_shared.values import Json, dumps
+from perdure_shared.telemetry import tracing
+from perdure_shared.values.durations import Duration, seconds
+from perdure_shared.values.json import Json, dumps
+from perdure_shared.wire.subjects import Subjects
 
 T = TypeVar("T")
 
@@ -23,9 +24,9 @@ LONG_POLL_SECONDS = 5
 
 
 class Wire:
-    def __init__(self, bus: Bus, settings: Settings, on_behalf_of: str | None, clock: Clock, chance: Chance) -> None:
+    def __init__(self, bus: Bus, settings: Settings, on_behalf_of: str | None, clock: Clock, entropy: Entropy) -> None:
         self.clock = clock
-        self.chance = chance
+        self.entropy = entropy
         self._bus = bus
         self._subjects = Subjects(settings.namespace)
         self._sender = escape(settings.sender)
@@ -37,7 +38,7 @@ class Wire:
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
     ) -> dict[str, Json]:
         with tracing.span(f"send {verb} {name}", kind="PRODUCER"):
-            return await self._command(kind, name, verb, body, request_id or self.chance.new_id())
+            return await self._command(kind, name, verb, body, request_id or self.entropy.new_id())
 
     async def _command(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str
@@ -54,7 +55,7 @@ class Wire:
 
         subject = self._subjects.command(self._sender, kind, name, verb)
         # The server drops a second copy with this id, which could otherwise act after the first was refused.
-        once = {"Nats-Msg-Id": self.chance.new_id()} if len(data) <= self._bus.max_bytes else {}
+        once = {"Nats-Msg-Id": self.entropy.new_id()} if len(data) <= self._bus.max_bytes else {}
         deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:

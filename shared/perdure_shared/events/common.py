@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Literal
 
+from perdure_shared.domain.shapes import Addressee, Grant, Origin, ReplyTo, SettledAction, StoredAddress
+from perdure_shared.domain.usage import Spend
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Event
-from perdure_shared.shapes import Addressee, Grant, Origin, Place, ReplyTo, SettledAction
-from perdure_shared.usage import Spend
-from perdure_shared.values import Json, Note
+from perdure_shared.values.json import Json, Note
 
 
 class Woken(Event):
@@ -60,7 +60,7 @@ class Asked(Event):
 
     TOPIC = "asked"
     ref: str
-    to: Place
+    to: StoredAddress
     body: dict[str, Json]
     principal: str
     awaited: bool = True
@@ -71,7 +71,7 @@ class Recalled(Event):
 
     TOPIC = "recalled"
     ref: str
-    to: Place
+    to: StoredAddress
     reason: str
 
 

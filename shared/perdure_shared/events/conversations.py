@@ -5,12 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from perdure_shared.domain.shapes import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.common import Noticed
 from perdure_shared.events.event import Alerting, Ended, Event
-from perdure_shared.shapes import ChatMessage, Lineage, ReplyTo, ReportKind, SettledAction
-from perdure_shared.usage import Usage
-from perdure_shared.values import Json, Note, Packed
+from perdure_shared.values.json import Json, Note, Packed
 
 OutputMode = Literal["native", "tool"]
 
@@ -274,7 +274,7 @@ class Completed(SubmissionEnded):
 
 class Aborted(SubmissionEnded):
     TOPIC = "aborted"
-    principal: str | None = None  # in a tombstone, which may be what creates the conversation
+    principal: str | None = None  # if it came before its submit, since it may then create the conversation
 
 
 class Skipped(SubmissionEnded):

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
+from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.shapes import Notice
 
 
 class Queued(Event):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from eventsourcing.domain import CanMutateAggregate
 from pydantic import BaseModel, ConfigDict, Field
 
+from perdure_shared.domain.shapes import Alert, ReplyTo
+from perdure_shared.domain.usage import Spend
 from perdure_shared.errors import Failure
-from perdure_shared.shapes import Alert, ReplyTo
-from perdure_shared.usage import Spend
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
 
 NEVER = datetime.min.replace(tzinfo=UTC)
 

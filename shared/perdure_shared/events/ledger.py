@@ -6,11 +6,11 @@ An account is a budget that turns share.
 from datetime import datetime
 from typing import Literal
 
+from perdure_shared.domain.shapes import ReplyTo
+from perdure_shared.domain.usage import Budget, Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.shapes import ReplyTo
-from perdure_shared.usage import Budget, Usage
-from perdure_shared.values import Json, Note
+from perdure_shared.values.json import Json, Note
 
 Witness = Literal["action", "reconcile", "person"]
 

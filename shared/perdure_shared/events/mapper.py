@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 from perdure_shared.errors import Newer
 from perdure_shared.events import EVENTS
 from perdure_shared.events.event import Event
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
 
 
 class _Json(Transcoder):

@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Literal
 
+from perdure_shared.domain.shapes import Addressee, Grant, Lineage, Origin, ReplyTo, ReportKind
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Alerting, Ended, Event
-from perdure_shared.shapes import Addressee, Grant, Lineage, Origin, ReplyTo, ReportKind
-from perdure_shared.values import Json, Note
+from perdure_shared.values.json import Json, Note
 
 
 class Started(Event):

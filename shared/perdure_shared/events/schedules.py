@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
 
 Missed = Literal["latest", "all", "none"]
 Overlap = Literal["skip", "queue", "allow", "replace"]
@@ -49,7 +49,7 @@ class Tick(BaseModel):
     status: Literal["running", "completed", "failed"] = "running"
 
 
-class Plan(BaseModel):
+class ScheduleState(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     definition: Definition
@@ -78,7 +78,7 @@ class Planned(Event):
     """
 
     TOPIC = "planned"
-    plan: Plan
+    plan: ScheduleState
     receipts: list[Receipt] | None = None
 
 

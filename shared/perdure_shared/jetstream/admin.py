@@ -6,16 +6,17 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from perdure_shared.domain.address import ALL, escape
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import RESTORING, SECOND
-from perdure_shared.ports import Record, World
+from perdure_shared.ports import Record
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import ALL, escape
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
+from perdure_shared.world import World
 
 
 class QueueState(NamedTuple):

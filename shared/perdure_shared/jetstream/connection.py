@@ -20,8 +20,8 @@ from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, Store
 from perdure_shared.jetstream.security import security_options
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
-from perdure_shared.subjects import Subjects
-from perdure_shared.values import Json, dumps
+from perdure_shared.values.json import Json, dumps
+from perdure_shared.wire.subjects import Subjects
 
 logger = logging.getLogger("perdure")
 

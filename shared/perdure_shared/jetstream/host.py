@@ -11,17 +11,18 @@ from faststream import FastStream
 from faststream.nats import NatsBroker, security
 
 from perdure_shared import limits
+from perdure_shared.aio.tasks import Tasks
+from perdure_shared.engine.query_server import Queries, Question
+from perdure_shared.engine.service import Service
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import provision
-from perdure_shared.ports import Message, World
-from perdure_shared.queries import Queries, Question
-from perdure_shared.service import Service
+from perdure_shared.ports import Message
 from perdure_shared.settings import Settings
-from perdure_shared.tasks import Tasks
+from perdure_shared.world import World
 
 
 def world_on(connection: Connection, bus: NatsBus) -> World:

@@ -7,13 +7,13 @@ from contextlib import aclosing, suppress
 
 from nats.aio.msg import Msg
 
-from perdure_shared.appending import Appending
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.ports import Headers, Record
-from perdure_shared.values import Json
+from perdure_shared.store.appending import Appending
+from perdure_shared.values.json import Json
 
 _NO_MESSAGE = 10037
 _SLOT_CONTESTED = {10071, 10158, 10164}

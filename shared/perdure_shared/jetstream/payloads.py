@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.ports import Record
-from perdure_shared.values import dumps
+from perdure_shared.values.json import dumps
 
 _CHUNK_BYTES = 256 * 1024
 

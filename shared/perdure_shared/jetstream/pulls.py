@@ -10,7 +10,7 @@ from perdure_shared import limits
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import LINK_ERRORS, Connection
 from perdure_shared.jetstream.streams import SECOND
-from perdure_shared.values import dumps
+from perdure_shared.values.json import dumps
 
 _BYTES = 32 * limits.MIB  # half of what the server lets a client fall behind
 

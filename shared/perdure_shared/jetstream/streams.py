@@ -7,8 +7,8 @@ from collections.abc import Callable
 from perdure_shared import limits
 from perdure_shared.errors import Denied, NoResponders, Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
-from perdure_shared.subjects import Subjects
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
+from perdure_shared.wire.subjects import Subjects
 
 SECOND = 1_000_000_000
 RESTORING = "being restored"  # the log's description meanwhile

@@ -9,10 +9,10 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure_console.web import forms, live
-from perdure_console.web.desk import Answer, AtDesk, TheConversation, TheRun
-from perdure_shared import messages, questions, views
-from perdure_shared.subjects import ALL
-from perdure_shared.values import Json
+from perdure_console.web.session import Fields, InSession, TheConversation, TheRun
+from perdure_shared.domain.address import ALL
+from perdure_shared.values.json import Json
+from perdure_shared.wire import commands, queries, replies
 
 V = TypeVar("V")
 LastEventId = Annotated[str | None, Header()]
@@ -34,15 +34,15 @@ class Page(BaseModel, Generic[V]):
     cursor: str | None
 
 
-class _Shape(messages.Shape):
+class _Shape(commands.Shape):
     model_config = ConfigDict(defer_build=False)  # a deferred one would warn at its first request
 
 
 class Reasoned(_Shape):
-    reason: messages.Reason | None = None
+    reason: commands.Reason | None = None
 
 
-def _body(command: type[messages.Body], name: str, *in_the_path: str) -> Any:
+def _body(command: type[commands.Body], name: str, *in_the_path: str) -> Any:
     """The command's own fields. The person and the request id are the console's to give."""
     left_out = {"on_behalf_of", "request_id", "exact", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
     fields: dict[str, Any] = {
@@ -68,132 +68,138 @@ def _given(body: BaseModel | None) -> dict[str, Json]:
 
 
 @router.get("/me")
-async def me(desk: AtDesk) -> Answer:
-    return {"name": desk.person}
+async def me(session: InSession) -> Fields:
+    return {"name": session.person}
 
 
-def _list(path: str, kind: str, verb: str, query: type[messages.Body], view: Any) -> None:
+def _list(path: str, kind: str, verb: str, query: type[commands.Body], view: Any) -> None:
     shape = _body(query, f"{path.title()}Filters", "metadata")
     if "metadata" in query.model_fields:
         tags: Any = Field([], description="Each is `key=value`.")
         shape = create_model(shape.__name__, __base__=shape, metadata=(list[str], tags))
 
-    async def handler(desk: AtDesk, filters: Annotated[shape, Query()]) -> Answer:
+    async def handler(session: InSession, filters: Annotated[shape, Query()]) -> Fields:
         given = _given(filters)
         metadata = forms.metadata_from(given.pop("metadata", ()))
-        return await desk.ask(kind, ALL, verb, **given, metadata=metadata or None)
+        return await session.ask(kind, ALL, verb, **given, metadata=metadata or None)
 
     router.get(f"/{path}", response_model=Page[view], name=f"list {path}")(handler)
 
 
-_list("runs", "workflow", "list", questions.RunList, views.RunSummary)
-_list("conversations", "agent", "conversations", questions.Listing, views.ConversationSummary)
-_list("submissions", "agent", "list", questions.SubmissionList, views.SubmissionSummary)
-_list("approvals", "agent", "approvals", questions.ApprovalList, views.Approval)
-_list("doubts", "agent", "in_doubt", questions.DoubtList, views.Doubt)
-_list("deliveries", "channel", "list", questions.DeliveryList, views.DeliverySummary)
-_list("schedules", "schedule", "list", questions.Describe, views.ScheduleStatus)
+_list("runs", "workflow", "list", queries.RunList, replies.RunSummary)
+_list("conversations", "agent", "conversations", queries.Listing, replies.ConversationSummary)
+_list("submissions", "agent", "list", queries.SubmissionList, replies.SubmissionSummary)
+_list("approvals", "agent", "approvals", queries.ApprovalList, replies.Approval)
+_list("doubts", "agent", "in_doubt", queries.DoubtList, replies.Doubt)
+_list("deliveries", "channel", "list", queries.DeliveryList, replies.DeliverySummary)
+_list("schedules", "schedule", "list", queries.Describe, replies.ScheduleStatus)
 
 
 @router.get("/overview")
-async def overview(desk: AtDesk, hours: int = 24) -> Answer:
-    return await desk.ask("workflow", ALL, "overview", hours=hours)
+async def overview(session: InSession, hours: int = 24) -> Fields:
+    return await session.ask("workflow", ALL, "overview", hours=hours)
 
 
 @router.get("/inbox")
-async def inbox(desk: AtDesk) -> Answer:
+async def inbox(session: InSession) -> Fields:
     """The approvals that you may decide, and the actions in doubt if you may settle them."""
-    return dict(zip(("approvals", "doubts"), await desk.inbox(), strict=True))
+    return dict(zip(("approvals", "doubts"), await session.inbox(), strict=True))
 
 
 @router.get("/inbox/events", **_EVENTS)
-async def inbox_events(request: Request, desk: AtDesk, last_event_id: LastEventId = None) -> StreamingResponse:
-    return await live.stream(request, live.inbox(desk), last_event_id)
+async def inbox_events(request: Request, session: InSession, last_event_id: LastEventId = None) -> StreamingResponse:
+    return await live.stream(request, live.inbox(session), last_event_id)
 
 
-@router.get("/approvals/{id}", response_model=views.ApprovalDetail)
-async def approval(desk: AtDesk, id: str) -> Answer:
-    return await desk.approval(unquote(id))
+@router.get("/approvals/{id}", response_model=replies.ApprovalDetail)
+async def approval(session: InSession, id: str) -> Fields:
+    return await session.approval(unquote(id))
 
 
 @router.post("/approvals/{id}/{verb}")
-async def decide(desk: AtDesk, id: str, verb: Literal["approve", "reject"], body: Reasoned | None = None) -> Answer:
-    return await desk.decide(unquote(id), verb, _given(body).get("reason"))
+async def decide(
+    session: InSession, id: str, verb: Literal["approve", "reject"], body: Reasoned | None = None
+) -> Fields:
+    return await session.decide(unquote(id), verb, _given(body).get("reason"))
 
 
 @router.post("/doubts/{id}/settle")
-async def settle(desk: AtDesk, id: str, body: _body(messages.Settle, "Settle", "action")) -> Answer:  # type: ignore[valid-type]
-    return await desk.settle(unquote(id), **_given(body))
+async def settle(session: InSession, id: str, body: _body(commands.Settle, "Settle", "action")) -> Fields:  # type: ignore[valid-type]
+    return await session.settle(unquote(id), **_given(body))
 
 
 @router.post("/schedules/{name}/{verb}")
 async def control_schedule(
-    desk: AtDesk, name: str, verb: Literal["pause", "resume", "trigger"], body: Reasoned | None = None
-) -> Answer:
-    return await desk.tell("schedule", name, verb, **_given(body))
+    session: InSession, name: str, verb: Literal["pause", "resume", "trigger"], body: Reasoned | None = None
+) -> Fields:
+    return await session.tell("schedule", name, verb, **_given(body))
 
 
 @router.post("/deliveries/{name}/{id}/resend")
-async def resend(desk: AtDesk, name: str, id: str) -> Answer:
-    return await desk.tell("channel", name, "resend", id=id)
+async def resend(session: InSession, name: str, id: str) -> Fields:
+    return await session.tell("channel", name, "resend", id=id)
 
 
 @router.post("/runs/{name}", status_code=202)
-async def start(desk: AtDesk, name: str, body: _body(messages.Start, "Start")) -> Answer:  # type: ignore[valid-type]
-    return await desk.tell("workflow", name, "start", **_given(body))
+async def start(session: InSession, name: str, body: _body(commands.Start, "Start")) -> Fields:  # type: ignore[valid-type]
+    return await session.tell("workflow", name, "start", **_given(body))
 
 
-@router.get("/runs/{name}/{id}", response_model=views.RunStatus)
-async def run(desk: AtDesk, run: TheRun, at: int | None = None, wait: Wait = 0) -> Answer:
+@router.get("/runs/{name}/{id}", response_model=replies.RunStatus)
+async def run(session: InSession, run: TheRun, at: int | None = None, wait: Wait = 0) -> Fields:
     """`at` gives it as it was at that version. `wait` holds the answer until it has ended, for up to 30 seconds."""
-    return await desk.ask_about(run, "status", at=at, wait=wait)
+    return await session.ask_about(run, "status", at=at, wait=wait)
 
 
-@router.get("/conversations/{name}/{id}", response_model=views.ConversationStatus)
-async def conversation(desk: AtDesk, conversation: TheConversation, at: int | None = None) -> Answer:
-    return await desk.ask_about(conversation, "state", at=at)
+@router.get("/conversations/{name}/{id}", response_model=replies.ConversationStatus)
+async def conversation(session: InSession, conversation: TheConversation, at: int | None = None) -> Fields:
+    return await session.ask_about(conversation, "state", at=at)
 
 
 @router.get("/conversations/{name}/{id}/history")
-async def history(desk: AtDesk, conversation: TheConversation, after: int = 0, at: int | None = None) -> Answer:
-    return await desk.ask_about(conversation, "history", after=after, at=at)
+async def history(session: InSession, conversation: TheConversation, after: int = 0, at: int | None = None) -> Fields:
+    return await session.ask_about(conversation, "history", after=after, at=at)
 
 
-@router.get("/conversations/{name}/{id}/submissions/{submission}", response_model=views.SubmissionStatus)
-async def submission(desk: AtDesk, conversation: TheConversation, submission: str, wait: Wait = 0) -> Answer:
-    return await desk.ask_about(conversation, "status", submission_id=unquote(submission), wait=wait)
+@router.get("/conversations/{name}/{id}/submissions/{submission}", response_model=replies.SubmissionStatus)
+async def submission(session: InSession, conversation: TheConversation, submission: str, wait: Wait = 0) -> Fields:
+    return await session.ask_about(conversation, "status", submission_id=unquote(submission), wait=wait)
 
 
 @router.get("/conversations/{name}/{id}/submissions/{submission}/stream", **_EVENTS)
 async def stream(
-    request: Request, desk: AtDesk, conversation: TheConversation, submission: str, last_event_id: LastEventId = None
+    request: Request,
+    session: InSession,
+    conversation: TheConversation,
+    submission: str,
+    last_event_id: LastEventId = None,
 ) -> StreamingResponse:
-    return await live.stream(request, live.chunks(desk, conversation, unquote(submission)), last_event_id, pause=0)
+    return await live.stream(request, live.chunks(session, conversation, unquote(submission)), last_event_id, pause=0)
 
 
-def _common(path: str, kind: str, the: Any, commands: dict[str, type[messages.Command]]) -> None:
+def _common(path: str, kind: str, the: Any, shapes: dict[str, type[commands.Command]]) -> None:
     """What runs and conversations both have."""
 
-    async def names(desk: AtDesk) -> Answer:
-        return await desk.ask(kind, ALL, "names")
+    async def names(session: InSession) -> Fields:
+        return await session.ask(kind, ALL, "names")
 
-    async def describe(desk: AtDesk, name: str) -> Answer:
-        return await desk.describe(kind, name)
+    async def describe(session: InSession, name: str) -> Fields:
+        return await session.describe(kind, name)
 
-    async def commits(desk: AtDesk, address: the, after: int = 0) -> Answer:
-        return await desk.ask_about(address, "commits", after=after)
+    async def commits(session: InSession, address: the, after: int = 0) -> Fields:
+        return await session.ask_about(address, "commits", after=after)
 
-    async def verify(desk: AtDesk, address: the) -> Answer:
-        return await desk.ask_about(address, "verify")
+    async def verify(session: InSession, address: the) -> Fields:
+        return await session.ask_about(address, "verify")
 
     async def events(
-        request: Request, desk: AtDesk, address: the, after: str | None = None, last_event_id: LastEventId = None
+        request: Request, session: InSession, address: the, after: str | None = None, last_event_id: LastEventId = None
     ) -> StreamingResponse:
-        return await live.stream(request, live.commits(desk, address), last_event_id or after)
+        return await live.stream(request, live.commits(session, address), last_event_id or after)
 
     def command(verb: str, shape: Any) -> None:
-        async def send(desk: AtDesk, address: the, body: shape | None = None) -> Answer:
-            return await desk.tell_about(address, verb, **_given(body))
+        async def send(session: InSession, address: the, body: shape | None = None) -> Fields:
+            return await session.tell_about(address, verb, **_given(body))
 
         router.post(f"/{path}/{{name}}/{{id}}/{verb}", name=f"{verb} {kind}", status_code=202)(send)
 
@@ -202,8 +208,8 @@ def _common(path: str, kind: str, the: Any, commands: dict[str, type[messages.Co
     for handler in (commits, verify, events):
         options = _EVENTS if handler is events else {}
         router.get(f"/{path}/{{name}}/{{id}}/{handler.__name__}", name=f"{handler.__name__} {kind}", **options)(handler)
-    for verb, shape in commands.items():
-        command(verb, Reasoned if shape is messages.Control else _body(shape, shape.__name__, "id", "conversation"))
+    for verb, shape in shapes.items():
+        command(verb, Reasoned if shape is commands.Control else _body(shape, shape.__name__, "id", "conversation"))
 
 
 _common(
@@ -211,9 +217,9 @@ _common(
     "workflow",
     TheRun,
     {
-        "signal": messages.Signal,
-        "restart": messages.Restart,
-        **dict.fromkeys(("pause", "resume", "cancel"), messages.Control),
+        "signal": commands.Signal,
+        "restart": commands.Restart,
+        **dict.fromkeys(("pause", "resume", "cancel"), commands.Control),
     },
 )
 _common(
@@ -221,10 +227,10 @@ _common(
     "agent",
     TheConversation,
     {
-        "submit": messages.Submit,
-        "cancel": messages.CancelSubmission,
-        "notice": messages.SendNotice,
-        "add_messages": messages.AddMessages,
-        "clear": messages.Clear,
+        "submit": commands.Submit,
+        "cancel": commands.CancelSubmission,
+        "notice": commands.SendNotice,
+        "add_messages": commands.AddMessages,
+        "clear": commands.Clear,
     },
 )

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from perdure_console.web import api, forms, pages
-from perdure_console.web.door import COOKIE, Door, Keys
+from perdure_console.web.auth import COOKIE, Auth, Keys
 from perdure_console.web.rendering import render
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import PerdureError
@@ -44,7 +44,7 @@ def build(
         app.include_router(router)
     for kind in (PerdureError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle)
-    app.add_middleware(Door, keys=keys, refuse=_refuse)
+    app.add_middleware(Auth, keys=keys, refuse=_refuse)
     return app
 
 

@@ -6,15 +6,15 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 
-from perdure_console.web.desk import AtDesk
+from perdure_console.web.session import InSession
 from perdure_shared.errors import Refusal
-from perdure_shared.values import Json, dumps, parse
+from perdure_shared.values.json import Json, dumps, parse
 
 
-async def _form(request: Request, desk: AtDesk) -> dict[str, str]:
+async def _form(request: Request, session: InSession) -> dict[str, str]:
     """Each form has a key of its own, so sending it twice acts once."""
     fields = await read(request)
-    desk.key = fields.pop("key", None)
+    session.key = fields.pop("key", None)
     return fields
 
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 
-from perdure_console.web.desk import Desk
+from perdure_console.web.session import Session
+from perdure_shared.domain.address import Address
 from perdure_shared.errors import PerdureError, Refusal, Unavailable
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json, digest, dumps
+from perdure_shared.values.json import Json, digest, dumps
 
 Event = tuple[str, str, Json]  # its name, id and data
 Poll = Callable[[str | None], Awaitable[list[Event]]]
@@ -47,32 +47,32 @@ async def stream(request: Request, poll: Poll, last: str | None, pause: float = 
     return StreamingResponse(lines(first, last), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
 
 
-def inbox(desk: Desk) -> Poll:
+def inbox(session: Session) -> Poll:
     async def poll(last: str | None) -> list[Event]:
-        approvals, doubts = ([it["id"] for it in page["items"]] for page in await desk.inbox())
+        approvals, doubts = ([it["id"] for it in page["items"]] for page in await session.inbox())
         id = digest(approvals, doubts)
         return [] if id == last else [("change", id, {"approvals": approvals, "doubts": doubts})]
 
     return poll
 
 
-def commits(desk: Desk, address: Address) -> Poll:
+def commits(session: Session, address: Address) -> Poll:
     async def poll(last: str | None) -> list[Event]:
         try:
-            page = await desk.ask_about(address, "commits", after=last or 0)
+            page = await session.ask_about(address, "commits", after=last or 0)
         except Refusal as refusal:
             if refusal.code != "not_found" or address.kind != "agent":
                 raise
-            await desk.describe(address.kind, address.name)
+            await session.describe(address.kind, address.name)
             return []  # a conversation needs no start
         return [("change", str(page["position"]), page["commits"])] if page["commits"] else []
 
     return poll
 
 
-def chunks(desk: Desk, address: Address, submission: str) -> Poll:
+def chunks(session: Session, address: Address, submission: str) -> Poll:
     async def poll(last: str | None) -> list[Event]:
-        page = await desk.ask_about(address, "stream", submission_id=submission, cursor=last, wait=2)
+        page = await session.ask_about(address, "stream", submission_id=submission, cursor=last, wait=2)
         events: list[Event] = [("chunk", chunk["cursor"], chunk) for chunk in page["chunks"]]
         return [("end", last or "0.0.0", {"status": page["status"]})] if page["done"] else events
 

@@ -14,10 +14,10 @@ from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup
 from pydantic_core import to_json
 
-from perdure_shared.links import path_of
-from perdure_shared.messages import owner_of
-from perdure_shared.subjects import Address
-from perdure_shared.values import Json
+from perdure_shared.domain.address import Address
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import owner_of
+from perdure_shared.wire.links import path_of
 
 _HERE = Path(__file__).parent
 _STYLE = (_HERE / "assets" / "console.css").read_text()  # in each page, so that signing in needs nothing else

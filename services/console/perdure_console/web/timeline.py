@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from perdure_shared.values import Json
+from perdure_shared.values.json import Json
 
 Fields = dict[str, Json]
 

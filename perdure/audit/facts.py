@@ -1,0 +1,155 @@
+"""What the log says about one aggregate: how it stands, what it caused, and what it still owes to others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from perdure.audit.log_copy import LogCopy
+from perdure.audit.source import Source
+from perdure_agent.conversation import decisions
+from perdure_notifier.relay.routes import Outgoing, relays
+from perdure_notifier.schedules.ticker import Ticker
+from perdure_shared.domain.address import NOTIFIER, Address
+from perdure_shared.domain.identity import Caller
+from perdure_shared.errors import Refusal
+from perdure_shared.events import conversations, runs
+from perdure_shared.events.common import Tombstone, Unchanged
+from perdure_shared.events.event import NEVER
+from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.values.json import to_json
+from perdure_shared.wire import commands
+from perdure_workflow.run import Run
+
+# A command that changes nothing leaves no trace, so the receiver's own decision says whether it is still owed.
+_DECISIONS: dict[tuple[str, str], tuple[type[commands.Command], Callable[[Any, Any, Caller], Verdict]]] = {
+    ("workflow", "start"): (commands.Start, lambda run, *given: run.repeated_start(*given) or Verdict(wakes=True)),
+    ("workflow", "cancel"): (commands.Control, Run.cancel),
+    ("workflow", "resolve"): (commands.Resolve, Run.resolve),
+    ("workflow", "count"): (commands.Count, Run.count),
+    ("agent", "cancel"): (commands.CancelSubmission, decisions.cancel),
+    ("agent", "resolve"): (commands.Resolve, decisions.resolve),
+    ("agent", "count"): (commands.Count, decisions.count),
+    ("agent", "look_again"): (commands.LookAgain, decisions.look_again),
+    ("agent", "notified"): (commands.MarkNotified, decisions.mark_notified),
+    ("agent", "report"): (commands.Report, partial(decisions.report, hooks=frozenset())),
+    ("schedule", "resolve"): (commands.Resolve, partial(Ticker.resolve, clock=lambda: NEVER)),
+    ("schedule", "count"): (commands.Count, lambda *_: Verdict()),
+}
+
+
+@dataclass
+class Facts:
+    aggregate: Aggregate
+    last_at: datetime = NEVER
+    made: set[str] = field(default_factory=set)  # aggregates that exist only for it
+    used: set[str] = field(default_factory=set)  # conversations with names of their own, that it prompted
+    ledger: set[str] = field(default_factory=set)
+    calls: set[str] = field(default_factory=set)  # of actions
+    told: set[str] = field(default_factory=set)  # its parent and its origin
+    origin: str | None = None
+    owed: list[tuple[str, Outgoing]] = field(default_factory=list)
+
+    @property
+    def links(self) -> dict[str, list[str] | None]:
+        """For its tombstone."""
+        return {"caused": sorted(self.made | self.ledger) or None, "calls": sorted(self.calls) or None}
+
+    @property
+    def needs(self) -> set[str]:
+        """The conversations that it would miss, while it is unfinished."""
+        if not isinstance(ticker := self.aggregate, Ticker):
+            return self.used | ({self.origin} if self.origin else set())
+        definition = ticker.plan and ticker.plan.definition
+        named = definition and definition.body.get("conversation")
+        return {Address("agent", definition.target, named).key} if definition and named else set()
+
+    @property
+    def unfinished(self) -> str | None:
+        if self.aggregate.outcome is None and (
+            self.aggregate.tombstone is None or self.aggregate.address.kind == "ledger"
+        ):
+            return "it has not finished"
+        owed = next((it for _, it in self.owed if it.to.kind != "schedule"), None)  # which may have been removed
+        return None if owed is None else f"its {owed.verb} has not yet reached {owed.to}"
+
+
+async def facts_of(log_copy: LogCopy, key: str) -> Facts:
+    facts: Facts | None = None
+    answered: set[str] = set()
+    async for aggregate, _, commit, events in log_copy.moments(key):
+        facts = facts or Facts(aggregate)
+        facts.aggregate = aggregate
+        if not isinstance(events[0], Unchanged):
+            facts.last_at = commit.at
+        for event in events:
+            if isinstance(event, conversations.ActionRequested):
+                facts.calls.add(event.ref)
+                facts.ledger |= {Address("ledger", event.action, id).key for id in (event.entry, event.lock) if id}
+            elif isinstance(event, Tombstone):
+                facts.made.update(event.caused or ())
+                facts.calls.update(event.calls or ())
+            elif isinstance(event, runs.Started) and event.origin is not None:
+                facts.origin = Address("agent", event.origin.agent, event.origin.conversation).key
+        for request_id, outgoing in relays(aggregate.address, commit, events):
+            to, taken = outgoing.to, log_copy.has_taken(request_id)
+            if outgoing.verb in ("resolve", "report"):
+                facts.told.add(to.key)
+            elif outgoing.verb in ("start", "submit", "deliver"):
+                its_own = (
+                    to.kind == "channel"
+                    or to.id.startswith("_")
+                    or (to.kind == "workflow" and _began(log_copy, to, request_id))
+                )
+                (facts.made if its_own else facts.used).add(to.key)
+            if outgoing.verb == "resolve":
+                if outgoing.body["ref"] in answered:  # a child that was restarted ends again, and nothing waits for it
+                    continue
+                if taken:
+                    answered.add(outgoing.body["ref"])
+            if not taken and await _is_owed(log_copy, outgoing, commit.at):
+                facts.owed.append((request_id, outgoing))
+    if facts is None:
+        raise Refusal("not_found", f"the log has no {Address.parse(key)}")
+    return facts
+
+
+def _began(log_copy: LogCopy, run: Address, request_id: str) -> bool:
+    first = next((it for it in log_copy.records(run.key) if b'"events":[{"type":"unchanged"' not in it.data), None)
+    return first is not None and request_id.encode() in first.data
+
+
+async def _is_owed(log_copy: LogCopy, outgoing: Outgoing, at: datetime) -> bool:
+    try:
+        target = await log_copy.rebuild(outgoing.to.key)
+        if target.tombstone is not None:
+            return outgoing.verb in ("start", "submit") and at > target.tombstone.timestamp  # it must be refused
+        if (outgoing.to.kind, outgoing.verb) not in _DECISIONS:
+            return True
+        shape, decide = _DECISIONS[outgoing.to.kind, outgoing.verb]
+        command = shape.model_validate(to_json({k: v for k, v in outgoing.body.items() if v is not None}, "a relay"))
+        verdict = decide(target, command, Caller(NOTIFIER, NOTIFIER, NEVER))
+    except (Refusal, ValueError, OverflowError):
+        return True
+    return bool(verdict.events or verdict.wakes)
+
+
+async def with_all_it_caused(log_copy: LogCopy, root: str, *, shared_too: bool) -> dict[str, Facts]:
+    """In the order in which they were reached. `shared_too` also follows conversations that others may use."""
+    found, queue = {}, [root]
+    for key in queue:
+        if key not in found and (key == root or log_copy.has(key)):
+            facts = found[key] = await facts_of(log_copy, key)
+            queue += sorted(facts.made | facts.ledger | (facts.used if shared_too else set()))
+    return found
+
+
+async def select(source: Source, root: Address | None, since: datetime | None, until: datetime | None) -> Source:
+    """Each aggregate comes with its history from the start, so that its chain can be checked."""
+    log_copy = await LogCopy.of(source)
+    keys, end = log_copy.window(since, until)
+    if root is not None:
+        keys &= (await with_all_it_caused(log_copy, root.key, shared_too=True)).keys()
+    filter = {"of": root and root.key, "since": since, "until": until}
+    return log_copy.part(keys, {name: value for name, value in filter.items() if value}, end if until else None)

@@ -1,0 +1,106 @@
+"""A service's HTTP port: liveness, readiness and metrics, and on the console its web application."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from perdure.hosting.metrics import Metrics
+from perdure_shared.client.wire import Wire
+from perdure_shared.domain.address import CONSOLE
+from perdure_shared.domain.identity import READ, Access
+from perdure_shared.errors import Unavailable
+from perdure_shared.jetstream.bus import NatsBus
+from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.host import Host
+
+
+def routes(host: Host, access: Access) -> list[Route]:
+    consumers, metrics = host.world.monitor.consumers, Metrics(host)
+
+    def verdict(problems: list[str]) -> Response:
+        return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
+
+    async def live(request: Request) -> Response:
+        """An outage of NATS is no reason to restart."""
+        problems = ["the connection to NATS is closed for good"] * host.connection.closed.is_set()
+        return verdict(problems + [f"nothing reads {'.'.join(it.place)}" for it in consumers if not it.is_alive])
+
+    async def ready(request: Request) -> Response:
+        if not (host.is_serving and host.connection.is_up):
+            return verdict(["not connected to NATS" if host.is_serving else "starting or stopping"])
+        return verdict([f"cannot read {'.'.join(it.place)}" for it in consumers if not it.is_ready])
+
+    async def scrape(request: Request) -> Response:
+        if (person := getattr(request.state, "person", None)) is not None:  # on the console's port
+            (await access.caller(person, None, host.world.clock.now())).require(READ, "read the metrics")
+        return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    return [Route("/healthz", live), Route("/readyz", ready), Route("/metrics", scrape)]
+
+
+@asynccontextmanager
+async def application(name: str, host: Host, access: Access) -> AsyncIterator[ASGIApp]:
+    if name != "console":
+        yield Starlette(routes=routes(host, access))
+        return
+    from perdure_console.web.app import build
+    from perdure_console.web.auth import Keys
+
+    # A connection hears none of its own messages, so the pages need their own to ask this very console for lists.
+    settings = host.world.settings.model_copy(update={"sender": CONSOLE})
+    connection = Connection(settings, CONSOLE)
+    bus, opening = NatsBus(connection, CONSOLE), asyncio.create_task(connection.open(settings.nats_wait))
+
+    def wire_for(person: str) -> Wire:
+        if not (host.is_serving and connection.is_up):
+            raise Unavailable("the console is not connected to NATS")
+        return Wire(bus, settings, person, host.world.clock, host.world.entropy)
+
+    host.before_serving.append(opening)
+    try:
+        yield build(Keys(settings), wire_for, lambda: not host.is_serving, routes(host, access))
+    finally:
+        opening.cancel()
+        if not isinstance((await asyncio.gather(opening, return_exceptions=True))[0], BaseException):
+            await bus.close()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the service's
+
+
+@asynccontextmanager
+async def listening(application: ASGIApp, address: str, port: int) -> AsyncIterator[int]:
+    """Gives the port, which is any free one for 0."""
+    try:
+        listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise Unavailable(f"cannot listen on {address}:{port}: {error}") from None
+    config = uvicorn.Config(
+        application,
+        proxy_headers=False,
+        server_header=False,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        limit_concurrency=1_000,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield listener.getsockname()[1]
+    finally:
+        server.should_exit = True
+        await serving

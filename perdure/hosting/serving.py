@@ -1,0 +1,78 @@
+"""Builds one service of an app, and runs it."""
+
+import gc
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from perdure.app import App
+from perdure.hosting import telemetry
+from perdure.hosting.loops import run_loop
+from perdure_shared.domain.identity import Access
+from perdure_shared.engine.service import Service
+from perdure_shared.settings import Settings
+from perdure_shared.values.json import dumps
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+# At Python's 700 allocations, work in flight is walked again and again. The other two bound how much garbage piles up.
+_COLLECT_AFTER = 20_000, 3, 3
+
+
+def build_service(name: str, app: App, world: World, *, simulated: bool = False) -> Service:
+    """Each is imported only by the process that runs it."""
+    app.check()
+    world = replace(world, access=Access(app.scopes), routing=app.routing)
+    if name == "agent":
+        from perdure_agent.service import AgentService
+
+        return AgentService(world, app.agents.values())
+    if name == "workflow":
+        from perdure_workflow.service import WorkflowService
+
+        return WorkflowService(world, app.workflows.values())
+    if name == "console":
+        from perdure_console.service import ConsoleService
+
+        return ConsoleService(world, on_demand=simulated)
+    from perdure_notifier.service import NotifierService
+
+    return NotifierService(world, app.channels, app.schedules.values())
+
+
+def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", port: int | None = None) -> None:
+    from perdure_shared.jetstream.host import Host
+
+    telemetry.set_up_logging(name, settings)
+    _warn_of_strangers(name, app)
+    where = f"on {settings.printable_url}"
+
+    def ready() -> None:
+        gc.freeze()  # all that was imported stays for good, so collections need not walk it
+        gc.set_threshold(*_COLLECT_AFTER)
+        line = f"perdure {name} ready {where}"
+        print(dumps({"service": name, "message": line}).decode() if settings.log_format == "json" else line, flush=True)
+
+    async def run() -> None:
+        nonlocal where
+        host = Host(name, settings, lambda world: build_service(name, app, world), ready)
+        host.world.monitor.on_commit.append(telemetry.log_commit)
+        async with AsyncExitStack() as stack:
+            if port is not None:
+                from perdure.hosting.probes import application, listening
+
+                web = await stack.enter_async_context(application(name, host, Access(app.scopes)))
+                where += f", and at http://{address}:{await stack.enter_async_context(listening(web, address, port))}"
+            await host.run()
+
+    with telemetry.exporting_traces(f"perdure-{name}"):
+        run_loop(run())
+
+
+def _warn_of_strangers(name: str, app: App) -> None:
+    for agent in sorted(app.agents_elsewhere()) if name == "workflow" else ():
+        logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
+    for schedule in app.schedules.values() if name == "notifier" else ():
+        if schedule.definition.kind == "workflow" and (target := schedule.definition.target) not in app.workflows:
+            logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)

@@ -1,0 +1,1 @@
+"""A deployment on one machine: `perdure init` and `perdure dev`."""

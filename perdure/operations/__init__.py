@@ -1,0 +1,1 @@
+"""Looking after a deployment: securing it, diagnosing it, and all that changes its log by hand."""

@@ -1,0 +1,228 @@
+"""`perdure doctor`: what is wrong with a deployment, each with its remedy. It only reads."""
+
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from datetime import datetime
+from typing import Literal, NamedTuple
+from urllib.request import ProxyHandler, build_opener
+
+from pydantic_core import from_json
+
+from perdure.audit.log_copy import LogCopy
+from perdure.audit.source import Live
+from perdure.audit.verify import Verifier
+from perdure_shared.aio.threads import in_thread
+from perdure_shared.domain.address import Address, escape, service_of
+from perdure_shared.errors import Corrupt, Newer, NoResponders, Refusal, Unavailable
+from perdure_shared.jetstream.admin import Admin, queue_state
+from perdure_shared.jetstream.connection import ApiError
+from perdure_shared.jetstream.streams import RESTORING, stream_names
+from perdure_shared.store import commits
+from perdure_shared.store.aside import NEWER_REPORT_SECONDS
+from perdure_shared.values.json import Json
+
+_LAG_SECONDS = 30
+_NAMED = 5
+_UNSERVED = 100
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "unknown", "warning", "problem"]
+    check: str
+    message: str
+    remedy: str | None = None
+
+
+async def examine(admin: Admin, monitor_url: str | None) -> list[Finding]:
+    log = await admin.log_info()
+    version = tuple(map(int, re.findall(r"[0-9]+", admin.connection.nats._server_info["version"])[:3]))
+    server = None if monitor_url is None else await in_thread(lambda: _monitored(monitor_url))
+    findings = [check_version(version, log), check_sync(version, server), await _replicas(admin, log)]
+    findings.append(check_storage(await admin.connection.api("INFO"), server, log))
+    if log["config"].get("description") == RESTORING:
+        findings.append(Finding("problem", "restore", "a restore is unfinished", "run `perdure audit restore` again"))
+    findings += [it async for it in _unserved(admin)] or [Finding("ok", "services", "no command waits for one")]
+    return [*findings, await _notifier(admin), *await _set_aside(admin), *await _needing_a_person(admin)]
+
+
+def _monitored(url: str) -> dict[str, Json]:
+    try:
+        with build_opener(ProxyHandler({})).open(f"{url.rstrip('/')}/jsz", timeout=5) as response:
+            return dict(from_json(response.read(1_000_000)))
+    except (OSError, ValueError, TypeError) as error:
+        raise Refusal("invalid", f"--monitor: not a NATS monitoring port: {error}") from None
+
+
+def _is_cluster(log: dict[str, Json]) -> bool:
+    return log["config"]["num_replicas"] > 1 or "name" in log.get("cluster", {})
+
+
+def check_version(version: tuple[int, ...], log: dict[str, Json]) -> Finding:
+    name = f"nats-server {'.'.join(map(str, version))}"
+    if version < (2, 9, 10) or (_is_cluster(log) and version < (2, 9, 21)):
+        why = "too old" if version < (2, 9, 10) else "unsafe in a cluster: several racing appends can pass its check"
+        return Finding("problem", "version", f"{name} is {why}", "upgrade to a current version")
+    return Finding("ok", "version", name)
+
+
+def check_sync(version: tuple[int, ...], server: dict[str, Json] | None) -> Finding:
+    remedy = "run 2.10 or later, with `sync_interval: always` in its jetstream block"
+    if version >= (2, 10) and server is None:
+        return Finding("unknown", "sync", "a client cannot see it", "give --monitor with the server's HTTP port")
+    if server is not None and server.get("config", {}).get("sync_always"):
+        return Finding("ok", "sync", "every write is synced before it is acknowledged")
+    return Finding("warning", "sync", "a power loss can lose acknowledged writes", remedy)
+
+
+async def _replicas(admin: Admin, log: dict[str, Json]) -> Finding:
+    counts, behind = {}, set()
+    for name in stream_names(admin.world.subjects):
+        try:
+            info = await admin.connection.api(f"STREAM.INFO.{name}")
+        except ApiError:
+            return Finding("problem", "streams", f"{name} is missing", "run `perdure recover`")
+        counts[name] = info["config"]["num_replicas"]
+        behind |= {
+            it["name"] for it in info.get("cluster", {}).get("replicas", ()) if it.get("offline") or not it["current"]
+        }
+    if behind:
+        return Finding(
+            "warning", "replicas", f"behind or offline: {', '.join(sorted(behind))}", "look at those servers"
+        )
+    if few := [name for name, count in counts.items() if count < 3]:
+        remedy = f"nats stream edit {few[0]} --replicas 3, and so on" if _is_cluster(log) else "run three servers"
+        return Finding("warning", "replicas", f"streams with fewer than three: {len(few)}", remedy)
+    return Finding("ok", "replicas", f"each stream has {min(counts.values())} or more")
+
+
+def check_storage(account: dict[str, Json], server: dict[str, Json] | None, log: dict[str, Json]) -> Finding:
+    uses = [(account["storage"], account["limits"]["max_storage"]), (log["state"]["bytes"], log["config"]["max_bytes"])]
+    uses += [(server["storage"], server["config"]["max_storage"])] if server and "config" in server else []
+    if not (bounded := [(used / limit, used, limit) for used, limit in uses if limit > 0]):
+        message = f"{account['storage'] / 1e6:,.0f} MB are used, of a limit that a client cannot see"
+        return Finding("unknown", "storage", message, "give --monitor with the server's HTTP port")
+    share, used, limit = max(bounded)
+    message = f"{used / 1e6:,.0f} MB of {limit / 1e6:,.0f} MB are used ({share:.0%})"
+    if share < 0.8:
+        return Finding("ok", "storage", message)
+    return Finding(
+        "warning" if share < 0.95 else "problem", "storage", message, "add room, or run `perdure audit prune`"
+    )
+
+
+async def _unserved(admin: Admin) -> AsyncIterator[Finding]:
+    subjects, waiting = admin.world.subjects, Counter[tuple[str, str]]()
+    for stream, first in (("CMD", 3), ("WORK", 2)):
+        with suppress(ApiError):
+            for subject, count in (await admin.world.bus.depths(subjects.stream(stream))).items():
+                kind, name = subject.split(".")[first : first + 2]
+                if kind != "schedule" or ".cmd._notifier." not in subject:  # a removed schedule leaves those behind
+                    waiting[kind, name] += count
+    for (kind, name), count in waiting.most_common(_UNSERVED):
+        try:
+            await admin.world.bus.request(
+                subjects.query(escape(admin.world.settings.sender), kind, name, "describe"), b"{}", 2
+            )
+        except Unavailable as error:
+            how = "no service has" if isinstance(error, NoResponders) else "no service answers for"
+            remedy = f"start the {service_of(kind)} service of its app; if the name is a typo, purge its subjects"
+            yield Finding("problem", "services", f"{how} {kind} {name!r}; waiting for it: {count:,}", remedy)
+
+
+async def _notifier(admin: Admin) -> Finding:
+    if await admin.notifier() is None:
+        return Finding("problem", "notifier", "it has no position in the log", "start the notifier service")
+    waiting, in_flight, age = await queue_state(admin.connection, admin.world.subjects.stream("LOG"), "notifier")
+    message = f"{waiting:,} commits behind, by {age:.0f} s; {in_flight:,} in flight"
+    if age > _LAG_SECONDS or not await _answers(admin):
+        return Finding("problem", "notifier", message, "start the notifier service, or add replicas of it")
+    return Finding("ok", "notifier", message)
+
+
+async def _answers(admin: Admin) -> bool:
+    with suppress(Unavailable):
+        return bool(
+            await admin.world.bus.request(
+                admin.world.subjects.query(escape(admin.world.settings.sender), "channel", "_all", "names"), b"{}", 2
+            )
+        )
+    return False
+
+
+async def _set_aside(admin: Admin) -> list[Finding]:
+    """A report stays after its aggregate is mended, or its replica upgraded, so each is looked into again."""
+    corrupt, newer = list[str](), list[str]()
+    with suppress(ApiError):
+        async for record in admin.queued("ASIDE"):
+            key = record.subject.split(".", 2)[2]
+            if set(key) & set("*>"):
+                continue
+            if (reason := _recently_left_to_newer(record.data, admin.world.clock.now())) is not None:
+                newer.append(reason)
+                continue
+            try:
+                if (log_copy := await LogCopy.of(await Live.of(admin.world, only=key))).has(key):
+                    await log_copy.rebuild(key)
+            except Corrupt as fault:
+                corrupt.append(fault.message)
+            except Newer as unknown:
+                newer.append(unknown.message)
+    return [
+        _listed("set aside", corrupt, "find the damage with `perdure audit verify`, and restore from a backup"),
+        _listed("newer commits", newer, "upgrade every replica, and this command, to the release that wrote them"),
+    ]
+
+
+def _recently_left_to_newer(data: bytes, now: datetime) -> str | None:
+    """A replica repeats that report for as long as it meets such work."""
+    with suppress(ValueError, KeyError, TypeError):
+        report = from_json(data)
+        age = now - datetime.fromisoformat(report["at"])
+        if report["newer"] and age.total_seconds() < 2 * NEWER_REPORT_SECONDS:
+            return str(report["reason"])
+    return None
+
+
+async def _needing_a_person(admin: Admin) -> list[Finding]:
+    """From the log's headers, so that it needs neither the console nor a scope."""
+    stalled, doubted, late, held = dict[str, None](), dict[str, None](), dict[str, None](), False
+    subjects, end = admin.world.subjects, await admin.log.end()
+    async for record in admin.log.read(subjects.log(">"), 0, end, end):
+        key = record.subject.removeprefix(subjects.log(""))
+        for topic in record.headers.get(commits.EVENTS_HEADER, "").split(","):
+            if topic in ("stalled", "doubted"):
+                (stalled if topic == "stalled" else doubted)[key] = None
+            elif topic in ("mended", "restarted", "unwinding", "cancelled", "errored", "attempted", "settled", "freed"):
+                stalled.pop(key, None)
+                doubted.pop(key, None)
+            elif topic == "late_result":
+                late[key] = None
+            elif topic in ("locked", "unlocked") and key.startswith("ledger._restore."):
+                held = topic == "locked"
+    findings = [
+        _listed(
+            "stalled runs", [str(Address.parse(key)) for key in stalled], "`perdure show` names the step; mend the code"
+        ),
+        _listed("actions in doubt", list(doubted), "`perdure in-doubt` lists them, and `perdure settle` ends each"),
+        _listed("effects made twice", await _made_twice(admin, late), "put it right at the receiver; the log keeps it"),
+    ]
+    return (
+        findings + [Finding("problem", "hold", "actions are on hold since a restore", "`perdure audit release`")] * held
+    )
+
+
+async def _made_twice(admin: Admin, entries: Iterable[str]) -> list[str]:
+    found = []
+    for key in entries:
+        if not set(key) & set("*>"):
+            found += (await Verifier(await Live.of(admin.world, only=key)).run()).repeated_effects
+    return found
+
+
+def _listed(check: str, items: list[str], remedy: str) -> Finding:
+    if not items:
+        return Finding("ok", check, "none")
+    more = f"; and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
+    return Finding("problem", check, "; ".join(items[:_NAMED]) + more, remedy)

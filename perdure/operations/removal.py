@@ -1,0 +1,194 @@
+"""Prune and erase. Every tombstone is appended before anything is removed, and records go before their payloads.
+
+So the log verifies wherever this is killed, and the next prune or erase finishes what was left.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from perdure.audit import exports
+from perdure.audit.facts import facts_of, with_all_it_caused
+from perdure.audit.log_copy import LogCopy
+from perdure.audit.source import Live, Progress, Stored, payload_names
+from perdure.audit.verify import Verifier
+from perdure_shared.domain.address import Address
+from perdure_shared.errors import Failure, Refusal, Unreadable
+from perdure_shared.events import ledger
+from perdure_shared.events.common import Tombstone
+from perdure_shared.events.event import Event
+from perdure_shared.jetstream.admin import Admin
+from perdure_shared.store import commits
+from perdure_shared.store.commits import By, Cause, Change
+from perdure_shared.values.json import Json
+
+_ERASED = "(erased)"
+
+
+@dataclass
+class Removal:
+    outcomes: dict[str, str] = field(default_factory=dict)  # of the aggregates that go
+    kept: dict[str, str] = field(default_factory=dict)  # and why
+    archive: str | None = None
+
+
+async def prune(admin: Admin, before: datetime, archive: str | None, progress: Progress | None = None) -> Removal:
+    """A preview, without an `archive` to write. The ledger is archived too, but stays, with its results."""
+    log_copy, removal = await _look(admin, archive is not None, progress), Removal()
+    related: set[str] = set()
+    links: dict[str, Json] = {}
+    for key in log_copy.aggregates():
+        if key.startswith("ledger.") or "._refused-" in key:
+            continue
+        try:
+            facts = await facts_of(log_copy, key)
+        except Unreadable as fault:
+            removal.kept[key] = fault.message
+            continue
+        if facts.aggregate.is_blank:  # a tombstone would use up an id that nothing has had
+            continue
+        if facts.unfinished:
+            removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")
+        elif facts.aggregate.tombstone is None and facts.last_at < before:
+            removal.outcomes[key], links[key] = facts.aggregate.outcome or "", facts.links
+            related |= facts.ledger
+            if facts.aggregate.outcome == "failed":
+                removal.kept[key] = "it was never delivered"
+    removal.outcomes = {key: outcome for key, outcome in removal.outcomes.items() if key not in removal.kept}
+    if archive is not None:
+        if removal.outcomes:
+            seal = await _archive(log_copy, {*removal.outcomes, *related}, before, archive)
+            removal.archive = archive
+            for key, outcome in list(removal.outcomes.items()):
+                if not await _entomb(admin, log_copy, key, "pruned", outcome, archive=seal, **links[key]):
+                    removal.kept[key] = "it changed meanwhile"
+                    del removal.outcomes[key]
+        await _sweep(admin)
+    return removal
+
+
+async def _look(admin: Admin, acting: bool, progress: Progress | None) -> LogCopy:
+    await admin.log_info()
+    if acting:
+        await admin.wait_for_notifier()
+    return await LogCopy.of(await Live.of(admin.world, progress))
+
+
+async def _archive(log_copy: LogCopy, keys: set[str], before: datetime, name: str) -> str:
+    if name == "-" or Path(name).expanduser().exists():
+        raise Refusal(
+            "conflict", f"--archive: {name} must be a new file, as it may be the only copy of what was pruned"
+        )
+    with exports.creating(name) as file:
+        seal = await exports.write(log_copy.part(keys, {"pruned_before": before}), file)
+    (await Verifier(exports.Export(name)).run()).require_none("nothing was pruned")
+    return seal.sha256
+
+
+async def erase(admin: Admin, root: Address, reason: str | None, progress: Progress | None = None) -> Removal:
+    """A preview, without a `reason`."""
+    log_copy = await _look(admin, reason is not None, progress)
+    family = await with_all_it_caused(log_copy, root.key, shared_too=False)
+    removal, calls = Removal(), {ref for facts in family.values() for ref in facts.calls}
+    restated = {key: await _restated(log_copy, key, calls) for key in family if key.startswith("ledger.")}
+    for key, facts in family.items():
+        address, tombstone = facts.aggregate.address, facts.aggregate.tombstone
+        if facts.unfinished:
+            raise Refusal("conflict", f"{address} cannot be erased: {facts.unfinished}")
+        if restated.get(key, tombstone is None):
+            removal.outcomes[key] = facts.aggregate.outcome or ""
+        elif tombstone is not None and tombstone.how == "pruned":
+            removal.kept[key] = "it was pruned, so its content is in an archive"
+        sharers = log_copy.conversations_with(f'"entry":"{address.id}"') if restated.get(key) else set()
+        for other in sorted((facts.used | facts.told | sharers) - family.keys()):
+            if not other.startswith("schedule."):
+                removal.kept[other] = f"it has content from {address}, but a life of its own"
+    if reason is not None:
+        for key, outcome in removal.outcomes.items():  # the root first: after that, nothing more can come of it
+            rest, links = restated.get(key, []), family[key].links
+            if not await _entomb(admin, log_copy, key, "erased", outcome, rest, reason=reason, **links):
+                raise Refusal("conflict", f"{Address.parse(key)} changed meanwhile; erase again")
+        await _sweep(admin)
+    return removal
+
+
+async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list[Event]:
+    """The events of a ledger entry or lock, without what these calls put there. None, if that is nothing."""
+    changed = False
+    restated: list[Event] = []
+    owners: list[bool] = []  # of each attempt: whether it is erased
+    async for moment in log_copy.moments(key):
+        if commits.is_tombstone(moment.commit):
+            restated, owners, changed = [], [], False
+        for event in moment.events:
+            blanks: dict[str, Json] = {}
+            if isinstance(event, ledger.Attempted):
+                owners.append(event.owner.ref in theirs)
+                blanks = {"input": None, "exact": None} if owners[-1] else {}
+            elif isinstance(event, ledger.Doubted) and owners[-1]:
+                blanks = {"error": Failure(code=event.error.code, message=_ERASED)}
+            elif isinstance(event, ledger.Concluded | ledger.LateResult) and owners[event.attempt - 1]:
+                blanks = {name: _ERASED for name in ("output", "reason") if getattr(event, name, None) is not None}
+                blanks |= {"exact": None} if getattr(event, "exact", None) else {}
+            elif isinstance(event, ledger.Unlocked) and event.ref in theirs:
+                blanks = dict.fromkeys(("input", "input_exact", "output", "exact"))
+            if not isinstance(event, Tombstone):
+                restated.append(event.model_copy(update=blanks))
+                changed = changed or restated[-1] != event
+    return restated if changed else []
+
+
+async def _entomb(
+    admin: Admin,
+    log_copy: LogCopy,
+    key: str,
+    how: Literal["pruned", "erased"],
+    outcome: str,
+    rest: Sequence[Event] = (),
+    **more: Json,
+) -> bool:
+    """False if the aggregate has moved on since it was looked at."""
+    world, removed = admin.world, dict[int, str | None]()
+    async for moment in log_copy.moments(key):
+        removed |= dict(moment.events[0].removed) if isinstance(moment.events[0], Tombstone) else {}
+    removed |= {it.sequence: None if it.is_stray else commits.sha256(it.data) for it in log_copy.records(key)}
+    tombstone = Tombstone(how=how, outcome=outcome, removed=sorted(removed.items()), **more)
+    sender = world.settings.sender
+    encoded = commits.encode(
+        Change([tombstone, *rest], By(sender=sender, principal=sender), Cause(verb=how.removesuffix("d"))),
+        id=world.entropy.new_id(),
+        key=moment.aggregate.address.key,
+        version=moment.commit.version + 1,
+        at=world.clock.now(),
+        prev=commits.sha256(moment.stored.data),
+        room=world.bus.max_bytes,
+    )
+    for name, payload in encoded.payloads.items():
+        await world.payloads.put(name, payload)
+    return await world.log.append(world.subjects.log(key), max(removed), encoded.data, encoded.headers) is not None
+
+
+async def _sweep(admin: Admin) -> None:
+    """Removes what any tombstone has left behind."""
+    subjects, seen = admin.world.subjects, set[str]()
+    before: dict[str, int] = {}
+    needed: dict[str, set[str]] = {}  # by each aggregate that has a tombstone: the payloads from there on
+    end = await admin.log.end()
+    async for record in admin.log.read(subjects.log(">"), 0, end, end):
+        key = record.subject.removeprefix(subjects.log(""))
+        if record.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone"):
+            needed[key] = set()
+            if key in seen:
+                before[key] = record.sequence
+        if key in needed:
+            needed[key].update(payload_names(Stored(record.sequence, key, record.data)))
+        seen.add(key)
+    for key, sequence in before.items():
+        if key.startswith("agent."):
+            await admin.chunks.purge(subjects.chunks(f"{key}.*"))
+        await admin.log.purge(subjects.log(key), sequence)
+    for name in [name async for name in admin.payloads.names()]:
+        if (key := name.rpartition("/")[0]) in needed and name not in needed[key]:
+            await admin.payloads.delete(name)

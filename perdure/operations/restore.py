@@ -1,0 +1,148 @@
+"""Loads an export into an empty deployment, and keeps its actions on hold until an operator releases them.
+
+Each record gets its old sequence, so that tombstones and anchors stay true.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+from perdure.audit.log_copy import LogCopy
+from perdure.audit.source import Live, Payload, Progress, Source
+from perdure.audit.verify import Verifier
+from perdure.operations.recover import Recovered, recover
+from perdure_agent.conversation.action_call import ActionCall
+from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.ledger import HOLD, Ledger, LedgerEntry
+from perdure_shared import limits
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import ReplyTo
+from perdure_shared.errors import Refusal
+from perdure_shared.events import ledger as events
+from perdure_shared.events.event import Event
+from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.streams import provision
+from perdure_shared.ports import Record
+from perdure_shared.store import commits
+from perdure_shared.store.commits import By
+from perdure_shared.values.json import Json
+from perdure_shared.world import World
+
+_REF = "restore"
+_FILLER = "_removed"  # takes the place of a record that was pruned or erased, until the end of the restore
+_BATCH, _BATCH_BYTES = 500, 4 * limits.MIB
+
+
+async def restore(admin: Admin, source: Source, progress: Progress | None = None) -> Recovered:
+    if source.cut.filter is not None:
+        raise Refusal(
+            "invalid", "this export is filtered, so it may lack ledger keys; only a whole one can be restored"
+        )
+    log_copy = await LogCopy.of(source)
+    (await Verifier(log_copy.part(None, None)).run()).require_none("nothing was restored")
+    if running := await admin.running_services():
+        raise Refusal("conflict", f"stop the services first ({', '.join(running)} answered), and start them afterwards")
+    resuming = not await provision(admin.connection)
+    if (loaded := await admin.log.end()) and not (resuming and await _is_prefix(admin, log_copy)):
+        raise Refusal("conflict", f"the log of namespace {admin.world.settings.namespace!r} is not empty")
+    await admin.mark_restoring(True)
+    batch, size = list[Record](), 0
+    async for record in _records(admin.world, log_copy, loaded):
+        batch.append(record)
+        if (
+            (size := size + len(record.data)) > _BATCH_BYTES
+            or len(batch) == _BATCH
+            or record.sequence == log_copy.cut.end
+        ):
+            await admin.load(batch)
+            batch, size = [], 0
+            if progress is not None:
+                progress(record.sequence, log_copy.cut.end)
+    await admin.log.purge(admin.world.subjects.log(_FILLER))
+    await Ledger(admin.world).commit(
+        HOLD.name, HOLD.id, _operator(admin.world), lambda it: [] if it.locked_by else [events.Locked(ref=_REF)]
+    )
+    recovered = await recover(admin)
+    await admin.mark_restoring(False)
+    return recovered
+
+
+async def _is_prefix(admin: Admin, log_copy: LogCopy) -> bool:
+    """Whether the restore that was cut off was of this export."""
+    expected = (it for it in log_copy.records() if not it.is_stray)
+    async for item in (await Live.of(admin.world)).items():
+        if not isinstance(item, Payload) and not item.is_stray:
+            twin = next(expected, None)
+            if twin is None:
+                return item.key == HOLD.key  # the restore's own commits begin with that
+            if twin[:3] != item[:3]:
+                return False
+    return True
+
+
+async def _records(world: World, log_copy: LogCopy, after: int) -> AsyncIterator[Record]:
+    def fillers(upto: int) -> Iterator[Record]:
+        return (Record(world.subjects.log(_FILLER), sequence, {}, b"") for sequence in range(after + 1, upto + 1))
+
+    async for item in log_copy.part(None, None).items():
+        if isinstance(item, Payload):
+            await world.payloads.put(*item)
+        elif item.sequence > after:
+            for filler in fillers(item.sequence - 1):
+                yield filler
+            headers = {}
+            if not item.is_stray:
+                commit = commits.decode(item.data)
+                headers = commits.headers_for(commit.version, (event["type"] for event in commit.events))
+            after = item.sequence
+            yield Record(world.subjects.log(item.key), item.sequence, headers, item.data)
+    for filler in fillers(log_copy.cut.end):
+        yield filler
+
+
+def _operator(world: World) -> By:
+    return By(sender=world.settings.sender, principal=world.settings.sender)
+
+
+@dataclass
+class OpenCall:
+    conversation: Address
+    call: ActionCall
+
+    @property
+    def is_held(self) -> bool:
+        return self.call.wait is not None and self.call.wait.on == "hold"
+
+
+async def open_calls(world: World, progress: Progress | None = None) -> list[OpenCall]:
+    if (await Ledger(world).read(HOLD.name, HOLD.id)).locked_by is None:
+        raise Refusal("conflict", "actions are not on hold")
+    log_copy, found = await LogCopy.of(await Live.of(world, progress, "agent.>")), []
+    for key in log_copy.aggregates():
+        if isinstance(conversation := await log_copy.rebuild(key), Conversation):
+            found += [OpenCall(conversation.address, call) for call in conversation.open_actions.values()]
+    return found
+
+
+async def record_as_happened(world: World, key: str, result: Json, reason: str | None) -> None:
+    """Only for a call that waits on the hold: it has its approval and its lock, so it counts as any other would."""
+    held = next((it for it in await open_calls(world) if it.call.request.entry == key and it.is_held), None)
+    if held is None:
+        raise Refusal("not_found", f"no call with the key {key!r:.80} waits on the hold")
+    request, by = held.call.request, _operator(world)
+    owner = ReplyTo(**held.conversation._asdict(), ref=request.ref)
+
+    def decide(entry: LedgerEntry) -> list[Event]:
+        if entry.state != "free":
+            raise Refusal("conflict", f"that key is already {entry.state.replace('_', ' ')}")
+        attempt = entry.next_attempt(owner, request, world.clock.now())
+        said = {"witness": "person", "by": by.principal, "reason": reason, "output": result}
+        return [attempt, events.Settled(attempt=attempt.attempt, wake=[owner, *entry.waiters.values()], **said)]
+
+    await Ledger(world).commit(request.action, request.entry, by, decide)
+
+
+async def release(world: World) -> None:
+    if not await Ledger(world).commit(
+        HOLD.name, HOLD.id, _operator(world), lambda it: it.unlock(_REF) if it.locked_by else []
+    ):
+        raise Refusal("conflict", "actions are not on hold")

@@ -1,0 +1,141 @@
+"""Commits as a story that a person can read."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from perdure.terminal import brief, print_table, print_value, say
+from perdure_shared.client.wire import Wire
+from perdure_shared.domain.address import Address, is_service
+from perdure_shared.errors import Unavailable
+from perdure_shared.values.json import Json
+
+Stored = dict[str, Json]
+
+_MACHINERY = {
+    "woken",
+    "leased",
+    "idled",
+    "timer_set",
+    "timer_fired",
+    "configured",
+    "action_woken",
+    "planned",
+    "admitted",
+}
+
+
+async def fetch(wire: Wire, address: Address) -> list[Stored]:
+    commits: list[Stored] = []
+    body, after = {"id" if address.kind == "workflow" else "conversation": address.id}, 0
+    while after is not None:
+        page = await wire.query(address.kind, address.name, "commits", body | {"after": after})
+        commits, after = commits + page["commits"], page["next"]
+    return commits
+
+
+def state_of(status: Stored) -> str:
+    waits = status.get("approvals") or status.get("in_doubt")
+    return str(status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle"))
+
+
+def print_summary(address: Address, status: Stored) -> None:
+    say(f"{address.name} {address.id}: {state_of(status)}", "bold")
+    if error := status.get("error"):
+        say(_error(error, width=2_000))
+    if status.get("output") is not None or status.get("state"):
+        print_value(status.get("output", status.get("state")))
+    for approval in status.get("approvals", ()):
+        say(f"waits for approval of {approval['summary']}: perdure approve {approval['id']}")
+    for doubt in status.get("in_doubt", ()):
+        say(f"{doubt['action']} is in doubt: perdure settle {doubt['id']} --happened, or --did-not-happen")
+    if any((usage := status["usage"]).values()):
+        say(
+            "tokens: "
+            + ", ".join(f"{count:,} {name.removesuffix('_tokens')}" for name, count in usage.items() if count)
+        )
+    say()
+
+
+async def print_unserved(wire: Wire, status: Stored) -> None:
+    """A prompt or child with a mistyped name waits in a queue that nothing reads."""
+    asked = {Address.parse(it["asked"])[:2] for it in status.get("steps", ()) if it["asked"] and not it["ended_at"]}
+    for kind, name in sorted(asked):
+        try:
+            await wire.query(kind, name, "describe", {}, timeout=0)
+        except Unavailable as error:
+            say(f"It waits on the {kind} {name!r}, but {error}.\n", "bold")
+
+
+def print_timeline(
+    commits: Sequence[Stored], *, everything: bool = False, with_source: bool = False, versions: bool = False
+) -> None:
+    rows = []
+    for commit in commits:
+        time = datetime.fromisoformat(commit["at"]).astimezone()
+        when = time.strftime("%H:%M:%S.%f" if with_source else "%Y-%m-%d %H:%M:%S.%f")[:-3]
+        source = [commit["aggregate"].partition(".")[0]] if with_source else []
+        source += [f"v{commit['version']}"] * versions
+        for event in commit["events"]:
+            if everything or event["type"] not in _MACHINERY:
+                sender = commit["by"]["sender"]
+                by = "" if is_service(sender) else f" (by {commit['by']['principal']})"
+                rows.append([when, *source, event["type"], (_details(event) + by).strip()])
+    print_table([""] * (3 + with_source + versions), rows)
+
+
+def _error(error: Stored, width: int = 200) -> str:
+    return f"{error.get('type') or error['code']}: {brief(error['message'], width)}"
+
+
+def _details(event: Stored) -> str:
+    if "stored" in event:
+        return f"({event['stored']['size']:,} bytes, in the payload store)"
+    match event["type"]:
+        case "submitted" | "messages_added":
+            return _content(event["messages"][-1]["content"])
+        case "replied":
+            return _content(event["content"])
+        case "asked" | "recalled":
+            return " ".join(event["to"][field] for field in ("kind", "name", "id"))
+        case "approval_requested" if "action" in event:
+            return brief(event["summary"])
+        case "taken_over":
+            return "its last holder fell silent"
+    words = [brief(event[field], 60) for field in _NAMES if event.get(field) is not None]
+    words += [brief(event[field]) for field in _VALUES if event.get(field) is not None]
+    if event.get("error"):
+        words.append(_error(event["error"]))
+    words += [f"{label} {event[field][:19]}Z" for field, label in _TIMES.items() if field in event]
+    return "  ".join(words)
+
+
+_NAMES = (
+    "verb",
+    "code",
+    "step",
+    "name",
+    "summary",
+    "workflow",
+    "hook",
+    "from_step",
+    "action",
+    "missing",
+    "on",
+    "kind",
+    "source",
+    "channel",
+)
+_VALUES = ("input", "output", "payload", "data", "text", "reason")
+_TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
+
+
+def _content(content: str | list[Stored]) -> str:
+    if isinstance(content, str):
+        return brief(content)
+    parts = []
+    for block in content:
+        if block["type"] == "tool_use":
+            parts.append(f"{block['name']}({brief(block['input'], 60)})")
+        else:
+            parts.append(brief(block["text"]) if block["type"] == "text" else f"[{block['type']}]")
+    return " ".join(parts)

@@ -1,0 +1,184 @@
+"""What each command to a conversation comes to. No I/O."""
+
+from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.conversation.transcript import blocks_of, check_messages
+from perdure_agent.conversation.turn import Submission
+from perdure_agent.models import output
+from perdure_shared import limits
+from perdure_shared.domain.identity import NOTIFY, OPERATE, Caller
+from perdure_shared.domain.shapes import ChatMessage
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import common
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.values.json import digest
+from perdure_shared.wire import commands, notices
+
+
+def submit(conversation: Conversation, command: commands.Submit, caller: Caller) -> Verdict:
+    given = command.messages or [ChatMessage(role="user", content=command.prompt or "")]
+    fingerprint = digest([message.model_dump() for message in given], command.output_schema, command.metadata)
+    key = command.idempotency_key
+    id = command.submission_id or (caller.derived_id if key is None else digest(conversation.id, key))
+    if (known := conversation.by_key.get(key or "") or conversation.submissions.get(id)) is not None:
+        _check_repeat(conversation, known, command, fingerprint)
+        return Verdict([], {"submission_id": known.id, "duplicate": True})
+    caller.check_new_id(command.submission_id or "", "submission_id")
+    _check_messages(conversation, given, "messages" if command.messages else "prompt", caller)
+    if given[-1].role != "user":
+        raise Refusal("invalid", "messages: the last must be the user's")
+    if command.output_schema is not None:
+        output.check_schema(command.output_schema)
+    if len(conversation.pending) >= limits.PENDING_SUBMISSIONS:
+        raise Refusal(
+            "too_large", f"{conversation.address} already has {limits.PENDING_SUBMISSIONS:,} pending submissions"
+        )
+    is_anothers = conversation.owner not in (None, caller.principal)
+    submitted = events.Submitted(
+        submission_id=id,
+        messages=given,
+        digest=fingerprint,
+        principal=caller.principal,
+        source=command.reply_to.kind if command.reply_to else "client",
+        idempotency_key=key,
+        output_schema=command.output_schema,
+        metadata=command.metadata,
+        reply_to=command.reply_to,
+        lineage=command.lineage_for(caller.sender, caller.principal),
+        scope=OPERATE if is_anothers and caller.scopes is not None else None,
+    )
+    return Verdict([submitted], {"submission_id": id, "duplicate": False}, wakes=True)
+
+
+def _check_repeat(conversation: Conversation, known: Submission, command: commands.Submit, fingerprint: str) -> None:
+    if known.submitted is None:
+        if command.reply_to is not None:  # whoever cancelled it, something may be waiting for it
+            raise Refusal("conflict", "the submission was cancelled before it arrived")
+    elif known.submitted.digest != fingerprint or command.submission_id not in (None, known.id):
+        field = "idempotency_key" if command.idempotency_key in conversation.by_key else "submission_id"
+        raise Refusal("conflict", f"{field}: submission {known.id!r} exists, with another payload")
+
+
+def _check_messages(conversation: Conversation, given: list[ChatMessage], field: str, caller: Caller) -> None:
+    _check_creation(conversation, caller)
+    check_messages(given, field, conversation.call_ids)
+    if any(message.role != "user" or blocks_of(message)[0]["type"] == "tool_result" for message in given):
+        caller.require(OPERATE, "add anything but user messages")
+
+
+def _check_creation(conversation: Conversation, caller: Caller) -> None:
+    if conversation.owner is None:
+        caller.check_new_id(conversation.id, "conversation")
+
+
+def cancel(conversation: Conversation, command: commands.CancelSubmission, caller: Caller) -> Verdict:
+    id, claim = command.submission_id, {}
+    if (submission := conversation.submissions.get(id)) is None:  # it overtook its submit, and keeps its place
+        _check_creation(conversation, caller)
+        caller.check_new_id(id, "submission_id")
+        submission, claim = Submission(id, None), {"principal": None if caller.is_service else caller.principal}
+    if submission.end is not None:
+        return Verdict([], {"submission_id": id, "status": submission.end.TOPIC})
+    why = Failure(code="aborted", message=command.reason or f"cancelled by {caller.principal}")
+    ending = conversation.end(submission, events.Aborted, why, **claim)
+    holds_up_others = submission.turn is not None or submission.postponed is not None
+    return Verdict(ending, {"submission_id": id, "status": "aborted"}, wakes=holds_up_others)
+
+
+def clear(conversation: Conversation, command: commands.Clear, caller: Caller) -> Verdict:
+    may_clear = conversation.owner is not None or conversation.begun_by == caller.principal or caller.has(OPERATE)
+    if not (conversation.exists and may_clear):
+        return Verdict([], {"skipped": 0, "aborted": 0})
+    reason = command.reason or f"the conversation was cleared by {caller.principal}"
+    begun = [*conversation.parked.values(), *filter(None, [conversation.active])]
+    decided: list[Event] = [
+        it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in conversation.pending.values()
+    ]
+    for submission in begun:
+        decided += conversation.end(submission, events.Aborted, Failure(code="aborted", message=reason))
+    receipt = {"skipped": len(conversation.pending), "aborted": len(begun)}
+    return Verdict([*decided, events.Cleared(reason=command.reason)], receipt, wakes=bool(begun))
+
+
+def add_messages(conversation: Conversation, command: commands.AddMessages, caller: Caller) -> Verdict:
+    key = command.idempotency_key
+    fingerprint = None if key is None else digest([message.model_dump() for message in command.messages])
+    if conversation.is_repeat("add_messages", key, fingerprint):
+        return Verdict([], {"duplicate": True})
+    _check_messages(conversation, command.messages, "messages", caller)
+    added = events.MessagesAdded(
+        messages=command.messages, principal=caller.principal, idempotency_key=key, digest=fingerprint
+    )
+    return Verdict([added], {"duplicate": False})
+
+
+def notice(
+    conversation: Conversation, command: commands.SendNotice, caller: Caller, routing: notices.Routing
+) -> Verdict:
+    caller.check_new_id(command.idempotency_key or "", "idempotency_key")
+    if conversation.has_notice(command):
+        return Verdict([], {"duplicate": True})
+    _check_creation(conversation, caller)
+    routing.check(command.channel)
+    # Who may notify others may be ahead of the conversation's user. Anyone else can only be writing to their own.
+    noticed = notices.noticed(command, caller.principal, caller.principal, claims=not caller.has(NOTIFY))
+    return Verdict([noticed], {"duplicate": False})
+
+
+def mark_notified(conversation: Conversation, command: commands.MarkNotified, caller: Caller) -> Verdict:
+    submission = conversation.submissions.get(command.submission_id)
+    if submission is None or submission.end is None or submission.notified:
+        return Verdict()
+    return Verdict([events.Notified(submission_id=submission.id)])
+
+
+def resolve(conversation: Conversation, command: commands.Resolve, caller: Caller) -> Verdict:
+    _, call = conversation.calls_by_ref.get(command.ref, (None, None))
+    if call is None or call.asked is None or call.answer is not None:
+        return Verdict()
+    if call.result is not None:
+        return count(conversation, command, caller)
+    return Verdict([common.Answered(**command.outcome())], wakes=True)
+
+
+def count(conversation: Conversation, command: commands.Count, caller: Caller) -> Verdict:
+    """What a sub-agent that was recalled has spent and settled."""
+    submission, _ = conversation.calls_by_ref.get(command.ref, (None, None))
+    if submission is None or not (command.usage or command.actions):
+        return Verdict()
+    return Verdict([submission.spent(command.usage or {}, command.actions)])
+
+
+def look_again(conversation: Conversation, command: commands.LookAgain, caller: Caller) -> Verdict:
+    submission, call = conversation.calls_by_ref.get(command.ref, (None, None))
+    if submission is None or call is None or call.action is None:
+        return Verdict()
+    if command.late and call.action.end is not None:
+        return Verdict([events.ActionCorrected(submission_id=submission.id, ref=call.ref, output=command.output)])
+    if call.action.end is not None:
+        return Verdict()
+    woken = events.ActionWoken(ref=call.ref, late=command.late or None, output=command.output)
+    return Verdict([woken], wakes=True)
+
+
+def report(conversation: Conversation, command: commands.Report, caller: Caller, hooks: frozenset[str]) -> Verdict:
+    if not conversation.reports.is_news(command):
+        return Verdict()
+    place = command.model_dump(include={"workflow", "run_id", "generation", "number"})
+    event: Event
+    try:
+        caller.check_access(conversation.owner, OPERATE, conversation.address)
+        event = events.ReportReceived(
+            **place,
+            kind=command.kind,
+            data=command.data,
+            mode=command.mode,
+            error=command.error,
+            principal=caller.principal,
+            hook=f"on_workflow_{command.kind}" in hooks or None,
+            claims=not (caller.has(OPERATE) or caller.has(NOTIFY)) or None,
+        )
+    except Refusal as refusal:
+        event = events.ReportDropped(**place, error=Failure(code=refusal.code, message=refusal.message))
+    return Verdict([event], wakes=bool(hooks))  # it may release others that came early, and that do have hooks

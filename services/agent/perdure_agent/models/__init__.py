@@ -1,0 +1,1 @@
+"""Models: what a turn needs of one, Claude, and a scripted one for tests."""

@@ -1,0 +1,80 @@
+"""What a turn needs of a model. Content blocks are those of the Anthropic Messages API."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+from pydantic_core import from_json
+
+from perdure_shared.domain.usage import Usage
+from perdure_shared.errors import PerdureError
+from perdure_shared.values.json import Json, dumps
+
+Block = dict[str, Json]
+Emit = Callable[[Literal["text", "thinking", "usage"], Any], None]  # text as it comes, and the Usage so far
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    model: str
+    system: str
+    messages: list[dict[str, Json]]
+    max_tokens: int
+    tools: list[dict[str, Json]] = field(default_factory=list)
+    output_schema: dict[str, Json] | None = None  # set only for native structured output
+    options: dict[str, Json] = field(default_factory=dict)
+    step: int = 0  # how many replies the turn has had
+    purpose: Literal["turn", "summary"] = "turn"
+
+
+@dataclass(frozen=True)
+class ModelReply:
+    content: list[Block]
+    stop_reason: str
+    usage: Usage = field(default_factory=Usage)
+
+
+class ModelError(PerdureError):
+    """The codes `context_overflow` and `output_unsupported` ask the turn to adapt and try again."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str,
+        transient: bool = False,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(message, code=code)
+        self.transient = transient
+        self.retry_after = retry_after
+        self.usage = usage
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def can_enforce(self, schema: dict[str, Json]) -> bool:
+        """Whether to use native structured output for this schema, rather than the output tool."""
+
+    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply: ...
+
+
+def as_sent(model: Model | None, request: ModelRequest) -> dict[str, Json]:
+    """The request in the provider's own form, if the model can say what that is."""
+    body = getattr(model, "body", None)
+    return vars(request) if body is None else dict(body(request))
+
+
+def digest_sent(body: dict[str, Json]) -> str:
+    return hashlib.sha256(dumps(body)).hexdigest()[:32]
+
+
+def safe_for(model: Model, request: ModelRequest) -> ModelRequest:
+    """The messages are the conversation's own, so code that might change them gets a copy."""
+    if getattr(model, "_only_reads", False):
+        return request
+    return replace(request, messages=from_json(dumps(request.messages)))

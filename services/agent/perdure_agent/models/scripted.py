@@ -1,0 +1,88 @@
+"""A model that follows a script, for tests and the demo."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure_agent.models.model import Block, Emit, ModelError, ModelReply, ModelRequest
+from perdure_agent.models.output import OUTPUT_TOOL, as_tool_input
+from perdure_shared.domain.usage import Usage
+from perdure_shared.values.json import Json, dumps, to_json
+
+
+@dataclass(frozen=True)
+class ScriptedCall:
+    name: str
+    input: dict[str, Json]
+
+
+def tool_call(name: str, /, **input: object) -> ScriptedCall:
+    return ScriptedCall(name, to_json(input, "input"))
+
+
+class ScriptedModel:
+    """Gives a turn's nth model call the nth reply, or what a function of the request returns.
+
+    A reply is text, a typed answer, a `tool_call(...)` or a list of them, or an exception to raise.
+    """
+
+    def __init__(
+        self,
+        replies: Sequence[Any] | Callable[[ModelRequest], Any],
+        *,
+        name: str = "scripted",
+        usage: Usage | None = None,
+    ) -> None:
+        self.name = name
+        self._replies = [replies] if isinstance(replies, str) else replies
+        self._usage = usage or Usage()
+        self._only_reads = type(self) is ScriptedModel and not callable(replies)
+
+    def can_enforce(self, schema: dict[str, Json]) -> bool:
+        return True
+
+    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        reply = await self._next(request)
+        if isinstance(reply, ModelReply):
+            return reply
+        if isinstance(reply, BaseException):
+            raise reply
+        content = _content(reply, request)
+        for block in content:
+            if block["type"] == "text":
+                emit("text", block["text"])
+        calls_tools = any(block["type"] == "tool_use" for block in content)
+        return ModelReply(content, "tool_use" if calls_tools else "end_turn", self._usage)
+
+    async def _next(self, request: ModelRequest) -> Any:
+        if callable(self._replies):
+            reply = self._replies(request)
+            return await reply if hasattr(reply, "__await__") else reply
+        if request.purpose == "summary":
+            return "A scripted summary of the conversation so far."
+        if request.step >= len(self._replies):
+            message = f"the script has {len(self._replies)} replies, and the turn asks for reply {request.step + 1}"
+            raise ModelError(message, code="script_ended")
+        return self._replies[request.step]
+
+
+def _content(reply: Any, request: ModelRequest) -> list[Block]:
+    if isinstance(reply, list | tuple) and any(isinstance(part, ScriptedCall) for part in reply):
+        parts = list(reply)
+    elif isinstance(reply, str | ScriptedCall):
+        parts = [reply]
+    elif tool := next((tool for tool in request.tools if tool["name"] == OUTPUT_TOOL), None):
+        parts = [ScriptedCall(OUTPUT_TOOL, as_tool_input(to_json(reply, "the answer"), tool))]
+    else:
+        parts = [dumps(to_json(reply, "the answer")).decode()]
+    return [
+        {
+            "type": "tool_use",
+            "id": f"call_{len(request.messages)}_{request.step}_{index}",
+            "name": part.name,
+            "input": part.input,
+        }
+        if isinstance(part, ScriptedCall)
+        else {"type": "text", "text": part}
+        for index, part in enumerate(parts)
+    ]

@@ -1,0 +1,1 @@
+"""The tools that only an agent has: other agents, and MCP servers."""

@@ -1,0 +1,103 @@
+"""What every request passes first: the Host check, sign-in, the check against forged requests, and a size limit."""
+
+from collections.abc import Callable
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from perdure_console.web.rendering import STYLE_HASH
+from perdure_console.web.tokens import Tokens, is_name
+from perdure_shared import limits
+from perdure_shared.errors import PerdureError, Refusal
+from perdure_shared.settings import Settings
+
+COOKIE = "perdure_token"
+
+_HEALTH = ("/healthz", "/readyz")
+_PUBLIC = ("/openapi.json", "/sign-in")
+_BODY_BYTES = 8 * limits.MIB
+_HEADERS = {
+    "Content-Security-Policy": f"default-src 'none'; script-src 'self'; style-src '{STYLE_HASH}'; connect-src 'self'; "
+    "img-src data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Keys:
+    """Who may come in, and by which names the console may be called."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.tokens = Tokens(settings.console_tokens or Path(".perdure", "console-tokens"))
+        self.url = urlsplit(settings.console_url or "")
+        self.hosts = {"localhost", "127.0.0.1", "::1", self.url.hostname} - {None}
+        self._header = settings.console_proxy_header
+        try:
+            self._proxies = [ip_network(it.strip(), False) for it in (settings.console_proxies or "").split(",") if it]
+        except ValueError as error:
+            raise Refusal("invalid", f"PERDURE_CONSOLE_PROXIES: {error}") from None
+        if bool(self._header) != bool(self._proxies):
+            raise Refusal("invalid", "set PERDURE_CONSOLE_PROXY_HEADER and PERDURE_CONSOLE_PROXIES together")
+
+    def person(self, request: Request) -> tuple[str | None, bool]:
+        """And whether a browser would send that proof by itself, for any site that asks."""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (name := self.tokens.owner(token.strip())):
+            return name, False
+        if self._header and request.client and any(ip_address(request.client.host) in it for it in self._proxies):
+            names = [it.encode("latin-1").decode(errors="replace") for it in request.headers.getlist(self._header)]
+            if names:
+                return names[0] if len(names) == 1 and is_name(names[0]) else None, True
+        return self.tokens.owner(request.cookies.get(COOKIE, "")), True
+
+    def is_own_origin(self, request: Request) -> bool:
+        if (origin := request.headers.get("origin")) is None:
+            return request.headers.get("sec-fetch-site") == "same-origin"
+        return origin.partition("://")[2] in (request.headers["host"], self.url.netloc or None)
+
+
+class Auth:
+    def __init__(self, app: ASGIApp, keys: Keys, refuse: Callable[[Request, PerdureError], Response]) -> None:
+        self._app = app
+        self._keys = keys
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        if scope["type"] != "http":
+            return
+        scope["path"] = scope["raw_path"].decode("latin-1")  # an id may hold an escaped slash
+        answer = self._app
+        try:
+            if scope["path"] not in _HEALTH:
+                self._admit(Request(scope))
+        except PerdureError as error:
+            answer = self._refuse(Request(scope), error)
+        await answer(scope, receive, send_with_headers)
+
+    def _admit(self, request: Request) -> None:
+        keys, headers = self._keys, request.headers
+        host = headers.get("host", "")
+        if (host.rpartition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]).lower() not in keys.hosts:
+            raise PerdureError("the console does not go by that name; set PERDURE_CONSOLE_URL", code="wrong_host")
+        person, is_ambient = keys.person(request)
+        if person is None and request.scope["path"] not in _PUBLIC:
+            raise PerdureError("sign in, or send a token as `Authorization: Bearer`", code="unauthenticated")
+        request.state.person = person
+        if request.method not in ("GET", "HEAD"):
+            if is_ambient and not keys.is_own_origin(request):
+                raise Refusal("forbidden", "this request did not come from the console's own pages")
+            if "transfer-encoding" in headers:
+                raise PerdureError("send a Content-Length", code="length_required")
+            if int(headers.get("content-length", 0)) > _BODY_BYTES:
+                raise Refusal("too_large", f"a request may have {_BODY_BYTES:,} bytes")

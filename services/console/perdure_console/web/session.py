@@ -1,0 +1,95 @@
+"""The bus, as one signed-in person has it; and what a request's path and headers mean there."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+from urllib.parse import unquote
+
+from fastapi import Depends, Header, Request
+
+from perdure_shared.client.wire import Wire
+from perdure_shared.domain.address import ALL, Address, Kind, check_name
+from perdure_shared.errors import NoResponders, Refusal
+from perdure_shared.values.json import Json, digest
+from perdure_shared.wire.commands import owner_of
+
+Fields = dict[str, Json]
+
+_PATIENCE_SECONDS = 2
+
+
+class Session:
+    def __init__(self, wire: Wire, person: str, key: str | None) -> None:
+        self.wire = wire
+        self.person = person
+        self.key = key
+
+    async def ask(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
+        name = name if name == ALL else check_name(name, kind)
+        try:
+            answer = await self.wire.query(kind, name, verb, body, timeout=0)
+        except NoResponders as error:
+            if error.message.startswith("no service has"):
+                raise Refusal("not_found", error.message) from None
+            answer = await self.wire.query(kind, name, verb, body, timeout=_PATIENCE_SECONDS)
+        except Refusal as refusal:
+            if refusal.code != "unavailable":
+                raise
+            answer = await self.wire.query(kind, name, verb, body, timeout=5 * _PATIENCE_SECONDS)  # it is busy
+        del answer["ok"]
+        return answer
+
+    async def describe(self, kind: str, name: str) -> Fields:
+        return await self.ask(kind, check_name(name, kind), "describe")
+
+    async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
+        """Only what some service has, since a command for any other name would wait in its queue for ever."""
+        await self.describe(kind, name)
+        request_id = None if self.key is None else digest(self.person, self.key)
+        receipt = await self.wire.command(kind, name, verb, body, request_id)
+        del receipt["ok"]
+        return receipt
+
+    async def ask_about(self, address: Address, verb: str, /, **body: Json) -> Fields:
+        return await self.ask(address.kind, address.name, verb, **body, **_naming(address))
+
+    async def tell_about(self, address: Address, verb: str, /, **body: Json) -> Fields:
+        return await self.tell(address.kind, address.name, verb, **body, **_naming(address))
+
+    async def approval(self, id: str) -> Fields:
+        owner = owner_of(id, "approval")
+        return await self.ask(owner.kind, owner.name, "approval", approval=id)
+
+    async def decide(self, id: str, verb: str, reason: str | None) -> Fields:
+        owner = owner_of(id, "approval")
+        return await self.tell(owner.kind, owner.name, verb, approval=id, reason=reason)
+
+    async def settle(self, id: str, **verdict: Json) -> Fields:
+        return await self.tell("agent", owner_of(id, "action").name, "settle", action=id, **verdict)
+
+    async def inbox(self) -> tuple[Fields, Fields]:
+        approvals = await self.ask("agent", ALL, "approvals", decidable=True, limit=50)
+        return approvals, await self.ask("agent", ALL, "in_doubt", decidable=True, limit=50)
+
+
+def _naming(address: Address) -> dict[str, str]:
+    return {"id" if address.kind == "workflow" else "conversation": address.id}
+
+
+async def _session(
+    request: Request, idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None
+) -> Session:
+    connect: Callable[[str], Wire] = request.app.state.wire_for
+    return Session(connect(request.state.person), request.state.person, idempotency_key)
+
+
+def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:
+    async def read(request: Request, name: str, id: str) -> Address:
+        dots = request.query_params.get("id", "")  # see `path_of`
+        return Address(kind, check_name(name, kind), dots if id == "-" and dots in (".", "..") else unquote(id))
+
+    return read
+
+
+InSession = Annotated[Session, Depends(_session)]
+TheRun = Annotated[Address, Depends(_address("workflow"))]
+TheConversation = Annotated[Address, Depends(_address("agent"))]

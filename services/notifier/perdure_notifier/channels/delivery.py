@@ -1,0 +1,140 @@
+"""One notice on its way through one channel. Each channel has its own queue and slots, so a dead one delays no other.
+
+pending ──▶ delivered
+   ⇅ resent
+ failed
+"""
+
+import logging
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from functools import partial
+from urllib.parse import quote
+
+from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, Undelivered
+from perdure_shared.domain.address import NOTIFIER, Address
+from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.shapes import Notice
+from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.query_server import Query, Reply
+from perdure_shared.engine.service import AggregateService
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import deliveries as events
+from perdure_shared.events.event import Event
+from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.usercode import functions
+from perdure_shared.usercode.signatures import Function
+from perdure_shared.wire import commands, queries
+from perdure_shared.wire.links import path_of
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+AnyChannel = Channel | Function
+
+
+class ChannelDelivery(Aggregate):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self.notice: Notice | None = None
+        self.status: commands.DeliveryState = "pending"
+        self.failures = 0
+        self.retry_at: datetime | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        return None if self.status == "pending" or self.awake else self.status
+
+    def deliver(self, command: commands.Deliver, caller: Caller) -> Verdict:
+        return Verdict() if self.exists else Verdict([events.Queued(notice=command.notice)], wakes=True)
+
+    def resend(self, command: commands.Control, caller: Caller) -> Verdict:
+        if not self.exists:
+            raise Refusal("not_found", f"there is no {self.address}")
+        if self.status != "failed":
+            raise Refusal("conflict", f"{self.address} has not failed: it is {self.status}")
+        return Verdict([events.Resent(reason=command.reason)], {"id": self.id}, wakes=True)
+
+    def is_due(self, now: datetime) -> bool:
+        return self.status == "pending" and (self.retry_at is None or self.retry_at <= now)
+
+    def on_queued(self, event: events.Queued) -> None:
+        self.notice, self.owner = event.notice, NOTIFIER
+
+    def on_delivery_failed(self, event: events.DeliveryFailed) -> None:
+        self.failures, self.retry_at = self.failures + 1, event.retry_at
+        self.status = "pending" if event.retry_at else "failed"
+
+    def on_delivered(self, event: events.Delivered) -> None:
+        self.status, self.retry_at = "delivered", None
+
+    def on_resent(self, event: events.Resent) -> None:
+        self.status, self.failures = "pending", 0
+
+
+class ChannelService(AggregateService[ChannelDelivery]):
+    def __init__(self, world: World, named: Mapping[str, AnyChannel]) -> None:
+        super().__init__(world, "channel", ChannelDelivery)
+        verbs: dict[str, Verb[ChannelDelivery]] = {
+            "deliver": Verb(commands.Deliver, ChannelDelivery.deliver, internal=True),
+            "resend": Verb(commands.Control, ChannelDelivery.resend),
+        }
+        for name, given in named.items():
+            channel = given if isinstance(given, Channel) else FunctionChannel(given)
+            channel.check(world)
+            self.serve(
+                name, verbs, {"describe": Query(queries.Describe, partial(_describe, name))}, partial(_work, channel)
+            )
+
+
+class FunctionChannel(Channel):
+    def __init__(self, fn: Function) -> None:
+        super().__init__(RETRY, TIMEOUT_SECONDS)
+        self._fn = fn
+
+    async def send(self, notice: Notice, world: World) -> None:
+        await functions.call(self._fn, [notice])
+
+
+async def _describe(name: str, query: queries.Describe, caller: Caller) -> Reply:
+    return {"name": name}
+
+
+async def _work(channel: Channel, lease: Lease[ChannelDelivery]) -> None:
+    delivery = lease.aggregate
+    while not (lease.idled or lease.closing):
+        if delivery.is_due(lease.now()):
+            outcome = await _attempt(channel, lease)
+            await lease.commit(lambda: [outcome, *delivery.rest(getattr(outcome, "retry_at", None))])  # noqa: B023
+        else:
+            await lease.commit(lambda: [] if delivery.is_due(lease.now()) else delivery.rest(delivery.retry_at))
+
+
+def _linked(notice: Notice, world: World) -> Notice:
+    if (console := world.settings.console_url) is None:
+        return notice
+    path = "/" if notice.type == "in_doubt" else path_of(Address.parse(notice.about))
+    if notice.type == "approval" and notice.command:  # its own page says so if another has decided already
+        path = f"/approvals/{quote(notice.command.split()[-1], safe='')}"
+    return notice.model_copy(update={"url": console.rstrip("/") + path})
+
+
+async def _attempt(channel: Channel, lease: Lease[ChannelDelivery]) -> Event:
+    delivery = lease.aggregate
+    assert delivery.notice is not None
+    if lease.struck_out:
+        return events.DeliveryFailed(error=lease.struck_out)
+    await lease.confirm()
+    with lease.timing(channel.timeout):
+        _, error, _ = await functions.attempt(
+            channel.send(_linked(delivery.notice, lease.world), lease.world), channel.timeout
+        )
+    if error is None:
+        return events.Delivered()
+    failure = Failure.of(error).model_copy(update={"traceback": None})
+    if (pause := channel.retry.pause_after(delivery.failures + 1, error, lease.world.entropy)) is None:
+        logger.error("gave up on %s: %s", delivery.address, failure)
+        return events.DeliveryFailed(error=failure)
+    asked = error.retry_after if isinstance(error, Undelivered) else None
+    return events.DeliveryFailed(error=failure, retry_at=lease.now() + timedelta(seconds=max(pause, asked or 0)))

@@ -1,0 +1,1 @@
+"""Reads the log, and turns events into commands and timers."""

@@ -1,0 +1,76 @@
+"""Durable timers.
+
+A timer lies on the shelf that suits how far off it is. Everything on a shelf stays for the same time, so a shelf is in
+order of departure, and only its first few need be in flight. When its stay is over, a timer moves to a nearer shelf.
+The nearest holds it until it is due. No replica owns a shelf, and none has to scan one.
+"""
+
+import asyncio
+import logging
+from datetime import datetime, timedelta
+
+from pydantic import AwareDatetime, BaseModel
+
+from perdure_shared.domain.address import NOTIFIER, Address
+from perdure_shared.engine.consumer import Consumer
+from perdure_shared.errors import Unavailable
+from perdure_shared.ports import Delivery, Queue
+from perdure_shared.values.json import dumps
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+STAYS = (0, *(4**power for power in range(10)))  # seconds: none, then 1 s to 3 days
+_IN_FLIGHT = 256
+
+
+class Timer(BaseModel):
+    aggregate: str
+    due: AwareDatetime
+    leaves: AwareDatetime
+
+
+class Timers:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.consumers = [
+            Consumer(
+                world,
+                Queue(world.subjects.stream("TIMERS"), f"shelf_{stay}", world.subjects.timer(stay), _IN_FLIGHT),
+                _IN_FLIGHT,
+                self._handle,
+            )
+            for stay in STAYS
+        ]
+
+    async def file(self, address: Address, due: datetime) -> None:
+        world, now = self._world, self._world.clock.now()
+        left = (due - now).total_seconds()
+        if left <= 0:
+            subject = world.subjects.command(NOTIFIER, address.kind, address.name, "wake")
+            return await world.bus.store(subject, dumps({"id": address.id, "due": due}))
+        stay = max(stay for stay in STAYS if stay <= left)
+        timer = Timer(aggregate=address.key, due=due, leaves=now + timedelta(seconds=stay or left))
+        await world.bus.store(world.subjects.timer(stay), dumps(timer))
+
+    async def _handle(self, delivery: Delivery) -> None:
+        try:
+            timer = Timer.model_validate_json(delivery.data)
+            address = Address.parse(timer.aggregate)
+        except ValueError:
+            logger.warning("dropped a message on %s that is not a timer", delivery.subject)
+            return await delivery.ack()
+        left = (timer.leaves - self._world.clock.now()).total_seconds()
+        if left > 2:  # a delayed NAK is only good to a second, so the last stretch is slept here
+            return await delivery.nak(left - 1)
+        try:
+            if left > 0:
+                delivery.keep_alive(self._world.clock.monotonic() + left)
+                await asyncio.sleep(left + 0.001)
+            await self.file(address, timer.due)
+        except Unavailable:
+            return await delivery.nak(0.5)
+        except asyncio.CancelledError:
+            await delivery.nak()
+            raise
+        await delivery.ack()

@@ -1,0 +1,77 @@
+"""`Schedule`: what an app wants started, and when."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from perdure_notifier.schedules import timing
+from perdure_shared.domain.address import check_name
+from perdure_shared.errors import Refusal
+from perdure_shared.events.schedules import Definition, Missed, Overlap
+from perdure_shared.values.durations import Duration
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import Submit
+from perdure_shared.wire.targets import (
+    AgentLike,
+    WorkflowLike,
+    agent_name,
+    checked,
+    start_body,
+    submit_body,
+    workflow_name,
+)
+
+
+class Schedule:
+    """Starts `workflow` with `input`, or a turn of `agent` with what `run_turn` takes, as `principal`."""
+
+    def __init__(
+        self,
+        name: str,
+        when: Duration,
+        *,
+        workflow: WorkflowLike[Any] | str | None = None,
+        agent: AgentLike | str | None = None,
+        input: Any = None,
+        output: Any = None,
+        conversation: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+        timezone: str = "UTC",
+        principal: str | None = None,
+        missed: Missed = "latest",
+        overlap: Overlap = "skip",
+    ) -> None:
+        self.name = check_name(name, "schedule")
+        self.principal = principal
+        try:
+            if workflow is not None and (agent, output, conversation) == (None, None, None):
+                target, body = workflow_name(workflow), start_body(workflow, input, metadata=metadata)
+            elif agent is not None and workflow is None and input:
+                target, body = agent_name(agent), submit_body(conversation, input, output, metadata=metadata)
+                checked(Submit, {"conversation": "fresh"} | body)
+            else:
+                raise Refusal(
+                    "invalid",
+                    "give workflow=, or else agent= and input=; only an agent takes output= and conversation=",
+                )
+            for field, value, choices in (
+                ("missed", missed, get_args(Missed)),
+                ("overlap", overlap, get_args(Overlap)),
+            ):
+                if value not in choices:
+                    raise Refusal("invalid", f"{field} is {value!r:.80}, and must be one of {', '.join(choices)}")
+            if principal is not None and not (
+                isinstance(principal, str) and 0 < len(principal) <= 200 and principal[0] != "_"
+            ):
+                raise Refusal("invalid", f"{principal!r:.80} cannot be a principal")
+            self.definition = Definition(
+                when=str(when) if isinstance(when, str) else f"every {when}",
+                timing=timing.parse(when, timezone),
+                kind="agent" if workflow is None else "workflow",
+                target=target,
+                body=body,
+                principal=principal or "schedule",
+                missed=missed,
+                overlap=overlap,
+            )
+        except Refusal as refusal:
+            raise Refusal("invalid", f"schedule {name!r}: {refusal}") from None

@@ -1,0 +1,148 @@
+"""Serves an app's schedules, and settles whose definition holds while old and new replicas both run.
+
+Only a replica that has a schedule takes its commands, so one that was removed stops with its last replica. A definition
+that the log has not seen takes over at once. One that was superseded comes back only when nobody has answered the roll
+call for the current one in two leases: so a rollback works, and an old replica that restarts changes nothing.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from pydantic import BaseModel
+
+from perdure_notifier.schedules.schedule import Schedule
+from perdure_notifier.schedules.ticker import Ticker, digest_of
+from perdure_shared.aio.tasks import Tasks
+from perdure_shared.domain.address import ALL, TICKS, Address
+from perdure_shared.domain.identity import READ, Caller
+from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.query_server import Queries, Query, Reply
+from perdure_shared.engine.service import AggregateService
+from perdure_shared.errors import Refusal
+from perdure_shared.ports import Message
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.store.commits import Cause, Change
+from perdure_shared.values.json import dumps
+from perdure_shared.wire import commands, queries
+from perdure_shared.world import World
+
+_ANSWER_SECONDS = 0.2
+
+
+class RollCall(BaseModel):
+    asks: bool
+    has: dict[str, str]  # the digest of each schedule
+
+
+class ScheduleService(AggregateService[Ticker]):
+    def __init__(self, world: World, schedules: Iterable[Schedule]) -> None:
+        super().__init__(world, "schedule", Ticker)
+        self._definitions = {schedule.name: schedule.definition for schedule in schedules}
+        self._digests = {name: digest_of(definition) for name, definition in self._definitions.items()}
+        self._heard: dict[tuple[str, str], float] = {}
+        self._contending: set[str] = set()
+        self._tasks = Tasks()
+        self._stop_hearing: Callable[[], Awaitable[None]] | None = None
+        clock = world.clock.now
+        for name in self._definitions:
+            verbs: dict[str, Verb[Ticker]] = {
+                "pause": Verb(commands.ScheduleControl, partial(Ticker.pause, clock=clock)),
+                "resume": Verb(commands.ScheduleControl, partial(Ticker.resume, clock=clock)),
+                "trigger": Verb(commands.ScheduleControl, partial(Ticker.trigger, clock=clock)),
+                "wake": Verb(commands.Wake, self._wake, internal=True),
+                "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
+                "count": Verb(commands.Count, lambda *_: Verdict(), internal=True),
+            }
+            self.serve(name, verbs, {"describe": Query(queries.Describe, partial(_describe, name))}, None)
+        listing = {"list": Query(queries.Describe, self._list)}
+        self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), listing))
+
+    async def start(self) -> None:
+        self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.roll_call(), self._hear)
+        for name in self._definitions:  # first, so that an overdue tick does not start what was replaced
+            with suppress(Refusal):
+                if await self._define(name, lambda _: False):
+                    continue
+            self._contend(name)
+        await self._call(asks=False)
+        await super().start()
+
+    async def stop(self) -> None:
+        await self._tasks.stop()
+        await super().stop()
+        if self._stop_hearing is not None:
+            await self._stop_hearing()
+
+    def _wake(self, ticker: Ticker, command: commands.Wake, caller: Caller) -> Verdict:
+        if ticker.plan is not None and digest_of(ticker.plan.definition) != self._digests[ticker.address.name]:
+            self._contend(ticker.address.name)
+        return ticker.tick(command, caller, self.world.clock.now)
+
+    async def _call(self, *, asks: bool) -> None:
+        await self.world.bus.publish(self.world.subjects.roll_call(), dumps(RollCall(asks=asks, has=self._digests)))
+
+    def _hear(self, message: Message) -> None:
+        with suppress(ValueError):
+            call, now = RollCall.model_validate_json(message.data), self.world.clock.monotonic()
+            recent = {key: at for key, at in self._heard.items() if now - at < 3 * self.world.settings.lease}
+            self._heard = recent | dict.fromkeys(call.has.items(), now)
+            for name in sorted(self._digests.keys() & call.has.keys()):
+                if call.has[name] != self._digests[name]:
+                    self._contend(name)
+            if call.asks and self._digests and not self.stopping:
+                self._tasks.spawn(self._call(asks=False))
+
+    def _contend(self, name: str) -> None:
+        if name not in self._contending and not self.stopping:
+            self._contending.add(name)
+            self._tasks.spawn(self._outlast(name)).add_done_callback(lambda _: self._contending.discard(name))
+
+    async def _outlast(self, name: str) -> None:
+        world, began, asked = self.world, self.world.clock.monotonic(), 0
+
+        def is_deserted(current: str) -> bool:
+            last = max(began, self._heard.get((name, current), began), world.bus.reconnected_at or -math.inf)
+            return asked >= 4 and world.clock.monotonic() - last >= 2 * world.settings.lease
+
+        while True:
+            await self._call(asks=True)
+            await asyncio.sleep(world.settings.lease / 2)
+            asked += 1
+            with suppress(Refusal):
+                if await self._define(name, is_deserted):
+                    return
+
+    async def _define(self, name: str, is_deserted: Callable[[str], bool]) -> bool:
+        """Whether this replica's definition now holds."""
+        mine = self._digests[name]
+        with self.repository.open(Address("schedule", name, TICKS)) as entry:
+
+            def change() -> Change | None:
+                ticker, plan = entry.aggregate, entry.aggregate.plan
+                current = None if plan is None else digest_of(plan.definition)
+                if current == mine or (plan and current and mine in plan.superseded and not is_deserted(current)):
+                    return None
+                events = ticker.define(self._definitions[name], self.world.clock.now())
+                return Change(events, ticker.by_service, Cause())
+
+            await self.repository.commit(entry, change)
+            return entry.aggregate.plan is not None and digest_of(entry.aggregate.plan.definition) == mine
+
+    async def _list(self, query: queries.Describe, caller: Caller) -> Reply:
+        """Other deployments on the bus may have schedules too."""
+        asked_at = self.world.clock.monotonic()
+        await self._call(asks=True)
+        await asyncio.sleep(_ANSWER_SECONDS)
+        items = []
+        for name in sorted({*self._digests, *(name for (name, _), at in self._heard.items() if at >= asked_at)}):
+            with self.repository.open(Address("schedule", name, TICKS)) as entry, suppress(Refusal):
+                await self.repository.refresh(entry)
+                items.append(entry.aggregate.view())
+        return {"items": [it for it in items if caller.has(READ) or it.principal == caller.principal], "cursor": None}
+
+
+async def _describe(name: str, query: queries.Describe, caller: Caller) -> Reply:
+    return {"name": name}

@@ -1,0 +1,1 @@
+"""The nouns that everything else uses: addresses, principals, usage, and the shapes that are stored."""

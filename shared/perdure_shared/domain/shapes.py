@@ -1,0 +1,159 @@
+"""Shapes that the log stores. A later release may add fields to them, so unknown ones are ignored.
+
+A command that holds one of these still refuses unknown fields: see `inbound.py`.
+"""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+
+from perdure_shared import limits
+from perdure_shared.domain.address import Address, Kind, check_name
+from perdure_shared.domain.usage import Budget
+from perdure_shared.errors import Refusal
+from perdure_shared.values.json import Json, digest
+
+
+def _name(name: str) -> str:
+    try:
+        return check_name(name, "the")
+    except Refusal as refusal:
+        raise ValueError(refusal.message) from None
+
+
+ReportKind = Literal["progress", "event", "state", "error", "complete", "notice"]
+Alert = Literal["approval", "in_doubt", "errored", "stalled"]
+
+Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
+Name = Annotated[str, AfterValidator(_name)]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class _AddressFields(Stored):
+    kind: Kind
+    name: Name
+    id: Id
+
+    @property
+    def address(self) -> Address:
+        return Address(self.kind, self.name, self.id)
+
+
+def checked_address(given: object) -> Address:
+    return _AddressFields.model_validate(given._asdict() if isinstance(given, Address) else given).address
+
+
+StoredAddress = Annotated[Address, PlainValidator(checked_address), PlainSerializer(Address._asdict)]
+
+
+class ReplyTo(_AddressFields):
+    """The aggregate that waits for an outcome, and which of its questions the outcome answers."""
+
+    ref: str
+
+
+class Origin(Stored):
+    """The conversation that hears how a run is going."""
+
+    agent: Name
+    conversation: Id
+
+
+class Addressee(Stored):
+    """Where a report goes, and its place in line."""
+
+    origin: Origin
+    principal: str
+    generation: int
+    number: int
+    scopes: list[str] | None = None  # the most that count for it
+
+
+class Notice(Stored):
+    """What a channel is given. `id` is the same in every attempt, and `about` is the run or conversation."""
+
+    id: str
+    type: Literal["notice"] | Alert
+    text: str
+    source: str
+    principal: str | None = None
+    about: str
+    command: str | None = None  # that resolves it
+    url: str | None = None  # in the console
+    at: datetime
+
+
+class ChatMessage(Stored):
+    """One message of a conversation. Content blocks are those of the Anthropic Messages API."""
+
+    role: Literal["user", "assistant"]
+    content: str | list[dict[str, Json]]
+
+
+class Grant(Stored):
+    """An approval that was given. Whoever repeats what followed from it must be able to give it too."""
+
+    scope: str
+    requester: str
+    via: str | None = None
+
+
+class Allowance(Stored):
+    """A budget that turns running in parallel share, and the account in the ledger that they draw on."""
+
+    account: str
+    budget: Budget
+
+
+class Lineage(Stored):
+    """What a run or turn inherits from those that asked for it."""
+
+    depth: int = 0
+    budgets: list[Budget] | None = None  # what is left of each
+    allowances: list[Allowance] | None = None
+    via: str | None = None  # the sender that began it all on another's behalf
+    scopes: list[str] | None = None  # the most that `authorize_turn` left
+    home: Origin | None = None  # the conversation of the nearest turn above
+    grants: list[Grant] | None = None
+
+    def limit_on_reports(self, origin: Origin | None) -> list[str] | None:
+        """However a turn was narrowed, what it starts may report back to it."""
+        return None if self.home in (None, origin) else self.scopes
+
+    def handed_down(
+        self,
+        *,
+        budgets: Sequence[Budget] = (),
+        allowances: Sequence[Allowance] = (),
+        grants: Iterable[Grant] = (),
+        scopes: list[str] | None = None,
+        home: Origin | None = None,
+    ) -> dict[str, Json]:
+        """Budgets and allowances are only those given. The rest adds to, or narrows, what was inherited."""
+        limit = self.scopes if scopes is None else scopes
+        lineage = Lineage(
+            depth=self.depth + 1,
+            budgets=list(budgets) or None,
+            allowances=list(allowances) or None,
+            via=self.via,
+            scopes=limit,
+            home=None if limit is None else home or self.home,
+            grants=list(dict.fromkeys([*(self.grants or ()), *grants])) or None,
+        )
+        return {"lineage": lineage.model_dump(exclude_defaults=True)}
+
+    def allowances_with(self, budgets: Iterable[Budget], *owner: Json) -> list[Allowance]:
+        """The outermost first: all who draw on several accounts must do so in the same order."""
+        own = [Allowance(account=digest(*owner, index), budget=budget) for index, budget in enumerate(budgets)]
+        return [*(self.allowances or ()), *own]
+
+
+class SettledAction(Stored):
+    action: str
+    input: Json = None
+    output: Json = None

@@ -1,0 +1,103 @@
+"""The right to work on one aggregate, as the work itself sees it.
+
+The unacknowledged message is the lease, and the log names its holder. Every commit is conditional, so a holder that
+was replaced while frozen finds out at its next one, and records nothing.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Generic
+
+from perdure_shared import limits
+from perdure_shared.aio.tasks import wait_for_event
+from perdure_shared.errors import Failure, Unavailable
+from perdure_shared.events.event import Event
+from perdure_shared.ports import Delivery
+from perdure_shared.store.commits import Cause, Change
+from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.world import World
+
+
+class Fenced(Exception):
+    """The lease has ended, or another delivery holds it now."""
+
+
+class Lease(Generic[A]):
+    def __init__(self, world: World, repository: Repository[A], cached: Cached[A], delivery: Delivery) -> None:
+        assert cached.aggregate.holder is not None
+        self.world = world
+        self.cached = cached
+        self.aggregate = cached.aggregate
+        self.delivery = delivery
+        self.changed = asyncio.Event()
+        self.closing = False  # the service is shutting down: finish what runs, and begin nothing
+        self._repository = repository
+        self.since = cached.aggregate.holder.since
+        self._cause = Cause(lease=self.since)
+        self._deadlines: list[float] = []
+
+    @property
+    def held(self) -> bool:
+        holder = self.aggregate.holder
+        return self.cached.aggregate is self.aggregate and holder is not None and holder.since == self.since
+
+    @property
+    def idled(self) -> bool:
+        return self.aggregate.last_idled == self.since
+
+    @property
+    def struck_out(self) -> Failure | None:
+        if self.aggregate.strikes < limits.TAKEOVERS:
+            return None
+        return Failure(
+            code="crash_loop",
+            message=f"taken over {limits.TAKEOVERS} times with no progress: this work may be killing its process",
+        )
+
+    def now(self) -> datetime:
+        return max(self.world.clock.now(), self.aggregate.time_reached)
+
+    async def commit(self, decide: Callable[[], Sequence[Event]]) -> bool:
+        """`decide` runs again whenever another commit gets in first. An outage delays this, and loses nothing."""
+
+        def change() -> Change | None:
+            if not self.held:
+                raise Fenced
+            if not (events := decide()):
+                return None
+            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause)
+
+        return await self._repository.insist(self.cached, change, confirm=False)
+
+    async def confirm(self) -> None:
+        """Before user code: the process may have been frozen since it last heard from the log."""
+        while self.world.clock.monotonic() - self.cached.confirmed_at > self.world.settings.lease / 2:
+            try:
+                await self._repository.refresh(self.cached)
+            except Unavailable:
+                await asyncio.sleep(0.25)
+        if not self.held:
+            raise Fenced
+
+    async def wait(self, until: datetime | None = None) -> None:
+        """For a commit, for a task that sets `changed`, or for this time."""
+        await wait_for_event(self.changed, None if until is None else (until - self.now()).total_seconds())
+
+    @contextmanager
+    def timing(self, seconds: float) -> Iterator[None]:
+        """Heartbeats stop once user code is past its timeout, even if it has blocked the event loop."""
+        deadline = self.world.clock.monotonic() + seconds
+        self._deadlines.append(deadline)
+        self.renew()
+        try:
+            yield
+        finally:
+            self._deadlines.remove(deadline)
+            self.renew()
+
+    def renew(self) -> None:
+        if self.held:
+            unattended = self.world.clock.monotonic() + limits.UNATTENDED_SECONDS
+            self.delivery.keep_alive(min(self._deadlines, default=unattended))

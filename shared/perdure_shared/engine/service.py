@@ -1,0 +1,224 @@
+"""A service: for each name that it serves, a command loop, a work queue and its queries."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Generic, Protocol
+
+from pydantic_core import from_json
+
+from perdure_shared import limits
+from perdure_shared.aio.tasks import wait_for_event
+from perdure_shared.domain.address import ALL, Address, Kind
+from perdure_shared.domain.identity import READ, Caller
+from perdure_shared.engine.command_loop import Commands, Verb
+from perdure_shared.engine.query_server import Queries, Query, Reply
+from perdure_shared.engine.work import Work, WorkQueue
+from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.store import approvals, commits
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.values.json import Json, abridged, dumps
+from perdure_shared.wire.commands import Decide, Wake, owner_of
+from perdure_shared.wire.queries import ApprovalQuery, ConversationPage, Describe, PageQuery, RunPage
+from perdure_shared.wire.replies import ApprovalDetail
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+PAGE_BYTES = limits.MIB // 2
+_RECENT_SECONDS = 1
+_ABRIDGED_SHARE = 64  # so a page ends once 32 MiB of payloads were read for it
+
+
+class Service(Protocol):
+    @property
+    def queries(self) -> Sequence[Queries]: ...
+
+    @property
+    def verbs(self) -> Mapping[tuple[Kind, str], Mapping[str, Verb[Any]]]: ...
+
+    async def start(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+
+class AggregateService(Generic[A]):
+    def __init__(self, world: World, kind: Kind, aggregate_class: type[A]) -> None:
+        self.world = world
+        self.kind = kind
+        self.repository = Repository(world, aggregate_class)
+        self.queries = [Queries(world, world.subjects.query("*", kind, ALL, "names"), self._directory())]
+        self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
+        self._suspects = asyncio.Lock()
+        self._waiting: dict[asyncio.Event, None] = {}
+        self._unsubscribe: Callable[[], Awaitable[None]] | None = None
+        self.stopping = False
+
+    def serve(
+        self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A] | None
+    ) -> None:
+        """Without `work`, commands do all that there is to do."""
+        common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
+        if self.kind in ("agent", "workflow"):
+            common["approve"] = Verb(Decide, Aggregate.approve, scope=None)
+            common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
+            page = RunPage if self.kind == "workflow" else ConversationPage
+            queries = {
+                "commits": Query(page, partial(self._commits, name)),
+                "verify": Query(page, partial(self._verify, name)),
+                "approval": Query(ApprovalQuery, partial(self._approval, name)),
+                **queries,
+            }
+        world = self.world
+        work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
+        self._served[name] = (
+            Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue),
+            work_queue,
+        )
+        self.queries.append(Queries(world, world.subjects.query("*", self.kind, name, "*"), queries))
+
+    @property
+    def verbs(self) -> dict[tuple[Kind, str], Mapping[str, Verb[Any]]]:
+        return {(self.kind, name): commands.verbs for name, (commands, _) in self._served.items()}
+
+    async def start(self) -> None:
+        subject = self.world.subjects.changed(self.kind, "*")
+        self._unsubscribe = await self.world.bus.subscribe(subject, self.repository.hear)
+        for name in self._served:
+            await self.start_serving(name)
+
+    async def start_serving(self, name: str) -> None:
+        commands, work_queue = self._served[name]
+        await work_queue.start()
+        await commands.consumer.start()
+
+    async def finish_effects(self) -> None:
+        """At shutdown: whatever must run to its end before work is handed back."""
+
+    async def stop(self) -> None:
+        self.stopping = True
+        for waiter in self._waiting:
+            waiter.set()
+        for _, work_queue in self._served.values():
+            work_queue.close()
+        if self.kind != "schedule":
+            logger.info("stopping: running work has %g s to finish", self.world.settings.grace)
+        await asyncio.gather(*(commands.consumer.stop(2) for commands, _ in self._served.values()))
+        await self.finish_effects()
+        await asyncio.gather(
+            *(work_queue.consumer.stop(self.world.settings.grace) for _, work_queue in self._served.values())
+        )
+        await self.repository.close()
+        if self._unsubscribe is not None:
+            await self._unsubscribe()
+
+    @asynccontextmanager
+    async def watch(
+        self, address: Address, caller: Caller, can_guess: Callable[[Cached[A]], bool] = lambda _: False
+    ) -> AsyncIterator[tuple[Cached[A], asyncio.Event]]:
+        """The aggregate as the log has it now, and an event that is set when it changes or the service stops."""
+        changed = asyncio.Event()
+        with self.repository.open(address) as cached, cached.listening(changed.set):
+            if not can_guess(cached):
+                await self.repository.refresh(cached)
+            cached.aggregate.check_not_gone("not_found")
+            caller.check_access(cached.aggregate.owner, READ, address)
+            self._waiting[changed] = None
+            try:
+                yield cached, changed
+            finally:
+                del self._waiting[changed]
+
+    async def load(
+        self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
+    ) -> A:
+        """The aggregate as soon as `until` holds, or after `wait` seconds."""
+        asked_at = self.world.clock.monotonic()
+
+        def will_wait(cached: Cached[A]) -> bool:
+            """Then the commit that ends the wait confirms the answer, and the tail need not be read first."""
+            with suppress(Refusal):
+                is_recent = cached.confirmed_at > max(asked_at - _RECENT_SECONDS, cached.heard_at)
+                return (
+                    wait > 0
+                    and is_recent
+                    and cached.aggregate.owner == caller.principal
+                    and not until(cached.aggregate)
+                )
+            return False
+
+        async with self.watch(address, caller, will_wait) as (cached, changed):
+            while not until(cached.aggregate):
+                if (left := asked_at + wait - self.world.clock.monotonic()) <= 0 or self.stopping:
+                    if wait:  # an announcement may have been lost
+                        await self.repository.refresh(cached)
+                    break
+                changed.clear()
+                await wait_for_event(changed, left)
+            return cached.aggregate.blank(address) if cached.aggregate.is_hidden_from(caller) else cached.aggregate
+
+    async def load_at(self, address: Address, caller: Caller, version: int | None) -> A:
+        current = await self.load(address, caller)
+        if version is None or version >= current.commits:
+            return current
+        return await self.repository.read_afresh(address, version)
+
+    async def _verify(self, name: str, page: PageQuery, caller: Caller) -> Reply:
+        """A chain that does not hold is answered as `corrupt`."""
+        address = Address(self.kind, name, page.aggregate_id() or "")
+        aggregate = await self.load(address, caller)
+        if aggregate.is_blank:
+            raise Refusal("not_found", f"there is no {address}")
+        known = aggregate.commits
+        if (stored := (await self.repository.read_afresh(address)).commits) < known:
+            raise Corrupt(f"{address} had {known} commits, and the log now has {stored}")
+        return {"commits": stored}
+
+    async def _approval(self, name: str, query: ApprovalQuery, caller: Caller) -> ApprovalDetail:
+        address = Address(self.kind, name, owner_of(query.approval, "approval").id)
+        with self.repository.open(address) as cached:
+            await self.repository.refresh(cached)
+            aggregate = cached.aggregate
+        if (request := aggregate.approvals.requests.get(query.approval)) is None:
+            raise Refusal("not_found", f"{address} has no such approval")
+        if not caller.has(request.scope):
+            caller.check_access(aggregate.owner, READ, address)
+        approval, outcome = approvals.describe(request), aggregate.approvals.outcomes.get(query.approval)
+        readable = caller.has(READ) or caller.principal == aggregate.owner
+        if outcome is None:
+            return ApprovalDetail(approval=approval, readable=readable, context=aggregate.context_of(request))
+        ended = {"status": outcome.TOPIC.removeprefix("approval_"), "decided_by": getattr(outcome, "by", None)}
+        return ApprovalDetail(approval=approval.model_copy(update=ended), readable=readable, reason=outcome.reason)
+
+    async def _commits(self, name: str, page: PageQuery, caller: Caller) -> Reply:
+        """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""
+        address = Address(self.kind, name, page.aggregate_id() or "")
+        aggregate = await self.load(address, caller)
+        subject = self.world.subjects.log(address.key)
+        tail = await self.world.log.last(subject)
+        if tail is None or aggregate.is_blank:
+            raise Refusal("not_found", f"there is no {address}")
+        found: list[Json] = []
+        size = 0
+        async with aclosing(self.world.log.read(subject, page.after, tail.sequence, aggregate.commits)) as records:
+            async for record in records:
+                if not commits.is_stray(record):
+                    found.append(from_json(record.data))
+                    size += len(record.data)
+                    for event in found[-1]["events"] if getattr(page, "abridged", False) else ():
+                        if stub := event.get("stored"):
+                            whole = await commits.load_payload(self.world.payloads, address.key, stub["sha256"])
+                            event |= abridged(from_json(whole))
+                            size += len(dumps(event)) + len(whole) // _ABRIDGED_SHARE
+                if record.sequence < tail.sequence and (len(found) >= page.limit or size > PAGE_BYTES):
+                    return {"commits": found, "next": record.sequence, "position": record.sequence}
+        return {"commits": found, "next": None, "position": tail.sequence}
+
+    def _directory(self) -> dict[str, Query]:
+        async def names(query: Describe, caller: Caller) -> Reply:
+            return {"names": sorted(self._served)}
+
+        return {"names": Query(Describe, names)}

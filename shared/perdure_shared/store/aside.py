@@ -1,0 +1,43 @@
+"""Reports on aggregates that this process cannot read, kept where an operator and `doctor` will find them."""
+
+import logging
+from contextlib import suppress
+
+from perdure_shared.errors import Corrupt, Newer, Refusal
+from perdure_shared.values.json import dumps
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+NEWER_REPORT_SECONDS = 60
+_NEWER_RETRY_SECONDS = 0.1, 30
+
+
+async def set_aside(world: World, key: str, reason: str) -> Corrupt:
+    logger.error("set aside as corrupt: %s", reason)
+    await _report(world, key, reason)
+    return Corrupt(reason)
+
+
+async def leave_to_newer(world: World, key: str, reason: str) -> Newer:
+    """During an upgrade this may happen to every aggregate, so it is logged once, and reported once a minute."""
+    reason = f"{reason}; it comes from a newer release, and is left to a replica of that"
+    monitor, now = world.monitor, world.clock.monotonic()
+    if monitor.met_newer_at is None:
+        logger.warning("%s. So is all such work from now on: finish the upgrade", reason)
+    if monitor.met_newer_at is None or now - monitor.met_newer_at >= NEWER_REPORT_SECONDS:
+        monitor.met_newer_at = now
+        await _report(world, key, reason, newer=True)
+    return Newer(reason)
+
+
+def pause_for_newer(deliveries: int) -> float:
+    """Short at first, since the next delivery may well reach a newer replica."""
+    shortest, longest = _NEWER_RETRY_SECONDS
+    return float(min(shortest * 1.5 ** min(deliveries, 20), longest))
+
+
+async def _report(world: World, key: str, reason: str, **more: bool) -> None:
+    with suppress(Refusal):
+        report = {"aggregate": key, "reason": reason, "at": world.clock.now(), **more}
+        await world.bus.store(world.subjects.aside(key), dumps(report))

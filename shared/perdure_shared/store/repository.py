@@ -1,0 +1,282 @@
+"""Loads aggregates from the log, and appends to it. What it caches is a guess until the log confirms it."""
+
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Generic, Protocol, TypeVar
+
+from perdure_shared.aio.tasks import Tasks
+from perdure_shared.domain.address import Address
+from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
+from perdure_shared.events.event import Ended
+from perdure_shared.ports import Message
+from perdure_shared.store import commits
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.aside import leave_to_newer, set_aside
+from perdure_shared.store.commits import Change
+from perdure_shared.telemetry import tracing
+from perdure_shared.world import World
+
+A = TypeVar("A", bound=Aggregate)
+_RACES = 200
+_WORTH_SKIPPING = 100  # commits
+
+
+class Warm(Protocol):
+    """Something costly to rebuild that lives as long as its aggregate is cached."""
+
+    def drop(self) -> None: ...
+
+
+class Cached(Generic[A]):
+    def __init__(self, aggregate: A) -> None:
+        self.aggregate = aggregate
+        self.key = aggregate.address.key
+        self.sequence = 0  # of the subject's last record, which may be a stray
+        self.hash: str | None = None
+        self.weight = 0
+        self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
+        self.heard_at = -math.inf  # when another replica last announced a commit
+        self.lock = asyncio.Lock()
+        self.listeners: dict[Callable[[], None], None] = {}
+        self.warm: Warm | None = None
+        self.pins = 0
+        self.rumoured = False
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        self.listeners[listener] = None
+        try:
+            yield
+        finally:
+            del self.listeners[listener]
+
+    def tell_listeners(self) -> None:
+        for listener in list(self.listeners):
+            listener()
+
+    def cool(self) -> None:
+        if self.warm is not None:
+            self.warm.drop()
+            self.warm = None
+
+
+class Repository(Generic[A]):
+    def __init__(self, world: World, aggregate_class: type[A]) -> None:
+        self._world = world
+        self._class = aggregate_class
+        self._cache: dict[Address, Cached[A]] = {}
+        self._unused: OrderedDict[Address, Cached[A]] = OrderedDict()
+        self._weight = 0
+        self._tasks = Tasks()
+
+    def acquire(self, address: Address) -> Cached[A]:
+        cached = self._cache.get(address)
+        if cached is None:
+            cached = self._cache[address] = Cached(self._class.blank(address))
+        self._unused.pop(address, None)
+        cached.pins += 1
+        return cached
+
+    def release(self, cached: Cached[A]) -> None:
+        cached.pins -= 1
+        if cached.pins == 0:
+            self._unused[cached.aggregate.address] = cached
+            self._evict()
+
+    @contextmanager
+    def open(self, address: Address) -> Iterator[Cached[A]]:
+        cached = self.acquire(address)
+        try:
+            yield cached
+        finally:
+            self.release(cached)
+
+    async def refresh(self, cached: Cached[A]) -> None:
+        async with cached.lock:
+            await self._catch_up(cached)
+
+    async def commit(self, cached: Cached[A], decide: Callable[[], Change | None], *, confirm: bool = True) -> bool:
+        """Append what `decide` returns, deciding again after each lost race.
+
+        With `confirm`, doing nothing and refusing also wait for the log to confirm the state that they rest on.
+        """
+        async with cached.lock:
+            for _ in range(_RACES):
+                try:
+                    change = decide()
+                except Refusal:
+                    if not confirm:
+                        raise
+                    change = None
+                if change is None and not confirm:
+                    return False
+                if change is not None and await self._append(cached, change):
+                    return True
+                await self._catch_up(cached)
+                confirm = False
+        raise Unavailable(f"{cached.aggregate.address} is changing too fast to append to")
+
+    async def insist(self, cached: Cached[A], decide: Callable[[], Change | None], *, confirm: bool = True) -> bool:
+        """As `commit`, but an outage only delays it."""
+        while True:
+            try:
+                return await self.commit(cached, decide, confirm=confirm)
+            except Unavailable:
+                await asyncio.sleep(0.25)
+
+    async def read_afresh(self, address: Address, version: int | None = None) -> A:
+        """From the log alone, up to this version, whatever is cached."""
+        scratch, world = Repository(self._world, self._class), self._world
+        cached, subject = scratch.acquire(address), world.subjects.log(address.key)
+        if (tail := await world.log.last(subject)) is not None:
+            expected = version or 1_000
+            async with aclosing(world.log.read(subject, 0, tail.sequence, expected)) as records:
+                async for record in records:
+                    if cached.aggregate.commits == version:
+                        break
+                    if not commits.is_stray(record):
+                        await scratch._absorb(cached, record.data, {})
+                    cached.sequence = record.sequence
+        return cached.aggregate
+
+    async def announce(self, address: Address) -> None:
+        """Tell other replicas to look at the log. They also look now and then, so this may be lost."""
+        await self._world.bus.publish(self._world.subjects.changed(address.kind, address.name), address.key.encode())
+
+    def hear(self, message: Message) -> None:
+        with suppress(ValueError):
+            cached = self._cache.get(Address.parse(message.data.decode()))
+            if cached is None:
+                return
+            cached.heard_at = self._world.clock.monotonic()
+            if cached.listeners and not cached.rumoured:
+                cached.rumoured = True
+                self._tasks.spawn(self._look(cached))
+
+    async def close(self) -> None:
+        await self._tasks.stop()
+        for cached in self._cache.values():
+            cached.cool()
+
+    async def _look(self, cached: Cached[A]) -> None:
+        async with cached.lock:
+            cached.rumoured = False
+            if cached.pins:
+                with self.open(cached.aggregate.address), suppress(Refusal):
+                    await self._catch_up(cached)
+
+    async def _append(self, cached: Cached[A], change: Change) -> bool:
+        world, address = self._world, cached.aggregate.address
+        if (trace := tracing.current()) is not None:
+            change = change._replace(cause=change.cause.model_copy(update={"trace": trace}))
+        encoded = commits.encode(
+            change,
+            id=world.entropy.new_id(),
+            key=cached.key,
+            version=cached.aggregate.commits + 1,
+            at=world.clock.now(),
+            prev=cached.hash,
+            room=world.bus.max_bytes,
+        )
+        for name, payload in encoded.payloads.items():
+            await world.payloads.put(name, payload)
+        requested_at = world.clock.monotonic()
+        sequence = await world.log.append(
+            world.subjects.log(cached.key), cached.sequence, encoded.data, encoded.headers
+        )
+        if sequence is None:
+            return False
+        await self._absorb(cached, encoded.data, encoded.payloads)
+        cached.sequence, cached.confirmed_at = sequence, requested_at
+        cached.tell_listeners()
+        for observe in world.monitor.on_commit:
+            observe(address, change.events)
+        if any(isinstance(event, Ended) for event in change.events):
+            await self.announce(address)
+        return True
+
+    async def _catch_up(self, cached: Cached[A]) -> None:
+        world = self._world
+        subject, before = world.subjects.log(cached.key), cached.sequence
+        requested_at = world.clock.monotonic()
+        tail = await world.log.last(subject)
+        if (tail.sequence if tail else 0) < cached.sequence:  # an older copy of the store was put back
+            self._forget(cached)
+        if tail is not None and tail.sequence > cached.sequence:
+            version = tail.headers.get(commits.VERSION_HEADER, "")
+            missing = int(version) - cached.aggregate.commits - 1 if version.isdecimal() else 1_000
+            is_tombstone = tail.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone")
+            leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
+            if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
+                async for record in world.log.read(subject, cached.sequence, tail.sequence - 1, missing):
+                    if not commits.is_stray(record):
+                        await self._absorb(cached, record.data, {})
+                    cached.sequence = record.sequence
+            if not commits.is_stray(tail):
+                await self._absorb(cached, tail.data, {}, leap=leap)
+            cached.sequence = tail.sequence
+        cached.confirmed_at = requested_at
+        if cached.sequence != before:
+            cached.tell_listeners()
+
+    async def _absorb(self, cached: Cached[A], data: bytes, at_hand: dict[str, bytes], *, leap: bool = False) -> None:
+        """With `leap`, or from a tombstone, the history begins at this commit. What precedes is left to the audit."""
+        aggregate = cached.aggregate
+        try:
+            commit = commits.decode(data)
+            if leap or commits.is_tombstone(commit):
+                self._forget(cached)
+                aggregate = cached.aggregate
+                aggregate.commits, cached.hash = commit.version - 1, commit.prev
+            commits.check_link(commit, cached.key, aggregate.commits, cached.hash)
+            events = await commits.events_of(
+                commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
+            )
+            try:
+                aggregate.absorb(commit, events)
+            except Corrupt:
+                raise
+            except Exception as error:
+                raise Corrupt(
+                    f"commit {commit.version} does not follow from those before it: {error!r:.200}"
+                ) from error
+        except Corrupt as fault:
+            self._forget(cached)
+            raise await set_aside(self._world, cached.key, f"{aggregate.address}: {fault}") from None
+        except Newer as unknown:
+            after = cached.sequence
+            self._forget(cached)
+            report = set_aside if await self._was_edited(cached.key, after, data) else leave_to_newer
+            raise await report(self._world, cached.key, f"{aggregate.address}: {unknown}") from None
+        weight = commits.weight(commit, data)
+        cached.hash, cached.weight, self._weight = commits.sha256(data), cached.weight + weight, self._weight + weight
+
+    async def _was_edited(self, key: str, after: int, data: bytes) -> bool:
+        log, has_passed = self._world.log, False
+        async with aclosing(log.read(self._world.subjects.log(key), after, await log.end(), 0)) as records:
+            async for record in records:
+                if has_passed and not commits.is_stray(record):
+                    return commits.disowns(record.data, data)
+                has_passed = has_passed or record.data == data
+        return False
+
+    def _forget(self, cached: Cached[A]) -> None:
+        self._weight -= cached.weight
+        cached.cool()
+        cached.aggregate = self._class.blank(cached.aggregate.address)
+        cached.sequence, cached.hash, cached.weight, cached.confirmed_at = 0, None, 0, -math.inf
+        cached.tell_listeners()
+
+    def _evict(self) -> None:
+        """The latest stays whatever it weighs, or a long run would be loaded again at each step."""
+        settings = self._world.settings
+        while len(self._unused) > settings.cache_size or (
+            self._weight > settings.cache_bytes and len(self._unused) > 1
+        ):
+            address, cached = self._unused.popitem(last=False)
+            del self._cache[address]
+            self._weight -= cached.weight
+            cached.cool()

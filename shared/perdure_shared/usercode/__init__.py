@@ -1,0 +1,1 @@
+"""Users' functions: what they take and return, and how they are called."""

@@ -1,0 +1,88 @@
+"""What a step, tool or action is told about its own attempt."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import Origin
+from perdure_shared.events.common import Asked
+from perdure_shared.values.json import Json, digest
+from perdure_shared.wire.commands import NoticeDraft
+from perdure_shared.wire.targets import WorkflowLike, notice_draft, start_body, workflow_name
+
+
+class ContextSource(Protocol):
+    """The run or conversation in which the code runs."""
+
+    @property
+    def origin(self) -> Origin | None: ...
+
+    @property
+    def state(self) -> dict[str, Json]: ...
+
+    def handed_down(self) -> dict[str, Json]: ...
+
+    async def ask_once(self, asked: Asked) -> None: ...
+
+    async def notice_once(self, draft: NoticeDraft) -> None: ...
+
+
+class Settlement(NamedTuple):
+    input: Any
+    output: Any
+
+
+@dataclass
+class Context:
+    """Given to any step, tool or action that has a parameter of this type."""
+
+    idempotency_key: str
+    """The same in every attempt. Pass it to whatever has an effect."""
+    attempt: int
+    deadline: datetime
+    principal: str
+    _source: ContextSource = field(repr=False)
+    settled: Sequence[Settlement] = ()
+    """In an action's check: what has settled under its lock, apart from this call's own key."""
+    _series: str = field(default="", repr=False)  # tells an action's calls from those of its check and reconciler
+    _calls: int = field(default=0, repr=False)
+
+    @property
+    def state(self) -> dict[str, Json]:
+        """A copy of the conversation's state. Empty in a workflow's step."""
+        return self._source.state
+
+    async def start_workflow(
+        self,
+        workflow: WorkflowLike[Any] | str,
+        input: object = None,
+        *,
+        id: str | None = None,
+        metadata: Mapping[str, Json] | None = None,
+    ) -> str:
+        """Start a run that reports to this conversation: once, however often the caller is retried. Returns its id."""
+        ref = self._next_ref()
+        body = start_body(workflow, input, id=id, metadata=metadata, origin=self._source.origin)
+        body |= self._source.handed_down()
+        to = Address("workflow", workflow_name(workflow), body.pop("id", ref))
+        await self._source.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
+        return to.id
+
+    async def notice(
+        self,
+        text: str,
+        *,
+        source: str | None = None,
+        channel: str | None = None,
+        inform_model: bool = False,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Tell a person, and perhaps this conversation's model: once, however often the caller is retried."""
+        key = idempotency_key or self._next_ref()
+        await self._source.notice_once(notice_draft(text, source, channel, inform_model, key))
+
+    def _next_ref(self) -> str:
+        self._calls += 1
+        return f"_{digest(self._series, self.idempotency_key, self._calls)}"

@@ -1,0 +1,87 @@
+"""Calls users' functions: sync or async, with a `Context` if they want one, and never past their timeout."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from perdure_shared.aio.tasks import ends_within
+from perdure_shared.aio.threads import in_thread
+from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.signatures import Function, signature_of
+
+Interceptor = Callable[[Function, str | None, Context | None, Callable[[Function], Awaitable[Any]]], Awaitable[Any]]
+
+# Set only in a simulated process, which watches the calls, crashes around them, and may put another function in.
+interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    timed_out: bool = False  # its thread or request may live on
+
+
+async def call(
+    fn: Function,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    context: Context | None = None,
+    step: str | None = None,
+    guard: Callable[[], None] | None = None,
+) -> Any:
+    """`guard` may raise to prevent the call. It runs last of all, in the very thread that then calls `fn`."""
+    if (intercept := interceptor.get()) is None:
+        return await _call(fn, args, kwargs, context, guard)
+    return await intercept(fn, step, context, lambda chosen: _call(chosen, args, kwargs, context, guard))
+
+
+async def _call(
+    fn: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    context: Context | None,
+    guard: Callable[[], None] | None,
+) -> Any:
+    signature, positional, named = signature_of(fn), list(args), dict(kwargs or {})
+    if (wanted := signature.context) is not None and context is not None:
+        if wanted.kind != wanted.KEYWORD_ONLY and signature.context_index <= len(positional):
+            positional.insert(signature.context_index, context)
+        else:
+            named[wanted.name] = context
+
+    def begin() -> Any:
+        if guard is not None:
+            guard()
+        return fn(*positional, **named)
+
+    result = begin() if signature.is_async else await in_thread(begin, guard)
+    return await result if inspect.isawaitable(result) else result
+
+
+def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Outcome]:
+    """Whatever the code raises is its outcome."""
+
+    async def guarded() -> Outcome:
+        try:
+            return Outcome(await work)
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # SystemExit too: one bad function must not stop the service
+            return Outcome(error=error)
+
+    task = asyncio.create_task(guarded())
+    task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+    return task
+
+
+async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
+    """Past the timeout the code is cancelled, and not waited for."""
+    task = start(work)
+    try:
+        await ends_within(task, seconds)
+    finally:
+        finished = task.done()
+        task.cancel()
+    return task.result() if finished else Outcome(None, TimeoutError(f"timed out after {seconds:g} s"), True)

@@ -1,0 +1,1 @@
+"""Users' values: as bounded JSON, and back as what they were."""

@@ -1,0 +1,1 @@
+"""What goes over the bus: subjects, commands, queries and their replies."""

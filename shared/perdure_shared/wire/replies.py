@@ -1,0 +1,217 @@
+"""What queries answer with."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure_shared.domain.shapes import Notice, Origin, SettledAction
+from perdure_shared.domain.usage import Usage
+from perdure_shared.errors import Failure
+from perdure_shared.events.conversations import ActionInDoubt
+from perdure_shared.events.schedules import Tick
+from perdure_shared.values.json import Json
+from perdure_shared.wire.commands import ApprovalState, DeliveryState, RunState, SubmissionState
+
+StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
+ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
+
+
+class View(BaseModel):
+    """Unknown fields are ignored, so that a client can talk to a newer service."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Approval(View):
+    id: str
+    summary: str
+    input: Json = None
+    scope: str
+    requester: str
+    action: str | None = None
+    permissions: list[str] = []
+    risk: str | None = None
+    requested_at: datetime
+    expires_at: datetime | None = None
+    status: ApprovalState = "pending"
+    decided_by: str | None = None
+
+
+class Doubt(View):
+    """An action whose outcome is unknown. `idempotency_key` is what to look for at the receiver."""
+
+    id: str
+    action: str
+    input: Json = None
+    idempotency_key: str
+    requester: str
+    since: datetime
+    deadline: datetime
+    error: Failure
+
+
+class Decision(View):
+    """Who approved, and why."""
+
+    by: str
+    reason: str | None = None
+    at: datetime
+
+
+class StepStatus(View):
+    id: str
+    kind: str
+    status: StepState
+    attempts: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    deadline: datetime | None = None
+    error: Failure | None = None
+    asked: str | None = None
+
+
+class RunStatus(View):
+    id: str
+    workflow: str
+    status: RunState
+    generation: int
+    version: int = 0
+    owner: str | None = None
+    output: Json = None
+    error: Failure | None = None
+    steps: list[StepStatus]
+    step_count: int
+    approvals: list[Approval]
+    usage: Usage
+    metadata: dict[str, Json] | None = None
+    origin: Origin | None = None
+
+
+class SubmissionStatus(View):
+    conversation: str
+    submission_id: str
+    status: SubmissionState
+    source: str | None = None
+    output: Json = None
+    stop_reason: str | None = None
+    error: Failure | None = None
+    approvals: list[Approval] = []
+    in_doubt: list[Doubt] = []
+    actions: list[SettledAction] = []
+    waiting_for: list[str] = []
+    usage: Usage
+    metadata: dict[str, Json] | None = None
+
+
+class Summary(View):
+    owner: str
+    metadata: dict[str, Json] | None = None
+    error: Failure | None = None
+    created_at: datetime
+    updated_at: datetime
+
+
+class RunSummary(Summary):
+    workflow: str
+    id: str
+    status: RunState
+
+
+class SubmissionSummary(Summary):
+    agent: str
+    conversation: str
+    submission_id: str
+    status: SubmissionState
+    source: str
+
+
+class DeliverySummary(View):
+    channel: str
+    id: str
+    status: DeliveryState
+    notice: Notice
+    attempts: int
+    error: Failure | None = None
+
+
+class ScheduleStatus(View):
+    name: str
+    when: str
+    timezone: str
+    kind: str
+    target: str
+    principal: str
+    paused: bool
+    next: datetime | None = None
+    last: Tick | None = None
+    running: int
+
+
+class HistoryMessage(View):
+    """`source` says where it came from: `submission`, `model`, `tool`, `added`, `action`, `notice` or `runtime`."""
+
+    role: Literal["user", "assistant"]
+    content: list[dict[str, Json]]
+    source: str
+    submission_id: str | None = None
+    speaker: str | None = None  # the source of a notice
+    sent_by: str | None = None
+    shown_to_model: bool = True
+    at: datetime
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+class ApprovalDetail(View):
+    """`context` is the last messages before an action was asked for."""
+
+    approval: Approval
+    reason: str | None = None  # for its decision, or its withdrawal
+    context: list[HistoryMessage] = []
+    readable: bool = False  # whether the caller may read the whole run or conversation
+
+
+class ConversationSummary(View):
+    agent: str
+    id: str
+    owner: str
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+
+
+class ConversationStatus(View):
+    conversation: str
+    owner: str | None = None
+    state: dict[str, Json]
+    usage: Usage
+    running: str | None = None
+    pending: int
+    version: int = 0
+    approvals: list[Approval] = []
+    in_doubt: list[Doubt] = []
+
+
+class Chunk(View):
+    """A piece of a turn as it happens. After `discard`, forget the text and thinking so far of that `step`."""
+
+    type: Literal["text", "thinking", "tool_call", "tool_result", "discard", "status"]
+    cursor: str = ""
+    step: int | None = None
+    text: str | None = None
+    name: str | None = None
+    call_id: str | None = None
+    input: Json = None
+    is_error: bool | None = None
+    status: SubmissionState | None = None
+
+
+def describe_doubt(event: ActionInDoubt) -> Doubt:
+    return Doubt(since=event.timestamp, **event.model_dump())
+
+
+def text_of(content: list[dict[str, Json]]) -> str:
+    return "".join(block["text"] for block in content if block.get("type") == "text")

@@ -1,0 +1,83 @@
+"""How callers name a workflow or an agent, and how their arguments become a command's body."""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+
+from pydantic import ValidationError
+
+from perdure_shared.domain.address import Address, check_name
+from perdure_shared.domain.shapes import Origin
+from perdure_shared.errors import Refusal
+from perdure_shared.values.codec import Codec, codec, offer
+from perdure_shared.values.json import Json, Packed, explain, to_json
+from perdure_shared.wire.commands import NoticeDraft, Shape, Start
+
+R = TypeVar("R")
+
+# The conversation whose turn this code runs in, if any. Waiting for it from here would never end.
+inside_turn: ContextVar[Address | None] = ContextVar("inside_turn", default=None)
+
+TurnInput = str | Sequence[Mapping[str, Json]]
+
+
+class WorkflowLike(Protocol[R]):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def output(self) -> Codec[R]: ...
+
+    def accept(self, input: Packed, *, trusted: bool) -> Packed: ...
+
+
+class AgentLike(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def workflow_name(workflow: WorkflowLike[Any] | str) -> str:
+    return check_name(getattr(workflow, "name", workflow), "workflow")  # type: ignore[arg-type]
+
+
+def agent_name(agent: AgentLike | str) -> str:
+    return check_name(getattr(agent, "name", agent), "agent")  # type: ignore[arg-type]
+
+
+def checked(shape: type[Shape], fields: Mapping[str, Json]) -> dict[str, Json]:
+    """Refuse here what the service would refuse, while the caller can still be told at once."""
+    present = {name: value for name, value in fields.items() if value is not None}
+    try:
+        shape.model_validate(present)
+    except ValidationError as error:
+        raise Refusal("invalid", explain(error)) from None
+    return present
+
+
+def notice_draft(
+    text: str, source: str | None, channel: str | None, inform_model: bool, idempotency_key: str | None
+) -> NoticeDraft:
+    fields = {"text": text, "source": source, "channel": channel, "inform_model": inform_model}
+    return NoticeDraft(**checked(NoticeDraft, to_json(fields | {"idempotency_key": idempotency_key}, "the notice")))
+
+
+def start_body(
+    workflow: WorkflowLike[Any] | str,
+    input: object,
+    *,
+    id: str | None = None,
+    metadata: Mapping[str, Json] | None = None,
+    origin: Origin | Mapping[str, str] | None = None,
+) -> dict[str, Json]:
+    value, exact = offered = offer(input, "input")
+    if not isinstance(workflow, str) and workflow.accept(offered, trusted=True).exact is None:
+        exact = None
+    extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
+    return checked(Start, {"id": id, "input": value, "exact": exact, **extras})
+
+
+def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:
+    field = "prompt" if isinstance(input, str) else "messages"
+    schema = None if output in (None, str) else codec(output).schema()
+    fields = {"conversation": conversation, field: input, "output_schema": schema, **more}
+    return {name: to_json(value, name) for name, value in fields.items() if value is not None}
