@@ -12,7 +12,7 @@ from perdure.audit.source import Live, Progress
 from perdure_notifier.relay.relay import send
 from perdure_notifier.relay.timers import Timers
 from perdure_shared.domain.address import escape
-from perdure_shared.engine.work import queue_work
+from perdure_shared.engine.work_queue import queue_work
 from perdure_shared.errors import Unreadable
 from perdure_shared.events.common import Woken
 from perdure_shared.jetstream.admin import Admin

@@ -13,7 +13,7 @@ from perdure.simulation.server import Server
 from perdure_agent.conversation import decisions
 from perdure_agent.turns.executor import Follower
 from perdure_notifier.relay.relay import Relay
-from perdure_shared.engine.work import WorkQueue
+from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.store.aggregate import Verdict
 from rig.processes import ROOT
 from simulation.seeded import simulate
@@ -27,12 +27,15 @@ async def test_the_promises_hold(seed):
 
 
 async def test_every_kind_of_fault_fires_and_leaves_its_mark():
-    sims = [await simulate(seed) for seed in (21, 22, 23)]
-    trace = "".join(sim.trace for sim in sims)
+    marks = {"is killed", "thaws", "reconnects", "taken_over", "model_failed", "restarted", "cancelled", "doubted"}
+    fired = Counter()
+    for seed in range(21, 31):  # any change to the engine gives a seed another day
+        if marks or fired.keys() != RATES.keys():
+            sim = await simulate(seed)
+            fired += sim._faults.fired
+            marks = {mark for mark in marks if mark not in sim.trace}
 
-    assert sum((sim._faults.fired for sim in sims), Counter()).keys() == RATES.keys()
-    for mark in ("is killed", "thaws", "reconnects", "taken_over", "model_failed", "restarted", "cancelled", "doubted"):
-        assert mark in trace
+    assert fired.keys() == RATES.keys() and not marks
 
 
 async def test_features_meet_in_the_fixed_seeds():

@@ -22,11 +22,11 @@ from perdure_workflow.run import Run
 _OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
 _REMEDY = "Deploy the old code again, guard the change with step.patched(), or restart the run"
 
+Main = Callable[["Execution"], Coroutine[Any, Any, Any]]
+
 
 class Execution:
-    def __init__(
-        self, run: Run, main: Callable[["Execution"], Coroutine[Any, Any, Any]], *, muted: bool = False
-    ) -> None:
+    def __init__(self, run: Run, main: Main, *, muted: bool = False) -> None:
         """The code's log lines are dropped where it has run before, and with `muted` everywhere."""
         assert run.start is not None
         self.run = run

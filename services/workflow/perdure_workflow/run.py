@@ -3,7 +3,7 @@
     started ──▶ running ⇄ waiting ──▶ (unwinding) ──▶ completed | errored | cancelled
                    ⇅ paused, stalled                      └── restarted: a new generation
 
-Commands are decided here. What the workflow's code does next is decided in plan.py.
+Commands are decided here. What the workflow's code does next is decided in planner.py.
 """
 
 from collections.abc import Iterable, Sequence

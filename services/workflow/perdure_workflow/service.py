@@ -8,7 +8,6 @@ from typing import Any
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.command_loop import Verb
-from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.errors import Refusal
@@ -16,14 +15,13 @@ from perdure_shared.events import runs
 from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
-from perdure_shared.telemetry import tracing
 from perdure_shared.values.json import Note, Packed
 from perdure_shared.wire.commands import Control, Count, Resolve, Restart, Signal, Start
 from perdure_shared.wire.queries import Describe, RunQuery
 from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
 from perdure_workflow.run import Run
-from perdure_workflow.worker import Worker
+from perdure_workflow.work import RunWork
 from perdure_workflow.workflow import Workflow
 
 
@@ -51,7 +49,7 @@ class WorkflowService(AggregateService[Run]):
                 "status": Query(RunQuery, partial(self._status, workflow.name)),
                 "describe": Query(Describe, partial(_describe, workflow)),
             }
-            self.serve(workflow.name, verbs, queries, partial(_work, workflow))
+            self.serve(workflow.name, verbs, queries, partial(RunWork, workflow))
 
     async def _check_origin(self, command: Start, caller: Caller) -> Start:
         """The conversation checks again as reports arrive. This is so that the sender is told."""
@@ -95,18 +93,6 @@ def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) ->
         return repeated
     input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
     return run.begin(command, caller, input)
-
-
-async def _work(workflow: Workflow[Any], lease: Lease[Run]) -> None:
-    about = {
-        "gen_ai.operation.name": "invoke_workflow",
-        "gen_ai.workflow.name": workflow.name,
-        "perdure.run.id": lease.aggregate.id,
-    }
-    with tracing.span(f"invoke_workflow {workflow.name}", lease.aggregate.trace, about) as span:
-        await Worker(workflow, lease).work()
-        if (end := lease.aggregate.end) is not None and end.error is not None:
-            span.fail(end.error.type or end.error.code)
 
 
 async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Reply:

@@ -20,7 +20,7 @@ from perdure_shared import limits
 from perdure_shared.domain.address import Address, Kind
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.consumer import Consumer
-from perdure_shared.engine.work import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
+from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
     Corrupt,
     Failure,

@@ -59,7 +59,9 @@ class Lease(Generic[A]):
     def now(self) -> datetime:
         return max(self.world.clock.now(), self.aggregate.time_reached)
 
-    async def commit(self, decide: Callable[[], Sequence[Event]]) -> bool:
+    async def commit(
+        self, decide: Callable[[], Sequence[Event]], trace_of: Callable[[Sequence[Event]], str | None] = lambda _: None
+    ) -> bool:
         """`decide` runs again whenever another commit gets in first. An outage delays this, and loses nothing."""
 
         def change() -> Change | None:
@@ -67,7 +69,9 @@ class Lease(Generic[A]):
                 raise Fenced
             if not (events := decide()):
                 return None
-            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, self._cause)
+            trace = trace_of(events)
+            cause = self._cause if trace is None else Cause(lease=self.since, trace=trace)
+            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, cause)
 
         return await self._repository.insist(self.cached, change, confirm=False)
 

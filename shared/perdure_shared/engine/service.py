@@ -14,8 +14,9 @@ from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, Address, Kind
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.command_loop import Commands, Verb
+from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.query_server import Queries, Query, Reply
-from perdure_shared.engine.work import Work, WorkQueue
+from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.store import approvals, commits
 from perdure_shared.store.aggregate import Aggregate
@@ -58,7 +59,11 @@ class AggregateService(Generic[A]):
         self.stopping = False
 
     def serve(
-        self, name: str, verbs: Mapping[str, Verb[A]], queries: Mapping[str, Query], work: Work[A] | None
+        self,
+        name: str,
+        verbs: Mapping[str, Verb[A]],
+        queries: Mapping[str, Query],
+        work: Callable[[Lease[A]], Any] | None,
     ) -> None:
         """Without `work`, commands do all that there is to do."""
         common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}

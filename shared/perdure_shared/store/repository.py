@@ -170,7 +170,7 @@ class Repository(Generic[A]):
 
     async def _append(self, cached: Cached[A], change: Change) -> bool:
         world, address = self._world, cached.aggregate.address
-        if (trace := tracing.current()) is not None:
+        if change.cause.trace is None and (trace := tracing.current()) is not None:
             change = change._replace(cause=change.cause.model_copy(update={"trace": trace}))
         encoded = commits.encode(
             change,

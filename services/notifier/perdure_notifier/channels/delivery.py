@@ -17,6 +17,7 @@ from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.plan import Effect, Job, Plan, Results, Work
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.errors import Failure, Refusal
@@ -84,7 +85,10 @@ class ChannelService(AggregateService[ChannelDelivery]):
             channel = given if isinstance(given, Channel) else FunctionChannel(given)
             channel.check(world)
             self.serve(
-                name, verbs, {"describe": Query(queries.Describe, partial(_describe, name))}, partial(_work, channel)
+                name,
+                verbs,
+                {"describe": Query(queries.Describe, partial(_describe, name))},
+                partial(DeliveryWork, channel),
             )
 
 
@@ -101,14 +105,44 @@ async def _describe(name: str, query: queries.Describe, caller: Caller) -> Reply
     return {"name": name}
 
 
-async def _work(channel: Channel, lease: Lease[ChannelDelivery]) -> None:
-    delivery = lease.aggregate
-    while not (lease.idled or lease.closing):
-        if delivery.is_due(lease.now()):
-            outcome = await _attempt(channel, lease)
-            await lease.commit(lambda: [outcome, *delivery.rest(getattr(outcome, "retry_at", None))])  # noqa: B023
-        else:
-            await lease.commit(lambda: [] if delivery.is_due(lease.now()) else delivery.rest(delivery.retry_at))
+class DeliveryWork(Work[ChannelDelivery]):
+    def __init__(self, channel: Channel, lease: Lease[ChannelDelivery]) -> None:
+        super().__init__(lease)
+        self.channel = channel
+
+    def plan(self, results: Results, now: datetime) -> Plan:
+        deliver = Deliver()
+        if (outcome := results.take(deliver.slot)) is not None:
+            return Plan([outcome], due=getattr(outcome, "retry_at", None), rests=True)
+        if deliver.slot in results.running:
+            return Plan()
+        if self.aggregate.is_due(now):
+            return Plan(effects=[deliver])
+        return Plan(due=self.aggregate.retry_at, rests=True)
+
+    def give_up(self, failure: Failure, now: datetime) -> Plan:
+        if self.aggregate.is_due(now):
+            return Plan([events.DeliveryFailed(error=failure)], rests=True)
+        return Plan(due=self.aggregate.retry_at, rests=True)
+
+
+class Deliver(Effect[DeliveryWork]):
+    slot = "deliver"
+
+    async def perform(self, job: Job[DeliveryWork]) -> Event:
+        channel, delivery, world = job.work.channel, job.work.aggregate, job.work.world
+        assert delivery.notice is not None
+        send = partial(channel.send, _linked(delivery.notice, world), world)
+        error = (await job.run_user_code(send, channel.timeout)).error
+        if error is None:
+            return events.Delivered()
+        failure = Failure.of(error).model_copy(update={"traceback": None})
+        if (pause := channel.retry.pause_after(delivery.failures + 1, error, world.entropy)) is None:
+            logger.error("gave up on %s: %s", delivery.address, failure)
+            return events.DeliveryFailed(error=failure)
+        if isinstance(error, Undelivered):
+            pause = max(pause, error.retry_after or 0)
+        return events.DeliveryFailed(error=failure, retry_at=job.work.lease.now() + timedelta(seconds=pause))
 
 
 def _linked(notice: Notice, world: World) -> Notice:
@@ -118,23 +152,3 @@ def _linked(notice: Notice, world: World) -> Notice:
     if notice.type == "approval" and notice.command:  # its own page says so if another has decided already
         path = f"/approvals/{quote(notice.command.split()[-1], safe='')}"
     return notice.model_copy(update={"url": console.rstrip("/") + path})
-
-
-async def _attempt(channel: Channel, lease: Lease[ChannelDelivery]) -> Event:
-    delivery = lease.aggregate
-    assert delivery.notice is not None
-    if lease.struck_out:
-        return events.DeliveryFailed(error=lease.struck_out)
-    await lease.confirm()
-    with lease.timing(channel.timeout):
-        _, error, _ = await functions.attempt(
-            channel.send(_linked(delivery.notice, lease.world), lease.world), channel.timeout
-        )
-    if error is None:
-        return events.Delivered()
-    failure = Failure.of(error).model_copy(update={"traceback": None})
-    if (pause := channel.retry.pause_after(delivery.failures + 1, error, lease.world.entropy)) is None:
-        logger.error("gave up on %s: %s", delivery.address, failure)
-        return events.DeliveryFailed(error=failure)
-    asked = error.retry_after if isinstance(error, Undelivered) else None
-    return events.DeliveryFailed(error=failure, retry_at=lease.now() + timedelta(seconds=max(pause, asked or 0)))

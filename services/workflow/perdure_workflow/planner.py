@@ -4,18 +4,19 @@ At most one wait ends per commit, and the code settles before the next. Otherwis
 a signal.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.engine.plan import Plan, Results
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.codec import codec
 from perdure_shared.values.json import Packed
+from perdure_workflow.effects import RunStep
 from perdure_workflow.execution import Execution, nondeterminism
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
 from perdure_workflow.requests import ApprovalWait, DoRequest, NextCommit, Note, Request, SignalWait
@@ -23,24 +24,22 @@ from perdure_workflow.requests import ApprovalWait, DoRequest, NextCommit, Note,
 _STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
 
 
-@dataclass
-class Plan:
-    events: list[Event] = field(default_factory=list)
-    launch: list[DoRequest] = field(default_factory=list)
-    due: datetime | None = None  # when to plan again, if nothing else happens
-
-
 class Planner:
-    def __init__(self, execution: Execution, commit: NextCommit, running: Mapping[str, bool], *, closing: bool) -> None:
-        """`running` says of each attempt that is under way whether it must be left to finish."""
+    def __init__(self, execution: Execution, commit: NextCommit, results: Results) -> None:
         self._execution = execution
         self._commit = commit
         self._run = commit.run
         self._history = commit.run.history
-        self._running = running
-        self._closing = closing
+        self._running = {it.request.id: it for it in results.running.values() if isinstance(it, RunStep)}
+        self._is_shutting_down = results.is_shutting_down
 
     def plan(self) -> Plan:
+        plan = self._plan()
+        if plan.events and isinstance(plan.events[-1], runs.RunEnded):
+            plan.rests = True
+        return plan
+
+    def _plan(self) -> Plan:
         execution, run = self._execution, self._run
         if isinstance(execution.amendment, ApprovalWait):
             return Plan(execution.amendment.ask_again(self._commit))
@@ -69,10 +68,9 @@ class Planner:
         given_up, still_open = self._execution.given_up, self._history.open
         for step in [step for step in given_up if step not in still_open]:
             del given_up[step]
-        return self._run.abandon(
-            [still_open[step] for step in given_up if not self._running.get(step)],
-            "the workflow no longer waits for it",
-        )
+        must_finish = [step for step, attempt in self._running.items() if attempt.must_finish]
+        records = [still_open[step] for step in given_up if step not in must_finish]
+        return self._run.abandon(records, "the workflow no longer waits for it")
 
     def _end_one_wait(self) -> list[Event]:
         """The one whose time came first, so that a service that was down decides as it would have live."""
@@ -140,9 +138,9 @@ class Planner:
         for request in requests:
             if isinstance(request, DoRequest):
                 settled = False
-                if self._closing or len(self._running) + len(plan.launch) >= limits.STEPS_AT_ONCE:
+                if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
                     continue
-                plan.launch.append(request)
+                plan.effects.append(RunStep(request, self._history))
             elif isinstance(request, Note) or (isinstance(request, SignalWait) and request.signal in self._run.unread):
                 settled = False
             plan.events += request.start(self._commit)
@@ -150,8 +148,7 @@ class Planner:
         waiting = [record.deadline for record in self._history.open.values() if record.deadline]
         deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._commit.now)]
         plan.due = min(deadlines, default=None)
-        if settled and not self._running:
-            plan.events += self._run.rest(plan.due)
+        plan.rests = settled
         return plan
 
     def _unwind(self, unwinding: runs.Unwinding) -> Plan:
@@ -186,4 +183,4 @@ class Planner:
             return Plan(events)
         shortest, longest = _STALL_RETRY
         pause = min(max((now - stall.timestamp) / 4 if stall else shortest, shortest), longest)
-        return Plan([*events, *self._run.rest(now + pause)])
+        return Plan(events, due=now + pause, rests=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic
 
@@ -13,7 +13,9 @@ from perdure_shared.aio.tasks import ends_within
 from perdure_shared.domain.address import Address, Kind
 from perdure_shared.domain.shapes import Id
 from perdure_shared.engine.consumer import Consumer
+from perdure_shared.engine.driver import Driver
 from perdure_shared.engine.lease import Fenced, Lease
+from perdure_shared.engine.plan import Work
 from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable, Unreadable
 from perdure_shared.events.common import HandedBack
 from perdure_shared.ports import Delivery, Queue
@@ -28,8 +30,6 @@ logger = logging.getLogger("perdure")
 
 CORRUPT_RETRY_SECONDS = 60
 _SUSPECT_STRIKES = 2
-
-Work = Callable[[Lease[A]], Coroutine[Any, Any, None]]
 
 
 class WorkMessage(BaseModel):
@@ -50,7 +50,7 @@ class WorkQueue(Generic[A]):
         repository: Repository[A],
         kind: Kind,
         name: str,
-        work: Work[A] | None,
+        work: Callable[[Lease[A]], Any] | None,
         suspects: asyncio.Lock,
     ) -> None:
         self._world = world
@@ -154,7 +154,8 @@ class WorkQueue(Generic[A]):
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
         assert self._work is not None
         log_fields.set(lease.aggregate.address.fields)
-        work = asyncio.create_task(self._work(lease))
+        held = self._work(lease)
+        work = asyncio.create_task(Driver(held).run() if isinstance(held, Work) else held)
 
         def stop_being_alone() -> None:
             nonlocal alone
