@@ -87,6 +87,7 @@ async def test_a_step_that_kills_its_process_errors_its_own_run_and_not_its_neig
             await asyncio.gather(cluster.start("workflow"), return_exceptions=True)
 
     supervisor = asyncio.create_task(supervise())
+    await cluster.bare.sees("workflow.killer.r", "started")  # a query can overtake a command that has no receipt yet
     with pytest.raises(RunFailed, match="taken over 5 times") as caught:
         await cluster.client.get_run("killer", "r").result()
     supervisor.cancel()

@@ -11,6 +11,11 @@ from rig.waiting import Gate, until
 STAGES = ["prepare", "call", "tool", "answer", "save"]
 
 
+async def takeovers(cluster, run):
+    keys = [f"workflow.report.{run.id}", *(it.asked for it in (await run.status()).steps if it.asked)]
+    return sum([(await cluster.bare.types(key)).count("taken_over") for key in keys])
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("victim", ["agent", "workflow", "notifier", "nats-server"])
 async def test_a_run_at_every_stage_survives_a_kill(cluster, api, victim, replicas):
@@ -48,8 +53,12 @@ async def test_a_run_at_every_stage_survives_a_kill(cluster, api, victim, replic
     ] == [1, 2, 1, 1, 1]
     done = cluster.effects() + asked
     for topic in STAGES:  # only the stage that was cut off may have run twice
-        assert {done[f"{stage} {topic}"] for stage in STAGES if stage != topic} == {1}
-        assert done[f"{topic} {topic}"] in (1, 2)
+        calls = {stage: done[f"{stage} {topic}"] for stage in STAGES}
+        if victim == "nats-server":  # a holder lives on, and may be a stage further by the time that its lease is taken
+            assert min(calls.values()) == 1
+            assert sum(calls.values()) - len(STAGES) <= await takeovers(cluster, runs[topic])
+        else:
+            assert calls.pop(topic) in (1, 2) and set(calls.values()) == {1}
     if replicas == 1 and victim in ("agent", "workflow"):
         cut_off = ("call", "tool", "answer") if victim == "agent" else ("prepare", "save")
         assert {done[f"{stage} {stage}"] for stage in cut_off} == {2}
