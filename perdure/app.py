@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, get_args
 
-from perdure_agent.action import Action
 from perdure_agent.agent import Agent
-from perdure_agent.tools.tool import AgentTool
+from perdure_agent.tools.agent_tool import AgentTool
 from perdure_notifier.channels.channel import Channel
 from perdure_notifier.schedules.schedule import Schedule
+from perdure_shared.actions.action import Action
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import ScopeSource, scope_set
 from perdure_shared.domain.shapes import Alert, Notice

@@ -14,7 +14,7 @@ from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.errors import Refusal
-from perdure_shared.events import conversations, runs
+from perdure_shared.events import actions, runs
 from perdure_shared.events.common import Tombstone, Unchanged
 from perdure_shared.events.event import NEVER
 from perdure_shared.store.aggregate import Aggregate, Verdict
@@ -84,7 +84,7 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
         if not isinstance(events[0], Unchanged):
             facts.last_at = commit.at
         for event in events:
-            if isinstance(event, conversations.ActionRequested):
+            if isinstance(event, actions.ActionRequested):
                 facts.calls.add(event.ref)
                 facts.ledger |= {Address("ledger", event.action, id).key for id in (event.entry, event.lock) if id}
             elif isinstance(event, Tombstone):

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from perdure.audit.source import Cut, Payload, Source, Stored, payload_names
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.ledger import LedgerEntry
 from perdure_agent.turns.accounts import ACCOUNTS, Account
 from perdure_notifier.channels.delivery import ChannelDelivery
 from perdure_notifier.schedules.ticker import Ticker
+from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer
 from perdure_shared.events.event import Event

@@ -73,10 +73,11 @@ def _is_past(commit: Commit, at: int | datetime | None) -> bool:
 
 
 def _requests(conversation: Conversation, moment: Moment) -> Iterator[Request]:
-    submission, event, version = conversation.active, moment.events[0], moment.commit.version
+    submission, version = conversation.agenda.active, moment.commit.version
+    event = next((it for it in moment.events if isinstance(it, conversations.ModelCall)), None)
     if submission is None or (turn := submission.turn) is None:
         return
-    if isinstance(event, conversations.ModelCall) and event.sent is not None:
+    if event is not None and event.sent is not None:
         candidates = [] if event.TOPIC == "compacted" else [conversation.request(submission)]
         if event.TOPIC != "replied" and (upto := compaction.cut(conversation.transcript, turn)) is not None:
             candidates.append(compaction.next_round(conversation.transcript, turn, upto)[0])

@@ -10,10 +10,10 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live, Payload, Progress, Source
 from perdure.audit.verify import Verifier
 from perdure.operations.recover import Recovered, recover
-from perdure_agent.conversation.action_call import ActionCall
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.ledger import HOLD, Ledger, LedgerEntry
 from perdure_shared import limits
+from perdure_shared.actions.call import ActionCall
+from perdure_shared.actions.ledger import HOLD, Ledger, LedgerEntry, key_of
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Refusal
@@ -58,8 +58,8 @@ async def restore(admin: Admin, source: Source, progress: Progress | None = None
             if progress is not None:
                 progress(record.sequence, log_copy.cut.end)
     await admin.log.purge(admin.world.subjects.log(_FILLER))
-    await Ledger(admin.world).commit(
-        HOLD.name, HOLD.id, _operator(admin.world), lambda it: [] if it.locked_by else [events.Locked(ref=_REF)]
+    await Ledger(admin.world).append(
+        HOLD, _operator(admin.world), lambda it: [] if it.locked_by else [events.Locked(ref=_REF)]
     )
     recovered = await recover(admin)
     await admin.mark_restoring(False)
@@ -114,12 +114,12 @@ class OpenCall:
 
 
 async def open_calls(world: World, progress: Progress | None = None) -> list[OpenCall]:
-    if (await Ledger(world).read(HOLD.name, HOLD.id)).locked_by is None:
+    if (await Ledger(world).read(HOLD)).locked_by is None:
         raise Refusal("conflict", "actions are not on hold")
     log_copy, found = await LogCopy.of(await Live.of(world, progress, "agent.>")), []
     for key in log_copy.aggregates():
         if isinstance(conversation := await log_copy.rebuild(key), Conversation):
-            found += [OpenCall(conversation.address, call) for call in conversation.open_actions.values()]
+            found += [OpenCall(conversation.address, call) for call in conversation.actions.open.values()]
     return found
 
 
@@ -138,11 +138,10 @@ async def record_as_happened(world: World, key: str, result: Json, reason: str |
         said = {"witness": "person", "by": by.principal, "reason": reason, "output": result}
         return [attempt, events.Settled(attempt=attempt.attempt, wake=[owner, *entry.waiters.values()], **said)]
 
-    await Ledger(world).commit(request.action, request.entry, by, decide)
+    await Ledger(world).append(key_of(request), by, decide)
 
 
 async def release(world: World) -> None:
-    if not await Ledger(world).commit(
-        HOLD.name, HOLD.id, _operator(world), lambda it: it.unlock(_REF) if it.locked_by else []
-    ):
+    released = await Ledger(world).append(HOLD, _operator(world), lambda it: it.unlock(_REF) if it.locked_by else [])
+    if not released.is_done:
         raise Refusal("conflict", "actions are not on hold")

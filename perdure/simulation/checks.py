@@ -17,9 +17,9 @@ from perdure.simulation.listings import disagreements
 from perdure.simulation.observations import Observations
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
-from perdure_agent.action import Action
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.ledger import LedgerEntry
+from perdure_shared.actions.action import Action
+from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.address import Address
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.store.aggregate import Aggregate
@@ -96,8 +96,10 @@ class Checks:
             if isinstance(event, runs.StepCompleted) and isinstance(aggregate, Run):
                 self._recorded[aggregate.ref(event.step)[1:]] = stored.sequence
             elif isinstance(event, conversations.ToolReturned) and isinstance(aggregate, Conversation):
-                if event.error is None and (turn := aggregate.submissions[event.submission_id].turn) is not None:
-                    self._recorded[turn.call(event.call_id).ref[1:]] = stored.sequence
+                turn = aggregate.submissions[event.submission_id].turn
+                for call in turn.open_calls if turn and event.error is None else ():
+                    if call.id == event.call_id:
+                        self._recorded[call.ref[1:]] = stored.sequence
             elif isinstance(event, ledger.Attempted) and isinstance(aggregate, LedgerEntry):
                 self._attempts.setdefault(aggregate.id, []).append(stored.sequence)
                 action = self._actions.get(aggregate.address.name)
@@ -177,18 +179,19 @@ class Checks:
                 named += [f"the signal {step.signal!r}"] * (step.signal is not None)
                 named += self._open(step.asked, step.ref) if step.asked else []
         elif isinstance(aggregate, Conversation):
-            for action in aggregate.open_actions.values():
+            for action in aggregate.actions.open.values():
                 key = (
                     action.request.lock if action.wait and action.wait.on == "lock" else None
                 ) or action.request.entry
                 entry = self._aggregate(Address("ledger", action.request.action, key))
                 named += [action.waits_for] * (entry is not None and entry.outcome is None)
-            for call in aggregate.active.turn.open_calls if aggregate.active and aggregate.active.turn else ():
+            active = aggregate.agenda.active
+            for call in active.begun_turn.open_calls if active else ():
                 named += self._open(call.asked, call.ref) if call.asked else []
         elif isinstance(aggregate, LedgerEntry):
             ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref
             named += [f"call {ref}"] * any(
-                ref in getattr(it.aggregate, "open_actions", ()) for it in self.facts.values()
+                ref in it.aggregate.actions.open for it in self.facts.values() if isinstance(it.aggregate, Conversation)
             )
         return named
 

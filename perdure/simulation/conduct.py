@@ -10,7 +10,7 @@ from perdure_agent.conversation.conversation import Conversation
 from perdure_shared.domain import usage
 from perdure_shared.domain.identity import NOTIFY, OPERATE, Access
 from perdure_shared.errors import Failure, ScopesUnavailable, WaitTimeout
-from perdure_shared.events import common, conversations
+from perdure_shared.events import actions, common, conversations
 from perdure_shared.events.event import Event
 from perdure_workflow.run import Run
 
@@ -55,7 +55,7 @@ class Conduct:
 
     def _count(self, conversation: Conversation, event: Event) -> None:
         if isinstance(event, conversations.ModelCall) and (used := getattr(event, "usage", None)) is not None:
-            allowed = conversation.settings.max_tokens if conversation.settings else 0
+            allowed = conversation.agenda.settings.max_tokens if conversation.agenda.settings else 0
             self._largest_call = max(self._largest_call, used.total_tokens)
             self._unreserved += max(used.total_tokens - allowed, 0)
 
@@ -80,10 +80,10 @@ def _in_conversation(conversation: Conversation, event: Event, app: App) -> Iter
         limit = None if event.lineage is None else event.lineage.scopes
         if conversation.owner not in (None, event.principal) and limit is not None and OPERATE not in limit:
             yield "a turn that was narrowed reached another's conversation"
-    elif isinstance(event, conversations.ActionEnded) and _has_code(event.error, "unavailable"):
+    elif isinstance(event, actions.ActionEnded) and _has_code(event.error, "unavailable"):
         yield "an action was given up because the scopes function failed"
     elif isinstance(event, conversations.Errored):
-        has_not_begun = event.submission_id in conversation.pending
+        has_not_begun = event.submission_id in conversation.agenda.pending
         if has_not_begun and _has_code(event.error, "unavailable"):
             yield "a turn was given up because the scopes function failed"
 

@@ -9,7 +9,7 @@ import pytest
 
 from actions.conftest import Refund
 from perdure import ActionFailed, Agent, App, Context, PerdureError
-from perdure_agent.canonical import fingerprint
+from perdure_shared.actions.keys import fingerprint
 from rig.messages_api import said
 from rig.waiting import Gate, reaches, refused, until
 

@@ -7,7 +7,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ChatMessage, SettledAction
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
-from perdure_shared.events import common
+from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
 from perdure_shared.store import approvals
 from perdure_shared.values.json import digest
@@ -80,9 +80,9 @@ SETTINGS = events.TurnSettings(
     options={},
 )
 USE = {"type": "tool_use", "id": "c1", "name": "refund", "input": INPUT}
-PAID = events.ActionEnded(**OF_CALL, output="paid")
+PAID = actions.ActionEnded(**OF_CALL, output="paid")
 PARK = events.Parked(submission_id="s1")
-NOT_DONE = Like(events.ActionEnded, ref=REF, error__code="cancelled")
+NOT_DONE = Like(actions.ActionEnded, ref=REF, error__code="cancelled")
 WITHDRAWN = Like(common.ApprovalWithdrawn, approval=APPROVAL)
 
 PENDING = [submitted("s1")]
@@ -92,16 +92,16 @@ TOOL_CALL = [
     events.Replied(submission_id="s1", model="model", content=[USE], stop_reason="tool_use", usage=Usage()),
 ]
 SUB_AGENT = [*TOOL_CALL, common.Asked(ref=REF, to=EXPERT, body={}, principal="ann")]
-REQUESTED = [*TOOL_CALL, events.ActionRequested(**OF_CALL, action="refund", input=INPUT, input_hash="h", entry="key")]
+REQUESTED = [*TOOL_CALL, actions.ActionRequested(**OF_CALL, action="refund", input=INPUT, input_hash="h", entry="key")]
 AWAITS_APPROVAL = [
     *REQUESTED,
     common.ApprovalRequested(
         approval=APPROVAL, ref=REF, summary="Refund", input=INPUT, scope="finance", requester="ann", round=1
     ),
-    events.ActionWaits(**OF_CALL, on="approval", wakes=0),
+    actions.ActionWaits(**OF_CALL, on="approval", wakes=0),
 ]
-BEGUN = [*REQUESTED, events.ActionBegan(**OF_CALL)]
-AWAITS_RETRY = [*BEGUN, events.ActionWaits(**OF_CALL, on="retry", wakes=0, until=SOON)]
+BEGUN = [*REQUESTED, actions.ActionBegan(**OF_CALL)]
+AWAITS_RETRY = [*BEGUN, actions.ActionWaits(**OF_CALL, on="retry", wakes=0, until=SOON)]
 PARKED = [*AWAITS_APPROVAL, PARK]
 
 # Each state of a turn: how it came about, its status, and what closes its call if it is cut short.
@@ -198,7 +198,7 @@ def test_a_parked_call_shows_as_pending_and_its_outcome_comes_as_a_notice():
     assert (sources(story), summary(story).running) == (["submission", "model", "tool"], None)
     assert '"status":"pending"' in history(story)[-1].content[0]["content"]
     assert view(story).waiting_for == ["refund waits for approval"]
-    story.when(Conversation.approve, DECIDE, BOB).given(events.ActionBegan(**OF_CALL), PAID)
+    story.when(Conversation.approve, DECIDE, BOB).given(actions.ActionBegan(**OF_CALL), PAID)
     assert history(story)[-1].text == 'The call c1 of refund with {"order":7}, approved by bob, is done: "paid"'
     assert (view(story).status, view(story).actions) == ("waiting", [REFUNDED])
     story.given(events.TurnResumed(submission_id="s1"))
@@ -220,7 +220,7 @@ def test_news_from_the_ledger_wakes_an_action_that_waits():
     story = given(*AWAITS_RETRY)
     assert view(story).waiting_for == ["refund waits for its next attempt"]
     story.when(decisions.look_again, commands.LookAgain(id="chat", ref=REF), SERVICE)
-    story.then(events.ActionWoken(ref=REF), wakes=True)
+    story.then(actions.ActionWoken(ref=REF), wakes=True)
     assert view(story).status == "running"
 
 
@@ -230,10 +230,10 @@ def test_news_from_the_ledger_is_dropped_without_an_open_action(past):
 
 
 def test_a_late_result_corrects_an_action_that_was_taken_not_to_have_happened():
-    story = given(*BEGUN, events.ActionEnded(**OF_CALL, error=Failure(code="error", message="no")))
+    story = given(*BEGUN, actions.ActionEnded(**OF_CALL, error=Failure(code="error", message="no")))
     assert view(story).actions == []
     story.when(decisions.look_again, commands.LookAgain(id="chat", ref=REF, late=True, output="paid"), SERVICE)
-    story.then(events.ActionCorrected(**OF_CALL, output="paid"), wakes=False)
+    story.then(actions.ActionCorrected(**OF_CALL, output="paid"), wakes=False)
     assert view(story).actions == [REFUNDED]
     assert history(story)[-1].text.endswith('is done: "paid"')
 

@@ -1,13 +1,13 @@
 import pytest
 
 from aggregates.story import SOON, Story
-from perdure_agent.ledger import LedgerEntry
 from perdure_shared import limits
+from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Failure
 from perdure_shared.events import ledger as events
-from perdure_shared.events.conversations import ActionRequested
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.values.json import Packed
 
 

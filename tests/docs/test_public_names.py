@@ -14,7 +14,7 @@ from pydantic import BaseModel
 import perdure
 import perdure.testing
 from perdure.cli.main import cli
-from perdure_agent.action import Action, ActionOptions
+from perdure_shared.actions.action import Action, ActionOptions
 from perdure_shared.client import conversation, lists, run, schedule, submission
 from perdure_shared.wire import replies
 from rig.processes import ROOT

@@ -10,13 +10,11 @@ from perdure import Agent, App, ModelError, PerdureError, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_agent.conversation import decisions, reports
 from perdure_agent.turns import follow_up
-from perdure_agent.turns.accounts import Account
-from perdure_agent.turns.executor import Follower
-from perdure_agent.turns.gate import Stopped
-from perdure_agent.turns.runner import TurnRunner
+from perdure_agent.turns.accounts import Account, Draw
 from perdure_console import projection
+from perdure_shared.actions.findings import ScopesUnknown, Stop
+from perdure_shared.actions.gate import Gate
 from perdure_shared.domain.identity import Caller
-from perdure_shared.engine.command_loop import Commands
 from perdure_shared.usercode import functions
 from perdure_shared.values.codec import Codec
 from perdure_shared.values.json import Packed
@@ -29,7 +27,7 @@ from values.kinds import Declined, Paid
 
 
 async def a_restart_is_not_checked(simulation, patch):
-    patch.setattr(restarts, "_check_could_give", lambda *_: None)
+    patch.setattr(restarts, "check_approvals", lambda *_: [])
     sim = simulation(test_approvals.payouts([]))
     run = await sim.client("bob").start("payout")
     await test_approvals.approve(sim)
@@ -71,7 +69,7 @@ async def resume_twice(simulation):
 
 
 async def a_receipt_is_not_kept(simulation, patch):
-    patch.setattr(Commands, "_verdict", lambda self, job, aggregate, decide: decide(aggregate))
+    patch.setattr(Run, "leave_unchanged", lambda *_: [])
     return await resume_twice(simulation), "resume acted after its sender had the receipt"
 
 
@@ -103,10 +101,13 @@ async def a_refused_report_leaves_a_gap(simulation, patch):
 
 
 async def a_failed_look_up_is_final(simulation, patch):
-    async def give_up(self, attempted):
-        await self._end(error=Stopped("unavailable", "no scopes").failure)
+    real = Gate.check
 
-    patch.setattr(Follower, "_wait_for_scopes", give_up)
+    async def check(*args, **options):
+        checked = await real(*args, **options)
+        return Stop("unavailable", "no scopes") if isinstance(checked, ScopesUnknown) else checked
+
+    patch.setattr(Gate, "check", check)
     sim = simulation(test_scopes.clerk_app([], directory := test_scopes.Directory()))
     await sim.client("ana").conversation("clerk").run_turn("Pay", "submit")
     directory.fails_for = {"ana"}
@@ -131,7 +132,7 @@ async def fan_out(simulation):
 
 
 async def nothing_is_reserved(simulation, patch):
-    patch.setattr(TurnRunner, "_reserve", lambda *_: asyncio.sleep(0, True))
+    patch.setattr(Draw, "reserve", lambda *_: asyncio.sleep(0, True))
     return await fan_out(simulation), "spent 50,000 tokens"
 
 
@@ -153,7 +154,14 @@ async def ask_the_writer(step: Step) -> str:
 
 
 async def a_list_has_its_own_idea(simulation, patch):
-    patch.setattr(projection, "_owner", lambda db, address, principal: principal)
+    real = projection.project
+
+    def project(db, address, event):
+        real(db, address, event)
+        if event.TOPIC == "submitted":
+            db.execute("UPDATE submissions SET owner = ? WHERE id = ?", (event.principal, event.submission_id))
+
+    patch.setattr(projection, "project", project)
     sim = simulation(App(agents=[Agent("helper", model=ScriptedModel(["Hello."]))], scopes=test_scopes.scopes()))
     for sender in ("ana", "ops"):
         await sim.client(sender).conversation("helper", "c").run_turn("Hi")

@@ -1,20 +1,21 @@
 """A fixed set of seeds, and proof that the simulation would notice if the machinery were broken."""
 
+import asyncio
 import hashlib
 import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from perdure.simulation import ports
 from perdure.simulation.faults import RATES
 from perdure.simulation.server import Server
 from perdure_agent.conversation import decisions
-from perdure_agent.turns.executor import Follower
-from perdure_notifier.relay.relay import Relay
-from perdure_shared.engine.work_queue import WorkQueue
-from perdure_shared.store.aggregate import Verdict
+from perdure_shared.actions.ledger import Appended, Ledger
+from perdure_shared.store.aggregate import Aggregate, Verdict
 from rig.processes import ROOT
 from simulation.seeded import simulate
 
@@ -64,28 +65,31 @@ def no_conditional_append(patch):
     patch.setattr(Server, "append", append)
 
 
-def no_takeover_commit(patch):
-    real = WorkQueue._claim
+def no_new_lease_at_a_takeover(patch):
+    def on_taken_over(self, event):
+        self.holder = replace(self.holder, message=event.message, delivery=event.delivery)
 
-    async def claim(self, entry, message, delivery):
-        await self._repository.refresh(entry)
-        if (holder := entry.aggregate.holder) and holder.message == delivery.id and not self.holds(entry):
-            return await self._hold(self._grant(entry, delivery))
-        await real(self, entry, message, delivery)
-
-    patch.setattr(WorkQueue, "_claim", claim)
+    patch.setattr(Aggregate, "on_taken_over", on_taken_over)
 
 
 def no_attempt_before_the_effect(patch):
-    async def launch(self, version):
-        attempt, count = await self._next_attempt()
-        self._effects.launch(self._action, self._request.entry, attempt, self._context(attempt, count))
-        await self._swap(self._request.entry, version, attempt)
+    real, later = Ledger.append, []
 
-    patch.setattr(Follower, "_launch", launch)
+    async def after_a_while(*args):
+        await asyncio.sleep(0.5)
+        await real(*args)
+
+    async def append(self, address, by, decide):
+        entry = await self.read(address)
+        if [it.TOPIC for it in decide(entry)] != ["attempted"]:
+            return await real(self, address, by, decide)
+        later.append(asyncio.create_task(after_a_while(self, address, by, decide)))
+        return Appended(True, entry)
+
+    patch.setattr(Ledger, "append", append)
 
 
-def no_cancel_tombstone(patch):
+def no_record_of_an_early_cancel(patch):
     real = decisions.cancel
 
     def cancel(conversation, command, caller):
@@ -95,22 +99,25 @@ def no_cancel_tombstone(patch):
 
 
 def acknowledging_before_relaying(patch):
-    real = Relay._handle
+    real, acks = ports.MemoryBus.pull, []
 
-    async def handle(self, delivery):
-        await delivery.ack()
-        await real(self, delivery)
+    async def pull(self, queue, count, receive):
+        def acknowledged(delivery):
+            acks.append(asyncio.create_task(delivery.ack()))
+            receive(delivery)
 
-    patch.setattr(Relay, "_handle", handle)
+        await real(self, queue, count, acknowledged if queue.name == "notifier" else receive)
+
+    patch.setattr(ports.MemoryBus, "pull", pull)
 
 
 @pytest.mark.parametrize(
     ("breakage", "says"),
     [
         (no_conditional_append, "should come here|corrupt|where .* should"),
-        (no_takeover_commit, "under the lease that the log gave to"),
+        (no_new_lease_at_a_takeover, "under the lease that the log gave to"),
         (no_attempt_before_the_effect, "no attempt of its own|paid twice"),
-        (no_cancel_tombstone, "though its cancel had been dealt with"),
+        (no_record_of_an_early_cancel, "though its cancel had been dealt with"),
         (acknowledging_before_relaying, "never reached|has no timer"),
     ],
 )

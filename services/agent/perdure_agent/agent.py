@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from perdure_agent import hooks
-from perdure_agent.action import Action, ActionOptions
 from perdure_agent.models.model import Model
+from perdure_agent.tools.agent_tool import AgentTool
 from perdure_agent.tools.mcp import MCPServer
-from perdure_agent.tools.tool import AgentTool, FunctionTool, Tool
+from perdure_shared.actions.action import Action, ActionOptions
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.options import expect, expect_list, expect_text
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function, accepts
+from perdure_shared.usercode.tool import FunctionTool, Tool
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.json import Json, to_json
 

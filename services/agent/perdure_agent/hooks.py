@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from perdure_agent.conversation.turn import Submission, ToolUse, TurnStep
+from perdure_agent.conversation.turn import NEVER_RAN, Submission, ToolUse, Turn, TurnStep
 from perdure_agent.models.model import Model
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.domain.usage import Usage
@@ -13,8 +13,6 @@ from perdure_shared.errors import Failure, Refusal
 from perdure_shared.usercode.options import expect_function, expect_text
 from perdure_shared.values.json import Json
 from perdure_shared.wire.replies import text_of
-
-_NEVER_RAN = ("invalid_input", "unknown_tool", "blocked", "hook_failed", "not_run")
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class ToolCall:
 
     @property
     def ran(self) -> bool:
-        return self.error is None or self.error.code not in _NEVER_RAN
+        return self.error is None or self.error.code not in NEVER_RAN
 
     def block(self, reason: str) -> ToolDecision:
         return ToolDecision("block", reason)
@@ -116,6 +114,16 @@ class NamedCondition:
         if self.name == "step_count_is":
             return bool(len(steps) >= self.argument)
         return any(call.name == self.argument and call.ran for call in steps[-1].tool_calls)
+
+
+def meets_a_named_condition(turn: Turn) -> bool:
+    """As calling each `NamedCondition` would, without copying the steps for it."""
+    for name, argument in turn.settings.stop_when:
+        if name == "step_count_is" and len(turn.steps) >= argument:
+            return True
+        if name == "has_tool_call" and any(call.name == argument and call.has_run for call in turn.calls):
+            return True
+    return False
 
 
 def has_tool_call(name: str) -> StopCondition:

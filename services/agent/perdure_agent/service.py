@@ -6,25 +6,22 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 
-from perdure_agent.action import Action
 from perdure_agent.agent import Agent
 from perdure_agent.conversation import decisions
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.turn import Submission
-from perdure_agent.hooks import TurnConfig
-from perdure_agent.ledger import Ledger
 from perdure_agent.models.clients import Clients
 from perdure_agent.turns.accounts import Accounts
 from perdure_agent.turns.chunks import Chunks
 from perdure_agent.turns.connected import ConnectedAgent
-from perdure_agent.turns.effects import Effects
-from perdure_agent.turns.settle import settle
-from perdure_agent.turns.worker import Worker, Workshop
+from perdure_agent.turns.planner import ConversationWork, first_events
+from perdure_agent.turns.work import Shared
+from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.settle import settle
 from perdure_shared.aio.tasks import Tasks, wait_for_event
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import NOTIFY, Caller
 from perdure_shared.engine.command_loop import Verb
-from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import PAGE_BYTES, AggregateService
 from perdure_shared.errors import Refusal, Unavailable
@@ -37,7 +34,6 @@ from perdure_shared.world import World
 logger = logging.getLogger("perdure")
 
 _MCP_RETRY_SECONDS = 2
-_OPENING_HOOKS = {"authorize_turn", "before_turn"}
 
 
 class AgentService(AggregateService[Conversation]):
@@ -46,15 +42,14 @@ class AgentService(AggregateService[Conversation]):
         self._chunks = Chunks(world)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = cache(Clients)
-        ledger = Ledger(world)
-        self._workshop = Workshop(self._chunks, ledger, Effects(world, ledger), Accounts(world))
+        self._shared = Shared(self._chunks, Attempts(world), Accounts(world))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()
         self._agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
         for name, connected in self._agents.items():
             report_hooks = frozenset(hook for hook in connected.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(commands.Submit, partial(_submit, connected)),
+                "submit": Verb(commands.Submit, decisions.submit),
                 "cancel": Verb(commands.CancelSubmission, decisions.cancel),
                 "clear": Verb(commands.Clear, decisions.clear),
                 "add_messages": Verb(commands.AddMessages, decisions.add_messages),
@@ -80,7 +75,8 @@ class AgentService(AggregateService[Conversation]):
                 "state": Query(queries.ConversationQuery, partial(self._state, name)),
                 "describe": Query(queries.Describe, partial(_describe, connected)),
             }
-            self.serve(name, verbs, answered, partial(self._work, connected))
+            work = partial(ConversationWork, connected, self._shared)
+            self.serve(name, verbs, answered, work, partial(first_events, connected))
 
     async def start(self) -> None:
         for connected in self._agents.values():
@@ -108,26 +104,21 @@ class AgentService(AggregateService[Conversation]):
                 del self._held_up[connected.agent.name]
 
     async def finish_effects(self) -> None:
-        await self._workshop.effects.finish()
+        await self._shared.attempts.finish()
 
     async def stop(self) -> None:
         await self._tasks.stop()
         await super().stop()
-        await self._workshop.effects.stop()
-        await self._workshop.accounts.stop()
+        await self._shared.attempts.stop()
+        await self._shared.accounts.stop()
         if self._stop_hearing is not None:
             await self._stop_hearing()
         for connected in self._agents.values():
             await connected.stop()
 
-    async def _work(self, connected: ConnectedAgent, lease: Lease[Conversation]) -> None:
-        await Worker(connected, self._workshop, lease).work()
-
     async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
-        """The notifier then wakes the conversation, as it does whoever else waits on the key."""
         conversation = await self.load(Address("agent", connected.agent.name, command.aggregate_id()), caller)
-        decided = await settle(self._workshop.ledger, connected, conversation, command, caller)
-        return Verdict([], {"action": command.action, "duplicate": not decided})
+        return await settle(self._shared.attempts.ledger, connected.actions, conversation.actions, command, caller)
 
     async def _status(self, name: str, query: queries.SubmissionQuery, caller: Caller) -> SubmissionStatus:
         def has_ended(conversation: Conversation) -> bool:
@@ -142,13 +133,14 @@ class AgentService(AggregateService[Conversation]):
             self._chunks.subject(address, query.submission_id),
             self.world.clock.monotonic() + query.wait,
         )
-        async with self.watch(address, caller) as (entry, changed):
+        async with self.watch(address, caller) as (cached, changed):
             with self._chunks.watching(subject, changed):
                 while True:
                     changed.clear()
                     # The end is looked at first: all chunks are stored before it, so none can be missed.
-                    status = _find(entry.aggregate, query.submission_id).status(self.world.clock.now())
-                    ended = _find(entry.aggregate, query.submission_id).end is not None
+                    submission = _find(cached.aggregate, query.submission_id)
+                    status = cached.aggregate.agenda.status_of(submission, self.world.clock.now())
+                    ended = submission.end is not None
                     chunks = await self._chunks.read(subject, query.cursor)
                     left = deadline - self.world.clock.monotonic()
                     if chunks or ended or left <= 0 or self.stopping:
@@ -172,16 +164,6 @@ class AgentService(AggregateService[Conversation]):
         return (await self.load_at(Address("agent", name, query.conversation), caller, query.at)).summary()
 
 
-def _submit(connected: ConnectedAgent, conversation: Conversation, command: commands.Submit, caller: Caller) -> Verdict:
-    """With nothing before it and no hook to ask, its turn can start in the same commit."""
-    verdict = decisions.submit(conversation, command, caller)
-    if not verdict.events or conversation.outcome is None or connected.agent.hooks.keys() & _OPENING_HOOKS:
-        return verdict
-    submission = Submission(verdict.receipt["submission_id"], verdict.events[0])  # type: ignore[arg-type]
-    start = connected.start_turn(submission, conversation.settings, TurnConfig(), submission.lineage.scopes)
-    return Verdict(verdict.events, verdict.receipt, verdict.wakes, start)
-
-
 def _find(conversation: Conversation, submission_id: str) -> Submission:
     if (submission := conversation.submissions.get(submission_id)) is None:
         raise Refusal("not_found", f"{conversation.address} has no submission {submission_id!r}")
@@ -189,10 +171,9 @@ def _find(conversation: Conversation, submission_id: str) -> Submission:
 
 
 async def _describe(connected: ConnectedAgent, query: queries.Describe, caller: Caller) -> Reply:
-    actions = [name for name, tool in connected.tools.items() if isinstance(tool, Action)]
     return {
         "name": connected.agent.name,
         "description": connected.agent.description,
         "tools": list(connected.tools),
-        "actions": actions,
+        "actions": list(connected.actions),
     }

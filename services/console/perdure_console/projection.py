@@ -4,7 +4,7 @@ import json
 import sqlite3
 
 from perdure_shared.domain.address import Address
-from perdure_shared.events import common, conversations, deliveries, runs
+from perdure_shared.events import actions, common, conversations, deliveries, runs
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.store import approvals
 from perdure_shared.values.json import Json, dumps
@@ -203,7 +203,7 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
         update(event.TOPIC, "id = ?", event.submission_id, error=dumps(event.error))
     elif isinstance(event, conversations.Parked):
         update("waiting", "id = ?", event.submission_id)
-    elif isinstance(event, conversations.TurnEvent):
+    elif isinstance(event, conversations.TurnEvent | actions.CallEvent):
         update("running", "id = ? AND status IN ('pending', 'waiting')", event.submission_id)
     elif isinstance(event, common.Idled):
         update("waiting", "status = 'running'")
@@ -229,11 +229,11 @@ def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
 
 
 def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
-    if isinstance(event, conversations.ActionInDoubt):
+    if isinstance(event, actions.ActionInDoubt):
         owner = _owner(db, address, event.requester)
         row = event.ref, address.name, owner, dumps(describe_doubt(event)), event.timestamp.timestamp()
         db.execute("REPLACE INTO doubts (ref, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?)", row)
-    elif isinstance(event, conversations.ActionEnded):
+    elif isinstance(event, actions.ActionEnded):
         db.execute("DELETE FROM doubts WHERE ref = ?", (event.ref,))
 
 

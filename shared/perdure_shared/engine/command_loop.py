@@ -8,9 +8,10 @@ that is not committed, say because the store is full, is sent only once its comm
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any, Generic
 
@@ -58,6 +59,8 @@ _FAULT_DELIVERIES = 3
 _LASTING = ("invalid", "too_large", "conflict")  # of refusals that the log does not keep, those that time will not mend
 
 
+# What its holder would commit first after these events. That rides along if the command becomes the lease.
+FirstEvents = Callable[[A, Sequence[Event], datetime], Sequence[Event]]
 Decide = Callable[[A], Verdict | None]  # None only looks for an earlier receipt
 
 
@@ -125,7 +128,9 @@ class Commands(Generic[A]):
         name: str,
         verbs: Mapping[str, Verb[A]],
         work: WorkQueue[A],
+        first_events: FirstEvents[A] | None,
     ) -> None:
+        self._first_events = first_events
         self._world = world
         self._repository = repository
         self._kind = kind
@@ -282,14 +287,21 @@ class Commands(Generic[A]):
             return None
         events: list[Event] = list(verdict.events)
         if verdict.wakes and not aggregate.awake:
-            events += (
-                [Leased(message=delivery.id, delivery=1), *verdict.if_leased] if self._may_lease(job) else [Woken()]
-            )
+            events += self._wake_up(job, aggregate, verdict.events)
         message = delivery.id if job.request_id is None else None
         cause = Cause(
             verb=job.envelope.verb, request_id=job.request_id, message=message, digest=fingerprint, receipt=job.receipt
         )
         return Change(events, by, cause)
+
+    def _wake_up(self, job: Job, aggregate: A, decided: Sequence[Event]) -> list[Event]:
+        if not self._may_lease(job):
+            return [Woken()]
+        events: list[Event] = [Leased(message=job.delivery.id, delivery=1)]
+        if self._first_events is not None:
+            now = max(self._world.clock.now(), aggregate.time_reached)
+            events += self._world.routing.with_alerts(self._first_events(aggregate, decided, now))
+        return events
 
     def _verdict(self, job: Job, aggregate: A, decide: Decide[A]) -> Verdict | None:
         """What the command comes to, with the event that keeps its receipt if it has no other."""

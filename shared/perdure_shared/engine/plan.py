@@ -72,7 +72,7 @@ class Results:
         *,
         is_shutting_down: bool = False,
     ) -> None:
-        self.running = running or {}
+        self.running = dict(running or {})  # a planner may add what it is about to launch
         self.finished = dict(finished or {})
         self.is_shutting_down = is_shutting_down
         self.taken: list[str] = []

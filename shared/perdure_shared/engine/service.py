@@ -13,8 +13,9 @@ from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, Address, Kind
 from perdure_shared.domain.identity import READ, Caller
-from perdure_shared.engine.command_loop import Commands, Verb
+from perdure_shared.engine.command_loop import Commands, FirstEvents, Verb
 from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.plan import Work
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.errors import Corrupt, Refusal
@@ -63,7 +64,8 @@ class AggregateService(Generic[A]):
         name: str,
         verbs: Mapping[str, Verb[A]],
         queries: Mapping[str, Query],
-        work: Callable[[Lease[A]], Any] | None,
+        work: Callable[[Lease[A]], Work[A]] | None,
+        first_events: FirstEvents[A] | None = None,
     ) -> None:
         """Without `work`, commands do all that there is to do."""
         common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
@@ -80,7 +82,7 @@ class AggregateService(Generic[A]):
         world = self.world
         work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
         self._served[name] = (
-            Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue),
+            Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue, first_events),
             work_queue,
         )
         self.queries.append(Queries(world, world.subjects.query("*", self.kind, name, "*"), queries))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic
+from typing import Generic
 
 from pydantic import BaseModel, ValidationError
 
@@ -50,7 +50,7 @@ class WorkQueue(Generic[A]):
         repository: Repository[A],
         kind: Kind,
         name: str,
-        work: Callable[[Lease[A]], Any] | None,
+        work: Callable[[Lease[A]], Work[A]] | None,
         suspects: asyncio.Lock,
     ) -> None:
         self._world = world
@@ -154,8 +154,7 @@ class WorkQueue(Generic[A]):
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
         assert self._work is not None
         log_fields.set(lease.aggregate.address.fields)
-        held = self._work(lease)
-        work = asyncio.create_task(Driver(held).run() if isinstance(held, Work) else held)
+        work = asyncio.create_task(Driver(self._work(lease)).run())
 
         def stop_being_alone() -> None:
             nonlocal alone

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from perdure_shared.events import common, conversations, deliveries, ledger, runs, schedules
+from perdure_shared.events import actions, common, conversations, deliveries, ledger, runs, schedules
 from perdure_shared.events.event import Event
 
 
@@ -13,7 +13,7 @@ def _by_topic(*modules: ModuleType) -> dict[str, type[Event]]:
 
 EVENTS: dict[str, dict[str, type[Event]]] = {
     "workflow": _by_topic(common, runs),
-    "agent": _by_topic(common, conversations),
+    "agent": _by_topic(common, actions, conversations),
     "ledger": _by_topic(ledger) | {common.Tombstone.TOPIC: common.Tombstone},
     "channel": _by_topic(common, deliveries),
     "schedule": _by_topic(common, schedules),

@@ -32,7 +32,7 @@ class Event(BaseModel, CanMutateAggregate[str]):
     timestamp: datetime = Field(default=NEVER, exclude=True, repr=False)
 
     def apply(self, aggregate: Any) -> None:
-        getattr(aggregate, f"on_{self.TOPIC}")(self)
+        aggregate.handle(self)
         if self.PROGRESS:
             aggregate.note_progress()
 

@@ -33,7 +33,6 @@ class Verdict:
     events: Sequence[Event] = ()
     receipt: dict[str, Json] = field(default_factory=dict)
     wakes: bool = False
-    if_leased: Sequence[Event] = ()  # the holder's first commit, which rides along if this command becomes the lease
 
 
 @dataclass(frozen=True)
@@ -190,6 +189,9 @@ class Aggregate(BaseAggregate[str]):
         return Verdict(events, {"approval": command.approval, "duplicate": not events}, wakes=bool(events))
 
     # Events
+
+    def handle(self, event: Event) -> None:
+        getattr(self, f"on_{event.TOPIC}")(event)
 
     def note_progress(self) -> None:
         self.strikes = 0

@@ -33,6 +33,21 @@ class Span:
             self._real.set_status(_api().StatusCode.ERROR)
 
     @property
+    def traceparent(self) -> str | None:
+        return None if self._real is None else _traceparent(self._real)
+
+    def current(self) -> AbstractContextManager[object]:
+        """Makes it the parent of what begins meanwhile, and leaves it open."""
+        if self._real is None:
+            return _NOTHING
+        within: AbstractContextManager[object] = _api().use_span(self._real, False, False, False)
+        return within
+
+    def end(self) -> None:
+        if self._real is not None:
+            self._real.end()
+
+    @property
     def wants_content(self) -> bool:
         asked = self._real is not None and os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "")
         return bool(asked) and str(asked).lower() in ("true", "span_only", "span_and_event")
@@ -54,29 +69,42 @@ def _api() -> Any:
 def span(
     name: str, parent: str | None = None, attributes: Mapping[str, Json] | None = None, kind: str = "INTERNAL"
 ) -> AbstractContextManager[Span]:
-    return _NOTHING if (api := _api()) is None else _span(api, name, parent, attributes, kind)
+    return _NOTHING if _api() is None else _ending(begin(name, parent, attributes, kind))
 
 
-@contextmanager
-def _span(api: Any, name: str, parent: str | None, attributes: Mapping[str, Json] | None, kind: str) -> Iterator[Span]:
+def begin(
+    name: str, parent: str | None = None, attributes: Mapping[str, Json] | None = None, kind: str = "INTERNAL"
+) -> Span:
+    """For a span that covers several tasks. Its caller must end it."""
+    if (api := _api()) is None:
+        return Span()
     context = None
     if found := _PARENT.fullmatch(parent or ""):
         trace_id, span_id, flags = (int(part, 16) for part in found.groups())
         context = api.set_span_in_context(
             api.NonRecordingSpan(api.SpanContext(trace_id, span_id, True, api.TraceFlags(flags)))
         )
-    with api.get_tracer("perdure").start_as_current_span(
-        name, context, api.SpanKind[kind], attributes, record_exception=False, set_status_on_exception=False
-    ) as real:
-        try:
-            yield (wrapped := Span(real))
-        except Exception as error:
-            wrapped.fail(getattr(error, "code", None) or type(error).__name__)
-            raise
+    return Span(api.get_tracer("perdure").start_span(name, context, api.SpanKind[kind], attributes))
+
+
+@contextmanager
+def _ending(span: Span) -> Iterator[Span]:
+    try:
+        with span.current():
+            yield span
+    except Exception as error:
+        span.fail(getattr(error, "code", None) or type(error).__name__)
+        raise
+    finally:
+        span.end()
 
 
 def current() -> str | None:
-    if (api := _api()) is None or not (it := api.get_current_span().get_span_context()).is_valid:
+    return None if (api := _api()) is None else _traceparent(api.get_current_span())
+
+
+def _traceparent(real: Any) -> str | None:
+    if not (it := real.get_span_context()).is_valid:
         return None
     return f"00-{it.trace_id:032x}-{it.span_id:016x}-{it.trace_flags:02x}"
 

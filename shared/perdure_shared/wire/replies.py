@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from perdure_shared.domain.shapes import Notice, Origin, SettledAction
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
-from perdure_shared.events.conversations import ActionInDoubt
+from perdure_shared.events.actions import ActionInDoubt
 from perdure_shared.events.schedules import Tick
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import ApprovalState, DeliveryState, RunState, SubmissionState

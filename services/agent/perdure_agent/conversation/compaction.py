@@ -25,23 +25,22 @@ def is_due(transcript: Transcript, turn: Turn) -> bool:
 
 def cut(transcript: Transcript, turn: Turn) -> int | None:
     """Before the turn's input, or before its last reply, so that no call is parted from its result."""
-    entries = transcript.entries
+    entries, input = transcript.entries, transcript.inputs[turn.started.submission_id]
     own = range(len(entries) - 1, transcript.summarized - 1, -1)
-    last_reply = next(
-        (index for index in own if entries[index].source == "model" or entries[index] is turn.input[0]), None
-    )
+    last_reply = next((index for index in own if entries[index].source == "model" or entries[index] is input[0]), None)
     if last_reply is None or (
         entries[last_reply].source == "model" and (turn.must_compact or entries[last_reply].thinks)
     ):
         upto = len(entries)  # that reply cannot be sent without its thinking, or may be what overflowed
     else:
         upto = last_reply
-    covered = [entry for entry in entries[transcript.summarized : upto] if not entry.hidden and entry not in turn.input]
+    covered = [entry for entry in entries[transcript.summarized : upto] if not entry.hidden and entry not in input]
     return upto if covered else None
 
 
 def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequest, int]:
     """A request to summarize the oldest part that fits, as plain text, and where that part ends."""
+    input = transcript.inputs[turn.started.submission_id]
     tokens = turn.settings.compact_at or _DEFAULT_TOKENS
     room = max(
         min(tokens, transcript.estimated_tokens() or tokens) * 2 if turn.must_compact else tokens * 4, _LEAST_CHARACTERS
@@ -50,7 +49,7 @@ def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequ
     lines += [line for entry in transcript.kept for line in _lines(entry)]
     size, end, fitting = sum(map(len, lines)), upto, None
     for index, entry in enumerate(transcript.entries[transcript.summarized : upto], transcript.summarized):
-        if entry.role == "assistant" and index > transcript.summarized and entry not in turn.input:
+        if entry.role == "assistant" and index > transcript.summarized and entry not in input:
             fitting = index, len(lines)
         lines += (added := _lines(entry))
         if (size := size + sum(map(len, added))) > room and fitting is not None:

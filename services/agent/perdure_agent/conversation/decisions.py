@@ -21,7 +21,7 @@ def submit(conversation: Conversation, command: commands.Submit, caller: Caller)
     fingerprint = digest([message.model_dump() for message in given], command.output_schema, command.metadata)
     key = command.idempotency_key
     id = command.submission_id or (caller.derived_id if key is None else digest(conversation.id, key))
-    if (known := conversation.by_key.get(key or "") or conversation.submissions.get(id)) is not None:
+    if (known := conversation.submissions.get(conversation.by_key.get(key or "", id))) is not None:
         _check_repeat(conversation, known, command, fingerprint)
         return Verdict([], {"submission_id": known.id, "duplicate": True})
     caller.check_new_id(command.submission_id or "", "submission_id")
@@ -30,7 +30,7 @@ def submit(conversation: Conversation, command: commands.Submit, caller: Caller)
         raise Refusal("invalid", "messages: the last must be the user's")
     if command.output_schema is not None:
         output.check_schema(command.output_schema)
-    if len(conversation.pending) >= limits.PENDING_SUBMISSIONS:
+    if len(conversation.agenda.pending) >= limits.PENDING_SUBMISSIONS:
         raise Refusal(
             "too_large", f"{conversation.address} already has {limits.PENDING_SUBMISSIONS:,} pending submissions"
         )
@@ -62,7 +62,7 @@ def _check_repeat(conversation: Conversation, known: Submission, command: comman
 
 def _check_messages(conversation: Conversation, given: list[ChatMessage], field: str, caller: Caller) -> None:
     _check_creation(conversation, caller)
-    check_messages(given, field, conversation.call_ids)
+    check_messages(given, field, conversation.words.call_ids)
     if any(message.role != "user" or blocks_of(message)[0]["type"] == "tool_result" for message in given):
         caller.require(OPERATE, "add anything but user messages")
 
@@ -81,7 +81,7 @@ def cancel(conversation: Conversation, command: commands.CancelSubmission, calle
     if submission.end is not None:
         return Verdict([], {"submission_id": id, "status": submission.end.TOPIC})
     why = Failure(code="aborted", message=command.reason or f"cancelled by {caller.principal}")
-    ending = conversation.end(submission, events.Aborted, why, **claim)
+    ending = conversation.agenda.end(submission, events.Aborted, why, **claim)
     holds_up_others = submission.turn is not None or submission.postponed is not None
     return Verdict(ending, {"submission_id": id, "status": "aborted"}, wakes=holds_up_others)
 
@@ -91,13 +91,13 @@ def clear(conversation: Conversation, command: commands.Clear, caller: Caller) -
     if not (conversation.exists and may_clear):
         return Verdict([], {"skipped": 0, "aborted": 0})
     reason = command.reason or f"the conversation was cleared by {caller.principal}"
-    begun = [*conversation.parked.values(), *filter(None, [conversation.active])]
-    decided: list[Event] = [
-        it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in conversation.pending.values()
-    ]
+    agenda = conversation.agenda
+    pending = [agenda.submissions[id] for id in agenda.pending]
+    begun = [agenda.submissions[id] for id in (*agenda.parked, agenda.active_id) if id is not None]
+    decided: list[Event] = [it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in pending]
     for submission in begun:
-        decided += conversation.end(submission, events.Aborted, Failure(code="aborted", message=reason))
-    receipt = {"skipped": len(conversation.pending), "aborted": len(begun)}
+        decided += conversation.agenda.end(submission, events.Aborted, Failure(code="aborted", message=reason))
+    receipt = {"skipped": len(conversation.agenda.pending), "aborted": len(begun)}
     return Verdict([*decided, events.Cleared(reason=command.reason)], receipt, wakes=bool(begun))
 
 
@@ -134,7 +134,8 @@ def mark_notified(conversation: Conversation, command: commands.MarkNotified, ca
 
 
 def resolve(conversation: Conversation, command: commands.Resolve, caller: Caller) -> Verdict:
-    _, call = conversation.calls_by_ref.get(command.ref, (None, None))
+    submission = conversation.agenda.maker_of(command.ref)
+    call = None if submission is None else submission.call_by_ref(command.ref)
     if call is None or call.asked is None or call.answer is not None:
         return Verdict()
     if call.result is not None:
@@ -144,22 +145,14 @@ def resolve(conversation: Conversation, command: commands.Resolve, caller: Calle
 
 def count(conversation: Conversation, command: commands.Count, caller: Caller) -> Verdict:
     """What a sub-agent that was recalled has spent and settled."""
-    submission, _ = conversation.calls_by_ref.get(command.ref, (None, None))
+    submission = conversation.agenda.maker_of(command.ref)
     if submission is None or not (command.usage or command.actions):
         return Verdict()
     return Verdict([submission.spent(command.usage or {}, command.actions)])
 
 
 def look_again(conversation: Conversation, command: commands.LookAgain, caller: Caller) -> Verdict:
-    submission, call = conversation.calls_by_ref.get(command.ref, (None, None))
-    if submission is None or call is None or call.action is None:
-        return Verdict()
-    if command.late and call.action.end is not None:
-        return Verdict([events.ActionCorrected(submission_id=submission.id, ref=call.ref, output=command.output)])
-    if call.action.end is not None:
-        return Verdict()
-    woken = events.ActionWoken(ref=call.ref, late=command.late or None, output=command.output)
-    return Verdict([woken], wakes=True)
+    return conversation.actions.look_again(command)
 
 
 def report(conversation: Conversation, command: commands.Report, caller: Caller, hooks: frozenset[str]) -> Verdict:

@@ -75,6 +75,7 @@ class HistoryItem:
 @dataclass
 class Transcript:
     entries: list[HistoryItem] = field(default_factory=list)
+    inputs: dict[str, list[HistoryItem]] = field(default_factory=dict)  # among the entries, by unfinished submission
     summary: str | None = None
     summarized: int = 0
     kept: list[HistoryItem] = field(default_factory=list)  # shown word for word, though the summary covers them

@@ -1,63 +1,83 @@
-"""A submission, and the state of its turn."""
+"""A submission and its turn, as the log has them. Both are values: `after` gives the next, and changes nothing.
 
-from dataclasses import dataclass, field
+    PENDING ──▶ ASKING ──▶ CALLING ──▶ REVIEWING ──▶ ENDED
+                 ▲  └─────────┼──────────▶ │ ▲
+                 └────────────┼────────────┘ │
+                              └──▶ PARKED ───┘
+
+A turn asks its model, calls the tools in the reply, and reviews that step: it ends there, or asks again. If it waits
+only on actions while another turn could run, it is parked. A cancel ends it in any state.
+
+`TRANSITIONS` has every move. What to do in each state is decided in turns/planner.py.
+"""
+
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import TYPE_CHECKING
+from enum import Enum, auto
+from typing import Literal
 
-from perdure_agent.conversation.transcript import HistoryItem
 from perdure_agent.models.model import Block
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.shapes import Lineage, SettledAction
-from perdure_shared.errors import Failure
-from perdure_shared.events import common, conversations
+from perdure_shared.domain.shapes import Lineage, ReplyTo, SettledAction
+from perdure_shared.errors import Corrupt, Failure
+from perdure_shared.events import common
+from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import SubmissionState
 from perdure_shared.wire.replies import text_of
 
-if TYPE_CHECKING:
-    from perdure_agent.conversation.action_call import ActionCall
 
-KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
-_POSTPONED_FOR = {
-    "scopes": "the app's scopes function fails, and is tried again",
-    "budget": "other model calls have reserved all that is left of a budget",
+class TurnState(Enum):
+    PENDING = auto()  # in line behind other turns
+    ASKING = auto()  # the model is to be called, or is being called
+    CALLING = auto()  # its last reply has tool calls with no result yet
+    REVIEWING = auto()  # the last step is complete
+    PARKED = auto()
+    ENDED = auto()
+
+
+TRANSITIONS = {
+    TurnState.PENDING: {TurnState.ASKING, TurnState.ENDED},
+    TurnState.ASKING: {TurnState.CALLING, TurnState.REVIEWING, TurnState.ENDED},
+    TurnState.CALLING: {TurnState.REVIEWING, TurnState.PARKED, TurnState.ENDED},
+    # To ask again needs no event, so the next reply can follow at once.
+    TurnState.REVIEWING: {TurnState.ASKING, TurnState.CALLING, TurnState.ENDED},
+    TurnState.PARKED: {TurnState.REVIEWING, TurnState.ENDED},
+    TurnState.ENDED: set[TurnState](),
 }
 
+KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
+NEVER_RAN = ("invalid_input", "unknown_tool", "blocked", "hook_failed", "not_run")  # codes of a tool's error
 
-@dataclass(slots=True)
+
+@dataclass(frozen=True, slots=True)
 class ToolUse:
+    """One tool call in a reply. If it is an action, that call's own state is found by `ref`."""
+
     id: str
     name: str
     input: dict[str, Json]
-    ref: str  # names the call outside the conversation
+    ref: str  # names it outside the conversation
     interruptions: int = 0
-    began: bool = False
-    asked: Address | None = None
+    began: bool = False  # a tool that must not run twice
+    asked: Address | None = None  # a sub-agent
     answer: common.Answered | None = None
-    action: "ActionCall | None" = None
+    action: Literal["open", "ended"] | None = None
     deferred: bool = False  # the history has it as pending
-    result: conversations.ToolReturned | None = None
+    result: events.ToolReturned | None = None
 
     @property
     def is_elsewhere(self) -> bool:
-        """With a sub-agent, or with the follower of its action."""
-        return (self.asked is not None and self.answer is None) or (self.action is not None and self.action.end is None)
+        return (self.asked is not None and self.answer is None) or self.action == "open"
 
-    def cut_short(self, submission_id: str, why: str) -> list[Event]:
-        if self.action is not None:
-            return self.action.cut_short(why)
-        error = Failure(code="cancelled", message=f"{why} before this call returned")
-        if self.began:
-            error = Failure(code="in_doubt", message=f"{error.message}: whether it took effect is unknown")
-        if self.asked and not self.answer:
-            error = Failure(code="cancelled", message=f"{error.message}; a notice will tell of any action that it took")
-        recalled = [common.Recalled(ref=self.ref, to=self.asked, reason=why)] if self.asked and not self.answer else []
-        return [*recalled, conversations.ToolReturned(submission_id=submission_id, call_id=self.id, error=error)]
+    @property
+    def has_run(self) -> bool:
+        return self.result is None or self.result.error is None or self.result.error.code not in NEVER_RAN
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class TurnStep:
     """One reply of the model, and the tool calls in it."""
 
@@ -65,23 +85,23 @@ class TurnStep:
     content: list[Block]
     stop_reason: str
     usage: usage.Usage
-    calls: list[ToolUse]
+    calls: tuple[ToolUse, ...]
 
     @property
     def text(self) -> str:
         return text_of(self.content)
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
 class Turn:
-    started: conversations.TurnStarted
-    settings: conversations.TurnSettings
+    started: events.TurnStarted
+    settings: events.TurnSettings
     model: str
-    output_mode: conversations.OutputMode | None
-    input: list[HistoryItem]
+    output_mode: events.OutputMode | None
     started_in: int  # the commit
-    steps: list[TurnStep] = field(default_factory=list)
-    needs_reply: bool = True  # otherwise the last step is yet to be followed up
+    steps: tuple[TurnStep, ...] = ()
+    needs_reply: bool = True
+    is_parked: bool = False
     corrections: int = 0
     stopping: str | None = None  # why the turn stops, once it has been asked for its answer
     failures: int = 0
@@ -94,11 +114,16 @@ class Turn:
     spent_by_last_reply: tuple[usage.Spend, usage.Spend] = ({}, {})  # in the turn, and in its conversation
 
     @property
+    def calls(self) -> tuple[ToolUse, ...]:
+        """Of its last step. Only those can be open."""
+        return self.steps[-1].calls if self.steps else ()
+
+    @property
     def open_calls(self) -> list[ToolUse]:
-        return [call for call in self.steps[-1].calls if call.result is None] if self.steps else []
+        return [call for call in self.calls if call.result is None]
 
     def call(self, call_id: str) -> ToolUse:
-        return next(call for call in self.steps[-1].calls if call.id == call_id)
+        return next(call for call in self.calls if call.id == call_id)
 
     def is_blocked(self, now: datetime) -> bool:
         if self.retry_at is not None and self.retry_at > now:
@@ -106,23 +131,96 @@ class Turn:
         calls = self.open_calls
         return bool(calls) and all(call.is_elsewhere for call in calls)
 
+    def with_calls(self, *changed: ToolUse) -> "Turn":
+        if not changed:
+            return self
+        by_id = {call.id: call for call in changed}
+        last = replace(self.steps[-1], calls=tuple(by_id.get(call.id, call) for call in self.calls))
+        return replace(self, steps=(*self.steps[:-1], last))
 
-@dataclass
+    def with_reply(self, step: TurnStep, spent: tuple[usage.Spend, usage.Spend]) -> "Turn":
+        steps = (*self.steps, step)
+        return replace(self, steps=steps, spent_by_last_reply=spent, needs_reply=False, failures=0, retry_at=None)
+
+    def after(self, event: Event) -> "Turn":
+        match event:
+            case events.ToolReturned():
+                call = replace(self.call(event.call_id), result=event)
+                is_wrong_answer = call.name == OUTPUT_TOOL and event.error is not None
+                return replace(self.with_calls(call), corrections=self.corrections + is_wrong_answer)
+            case events.ToolBegan():
+                return self.with_calls(replace(self.call(event.call_id), began=True))
+            case common.TakenOver() | common.HandedBack():
+                return self.with_calls(*(replace(it, interruptions=it.interruptions + 1) for it in self.open_calls))
+            case events.Parked():
+                return replace(self.with_calls(*(replace(it, deferred=True) for it in self.open_calls)), is_parked=True)
+            case events.TurnResumed():
+                return replace(self, is_parked=False)
+        return replace(self._before_asking_again(event), needs_reply=True)
+
+    def _before_asking_again(self, event: Event) -> "Turn":
+        match event:
+            case events.ModelFailed():
+                failures = self.failures + (event.retry_at is not None)
+                must_compact = self.must_compact or event.error.code == "context_overflow"
+                return replace(self, retry_at=event.retry_at, failures=failures, must_compact=must_compact)
+            case events.Adjusted():
+                model, mode = event.model or self.model, event.output_mode or self.output_mode
+                fell_back = self.fell_back or event.model is not None
+                return replace(self, model=model, output_mode=mode, fell_back=fell_back, failures=0, retry_at=None)
+            case events.Nudged():
+                corrections = self.corrections + (event.stop_reason is None)
+                return replace(self, stopping=event.stop_reason, corrections=corrections)
+            case events.Compacted(partial=True):
+                return replace(self, compacting=True, failures=0, retry_at=None)
+            case events.Compacted():
+                done = replace(self, compacting=False, must_compact=False, compacted_at_step=len(self.steps))
+                by_force = self.compacted_by_force or event.forced
+                return replace(done, compacted_by_force=by_force, failures=0, retry_at=None)
+        assert isinstance(event, events.Postponed)
+        return self
+
+
+@dataclass(frozen=True, slots=True)
 class Submission:
     id: str
-    submitted: conversations.Submitted | None  # None if its cancel came first
+    submitted: events.Submitted | None  # None if its cancel came first
     trace: str | None = None
     turn: Turn | None = None
     spend: usage.Spend = field(default_factory=dict)
-    end: conversations.SubmissionEnded | None = None
-    settled: list[SettledAction] = field(default_factory=list)
+    end: events.SubmissionEnded | None = None
+    settled: tuple[SettledAction, ...] = ()
     notified: bool = False
-    is_parked: bool = False
-    postponed: conversations.Postponed | None = None
+    postponed: events.Postponed | None = None
     postponements: int = 0
+
+    @property
+    def state(self) -> TurnState:
+        if self.end is not None:
+            return TurnState.ENDED
+        if self.turn is None:
+            return TurnState.PENDING
+        if self.turn.is_parked:
+            return TurnState.PARKED
+        if self.turn.open_calls:
+            return TurnState.CALLING
+        return TurnState.ASKING if self.turn.needs_reply else TurnState.REVIEWING
+
+    def changed(self, **changes: Json) -> "Submission":
+        """Every change goes through here, and is held to `TRANSITIONS`."""
+        changed = replace(self, **changes)
+        before, after = self.state, changed.state
+        if after is not before and after not in TRANSITIONS[before]:
+            raise Corrupt(f"submission {self.id!r} goes from {before.name.lower()} to {after.name.lower()}")
+        return changed
 
     def is_postponed(self, now: datetime) -> bool:
         return self.postponed is not None and self.postponed.until > now
+
+    @property
+    def begun_turn(self) -> Turn:
+        assert self.turn is not None
+        return self.turn
 
     @property
     def schema(self) -> dict[str, Json] | None:
@@ -133,49 +231,38 @@ class Submission:
         return self.submitted.principal if self.submitted else ""
 
     @property
+    def reply_to(self) -> ReplyTo | None:
+        return self.submitted.reply_to if self.submitted else None
+
+    @property
     def lineage(self) -> Lineage:
         return (self.submitted and self.submitted.lineage) or Lineage()
 
-    def status(self, now: datetime) -> SubmissionState:
-        if self.end is not None:
-            return self.end.TOPIC  # type: ignore[return-value]
-        if self.turn is None:
-            return "pending"
-        return "waiting" if self.waiting_for(now) else "running"
+    @property
+    def scope_limit(self) -> list[str] | None:
+        """The most that `authorize_turn` left, here or above."""
+        return self.turn.started.scopes if self.turn else self.lineage.scopes
 
-    def waiting_for(self, now: datetime) -> list[str]:
-        turn = self.turn
-        if self.end is not None:
-            return []
-        if self.postponed is not None and self.is_postponed(now):
-            return [_POSTPONED_FOR[self.postponed.on]]
-        if turn is not None and self.is_parked and not turn.open_calls:
-            return ["its actions have ended, and it goes on after the turn that is under way"]
-        if turn is None or not turn.is_blocked(now):
-            return []
-        if any(call.action is not None and not call.action.waits(now) for call in turn.open_calls):
-            return []
-        reasons = [it.action.waits_for if it.action else f"{it.name} is with a sub-agent" for it in turn.open_calls]
-        return reasons or [f"the model is tried again at {turn.retry_at:%Y-%m-%dT%H:%M:%SZ}"]
+    def call_by_ref(self, ref: str) -> ToolUse:
+        return next(call for step in reversed(self.begun_turn.steps) for call in step.calls if call.ref == ref)
+
+    # Its events
+
+    def returned(self, call: ToolUse, output: Json = None, error: Failure | None = None) -> events.ToolReturned:
+        return events.ToolReturned(submission_id=self.id, call_id=call.id, output=output, error=error)
 
     def spent(self, spend: usage.Spend, actions: list[SettledAction] | None = None) -> common.Spent:
-        reply_to = self.submitted.reply_to if self.submitted and self.end else None
+        reply_to = self.reply_to if self.end else None
         return common.Spent(usage=spend, actions=actions, submission_id=self.id, reply_to=reply_to)
 
     def ended(
-        self,
-        kind: type[conversations.SubmissionEnded],
-        error: Failure | None = None,
-        spent: usage.Spend | None = None,
-        **more: Json,
-    ) -> conversations.SubmissionEnded:
-        """`spent` is what earlier events of the same commit add."""
-        reply_to = self.submitted.reply_to if self.submitted else None
+        self, kind: type[events.SubmissionEnded], error: Failure | None = None, **more: Json
+    ) -> events.SubmissionEnded:
         return kind(
             submission_id=self.id,
             error=error,
-            usage=usage.combine(self.spend, spent) or None,
-            reply_to=reply_to,
-            actions=self.settled or None,
+            usage=self.spend or None,
+            reply_to=self.reply_to,
+            actions=list(self.settled) or None,
             **more,
         )

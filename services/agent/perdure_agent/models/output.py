@@ -17,11 +17,11 @@ from referencing.jsonschema import DRAFT202012
 
 from perdure_shared import limits
 from perdure_shared.errors import Refusal
+from perdure_shared.usercode.tool import OUTPUT_TOOL, as_object
 from perdure_shared.values.json import Json, check_size, dumps, parse
 
 Schema = dict[str, Json]
 
-OUTPUT_TOOL = "perdure_output"
 _WRAPPED = "The answer, under `value`."
 _CHECK_SECONDS = 2
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
@@ -130,13 +130,6 @@ def output_tool(schema: Schema) -> dict[str, Json]:
             part["$ref"] = f"#/properties/value{reference[1:]}"
     wrapper = {"type": "object", "description": _WRAPPED, "properties": {"value": moved}, "required": ["value"]}
     return {"name": OUTPUT_TOOL, "description": description, "input_schema": wrapper | definitions}
-
-
-def as_object(schema: Schema) -> Schema | None:
-    if schema.keys() == {"$ref", "$defs"}:  # how pydantic writes a recursive model
-        target = schema["$defs"].get(schema["$ref"].removeprefix("#/$defs/"))
-        schema = target | {"$defs": schema["$defs"]} if isinstance(target, dict) else schema
-    return schema if schema.get("type") == "object" and schema.keys().isdisjoint({"anyOf", "oneOf", "allOf"}) else None
 
 
 def from_tool_input(input: dict[str, Json], schema: Schema) -> Json:

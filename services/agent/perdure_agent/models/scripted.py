@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure_agent.models.model import Block, Emit, ModelError, ModelReply, ModelRequest
-from perdure_agent.models.output import OUTPUT_TOOL, as_tool_input
+from perdure_agent.models.output import as_tool_input
 from perdure_shared.domain.usage import Usage
+from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json, dumps, to_json
 
 

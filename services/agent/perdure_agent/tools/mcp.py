@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure_agent.models import output
-from perdure_agent.tools.tool import Invocation, Tool
 from perdure_shared.errors import Failure, PerdureError, Refusal, Unavailable
 from perdure_shared.usercode.options import expect, expect_list, expect_text
+from perdure_shared.usercode.tool import Invocation, Tool
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.json import Json
 

@@ -78,7 +78,7 @@ class ChunkWriter:
         self._has_text = self._has_text or type in ("text", "thinking", "discard")
         if len(self._buffer) < _BUFFERED_CHUNKS:
             self._buffer.append({"type": type, **fields})
-        if self._sender is None or self._sender.done():
+        if not self.has_unsent:
             self._sender = asyncio.create_task(self._send_all())
 
     def write_text(self, type: str, step: int, text: str) -> None:
@@ -88,6 +88,10 @@ class ChunkWriter:
             text = self._buffer.pop()["text"] + text
         for start in range(0, len(text), _TEXT_CHARACTERS):
             self.write(type, step=step, text=text[start : start + _TEXT_CHARACTERS])
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._sender is not None and not self._sender.done()
 
     async def flush(self) -> None:
         """Before a commit that a reader may take as the end of what was written."""

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 from perdure_agent import hooks
-from perdure_agent.action import Action
 from perdure_agent.agent import Agent, add_tool
 from perdure_agent.conversation.turn import Submission
 from perdure_agent.models.claude import Claude
 from perdure_agent.models.clients import Clients
 from perdure_agent.models.model import Model
-from perdure_agent.tools.tool import Tool
+from perdure_shared.actions.action import Action
+from perdure_shared.domain.usage import Budget, Spend
 from perdure_shared.errors import Refusal
 from perdure_shared.events.conversations import Configured, OutputMode, TurnSettings, TurnStarted
 from perdure_shared.events.event import Event
 from perdure_shared.settings import Settings
+from perdure_shared.usercode.tool import Tool
 from perdure_shared.values.json import Json, to_json
 
 _RESERVED_OPTIONS = {"model", "messages", "system", "max_tokens", "stream"}
@@ -23,6 +24,7 @@ class ConnectedAgent:
     def __init__(self, agent: Agent, settings: Settings, clients: Callable[[], Clients]) -> None:
         self.agent = agent
         self.tools: dict[str, Tool] = dict(agent.tools)
+        self.actions = {name: it for name, it in agent.tools.items() if isinstance(it, Action)}
         self._settings = settings
         self._clients = clients
         self.model = self._connect(agent.model or settings.model)
@@ -30,9 +32,8 @@ class ConnectedAgent:
 
     async def start(self) -> None:
         tools = dict(self.agent.tools)
-        for tool in tools.values():
-            if isinstance(tool, Action):
-                tool.output.complete()
+        for action in self.actions.values():
+            action.output.complete()
         for server in self.agent.mcp_servers:
             for tool in await server.tools():
                 add_tool(tools, tool, self.agent.name)
@@ -42,6 +43,10 @@ class ConnectedAgent:
     async def stop(self) -> None:
         for server in self.agent.mcp_servers:
             await server.close()
+
+    def budgets_left(self, submission: Submission, in_conversation: Spend) -> list[Budget]:
+        own = [it.less(submission.spend if it.per == "turn" else in_conversation) for it in self.agent.budgets]
+        return [*own, *(budget.less(submission.spend) for budget in submission.lineage.budgets or ())]
 
     def model_for(self, chosen: Model | str) -> Model:
         """A name means that Claude model, through the agent's own client if it has one."""

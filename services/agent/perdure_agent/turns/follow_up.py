@@ -1,10 +1,9 @@
 """What follows a step of a turn: its end, a word to the model, or simply the next model call. No I/O."""
 
-from collections.abc import Callable
 from datetime import datetime, timedelta
-from functools import partial
+from typing import NamedTuple
 
-from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.conversation.agenda import Agenda
 from perdure_agent.conversation.turn import Submission, ToolUse, Turn
 from perdure_agent.models import output
 from perdure_agent.models.model import ModelError
@@ -12,8 +11,8 @@ from perdure_shared import limits
 from perdure_shared.errors import OWN_PROMPT_CODES, Failure, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json, dumps
-from perdure_shared.wire.replies import text_of
 
 _FATAL_STOPS = {
     "max_tokens": "the reply was cut off at max_tokens; raise that limit",
@@ -21,21 +20,26 @@ _FATAL_STOPS = {
 }
 
 
-def after_step(conversation: Conversation, submission: Submission, stop: str | None) -> list[Event]:
+class FailedCall(NamedTuple):
+    error: ModelError
+    pause: float | None  # before it is tried again, if it is
+    sent: str | None
+
+
+def after_step(agenda: Agenda, submission: Submission, stop: str | None) -> list[Event]:
     """`stop` names the stop condition that matched, if any did."""
-    turn = submission.turn
-    assert turn is not None
+    turn = submission.begun_turn
     step, schema = turn.steps[-1], submission.schema
     steps_left = len(turn.steps) < turn.settings.max_steps
 
     def complete(answer: Json, reason: str) -> list[Event]:
-        return conversation.end(submission, events.Completed, output=answer, stop_reason=turn.stopping or reason)
+        return agenda.end(submission, events.Completed, output=answer, stop_reason=turn.stopping or reason)
 
     def fail(code: str, message: str) -> list[Event]:
-        return conversation.end(submission, events.Errored, Failure(code=code, message=message))
+        return agenda.end(submission, events.Errored, Failure(code=code, message=message))
 
     if step.stop_reason not in ("end_turn", "stop_sequence", "tool_use", "pause_turn"):
-        return _after_spoilt_reply(conversation, submission, turn)
+        return _after_spoilt_reply(agenda, submission, turn)
     goes_on = step.stop_reason == "pause_turn" or (step.stop_reason == "tool_use" and bool(step.calls))
     if schema is None:
         if not goes_on:
@@ -67,28 +71,11 @@ def after_step(conversation: Conversation, submission: Submission, stop: str | N
     return []
 
 
-def end_with(submission: Submission, replied: events.Replied) -> Callable[[], Event] | None:
-    """The end that `after_step` would come to, if this reply is simply the answer, so that one commit holds both."""
-    turn, schema = submission.turn, submission.schema
-    assert turn is not None
-    if replied.stop_reason not in ("end_turn", "stop_sequence") or any(
-        it["type"] == "tool_use" for it in replied.content
-    ):
-        return None
-    text = text_of(replied.content)
-    if (answer := (text,) if schema is None else _read(text, schema)[0]) is None:
-        return None
-    reason = turn.stopping or (replied.stop_reason if schema is None else "end_turn")
-    return partial(
-        submission.ended, events.Completed, None, {replied.model: replied.usage}, output=answer[0], stop_reason=reason
-    )
-
-
 def _answer(turn: Turn, schema: output.Schema, *, in_text: bool) -> tuple[tuple[Json] | None, str | None]:
     """The valid answer in the last step (boxed, as it may be null), or else what is wrong with the one there."""
     step, problem = turn.steps[-1], None
     for call in step.calls:
-        if call.name == output.OUTPUT_TOOL and call.result is not None:
+        if call.name == OUTPUT_TOOL and call.result is not None:
             if call.result.error is None:
                 return (output.from_tool_input(call.input, schema),), None
             problem = call.result.error.message
@@ -106,7 +93,7 @@ def _read(text: str, schema: output.Schema) -> tuple[tuple[Json] | None, str | N
 
 def _how(turn: Turn, schema: output.Schema) -> str:
     """Spells out the schema, for an endpoint that ignores structured output and so never showed it to the model."""
-    way = f"Call {output.OUTPUT_TOOL} with" if turn.output_mode == "tool" else "Reply with nothing but"
+    way = f"Call {OUTPUT_TOOL} with" if turn.output_mode == "tool" else "Reply with nothing but"
     return f"{way} JSON that fits this JSON Schema:\n{dumps(schema).decode()}"
 
 
@@ -119,7 +106,7 @@ def check_output_call(submission: Submission, call: ToolUse) -> events.ToolRetur
     )
 
 
-def _after_spoilt_reply(conversation: Conversation, submission: Submission, turn: Turn) -> list[Event]:
+def _after_spoilt_reply(agenda: Agenda, submission: Submission, turn: Turn) -> list[Event]:
     reason, steps_left = turn.steps[-1].stop_reason, len(turn.steps) < turn.settings.max_steps
     if reason == "model_context_window_exceeded":
         error = Failure(code="context_overflow", message="the reply ran past the model's context window")
@@ -135,15 +122,15 @@ def _after_spoilt_reply(conversation: Conversation, submission: Submission, turn
         error = Failure(code="provider_error", message=f"the model stopped for an unknown reason: {reason!r:.80}")
     # What the model refused would be refused again in every later turn.
     withdrawn = reason == "refusal"
-    return conversation.end(submission, events.Errored, error, withdrawn=withdrawn or None)
+    return agenda.end(submission, events.Errored, error, withdrawn=withdrawn or None)
 
 
 def after_failure(
-    submission: Submission, error: ModelError, now: datetime, pause: float | None, fallback: events.Adjusted | None
+    submission: Submission, failed_call: FailedCall, now: datetime, fallback: events.Adjusted | None
 ) -> tuple[list[Event], Failure | None]:
     """The events that record a failed model call, and the error that ends the turn, if it does."""
-    turn = submission.turn
-    assert turn is not None
+    turn = submission.begun_turn
+    error, pause, sent = failed_call
     failure = Failure.of(error).model_copy(update={"traceback": None})
     if failure.code not in OWN_PROMPT_CODES:  # otherwise its type shows that the code is the provider's
         failure = failure.model_copy(update={"type": None})
@@ -151,7 +138,7 @@ def after_failure(
     if error.transient and pause is not None:
         retry_at = now + timedelta(seconds=max(pause, error.retry_after or 0))
     failed = events.ModelFailed(
-        submission_id=submission.id, model=turn.model, error=failure, usage=error.usage, retry_at=retry_at
+        submission_id=submission.id, model=turn.model, error=failure, usage=error.usage, retry_at=retry_at, sent=sent
     )
     if retry_at is not None:
         return [failed], None

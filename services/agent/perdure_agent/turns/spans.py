@@ -9,18 +9,16 @@ from perdure_shared.domain.address import Address
 from perdure_shared.telemetry import tracing
 from perdure_shared.values.json import Json
 
-SpanContext = AbstractContextManager[tracing.Span]
 
-
-def turn(conversation: Address, submission: Submission) -> SpanContext:
+def turn(conversation: Address, submission: Submission) -> tracing.Span:
     about = {"gen_ai.agent.name": conversation.name, "gen_ai.conversation.id": conversation.id}
     about |= {"gen_ai.operation.name": "invoke_agent", "perdure.submission.id": submission.id}
-    return tracing.span(f"invoke_agent {conversation.name}", submission.trace, about)
+    return tracing.begin(f"invoke_agent {conversation.name}", submission.trace, about)
 
 
-def tool(call: ToolUse, parent: str | None = None) -> SpanContext:
+def tool(call: ToolUse, parent: str | None = None) -> tracing.Span:
     about = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id}
-    return tracing.span(f"execute_tool {call.name}", parent, about)
+    return tracing.begin(f"execute_tool {call.name}", parent, about)
 
 
 def describe_call(span: tracing.Span, input: Json, output: Json, error_code: str | None) -> None:
@@ -30,7 +28,7 @@ def describe_call(span: tracing.Span, input: Json, output: Json, error_code: str
         span.fail(error_code)
 
 
-def chat(model: Model, request: ModelRequest) -> SpanContext:
+def chat(model: Model, request: ModelRequest) -> AbstractContextManager[tracing.Span]:
     about = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "anthropic" if isinstance(model, Claude) else type(model).__name__,

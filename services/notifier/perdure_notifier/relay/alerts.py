@@ -5,7 +5,7 @@ import shlex
 from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Notice
-from perdure_shared.events import common, conversations, runs
+from perdure_shared.events import actions, common, runs
 from perdure_shared.events.event import Alerting
 from perdure_shared.values.json import dumps
 
@@ -34,7 +34,7 @@ def _describe(about: Address, event: Alerting) -> tuple[str, str]:
             expiry = f"\nIt expires at {event.expires_at:%Y-%m-%d %H:%M} UTC." if event.expires_at else ""
             text = f"{event.requester} needs approval: {event.summary}{expiry}\n{dumps(event.input).decode()}"
             return text, f"approve {event.approval}"
-        case conversations.ActionInDoubt():
+        case actions.ActionInDoubt():
             text = (
                 f"Whether {event.action} took effect is unknown: {event.error}\n"
                 f"Look at the receiver for the key {event.idempotency_key}, "

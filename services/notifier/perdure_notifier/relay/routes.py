@@ -7,7 +7,7 @@ from perdure_notifier.relay.alerts import notice_for
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.shapes import Addressee, Origin, ReplyTo
 from perdure_shared.errors import Failure
-from perdure_shared.events import common, conversations, ledger, runs
+from perdure_shared.events import actions, common, conversations, ledger, runs
 from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.store.commits import Commit, is_tombstone
 from perdure_shared.values.json import Json
@@ -73,7 +73,7 @@ def _commands(source: Address, event: Event) -> list[Outgoing]:
         case common.Spent(reply_to=ReplyTo() as waiter):
             body = {"id": waiter.id, "ref": waiter.ref, "usage": event.usage, "actions": event.actions}
             return [Outgoing(waiter.address, "count", body)]
-        case conversations.ActionEnded(reply_to=ReplyTo() as waiter):
+        case actions.ActionEnded(reply_to=ReplyTo() as waiter):
             return [Outgoing(waiter.address, "count", {"id": waiter.id, "ref": waiter.ref, "actions": [event.settled]})]
         case ledger.Waking():
             return [Outgoing(it.address, "look_again", {"id": it.id, "ref": it.ref}) for it in event.wake or ()]

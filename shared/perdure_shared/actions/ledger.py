@@ -1,4 +1,4 @@
-"""The ledger, which spans all conversations. One entry, for one key of one action, goes
+"""The ledger, which spans all conversations and runs. One entry, for one key of one action, goes
 
     free ──attempted──▶ live ──doubted──▶ in doubt ──attempted (only if idempotent)──▶ live
       ▲                   ├──────────────────┴──▶ settled
@@ -8,16 +8,17 @@ The same aggregate, under another id, is a lock: held by one call at a time, and
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
-from perdure_shared.events.conversations import ActionRequested
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change
@@ -98,8 +99,12 @@ class LedgerEntry(Aggregate):
         return [late]
 
     def add_waiter(self, waiter: ReplyTo) -> list[Event]:
-        full = len(self.waiters) >= limits.LEDGER_WAITERS
-        return [] if full or waiter.ref in self.waiters else [events.WaiterAdded(waiter=waiter)]
+        is_full = len(self.waiters) >= limits.LEDGER_WAITERS
+        return [] if is_full or waiter.ref in self.waiters else [events.WaiterAdded(waiter=waiter)]
+
+    def withdraw(self, ref: str) -> list[Event]:
+        """Nothing, if the call has made an attempt after all."""
+        return [] if self.attempts_of(ref) else [events.Withdrawn(ref=ref)]
 
     def unlock(self, ref: str, **under: Json) -> list[Event]:
         if self.locked_by != ref:
@@ -142,28 +147,45 @@ class LedgerEntry(Aggregate):
             self.freed_under.add(event.entry)
 
 
+def key_of(request: ActionRequested) -> Address:
+    return Address("ledger", request.action, request.entry)
+
+
+def lock_of(request: ActionRequested) -> Address | None:
+    return None if request.lock is None else Address("ledger", request.action, request.lock)
+
+
+Decide = Callable[[LedgerEntry], Sequence[Event]]
+
+
+class Appended(NamedTuple):
+    is_done: bool
+    entry: LedgerEntry  # as the log has it now, either way
+
+
 class Ledger:
     """Reads and appends wait out an outage: an outcome must not be lost to one."""
 
     def __init__(self, world: World) -> None:
         self.repository = Repository(world, LedgerEntry)
 
-    async def read(self, action: str, id: str) -> LedgerEntry:
-        with self.repository.open(Address("ledger", action, id)) as entry:
+    async def read(self, address: Address) -> LedgerEntry:
+        with self.repository.open(address) as cached:
             while True:
                 try:
-                    await self.repository.refresh(entry)
-                    return entry.aggregate
+                    await self.repository.refresh(cached)
+                    return cached.aggregate
                 except Unavailable:
                     await asyncio.sleep(0.25)
 
-    async def commit(self, action: str, id: str, by: By, decide: Callable[[LedgerEntry], Sequence[Event]]) -> bool:
-        with self.repository.open(Address("ledger", action, id)) as entry:
+    async def append(self, address: Address, by: By, decide: Decide) -> Appended:
+        """`decide` runs again whenever another commit gets in first."""
+        with self.repository.open(address) as cached:
 
             def change() -> Change | None:
-                decided = decide(entry.aggregate)
+                decided = decide(cached.aggregate)
                 return Change(decided, by, Cause()) if decided else None
 
-            if entry.aggregate.commits == 0:  # it may have left the cache since it was read
-                await self.read(action, id)
-            return await self.repository.insist(entry, change)
+            if cached.confirmed_at == -math.inf:  # it has left the cache since it was read
+                await self.read(address)
+            return Appended(await self.repository.insist(cached, change), cached.aggregate)

@@ -8,13 +8,14 @@ from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from pydantic import BaseModel
 
-from perdure_agent.canonical import fingerprint
-from perdure_agent.tools.tool import FunctionTool
+from perdure_shared.actions.keys import fingerprint
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE, scope_set
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Failure, PerdureError, Refusal
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.usercode.options import expect_flag, expect_function, expect_text
 from perdure_shared.usercode.signatures import Function, resolved, signature_of
+from perdure_shared.usercode.tool import FunctionTool
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.exact.likeness import Likeness
@@ -111,6 +112,8 @@ class Action(FunctionTool[P, R]):
     def check_unchanged(self, input: Packed) -> None:
         """A deploy may have given the action a type that makes something else of what was asked for and approved."""
         value = self.input.unpack(input, "input")
+        if self.input.pack(value, "input") == input:
+            return
         likeness = Likeness.of(value, whole=False)
         for now in (self.input.encode(value, "input"), self.input.encode_by_name(value)):  # it may have new aliases
             if not likeness.agrees(input.json, now):
@@ -141,13 +144,34 @@ class Action(FunctionTool[P, R]):
     def permissions(self, input: Packed) -> frozenset[str]:
         return scope_set(self.rule("permissions", input), "permissions")
 
-    def entry_id(self, input: Packed, ref: str) -> str:
-        if self.options.get("once_per") is None:
-            return fingerprint(self.name, "call", ref)
-        return fingerprint(self.name, "key", self.rule("once_per", input))
+    def request(self, input: Packed, ref: str, submission_id: str | None = None) -> ActionRequested:
+        """Works out the key and the lock. Without `once_per`, the key is that of the call, `ref`."""
+        entry, lock = self.own_key(ref), None
+        try:
+            if self.has_shared_keys:
+                entry = fingerprint(self.name, "key", self.rule("once_per", input))
+            if self.options.get("lock") is not None:
+                lock = f"lock-{fingerprint(self.rule('lock', input))}"
+        except Exception as error:
+            message = f"its key failed, so nothing was done: {Failure.of(error)}"
+            raise PerdureError(message, code="rule_failed") from None
+        return ActionRequested(
+            submission_id=submission_id,
+            ref=ref,
+            action=self.name,
+            input=input.json,
+            exact=input.exact,
+            input_hash=self.input_hash(input),
+            entry=entry,
+            lock=lock,
+        )
 
-    def lock_id(self, input: Packed) -> str | None:
-        return None if self.options.get("lock") is None else f"lock-{fingerprint(self.rule('lock', input))}"
+    @property
+    def has_shared_keys(self) -> bool:
+        return self.options.get("once_per") is not None
+
+    def own_key(self, ref: str) -> str:
+        return fingerprint(self.name, "call", ref)
 
     def summarize(self, input: Packed) -> str:
         text = self.rule("summary", input) or f"{self.name} {dumps(input.json).decode()}"

@@ -10,19 +10,20 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
-from perdure_agent.models.output import OUTPUT_TOOL, as_object
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.options import expect_text
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
-from perdure_shared.values.codec import Codec, codec
+from perdure_shared.values.codec import Codec
 from perdure_shared.values.json import Json
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 Invocation = Callable[[Context], Awaitable[Any]]
+
+OUTPUT_TOOL = "perdure_output"  # through which a model gives a typed answer
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -103,24 +104,8 @@ class FunctionTool(Tool, Generic[P, R]):
         return lambda context: functions.call(self.fn, (), kwargs, context)
 
 
-@dataclass(eq=False)
-class AgentTool(Tool):
-    """Another agent, asked in a conversation of its own. The turn holds no slot while it waits."""
-
-    agent: str
-    output_schema: dict[str, Json] | None
-
-    @classmethod
-    def of(cls, agent: str, name: str, description: str, output: Any) -> "AgentTool":
-        schema = codec(Delegation).schema()
-        return cls(name, description, schema, 0, agent, None if output in (None, str) else codec(output).schema())
-
-    def submit_body(self, input: dict[str, Json]) -> dict[str, Json]:
-        prompt = codec(Delegation).decode(input, "input").prompt
-        return {"prompt": prompt} | ({"output_schema": self.output_schema} if self.output_schema else {})
-
-
-class Delegation(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    prompt: str = Field(description="The whole task. The other agent sees nothing of this conversation.")
+def as_object(schema: dict[str, Json]) -> dict[str, Json] | None:
+    if schema.keys() == {"$ref", "$defs"}:  # how pydantic writes a recursive model
+        target = schema["$defs"].get(schema["$ref"].removeprefix("#/$defs/"))
+        schema = target | {"$defs": schema["$defs"]} if isinstance(target, dict) else schema
+    return schema if schema.get("type") == "object" and schema.keys().isdisjoint({"anyOf", "oneOf", "allOf"}) else None

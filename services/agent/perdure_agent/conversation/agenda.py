@@ -1,0 +1,308 @@
+"""The work of a conversation: its submissions, their actions, and the hooks that it owes. Its words are in history.py.
+
+One turn runs at a time, in log order. This is all that the planner looks at, and it is cheap to copy. So the planner
+can try its own events on a draft, see what follows from them, and put all of that into one commit.
+"""
+
+import copy
+from collections import ChainMap, deque
+from collections.abc import MutableMapping
+from dataclasses import replace
+from datetime import datetime
+from typing import NamedTuple
+
+from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, Turn, TurnState, TurnStep
+from perdure_shared.actions.call import CallState, Requester
+from perdure_shared.actions.calls import ActionCalls
+from perdure_shared.domain import usage
+from perdure_shared.domain.address import Address
+from perdure_shared.errors import Failure
+from perdure_shared.events import actions, common
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.values.json import Json, digest
+from perdure_shared.wire.commands import SubmissionState
+
+_POSTPONED_FOR = {
+    "scopes": "the app's scopes function fails, and is tried again",
+    "budget": "other model calls have reserved all that is left of a budget",
+}
+
+
+class OwedHook(NamedTuple):
+    name: str
+    about: events.ReportReceived | str  # or the id of a submission
+    state: dict[str, Json]
+
+
+class Agenda:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.submissions: MutableMapping[str, Submission] = {}
+        self.makers: MutableMapping[str, str] = {}  # for the ref of each tool call, its submission
+        self.pending: dict[str, None] = {}
+        self.parked: dict[str, None] = {}
+        self.active_id: str | None = None
+        self.actions = ActionCalls()
+        self.owed_hooks: deque[OwedHook] = deque()
+        self.settings: events.TurnSettings | None = None
+        self.spend: usage.Spend = {}
+        self.state: dict[str, Json] = {}  # that runs have reported
+        self.version = 0  # this and `trace` are of the commit that is being absorbed
+        self.trace: str | None = None
+
+    def draft(self) -> "Agenda":
+        """It costs no more for all that has ended."""
+        draft = copy.copy(self)
+        draft.submissions, draft.makers = ChainMap({}, self.submissions), ChainMap({}, self.makers)
+        draft.pending, draft.parked = dict(self.pending), dict(self.parked)
+        draft.actions, draft.owed_hooks = self.actions.draft(), self.owed_hooks.copy()
+        return draft
+
+    @property
+    def active(self) -> Submission | None:
+        return None if self.active_id is None else self.submissions[self.active_id]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.active_id or self.pending or self.parked or self.actions.open or self.owed_hooks)
+
+    def maker_of(self, ref: str) -> Submission | None:
+        return self.submissions[self.makers[ref]] if ref in self.makers else None
+
+    # What is next
+
+    def next_up(self, now: datetime) -> Submission | None:
+        """The submission whose turn there is work on."""
+        if (active := self.active) is None:
+            return self._next_in_line(now)
+        return None if active.begun_turn.is_blocked(now) or active.is_postponed(now) else active
+
+    def _next_in_line(self, now: datetime) -> Submission | None:
+        ready = (id for id in self.parked if not self.submissions[id].begun_turn.open_calls)
+        first = next(ready, None) or next(iter(self.pending), None)
+        if first is None or self.submissions[first].is_postponed(now):
+            return None
+        return self.submissions[first]
+
+    def should_park(self, now: datetime) -> bool:
+        """A turn that waits only on actions gives way to one that can run."""
+        active = self.active
+        if active is None or active.state is not TurnState.CALLING or self._next_in_line(now) is None:
+            return False
+        return all(self._is_asleep(call, now) for call in active.begun_turn.open_calls)
+
+    def _is_asleep(self, call: ToolUse, now: datetime) -> bool:
+        return call.action == "open" and self.actions.open[call.ref].is_asleep(now)
+
+    def has_work(self, now: datetime) -> bool:
+        return bool(self.next_up(now) or self.owed_hooks or self.actions.awake(now) or self.should_park(now))
+
+    def next_due(self, now: datetime) -> datetime | None:
+        times = self.actions.due_times()
+        for id in filter(None, [self.active_id, next(iter(self.pending), None)]):
+            submission = self.submissions[id]
+            if submission.postponed is not None:
+                times.append(submission.postponed.until)
+            if submission.turn is not None and submission.turn.retry_at is not None:
+                times.append(submission.turn.retry_at)
+        return min((time for time in times if time > now), default=None)
+
+    def status_of(self, submission: Submission, now: datetime) -> SubmissionState:
+        if submission.end is not None:
+            return submission.end.TOPIC  # type: ignore[return-value]
+        if submission.turn is None:
+            return "pending"
+        return "waiting" if self.waiting_for(submission, now) else "running"
+
+    def waiting_for(self, submission: Submission, now: datetime) -> list[str]:
+        turn = submission.turn
+        if submission.end is not None:
+            return []
+        if submission.postponed is not None and submission.is_postponed(now):
+            return [_POSTPONED_FOR[submission.postponed.on]]
+        if turn is not None and turn.is_parked and not turn.open_calls:
+            return ["its actions have ended, and it goes on after the turn that is under way"]
+        if turn is None or not turn.is_blocked(now):
+            return []
+        reasons = []
+        for call in turn.open_calls:
+            if call.action is None:
+                reasons.append(f"{call.name} is with a sub-agent")
+            elif self._is_asleep(call, now):
+                reasons.append(self.actions.open[call.ref].waits_for)
+            else:
+                return []
+        return reasons or [f"the model is tried again at {turn.retry_at:%Y-%m-%dT%H:%M:%SZ}"]
+
+    # Ending a turn
+
+    def end(
+        self, submission: Submission, kind: type[events.SubmissionEnded], error: Failure | None = None, **more: Json
+    ) -> list[Event]:
+        """Every open call gets a result that says what became of it, so that the history stays valid."""
+        closing: list[Event] = []
+        for call in submission.turn.open_calls if submission.turn else ():
+            closing += self._cut_short(submission, call, f"the turn was {kind.TOPIC}")
+        return [*closing, submission.ended(kind, error, **more)]
+
+    def result_from_elsewhere(self, submission: Submission, call: ToolUse) -> events.ToolReturned | None:
+        """Of a sub-agent that has answered, or an action that has ended."""
+        if call.answer is not None:
+            return submission.returned(call, call.answer.output, call.answer.error)
+        if call.action == "ended":
+            return submission.returned(call, *self.actions.by_ref[call.ref].outcome)
+        return None
+
+    def _cut_short(self, submission: Submission, call: ToolUse, why: str) -> list[Event]:
+        def returned(code: str, message: str) -> Event:
+            return submission.returned(call, error=Failure(code=code, message=message))
+
+        if (result := self.result_from_elsewhere(submission, call)) is not None:
+            return [result]
+        if call.action == "open":
+            action = self.actions.open[call.ref]
+            if action.state is CallState.BEGUN:
+                return [returned("in_progress", f"{why} after this had begun; a notice will give its outcome")]
+            ending = action.cut_short(why)
+            return ending if call.deferred else [*ending, returned("cancelled", f"{why}, so nothing was done")]
+        message = f"{why} before this call returned"
+        if call.asked is not None:
+            recalled = common.Recalled(ref=call.ref, to=call.asked, reason=why)
+            return [recalled, returned("cancelled", f"{message}; a notice will tell of any action that it took")]
+        if call.began:
+            return [returned("in_doubt", f"{message}: whether it took effect is unknown")]
+        return [returned("cancelled", message)]
+
+    # Events
+
+    def absorb(self, event: Event) -> None:
+        if (handler := getattr(self, f"on_{event.TOPIC}", None)) is not None:
+            handler(event)
+
+    def _change(self, id: str, **changes: Json) -> Submission:
+        changed = self.submissions[id] = self.submissions[id].changed(**changes)
+        return changed
+
+    def _change_call(self, ref: str, **changes: Json) -> Submission:
+        submission = self.submissions[self.makers[ref]]
+        call = replace(submission.call_by_ref(ref), **changes)
+        return self._change(submission.id, turn=submission.begun_turn.with_calls(call))
+
+    def _count(self, id: str, spend: usage.Spend | None, settled: Json = None) -> Submission:
+        submission = self.submissions[id]
+        self.spend = usage.combine(self.spend, spend)
+        all_settled = (*submission.settled, *(settled or ()))
+        return self._change(id, spend=usage.combine(submission.spend, spend), settled=all_settled)
+
+    def _move_turn(self, event: events.TurnEvent) -> None:
+        self._change(event.submission_id, turn=self.submissions[event.submission_id].begun_turn.after(event))
+
+    on_adjusted = on_nudged = on_tool_began = on_tool_returned = _move_turn
+
+    def on_submitted(self, event: events.Submitted) -> None:
+        self.submissions[event.submission_id] = Submission(event.submission_id, event, self.trace)
+        self.pending[event.submission_id] = None
+
+    def on_configured(self, event: events.Configured) -> None:
+        self.settings = event.settings
+
+    def on_turn_started(self, event: events.TurnStarted) -> None:
+        assert self.settings is not None
+        del self.pending[event.submission_id]
+        self.active_id = event.submission_id
+        turn = Turn(event, self.settings, self.settings.model, event.output_mode, self.version)
+        self._change(event.submission_id, turn=turn, postponed=None)
+
+    def on_replied(self, event: events.Replied) -> None:
+        submission = self._count(event.submission_id, {event.model: event.usage})
+        turn, calls = submission.begun_turn, []
+        number = len(turn.steps) + 1
+        for block in event.content if event.stop_reason in KEPT_REPLIES else ():
+            if block["type"] == "tool_use":
+                ref = f"_{digest(self.address.key, submission.id, number, block['id'])}"
+                calls.append(ToolUse(block["id"], block["name"], block["input"], ref))
+                self.makers[ref] = submission.id
+        step = TurnStep(number, event.content, event.stop_reason, event.usage, tuple(calls))
+        self._change(submission.id, turn=turn.with_reply(step, (submission.spend, self.spend)))
+
+    def on_model_failed(self, event: events.ModelFailed | events.Compacted) -> None:
+        if event.usage is not None:
+            self._count(event.submission_id, {event.model: event.usage})
+        self._move_turn(event)
+
+    on_compacted = on_model_failed
+
+    def on_postponed(self, event: events.Postponed) -> None:
+        count = self.submissions[event.submission_id].postponements + 1
+        if self._change(event.submission_id, postponed=event, postponements=count).turn is not None:
+            self._move_turn(event)
+
+    def on_taken_over(self, event: Event) -> None:
+        if (active := self.active) is not None:
+            self._change(active.id, turn=active.begun_turn.after(event))
+
+    on_handed_back = on_taken_over
+
+    def on_parked(self, event: events.Parked) -> None:
+        self._move_turn(event)
+        self.parked[event.submission_id], self.active_id = None, None
+
+    def on_turn_resumed(self, event: events.TurnResumed) -> None:
+        self._move_turn(event)
+        del self.parked[event.submission_id]
+        self.active_id = event.submission_id
+
+    def on_asked(self, event: common.Asked) -> None:
+        if event.awaited:
+            self._change_call(event.ref, asked=event.to)
+
+    def on_answered(self, event: common.Answered) -> None:
+        self._count(self._change_call(event.ref, answer=event).id, event.usage, event.actions)
+
+    def on_spent(self, event: common.Spent) -> None:
+        self._count(event.submission_id or "", event.usage, event.actions)
+
+    def on_action_requested(self, event: actions.ActionRequested) -> None:
+        it = self._change_call(event.ref, action="open")
+        self.actions.add(event, Requester(self.address, it.principal, it.lineage.via, it.scope_limit, self.trace))
+
+    def _move_action(self, event: Event) -> None:
+        self.actions.absorb(event)
+
+    on_approval_requested = on_approved = on_rejected = on_approval_withdrawn = _move_action
+    on_action_began = on_action_waits = on_action_woken = on_action_in_doubt = _move_action
+
+    def on_action_corrected(self, event: actions.ActionEvent) -> None:
+        was_settled = self.actions.by_ref[event.ref].settled is not None
+        self.actions.absorb(event)
+        if not was_settled and (settled := self.actions.by_ref[event.ref].settled) is not None:
+            self._count(self.makers[event.ref], None, [settled])
+
+    def on_action_ended(self, event: actions.ActionEnded) -> None:
+        self.on_action_corrected(event)
+        submission = self._change_call(event.ref, action="ended")
+        call = submission.call_by_ref(event.ref)
+        if call.deferred and call.result is None:
+            self._change_call(event.ref, result=self.result_from_elsewhere(submission, call))
+
+    def on_completed(self, event: events.SubmissionEnded) -> None:
+        id = event.submission_id
+        self.submissions.setdefault(id, Submission(id, None))
+        turn = self._change(id, end=event).turn
+        self.pending.pop(id, None)
+        self.parked.pop(id, None)
+        if id == self.active_id:
+            self.active_id = None
+        for call in turn.calls if turn else ():
+            self.actions.recall(call.ref)
+        if turn is not None and turn.started.end_hook:
+            self.owed_hooks.append(OwedHook("on_turn_end", id, self.state))
+
+    on_aborted = on_skipped = on_errored = on_completed
+
+    def on_notified(self, event: events.Notified) -> None:
+        self._change(event.submission_id, notified=True)
+
+    def on_hook_ran(self, event: events.HookRan) -> None:
+        self.owed_hooks.popleft()

@@ -1,0 +1,172 @@
+"""What each event adds to a conversation's transcript. It is given an event after the agenda has absorbed it.
+
+Nothing may come between a tool call and its result, so what arrives during a turn waits: a notice until the next model
+call, and an added message until the turn is over.
+"""
+
+from datetime import datetime
+
+from perdure_agent.conversation.agenda import Agenda
+from perdure_agent.conversation.transcript import (
+    HistoryItem,
+    Transcript,
+    blocks_of,
+    call_ids,
+    notice_entry,
+    result_block,
+    sent_notice,
+    shorten,
+    text_block,
+)
+from perdure_agent.conversation.turn import KEPT_REPLIES, Submission
+from perdure_agent.models.model import Block
+from perdure_shared.events import actions, common
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.values.json import dumps
+
+_SHOWN_CHARACTERS = 10_000
+
+
+class History:
+    def __init__(self, agenda: Agenda) -> None:
+        self.transcript = Transcript()
+        self.notices: list[HistoryItem] = []  # that came during a turn
+        self.call_ids: set[str] = set()
+        self._agenda = agenda
+        self._held_back: list[HistoryItem] = []  # added during a turn
+        self._prefix: object = None
+
+    def absorb(self, event: Event) -> None:
+        if (handler := getattr(self, f"on_{event.TOPIC}", None)) is not None:
+            handler(event)
+
+    def add_notice(self, item: HistoryItem) -> None:
+        (self.notices if self._agenda.active_id else self.transcript.entries).append(item)
+
+    def _submission(self, event: events.TurnEvent | events.SubmissionEnded) -> Submission:
+        return self._agenda.submissions[event.submission_id]
+
+    def _note_prefix(self, submission: Submission) -> None:
+        turn = submission.begun_turn
+        tools = turn.settings.tools, turn.settings.options.get("tools")
+        prefix = turn.model, turn.settings.instructions, tools, turn.output_mode, submission.schema
+        if prefix != self._prefix:
+            self._prefix = prefix
+            self.transcript.prefix_changed()
+
+    def _add_result(self, submission: Submission, block: Block, at: datetime) -> None:
+        limit = submission.begun_turn.settings.tool_result_limit
+        self.transcript.entries.append(HistoryItem("user", [block], "tool", at, submission.id, limit))
+
+    def _let_in_what_waited(self, event: Event) -> None:
+        self.on_admitted(event)
+        self.transcript.entries += self._held_back
+        self._held_back = []
+
+    # Events
+
+    def on_submitted(self, event: events.Submitted) -> None:
+        self.call_ids |= call_ids(event.messages)
+
+    def on_turn_started(self, event: events.TurnStarted) -> None:
+        submission = self._submission(event)
+        assert submission.submitted is not None
+        self._note_prefix(submission)
+        input = [
+            HistoryItem(message.role, blocks_of(message), "submission", event.timestamp, submission.id)
+            for message in submission.submitted.messages
+        ]
+        self.transcript.inputs[submission.id] = input
+        self.transcript.entries += input
+
+    def on_replied(self, event: events.Replied) -> None:
+        if event.stop_reason in KEPT_REPLIES:
+            self.call_ids |= {call.id for call in self._submission(event).begun_turn.calls}
+            reply = HistoryItem("assistant", event.content, "model", event.timestamp, event.submission_id)
+            self.transcript.add_reply(reply, event.usage)
+
+    def on_adjusted(self, event: events.Adjusted) -> None:
+        self._note_prefix(self._submission(event))
+
+    def on_nudged(self, event: events.Nudged) -> None:
+        nudge = HistoryItem("user", [text_block(event.text)], "runtime", event.timestamp, event.submission_id)
+        self.transcript.entries.append(nudge)
+
+    def on_tool_returned(self, event: events.ToolReturned) -> None:
+        submission = self._submission(event)
+        if not submission.begun_turn.call(event.call_id).deferred:
+            self._add_result(submission, result_block(event.call_id, event.output, event.error), event.timestamp)
+
+    def on_spent(self, event: common.Spent) -> None:
+        for it in event.actions or ():
+            what = f"{it.action} with {dumps(it.input).decode()}: {dumps(it.output).decode()}"
+            text = f"A sub-agent that was cancelled had carried out {what}"
+            self._tell_of_action(it.action, text, event.timestamp, event.submission_id)
+
+    def on_action_ended(self, event: actions.ActionEvent) -> None:
+        """A notice gives the outcome if the call's own place in the history has passed."""
+        submission, action = self._agenda.maker_of(event.ref), self._agenda.actions.by_ref[event.ref]
+        assert submission is not None
+        call, request = submission.call_by_ref(event.ref), action.request
+        if call.result is None and not isinstance(event, actions.ActionCorrected):
+            return
+        output, error = action.outcome
+        outcome = f"was not carried out: {error}" if error else f"is done: {dumps(output).decode()}"
+        approver = f", approved by {action.decision.by}," if isinstance(action.decision, common.Approved) else ""
+        text = f"The call {call.id} of {request.action} with {dumps(request.input).decode()}{approver} {outcome}"
+        self._tell_of_action(request.action, text, event.timestamp, submission.id)
+
+    on_action_corrected = on_action_ended
+
+    def _tell_of_action(self, action: str, text: str, at: datetime, submission_id: str | None) -> None:
+        self.add_notice(notice_entry(shorten(text, _SHOWN_CHARACTERS), f"action {action}", "action", at, submission_id))
+
+    def on_noticed(self, event: common.Noticed) -> None:
+        self.add_notice(sent_notice(event.text, event.source, event.sent_by, event.inform_model, event.timestamp))
+
+    def on_admitted(self, event: Event) -> None:
+        self.transcript.entries += self.notices
+        self.notices = []
+
+    def on_parked(self, event: events.Parked) -> None:
+        submission = self._submission(event)
+        for call in submission.begun_turn.open_calls:
+            waits_for = self._agenda.actions.by_ref[call.ref].waits_for
+            message = f"{waits_for}. Do not call it again: a notice will give its outcome."
+            pending = result_block(call.id, {"status": "pending", "message": message}, None)
+            self._add_result(submission, pending, event.timestamp)
+        self._let_in_what_waited(event)
+
+    def on_turn_resumed(self, event: events.TurnResumed) -> None:
+        self._note_prefix(self._submission(event))
+        text = "What was pending has ended, as reported above. Carry on with the request that it was for."
+        self.transcript.entries.append(notice_entry(text, "runtime", "runtime", event.timestamp, event.submission_id))
+
+    def on_compacted(self, event: events.Compacted) -> None:
+        transcript = self.transcript
+        if event.summary is not None:
+            input = transcript.inputs[event.submission_id]
+            transcript.compact(
+                event.summary, event.upto, [] if input[-1] in transcript.entries[event.upto :] else input
+            )
+
+    def on_completed(self, event: events.SubmissionEnded) -> None:
+        self.transcript.inputs.pop(event.submission_id, None)
+        if self._agenda.active_id is None:
+            self._let_in_what_waited(event)
+
+    on_aborted = on_skipped = on_completed
+
+    def on_errored(self, event: events.Errored) -> None:
+        if event.withdrawn and event.error and (input := self.transcript.inputs.get(event.submission_id)) is not None:
+            self.transcript.withdraw(input, results_too=event.error.code == "refusal")
+        self.on_completed(event)
+
+    def on_messages_added(self, event: events.MessagesAdded) -> None:
+        self.call_ids |= call_ids(event.messages)
+        items = self._held_back if self._agenda.active_id else self.transcript.entries
+        items += [HistoryItem(message.role, blocks_of(message), "added", event.timestamp) for message in event.messages]
+
+    def on_cleared(self, event: events.Cleared) -> None:
+        self.transcript = Transcript()

@@ -1,0 +1,164 @@
+"""One call of a turn's model: for its next reply, or for a summary of a history that has grown too long."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from perdure_agent.conversation import compaction
+from perdure_agent.conversation.turn import KEPT_REPLIES
+from perdure_agent.models.model import (
+    Block,
+    Model,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    as_sent,
+    digest_sent,
+    safe_for,
+)
+from perdure_agent.turns import spans
+from perdure_agent.turns.accounts import Draw, Exhausted
+from perdure_agent.turns.context import TurnContext
+from perdure_agent.turns.follow_up import FailedCall
+from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, config_of
+from perdure_agent.turns.work import TurnWork
+from perdure_shared.domain.usage import Spend, Usage
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.values.json import digest, dumps, to_json
+from perdure_shared.wire.replies import text_of
+
+_BUDGET_PAUSE = 5
+_LONGEST_BUDGET_PAUSE = 30
+
+
+@dataclass
+class CallModel(TurnEffect):
+    cost: Spend = field(default_factory=dict)  # so far
+    _draw: Draw | None = None
+    _sent: str | None = None
+
+    def leftovers(self, work: TurnWork) -> list[Event]:
+        """A call that was cancelled is paid for all the same."""
+        return [work.aggregate.submissions[self.submission_id].spent(self.cost)] if self.cost else []
+
+    async def run(self, job: TurnJob, context: TurnContext) -> Event | FailedCall | TurnFailed:
+        submission, model = context.submission, await self._model(job, context)
+        turn = submission.begun_turn
+        try:
+            if not await self._reserve(job, context):
+                pause = _BUDGET_PAUSE * (1 + submission.postponements)
+                return self.postponed(job, "budget", min(pause, _LONGEST_BUDGET_PAUSE))
+            if compaction.is_due(job.work.aggregate.transcript, turn):
+                return await self._summarize(job, context, model)
+            return await self._get_reply(job, context, model)
+        except Exhausted as exhausted:
+            await context.stream.flush()
+            return TurnFailed(exhausted.failure)
+        except ModelError as error:
+            await self._release(error.usage)
+            await context.stream.flush()
+            retry = job.work.connected.agent.retry
+            return FailedCall(error, retry.pause_after(turn.failures + 1, error, job.work.world.entropy), self._sent)
+        finally:
+            if self._draw is not None:
+                self._draw.release(self.cost.get(turn.model))
+
+    async def _model(self, job: TurnJob, context: TurnContext) -> Model:
+        """By its role, not its name: after a deploy, that name may belong to another provider."""
+        connected, turn = job.work.connected, context.submission.begun_turn
+        if turn.fell_back:
+            return connected.fallback or connected.model
+        if not turn.started.hook_model:
+            return connected.model
+        chosen = (await config_of(job, context)).model
+        return connected.model_for(turn.model if chosen is None or isinstance(chosen, str) else chosen)
+
+    async def _reserve(self, job: TurnJob, context: TurnContext) -> bool:
+        """The most that the call can cost, on each budget that this turn shares with others."""
+        work, submission = job.work, context.submission
+        if not submission.lineage.allowances:
+            return True
+        turn, ref = submission.begun_turn, digest(work.aggregate.address.key, submission.id)
+        self._draw = Draw(work.accounts, work.lease, work.by(submission.principal), ref, turn.model)
+        preamble = len(turn.settings.instructions) + len(dumps([turn.settings.tools, submission.schema]))
+        given = work.aggregate.transcript.estimated_tokens() + preamble // 3
+        most = Usage(input_tokens=given, output_tokens=turn.settings.max_tokens)
+        return await self._draw.reserve(submission.lineage.allowances, most)
+
+    async def _release(self, cost: Usage | None) -> None:
+        """Before the reply is recorded, since after a crash in between nobody would come back to it."""
+        if self._draw is not None and (releasing := self._draw.release(cost)) is not None:
+            await asyncio.shield(releasing)
+
+    async def _get_reply(self, job: TurnJob, context: TurnContext, model: Model) -> events.Replied:
+        submission, stream = context.submission, context.stream
+        turn = submission.begun_turn
+        number = len(turn.steps) + 1
+        if context.may_have_streamed:
+            stream.write("discard", step=number)
+        context.may_have_streamed = True
+        reply = await self._ask(job, context, model, job.work.aggregate.request(submission))
+        context.may_have_streamed = False
+        if reply.stop_reason not in KEPT_REPLIES:
+            stream.write("discard", step=number)
+        await (stream.flush_text() if reply.stop_reason == "tool_use" else stream.flush())
+        return events.Replied(submission_id=submission.id, model=turn.model, sent=self._sent, **vars(reply))
+
+    async def _summarize(self, job: TurnJob, context: TurnContext, model: Model) -> events.Compacted:
+        transcript, turn = job.work.aggregate.transcript, context.submission.begun_turn
+        if (upto := compaction.cut(transcript, turn)) is None:
+            raise ModelError("the input alone is larger than the model's context window", code="context_overflow")
+        request, end = compaction.next_round(transcript, turn, upto)
+        reply = await self._ask(job, context, model, request)
+        # Half a summary would replace the whole history for good.
+        summary = text_of(reply.content).strip() if reply.stop_reason == "end_turn" else ""
+        if not summary and turn.must_compact:
+            message = f"the history is too long, and the model would not summarize it ({reply.stop_reason})"
+            raise ModelError(message, code="context_overflow", usage=reply.usage)
+        return events.Compacted(
+            submission_id=self.submission_id,
+            summary=summary or None,
+            upto=end,
+            partial=(bool(summary) and end < upto) or None,
+            forced=turn.must_compact,
+            model=turn.model,
+            usage=reply.usage,
+            sent=self._sent,
+        )
+
+    async def _ask(self, job: TurnJob, context: TurnContext, model: Model, request: ModelRequest) -> ModelReply:
+        def emit(kind: str, value: Any) -> None:
+            if kind == "usage":
+                self.cost = {request.model: value}
+            elif request.purpose == "turn":
+                context.stream.write_text(kind, request.step + 1, value)
+
+        await job.confirm()
+        try:
+            self._sent = digest_sent(as_sent(model, request))
+            with spans.chat(model, request) as span:
+                reply = await model.reply(safe_for(model, request), emit)
+                spans.describe_reply(span, request, reply)
+            self.cost = {request.model: reply.usage}
+            await self._release(reply.usage)
+            content = to_json(reply.content, "the model's reply")
+            is_well_formed = _has_well_formed_calls(content)
+            text_of(content)
+        except (ModelError, Refusal):
+            raise
+        except Exception as error:
+            raise ModelError(str(Failure.of(error)), code="provider_error") from error
+        if not is_well_formed:
+            message = "the reply has a malformed tool call"
+            raise ModelError(message, code="provider_error", transient=True, usage=reply.usage)
+        return replace(reply, content=content)
+
+
+def _has_well_formed_calls(content: list[Block]) -> bool:
+    calls = [block for block in content if block["type"] == "tool_use"]
+    for field_name, kind in (("id", str), ("name", str), ("input", dict)):
+        if not all(isinstance(call.get(field_name), kind) for call in calls):
+            return False
+    return len({call["id"] for call in calls}) == len(calls)

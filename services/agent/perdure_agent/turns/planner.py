@@ -1,0 +1,305 @@
+"""What to do next about a conversation: its owed hooks, its actions, and the one turn that is up. No I/O.
+
+The planner tries each event on a draft of the agenda and goes on from there, until all that is left is to run effects
+or to wait. So a turn starts in the commit of its submission and ends in that of its last reply, unless a hook must run
+in between.
+"""
+
+from collections.abc import Container, Sequence
+from datetime import datetime
+from itertools import takewhile
+from typing import Any
+
+from perdure_agent import hooks
+from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.conversation.turn import Submission, ToolUse, TurnState
+from perdure_agent.turns import follow_up
+from perdure_agent.turns import hook_effects as effects
+from perdure_agent.turns.connected import ConnectedAgent
+from perdure_agent.turns.hook_effects import OWED, TURN
+from perdure_agent.turns.model_effect import CallModel
+from perdure_agent.turns.tool_effect import Cleared, RunTool
+from perdure_agent.turns.work import TurnWork
+from perdure_shared import limits
+from perdure_shared.actions.effects import slot_of
+from perdure_shared.actions.planner import plan_calls, put_off
+from perdure_shared.domain.shapes import SettledAction
+from perdure_shared.engine.plan import Effect, Plan, Results
+from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events import actions
+from perdure_shared.events import conversations as events
+from perdure_shared.events.event import Event
+from perdure_shared.usercode.tool import OUTPUT_TOOL
+
+_ROUNDS = 16  # in one commit; the rest goes into the next
+
+
+class ConversationWork(TurnWork):
+    def plan(self, results: Results, now: datetime) -> Plan:
+        return Planner(self.aggregate, self.connected, results, now, self.unsent).plan()
+
+    def give_up(self, failure: Failure, now: datetime) -> Plan:
+        """One suspect at a time, since each commit gives the others a fresh start."""
+        agenda = self.aggregate.agenda
+        if (submission := agenda.next_up(now)) is not None:
+            return Plan(agenda.end(submission, events.Errored, failure))
+        for call in agenda.actions.awake(now):
+            if call.is_recalled:
+                return Plan([put_off(call, now)])
+            return Plan(agenda.end(agenda.submissions[agenda.makers[call.ref]], events.Errored, failure))
+        if agenda.owed_hooks:
+            return Plan([events.HookRan(hook=agenda.owed_hooks[0].name, error=failure)])
+        return self.plan(Results(), now)
+
+
+def first_events(
+    connected: ConnectedAgent, conversation: Conversation, decided: Sequence[Event], now: datetime
+) -> list[Event]:
+    """What the holder would commit first, up to the end of a call: a stream and a hook must be told of that."""
+    planner = Planner(conversation, connected, Results(), now, ())
+    planner.add(decided)
+    planned = planner.plan().events[len(decided) :]
+    return list(takewhile(lambda it: not isinstance(it, events.ToolReturned | actions.ActionEnded), planned))
+
+
+class Planner:
+    def __init__(
+        self,
+        conversation: Conversation,
+        connected: ConnectedAgent,
+        results: Results,
+        now: datetime,
+        unsent: Container[str],
+    ) -> None:
+        """`unsent` are the submissions whose streams have chunks that are not stored yet."""
+        self._conversation = conversation
+        self._agenda = conversation.agenda
+        self._connected = connected
+        self._hooks = connected.agent.hooks
+        self._results = results
+        self._now = now
+        self._unsent = unsent
+        self._plan = Plan()
+
+    def plan(self) -> Plan:
+        plan = self._plan
+        for _ in range(_ROUNDS):
+            before = len(plan.events)
+            self._plan_owed_hook()
+            self._plan_actions()
+            self._plan_turn()
+            if len(plan.events) == before:
+                break
+        plan.due = self._agenda.next_due(self._now)
+        plan.rests = not plan.effects and not self._agenda.has_work(self._now)
+        return plan
+
+    def add(self, decided: Sequence[Event]) -> None:
+        if decided and self._agenda is self._conversation.agenda:
+            self._agenda = self._agenda.draft()
+        for event in decided:
+            self._agenda.absorb(event)
+        self._plan.events += decided
+
+    def _launch(self, effect: Effect[Any]) -> None:
+        self._plan.effects.append(effect)
+        self._results.running[effect.slot] = effect
+
+    def _is_busy(self, slot: str) -> bool:
+        return slot in self._results.running
+
+    def _has_planned(self, *kinds: type[Event]) -> bool:
+        return any(isinstance(event, kinds) for event in self._plan.events)
+
+    # Owed hooks and actions
+
+    def _plan_owed_hook(self) -> None:
+        if (ran := self._results.take(OWED)) is not None:
+            self.add([ran])
+        if self._agenda.owed_hooks and not self._is_busy(OWED):
+            self._launch(effects.RunOwedHook(self._agenda.owed_hooks[0]))
+
+    def _plan_actions(self) -> None:
+        if not self._agenda.actions.open:
+            return
+        calls = self._agenda.actions.awake(self._now)
+        plan = plan_calls(calls, self._connected.actions, self._results, self._now)
+        for effect in plan.effects:
+            self._launch(effect)
+        for event in plan.events:
+            if isinstance(event, actions.ActionEnded):
+                self._end_action(event)
+            else:
+                self.add([event])
+
+    def _end_action(self, ended: actions.ActionEnded) -> None:
+        submission = self._agenda.submissions[self._agenda.makers[ended.ref]]
+        request, parent = self._agenda.actions.open[ended.ref].request, submission.reply_to
+        is_news = submission.end is not None and not (ended.error or ended.repeat)
+        if is_news and parent is not None and parent.kind == "agent":  # the turn's own end could not tell of it
+            settled = SettledAction(action=request.action, input=request.input, output=ended.output)
+            ended = ended.model_copy(update={"reply_to": parent, "settled": settled})
+        self.add([ended])
+        if submission.call_by_ref(ended.ref).deferred and "after_tool_call" in self._hooks:
+            self._launch(effects.AfterToolCall(submission.id, ended.ref))
+
+    # The turn
+
+    def _plan_turn(self) -> None:
+        effect = self._results.effect_in(TURN)
+        if self._is_busy(TURN):
+            return
+        if isinstance(effect, effects.TurnEffect):
+            return self._follow(self._agenda.submissions[effect.submission_id], effect, self._results.take(TURN))
+        if (active := self._agenda.active) is not None and self._agenda.should_park(self._now):
+            if not any(self._is_busy(it.ref) or self._is_busy(slot_of(it.ref)) for it in active.begun_turn.calls):
+                self.add([events.Parked(submission_id=active.id)])
+        elif (submission := self._agenda.next_up(self._now)) is not None:
+            self._advance(submission)
+
+    def _advance(self, submission: Submission) -> None:
+        match submission.state:
+            case TurnState.PENDING:
+                self._open(submission)
+            case TurnState.PARKED:
+                self.add([events.TurnResumed(submission_id=submission.id)])
+            case TurnState.ASKING:
+                self._ask(submission)
+            case TurnState.CALLING:
+                self._plan_tool_calls(submission)
+            case TurnState.REVIEWING:
+                self._review(submission)
+
+    def _follow(self, submission: Submission, effect: effects.TurnEffect, result: object) -> None:
+        match result:
+            case effects.Opened(config, scopes):
+                self._start(submission, config, scopes)
+            case effects.Unauthorized(reason):
+                self.add([actions.Denied(submission_id=submission.id)])
+                self._fail(submission, Failure(code="forbidden", message=reason))
+            case effects.MayAsk():
+                self._call_model(submission)
+            case effects.Reviewed(stop):
+                self._conclude(submission, follow_up.after_step(self._agenda, submission, stop))
+            case follow_up.FailedCall():
+                self._record_failure(submission, result)
+            case effects.TurnFailed(error, is_of_a_hook):
+                if isinstance(effect, CallModel) and effect.cost:
+                    self.add([submission.spent(effect.cost)])
+                has_no_reply = submission.turn is not None and not submission.turn.steps
+                self._fail(submission, error, withdrawn=is_of_a_hook and has_no_reply)
+            case Event():
+                self.add([result])
+
+    def _fail(self, submission: Submission, error: Failure, *, withdrawn: bool = False) -> None:
+        current = self._agenda.submissions[submission.id]
+        self.add(self._agenda.end(current, events.Errored, error, withdrawn=withdrawn or None))
+
+    def _end_must_wait(self, submission: Submission) -> bool:
+        """For its stream, which is told of a tool's result once that is committed."""
+        told = [it for it in self._plan.events if isinstance(it, events.ToolReturned)]
+        calls = {it.id: it.name for it in submission.begun_turn.calls}
+        if submission.id not in self._unsent and all(calls.get(it.call_id) == OUTPUT_TOOL for it in told):
+            return False
+        self._launch(effects.FlushStream(submission.id))
+        return True
+
+    def _open(self, submission: Submission) -> None:
+        """A commit is in the trace of one submission, so the next turn starts in a commit of its own."""
+        if self._results.is_shutting_down or self._has_planned(events.SubmissionEnded):
+            return
+        if "authorize_turn" in self._hooks or "before_turn" in self._hooks:
+            self._launch(effects.OpenTurn(submission.id))
+        else:
+            self._start(submission, hooks.TurnConfig(), submission.scope_limit)
+
+    def _start(self, submission: Submission, config: hooks.TurnConfig, scopes: list[str] | None) -> None:
+        try:
+            starting = self._connected.start_turn(submission, self._agenda.settings, config, scopes)
+        except Refusal as refusal:
+            return self._fail(submission, Failure(code=refusal.code, message=refusal.message))
+        self.add(starting)
+
+    def _ask(self, submission: Submission) -> None:
+        for budget in self._connected.budgets_left(submission, self._agenda.spend):
+            if objection := budget.objection(submission.begun_turn.model):
+                return None if self._end_must_wait(submission) else self._fail(submission, objection)
+        if "before_step" in self._hooks:
+            return self._launch(effects.BeforeStep(submission.id))
+        return self._call_model(submission)
+
+    def _call_model(self, submission: Submission) -> None:
+        steps = submission.begun_turn.steps
+        is_in_mid_reply = bool(steps) and steps[-1].stop_reason == "pause_turn"
+        if self._conversation.words.notices and not is_in_mid_reply:
+            self.add([events.Admitted(submission_id=submission.id)])
+        self._launch(CallModel(submission.id))
+
+    def _record_failure(self, submission: Submission, failed: follow_up.FailedCall) -> None:
+        model, fallback = self._connected.fallback, None
+        if model is not None and not submission.begun_turn.fell_back:
+            mode = self._connected.output_mode(model, submission.schema)
+            fallback = events.Adjusted(submission_id=submission.id, model=model.name, output_mode=mode)
+        recorded, fatal = follow_up.after_failure(submission, failed, self._now, fallback)
+        self.add(recorded)
+        if fatal is not None:  # input that the provider cannot read would fail every later turn too
+            self._fail(submission, fatal, withdrawn=fatal.code in ("invalid_request", "context_overflow"))
+
+    def _review(self, submission: Submission) -> None:
+        turn = submission.begun_turn
+        if any(self._is_busy(call.ref) for call in turn.calls):  # `after_tool_call` comes first
+            return
+        has_functions = any(not isinstance(it, hooks.NamedCondition) for it in self._connected.agent.stop_when)
+        if "after_step" in self._hooks or (turn.calls and (has_functions or turn.started.hook_code)):
+            return self._launch(effects.ReviewStep(submission.id))
+        stop = "stop_condition" if turn.calls and hooks.meets_a_named_condition(turn) else None
+        decided = follow_up.after_step(self._agenda, submission, stop)
+        if not (decided and isinstance(decided[-1], events.SubmissionEnded) and self._end_must_wait(submission)):
+            self._conclude(submission, decided)
+
+    def _conclude(self, submission: Submission, decided: list[Event]) -> None:
+        if decided:
+            self.add(decided)
+        else:
+            self._ask(submission)
+
+    # Tool calls
+
+    def _plan_tool_calls(self, submission: Submission) -> None:
+        calls = submission.begun_turn.open_calls
+        room = limits.TOOLS_AT_ONCE - sum(self._is_busy(call.ref) for call in calls)
+        for call in calls:
+            if call.is_elsewhere or self._is_busy(call.ref):
+                continue
+            effect = self._results.effect_in(call.ref)
+            result = self._results.take(call.ref) or self._result_without_running(submission, call)
+            if isinstance(result, Event):
+                self.add([result])
+                is_told = isinstance(result, events.ToolReturned) and call.name != OUTPUT_TOOL
+                if is_told and "after_tool_call" in self._hooks:
+                    self._launch(effects.AfterToolCall(submission.id, call.ref))
+            elif isinstance(result, Cleared) and isinstance(effect, RunTool) and not self._results.is_shutting_down:
+                self.add([events.ToolBegan(submission_id=submission.id, call_id=call.id)])
+                self._launch(RunTool(submission.id, call, effect.tool, result))
+                room -= 1
+            elif room > 0:
+                self._launch(RunTool(submission.id, call, self._connected.tools[call.name]))
+                room -= 1
+
+    def _result_without_running(self, submission: Submission, call: ToolUse) -> events.ToolReturned | None:
+        def refused(code: str, message: str) -> events.ToolReturned:
+            return submission.returned(call, error=Failure(code=code, message=message))
+
+        turn = submission.begun_turn
+        if call.name == OUTPUT_TOOL and turn.output_mode == "tool":
+            return follow_up.check_output_call(submission, call)
+        if (result := self._agenda.result_from_elsewhere(submission, call)) is not None:
+            return result
+        if call.began:
+            return refused("in_doubt", "the call was cut off, and was not repeated: whether it took effect is unknown")
+        if turn.stopping or turn.steps[-1].stop_reason != "tool_use":
+            return refused("not_run", "the turn is stopping, so this call was not run")
+        offered = [tool["name"] for tool in turn.settings.tools]
+        if call.name not in offered or call.name not in self._connected.tools:
+            return refused("unknown_tool", f"there is no such tool; the tools are: {', '.join(offered)}")
+        return None

@@ -1,0 +1,129 @@
+"""What stands between a call and its effect, besides approval: the principal's scopes, and the action's own rules."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from perdure_shared.actions.action import Action
+from perdure_shared.actions.call import ActionCall, CallState
+from perdure_shared.actions.findings import Checked, Passed, Question, ScopesUnknown, Stop
+from perdure_shared.actions.ledger import LedgerEntry, lock_of
+from perdure_shared.actions.work import ActionWork
+from perdure_shared.engine.plan import Job
+from perdure_shared.errors import ActionFailed, Failure, Refusal, ScopesUnavailable
+from perdure_shared.usercode import functions
+from perdure_shared.usercode.context import Context, Settlement
+from perdure_shared.values.json import Packed
+
+T = TypeVar("T")
+
+
+class _Stopped(Exception):
+    def __init__(self, code: str, message: str, missing: list[str] | None = None) -> None:
+        self.stop = Stop(code, message, missing)
+
+
+class Gate:
+    def __init__(self, job: Job[ActionWork[Any]], action: Action[..., Any], call: ActionCall) -> None:
+        self._job = job
+        self._work = job.work
+        self._action = action
+        self._call = call
+        self._input = call.request.packed
+
+    async def check(self, lock: LedgerEntry | None, *, only_scopes: bool) -> Checked:
+        """`lock` is the call's lock, if that has just been read."""
+        try:
+            if not only_scopes:
+                self._check_input()
+            await self._check_scopes()
+            if not only_scopes:
+                await self._run_check(lock)
+        except _Stopped as stopped:
+            return stopped.stop
+        except ScopesUnavailable:
+            return ScopesUnknown()
+        return Passed(self._question())
+
+    def _check_input(self) -> None:
+        try:
+            self._action.check_unchanged(self._input)
+        except Refusal as refusal:
+            raise _Stopped("conflict", f"a deploy has changed the action, so nothing was done: {refusal}") from None
+
+    async def _check_scopes(self) -> None:
+        """Those that the principal has now, within what `authorize_turn` left, here or above."""
+        needed, requester = self._rule("permissions", self._action.permissions), self._call.requester
+        if not needed:
+            return
+        held = await self._work.world.access.scopes_of(requester.principal) or frozenset()
+        if requester.scope_limit is not None:
+            held &= frozenset(requester.scope_limit)
+        if missing := sorted(needed - held):
+            raise _Stopped("forbidden", f"{requester.principal} lacks {', '.join(missing)}", missing)
+
+    async def _run_check(self, lock: LedgerEntry | None) -> None:
+        action, call, checker = self._action, self._call, self._action.checker
+        if checker is None:
+            return
+        settled = await self._settled_under(lock)
+
+        async def check() -> Any:
+            deadline = self._work.lease.now() + timedelta(seconds=action.timeout)
+            source = self._work.source_for(self._job, call)
+            context = Context(call.request.entry, 1, deadline, call.requester.principal, source, settled, "check")
+            return await functions.call(checker, [action.value(self._input)], None, context)
+
+        verdict, error, _ = await self._job.run_user_code(check, action.timeout)
+        if isinstance(error, ActionFailed):
+            raise _Stopped("refused", Failure.of(error).message)
+        if error is not None:
+            raise _Stopped("check_failed", f"its check failed, so nothing was done: {Failure.of(error)}")
+        if verdict is not None and verdict is not True:
+            raise _Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
+
+    def _question(self) -> Question | Stop | None:
+        action, call = self._action, self._call
+        if call.state is CallState.BEGUN:
+            return None
+        try:
+            if call.approval is None and not self._rule("approval", lambda it: action.rule("approval", it)):
+                return None
+            permissions = self._rule("permissions", action.permissions)
+            return Question(self._rule("summary", action.summarize), sorted(permissions))
+        except _Stopped as stopped:
+            return stopped.stop
+
+    def _rule(self, name: str, rule: Callable[[Packed], T]) -> T:
+        try:
+            return rule(self._input)
+        except Exception as error:
+            raise _Stopped("rule_failed", f"its {name} failed, so nothing was done: {Failure.of(error)}") from None
+
+    async def _settled_under(self, lock: LedgerEntry | None) -> list[Settlement]:
+        """Without this call's own key, so that a repeat is not refused for being counted twice."""
+        request, action, ledger = self._call.request, self._action, self._work.ledger
+        if (address := lock_of(request)) is None:
+            return []
+        lock = lock or await ledger.read(address)
+        found = dict(lock.settled_under)
+        for id in sorted(lock.freed_under - found.keys()):
+            entry = await ledger.read(address._replace(id=id))
+            if entry.settlement is not None:
+                attempt, settlement = entry.attempts[entry.settlement.attempt - 1], entry.settlement
+                found[id] = Packed(attempt.input, attempt.exact), Packed(settlement.output, settlement.exact)
+        found.pop(request.entry, None)
+        if any(input.json is None for input, _ in found.values()):
+            raise _Stopped("check_failed", "something that settled under its lock was erased, so it cannot be checked")
+        try:
+            return [Settlement(action.value(input), _typed(action, output)) for input, output in found.values()]
+        except Refusal as refusal:
+            message = f"what settled earlier no longer fits the action's input: {refusal}"
+            raise _Stopped("check_failed", message) from None
+
+
+def _typed(action: Action[..., Any], output: Packed) -> Any:
+    try:
+        return action.output.unpack(output, "result")
+    except Refusal:
+        return output.json

@@ -1,0 +1,51 @@
+"""A person's word on an action in doubt. It goes straight to the ledger, so its receipt says whether it won.
+
+The notifier then wakes the call, as it does whoever else waits on the key.
+"""
+
+from perdure_shared.actions.calls import ActionCalls
+from perdure_shared.actions.ledger import Ledger, LedgerEntry, as_output, key_of
+from perdure_shared.actions.work import Actions
+from perdure_shared.domain.identity import OPERATE, Caller
+from perdure_shared.errors import Refusal
+from perdure_shared.events import ledger as events
+from perdure_shared.events.event import Event
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.store.commits import by
+from perdure_shared.values.json import Packed
+from perdure_shared.wire.commands import Settle, owner_of
+
+
+async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Settle, caller: Caller) -> Verdict:
+    caller.require(OPERATE, "settle an action")
+    not_found = Refusal("not_found", f"{owner_of(command.action, 'action')} has no such action")
+    ref, _, number = command.action.rpartition(".")[2].partition("-")
+    call = calls.by_ref.get(f"_{ref}")
+    if call is None or not (number.isascii() and number.isdecimal() and len(number) < 9):
+        raise not_found
+    attempt, result, action = int(number), Packed(command.result), known.get(call.request.action)
+    if command.happened and command.result is not None and action is not None:
+        result = action.output.accept(Packed(command.result, command.exact), "result", trusted=False)
+
+    def decide(entry: LedgerEntry) -> list[Event]:
+        if not any(it.attempt == attempt for it in entry.attempts_of(call.ref)):
+            raise not_found
+        if (earlier := entry.conclusions.get(attempt)) is not None:
+            _check_agrees(earlier, command)
+            return []
+        if not entry.is_open(attempt) or entry.state != "in_doubt":
+            raise Refusal("conflict", "it is being attempted again")
+        said = {"by": caller.principal, "reason": command.reason}
+        if command.happened:
+            return entry.conclude(events.Settled, attempt, "person", **as_output(result), **said)
+        return entry.conclude(events.Freed, attempt, "person", **said)
+
+    appended = await ledger.append(key_of(call.request), by(caller.sender, caller.principal), decide)
+    return Verdict([], {"action": command.action, "duplicate": not appended.is_done})
+
+
+def _check_agrees(earlier: events.Concluded, command: Settle) -> None:
+    happened = isinstance(earlier, events.Settled)
+    if happened != command.happened or command.result not in (None, getattr(earlier, "output", None)):
+        says = f"it {'happened' if happened else 'did not happen'}, says {earlier.by or earlier.witness}"
+        raise Refusal("conflict", f"it is no longer in doubt: {says}")

@@ -1,0 +1,66 @@
+"""What the effects of an action call need of the conversation or run that makes it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from perdure_shared.actions.action import Action
+from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.call import ActionCall
+from perdure_shared.actions.calls import ActionCalls
+from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.plan import Job, Work
+from perdure_shared.events import actions
+from perdure_shared.events.event import Event
+from perdure_shared.store.commits import By, by
+from perdure_shared.store.repository import A
+from perdure_shared.telemetry.tracing import Span
+from perdure_shared.usercode.context import ContextSource
+
+Actions = Mapping[str, Action[..., Any]]
+
+
+class ActionWork(Work[A]):
+    def __init__(self, lease: Lease[A], attempts: Attempts) -> None:
+        super().__init__(lease)
+        self.attempts = attempts
+        self.ledger = attempts.ledger
+        self._call_spans: dict[str, Span] = {}
+
+    @property
+    @abstractmethod
+    def calls(self) -> ActionCalls: ...
+
+    @abstractmethod
+    def source_for(self, job: Job[Any], call: ActionCall) -> ContextSource: ...
+
+    @abstractmethod
+    def begin_span(self, call: ActionCall) -> Span: ...
+
+    def by(self, principal: str) -> By:
+        """For a commit to the ledger."""
+        return by(self.aggregate.by_service.sender, principal)
+
+    @contextmanager
+    def working_on(self, call: ActionCall) -> Iterator[None]:
+        """One span covers all the effects of a call, until it waits or ends."""
+        if call.ref not in self._call_spans:
+            self._call_spans[call.ref] = self.begin_span(call)
+        with self._call_spans[call.ref].current():
+            yield
+
+    def on_committed(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, actions.ActionEnded | actions.ActionWaits) and event.ref in self._call_spans:
+                self.end_span(self._call_spans.pop(event.ref), self.calls.by_ref[event.ref])
+
+    def end_span(self, span: Span, call: ActionCall) -> None:
+        if call.end is not None and call.end.error is not None:
+            span.fail(call.end.error.code)
+        span.end()
+
+    def end_spans(self) -> None:
+        while self._call_spans:
+            ref, span = self._call_spans.popitem()
+            self.end_span(span, self.calls.by_ref[ref])

@@ -1,0 +1,110 @@
+"""The events of one call of an action, in the conversation or the run that makes it."""
+
+from datetime import datetime
+from typing import Literal
+
+from perdure_shared.domain.shapes import ReplyTo, SettledAction
+from perdure_shared.errors import Failure
+from perdure_shared.events.event import Alerting, Event
+from perdure_shared.values.json import Json, Note, Packed
+
+
+class CallEvent(Event):
+    """In a conversation, `submission_id` names the turn that made the call. A run knows its step by `ref`."""
+
+    PROGRESS = True
+    submission_id: str | None = None
+
+
+class ActionEvent(CallEvent):
+    ref: str
+
+
+class ActionRequested(ActionEvent):
+    """Fixes the validated input, the ledger entry and the lock, so that no deploy changes them under the call."""
+
+    TOPIC = "action_requested"
+    action: str
+    input: dict[str, Json]
+    input_hash: str
+    entry: str
+    lock: str | None = None
+    exact: Note | None = None
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.input, self.exact)
+
+
+class Denied(CallEvent):
+    """An action, for want of scopes; or, without one, the turn itself."""
+
+    TOPIC = "denied"
+    ref: str | None = None
+    action: str | None = None
+    missing: list[str] | None = None
+
+
+class ActionBegan(ActionEvent):
+    """From here on it is followed to its end, whatever becomes of its turn or step."""
+
+    TOPIC = "action_began"
+
+
+ActionWait = Literal["approval", "attempt", "lock", "hold", "doubt", "retry", "scopes"]
+
+
+class ActionWaits(ActionEvent):
+    """`wakes` is how many it has heeded."""
+
+    TOPIC = "action_waits"
+    class_version = 2
+    on: ActionWait
+    wakes: int
+    until: datetime | None = None
+
+    @staticmethod
+    def upcast_v1_v2(state: dict[str, Json]) -> None:
+        """Version 1 could not wait on `scopes`."""
+
+
+class ActionWoken(Event):
+    TOPIC = "action_woken"
+    ref: str
+    late: bool | None = None
+    output: Json = None
+
+
+class ActionInDoubt(ActionEvent, Alerting):
+    TOPIC = "action_in_doubt"
+    ALERT = "in_doubt"
+    id: str
+    action: str
+    input: Json = None
+    idempotency_key: str
+    requester: str
+    deadline: datetime
+    error: Failure
+
+
+class ActionEnded(ActionEvent):
+    """With `repeat`, the output is that of an earlier call with the same key.
+
+    If it settled after its turn had ended, `reply_to` is the parent turn that must hear of `settled`.
+    """
+
+    TOPIC = "action_ended"
+    output: Json = None
+    exact: Note | None = None
+    error: Failure | None = None
+    missing: list[str] | None = None
+    repeat: bool | None = None
+    reply_to: ReplyTo | None = None
+    settled: SettledAction | None = None
+
+
+class ActionCorrected(ActionEvent):
+    """It was taken not to have happened, and then its result came."""
+
+    TOPIC = "action_corrected"
+    output: Json = None
