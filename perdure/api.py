@@ -17,6 +17,7 @@ from perdure_agent.models.model import Model, ModelError, ModelReply, ModelReque
 from perdure_agent.tools.mcp import MCPServer
 from perdure_notifier.channels.channel import Email, NatsSubject, Slack, Webhook
 from perdure_notifier.schedules.schedule import Schedule
+from perdure_shared.actions.action import action
 from perdure_shared.client.client import Client
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.run import RunHandle
@@ -93,6 +94,7 @@ __all__ = [
     "WaitTimeout",
     "Webhook",
     "WorkflowReport",
+    "action",
     "has_tool_call",
     "step_count_is",
     "workflow",

@@ -1,6 +1,6 @@
 """An app: all that a deployment serves."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from perdure_agent.agent import Agent
@@ -16,11 +16,15 @@ from perdure_shared.usercode.options import expect, expect_function, expect_list
 from perdure_shared.wire.notices import Routing
 from perdure_workflow.workflow import Workflow
 
-Named = TypeVar("Named", Agent, Workflow[Any], Schedule)
+Named = TypeVar("Named", Action[..., Any], Agent, Workflow[Any], Schedule)
 
 
 class App:
-    """`scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything.
+    """All that a deployment serves: its agents, workflows, schedules and channels.
+
+    `actions` are those that workflows call with `step.act`, besides the agents' own.
+
+    `scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything.
 
     `alerts` names the channel for all that needs a person, or for each of `approval`, `in_doubt`, `errored`, `stalled`.
     """
@@ -34,9 +38,11 @@ class App:
         schedules: Iterable[Schedule] = (),
         channels: Mapping[str, Channel | Callable[[Notice], object]] | None = None,
         alerts: Mapping[Alert, str] | str | None = None,
+        actions: Iterable[Action[..., Any]] = (),
     ) -> None:
         self.agents = _by_name(agents, Agent, "agents", "an Agent")
         self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
+        self.actions = _by_name(actions, Action, "actions", "a function with @action")
         if not (scopes is None or isinstance(scopes, Mapping) or callable(scopes)):
             raise Refusal("invalid", "scopes: give a mapping from principal to scopes, or a function")
         if isinstance(scopes, dict):
@@ -72,11 +78,19 @@ class App:
     def check(self) -> None:
         """Also when a service starts, since actions can be added to an agent later."""
         actions: dict[str, Action[..., Any]] = {}
-        for action in (it for agent in self.agents.values() for it in agent.tools.values() if isinstance(it, Action)):
+        for action in self._every_action():
             if actions.setdefault(action.name, action).fn is not action.fn:
                 raise Refusal("invalid", f"two actions are named {action.name!r}, and would share their ledger keys")
             if action.names_a_scope and self.scopes is None:
                 raise Refusal("invalid", f"action {action.name!r} names a scope, so the App needs scopes=")
+
+    def _every_action(self) -> Iterator[Action[..., Any]]:
+        for agent in self.agents.values():
+            yield from (it for it in agent.tools.values() if isinstance(it, Action))
+        yield from self.actions.values()
+
+    def actions_for_workflows(self) -> dict[str, Action[..., Any]]:
+        return {action.name: action for action in self._every_action()}
 
     def agents_elsewhere(self) -> set[str]:
         """Agents that this app calls on and does not serve. Another deployment must, or their prompts wait."""

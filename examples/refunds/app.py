@@ -2,9 +2,17 @@ import os
 from datetime import datetime, timedelta
 
 import bank
-from support import support
+from support import ORDER_TOTALS, Refund, issue_refund, support
 
 from perdure import App, Notice, Schedule, Slack, Step, workflow
+
+
+@workflow
+async def lost_parcel(step: Step, order_id: str) -> bank.Receipt:
+    """Refund a whole order, with no model. If the agent has refunded it already, this gets that receipt."""
+    receipt = await step.act("refund", issue_refund, Refund(order_id=order_id, amount=ORDER_TOTALS[order_id]))
+    await step.notice(f"Order {order_id} was lost, and is refunded.", channel="ops")
+    return receipt
 
 
 @workflow
@@ -21,7 +29,8 @@ async def terminal(notice: Notice) -> None:
 
 app = App(
     agents=[support],
-    workflows=[digest],
+    workflows=[digest, lost_parcel],
+    actions=[issue_refund],
     schedules=[Schedule("digest", "every day at 09:00", timezone="Europe/London", workflow=digest, principal="ops")],
     channels={"ops": Slack(url) if (url := os.environ.get("SLACK_WEBHOOK_URL")) else terminal},
     alerts="ops",

@@ -3,7 +3,7 @@ from decimal import Decimal
 import bank
 from pydantic import BaseModel, Field
 
-from perdure import ActionFailed, Agent, Context
+from perdure import ActionFailed, Agent, Context, action
 
 ORDER_TOTALS = {"A-1": Decimal("80.00"), "A-2": Decimal("250.00")}
 
@@ -13,16 +13,12 @@ class Refund(BaseModel):
     amount: Decimal = Field(gt=0, decimal_places=2)
 
 
-support = Agent("support", instructions="You settle refund requests. Look the order up first.")
-
-
-@support.tool
 async def lookup_order(order_id: str) -> dict:
     """Find an order, and what was paid for it."""
     return {"order_id": order_id, "total": ORDER_TOTALS[order_id]}
 
 
-@support.action(
+@action(
     permissions=["refunds:write"],
     once_per=lambda refund: (refund.order_id, refund.amount),
     lock=lambda refund: refund.order_id,
@@ -44,3 +40,8 @@ async def within_the_total(refund: Refund, ctx: Context) -> None:
 @issue_refund.reconcile
 async def find_refund(refund: Refund, ctx: Context) -> bank.Receipt | None:
     return await bank.find(reference=ctx.idempotency_key)
+
+
+support = Agent(
+    "support", instructions="You settle refund requests. Look the order up first.", tools=[lookup_order, issue_refund]
+)

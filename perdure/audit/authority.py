@@ -58,6 +58,8 @@ class Restarts:
             run.grants = [None if it and it.get("step") == step else it for it in run.grants]
 
     def _ask(self, key: str, commit: Fields, event: Fields) -> None:
+        if "action" in event:  # that approval is for one effect, which no restart repeats
+            return
         grant = {name: event.get(name) for name in ("scope", "requester", "via")}
         self._asked[event["approval"]] = grant | {"step": self._last_step}
 

@@ -20,14 +20,15 @@ from perdure_shared.events.event import NEVER
 from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.values.json import to_json
 from perdure_shared.wire import commands
-from perdure_workflow.run import Run
+from perdure_workflow import decisions as run_decisions
 
 # A command that changes nothing leaves no trace, so the receiver's own decision says whether it is still owed.
 _DECISIONS: dict[tuple[str, str], tuple[type[commands.Command], Callable[[Any, Any, Caller], Verdict]]] = {
-    ("workflow", "start"): (commands.Start, lambda run, *given: run.repeated_start(*given) or Verdict(wakes=True)),
-    ("workflow", "cancel"): (commands.Control, Run.cancel),
-    ("workflow", "resolve"): (commands.Resolve, Run.resolve),
-    ("workflow", "count"): (commands.Count, Run.count),
+    ("workflow", "start"): (commands.Start, lambda *given: run_decisions.repeated_start(*given) or Verdict(wakes=True)),
+    ("workflow", "cancel"): (commands.Control, run_decisions.cancel),
+    ("workflow", "resolve"): (commands.Resolve, run_decisions.resolve),
+    ("workflow", "count"): (commands.Count, run_decisions.count),
+    ("workflow", "look_again"): (commands.LookAgain, run_decisions.look_again),
     ("agent", "cancel"): (commands.CancelSubmission, decisions.cancel),
     ("agent", "resolve"): (commands.Resolve, decisions.resolve),
     ("agent", "count"): (commands.Count, decisions.count),

@@ -101,8 +101,10 @@ class LogCopy:
         """Whether some aggregate has committed this command of the notifier's."""
         return self._db.execute("SELECT 1 FROM records WHERE relayed = ?", (request_id,)).fetchone() is not None
 
-    def conversations_with(self, text: str) -> set[str]:
-        rows = self._db.execute("SELECT key FROM records WHERE key LIKE 'agent.%' AND instr(data, ?)", (text.encode(),))
+    def callers_with(self, text: str) -> set[str]:
+        rows = self._db.execute(
+            "SELECT key FROM records WHERE key NOT LIKE 'ledger.%' AND instr(data, ?)", (text.encode(),)
+        )
         return {key for (key,) in rows}
 
     def window(self, since: datetime | None, until: datetime | None) -> tuple[set[str], int]:

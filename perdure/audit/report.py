@@ -13,9 +13,22 @@ from perdure_shared.domain.usage import Usage
 from perdure_shared.values.json import Json
 
 COLUMNS = {
-    "actions": ("at", "agent", "conversation", "action", "requester", "approver", "input", "outcome", "result", "key"),
+    "actions": (
+        "at",
+        "agent",
+        "conversation",
+        "action",
+        "requester",
+        "approver",
+        "input",
+        "outcome",
+        "result",
+        "key",
+        "workflow",
+        "run",
+    ),
     "approvals": ("at", "of", "summary", "requester", "input", "decision", "by", "reason"),
-    "denials": ("at", "agent", "conversation", "principal", "action", "missing"),
+    "denials": ("at", "agent", "conversation", "principal", "action", "missing", "workflow", "run"),
     "doubts": ("at", "action", "key", "input", "cause", "outcome", "settled_by", "reason"),
     "usage": ("agent", "principal", "model", "calls", *Usage.model_fields),
 }
@@ -58,6 +71,8 @@ class _Tally:
             self._ledger(address, commit, event)
         elif "approval" in event:
             self._approval(address, commit, event)
+        elif event["type"].startswith("action_") or event["type"] == "denied":
+            self._action(address, commit, event)
         elif address.kind == "agent":
             self._conversation(address, commit, event)
 
@@ -80,12 +95,21 @@ class _Tally:
     def _conversation(self, address: Address, commit: Fields, event: Fields) -> None:
         type, submission = event["type"], (address, event.get("submission_id", ""))
         principal = self._principals.get(submission, commit["by"]["principal"])
-        place = {"agent": address.name, "conversation": address.id}
         if type == "submitted":
             self._principals[submission] = event["principal"]
         elif type in ("completed", "skipped", "errored"):  # an aborted one may yet have spent tokens
             self._principals.pop(submission, None)
-        elif type == "action_requested":
+        elif type in ("replied", "model_failed", "compacted"):
+            self._spend(address, principal, {event["model"]: event.get("usage", {})})
+        elif type == "spent" and "lease" in commit["cause"]:  # otherwise it is a sub-agent's, and counted there
+            self._spend(address, principal, event["usage"])
+
+    def _action(self, address: Address, commit: Fields, event: Fields) -> None:
+        type, submission = event["type"], (address, event.get("submission_id", ""))
+        principal = self._principals.get(submission, commit["by"]["principal"])
+        names = ("agent", "conversation") if address.kind == "agent" else ("workflow", "run")
+        place = dict(zip(names, (address.name, address.id), strict=True))
+        if type == "action_requested":
             asked = {"action": event["action"], "input": event["input"], "key": event["entry"]}
             self._open[event["ref"]] = self._add(
                 "actions", commit, **place, **asked, requester=principal, outcome="open"
@@ -101,10 +125,6 @@ class _Tally:
         elif type == "denied":
             denied = {"action": event.get("action", "(the turn)"), "missing": " ".join(event.get("missing", ()))}
             self._add("denials", commit, **place, principal=principal, **denied)
-        elif type in ("replied", "model_failed", "compacted"):
-            self._spend(address, principal, {event["model"]: event.get("usage", {})})
-        elif type == "spent" and "lease" in commit["cause"]:  # otherwise it is a sub-agent's, and counted there
-            self._spend(address, principal, event["usage"])
 
     def _spend(self, address: Address, principal: str, spend: Fields) -> None:
         for model, usage in spend.items() if self.counting else ():

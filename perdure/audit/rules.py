@@ -39,6 +39,7 @@ class Rules:
         self._attempts: dict[str, list[str]] = {}
         self._unexplained: list[tuple[str, str]] = []
         self._late: dict[str, set[str]] = {}  # each key, with the calls whose results came late
+        self._undone: set[str] = set()
         self._idempotent: set[str] = set()
         self._answered: set[tuple[str, str, str]] = set()  # commands that changed nothing
         self._accounts: dict[str, _Account] = {}
@@ -46,13 +47,13 @@ class Rules:
         for kind in ("workflow", "agent"):
             self._add(kind, {"approval_requested": self._request, "approval_withdrawn": self._withdraw})
             self._add(kind, dict.fromkeys(("approved", "rejected"), self._decide))
+            self._add(kind, dict.fromkeys(("action_requested", "action_began", "action_ended"), self._action))
         self._add("workflow", dict.fromkeys(("completed", "errored", "cancelled", "restarted"), self._run))
         self._add("workflow", Restarts(self.notes).checks)
         self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
-        self._add("agent", dict.fromkeys(("action_requested", "action_began", "action_ended"), self._action))
         self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
         self._add("ledger", dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger))
-        self._add("ledger", {"reserved": self._reserve, "released": self._release})
+        self._add("ledger", {"undone": self._undo, "reserved": self._reserve, "released": self._release})
 
     def _add(self, kind: str, checks: Mapping[str, Check]) -> None:
         for topic, check in checks.items():
@@ -68,7 +69,7 @@ class Rules:
         return False
 
     def unexplained(self, absent: Container[str]) -> Iterator[str]:
-        """Attempts that no conversation began. Only the end of the log shows whether that one was removed."""
+        """Attempts that no run or conversation began. Only the end of the log shows whether that one was removed."""
         return (message for owner, message in self._unexplained if owner not in absent)
 
     def _run(self, key: str, commit: Fields, event: Fields) -> None:
@@ -156,6 +157,7 @@ class Rules:
             self._settled.pop(key, None)
             self._attempts.pop(key, None)
             self._late.pop(key, None)
+            self._undone.discard(key)
         elif event["type"] == "attempted":
             self._attempts.setdefault(key, []).append(event["owner"]["ref"])
             if event.get("idempotent"):
@@ -175,6 +177,11 @@ class Rules:
             self._late[key].add(call)
             if is_news:
                 self._check_once(key, call)
+
+    def _undo(self, key: str, commit: Fields, event: Fields) -> None:
+        if key not in self._settled or key in self._undone:
+            raise Broken("a key is undone that is not settled, or was undone before")
+        self._undone.add(key)
 
     def _check_once(self, key: str, call: str) -> None:
         """This call has just turned out to have happened. A receiver that is idempotent has made one effect of all."""

@@ -112,9 +112,9 @@ async def release(
             return say("released")
         calls = await held.open_calls(admin.world, progress)
     for it in calls:
-        request = it.call.request
-        state = it.call.waits_for if it.call.wait else "it has not come to the hold yet"
-        say(f"{request.entry}  {request.action} {dumps(request.input).decode()}\n  in {it.conversation}: {state}")
+        request = it.request
+        state = it.waits_for if it.wait else "it has not come to the hold yet"
+        say(f"{request.entry}  {request.action} {dumps(request.input).decode()}\n  in {it.requester.address}: {state}")
     say(
         f"Open calls: {len(calls):,}. Record any that the receiver has with --happened KEY, and then add --yes.",
         "bold",

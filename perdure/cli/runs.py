@@ -183,6 +183,8 @@ def settle(
 
     if happened is None:
         raise typer.BadParameter("look at the receiver, and give --happened or --did-not-happen")
-    name = owner_of(action, "action").name
+    owner = owner_of(action, "action")
     body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
-    send("agent", name, "settle", body, as_json, lambda it: "already settled" if it["duplicate"] else "settled")
+    send(
+        owner.kind, owner.name, "settle", body, as_json, lambda it: "already settled" if it["duplicate"] else "settled"
+    )

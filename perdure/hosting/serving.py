@@ -31,7 +31,9 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
     if name == "workflow":
         from perdure_workflow.service import WorkflowService
 
-        return WorkflowService(world, app.workflows.values())
+        return WorkflowService(
+            world, app.workflows.values(), app.actions_for_workflows(), needs_ledger=bool(app.actions)
+        )
     if name == "console":
         from perdure_console.service import ConsoleService
 

@@ -101,7 +101,7 @@ async def erase(admin: Admin, root: Address, reason: str | None, progress: Progr
             removal.outcomes[key] = facts.aggregate.outcome or ""
         elif tombstone is not None and tombstone.how == "pruned":
             removal.kept[key] = "it was pruned, so its content is in an archive"
-        sharers = log_copy.conversations_with(f'"entry":"{address.id}"') if restated.get(key) else set()
+        sharers = log_copy.callers_with(f'"entry":"{address.id}"') if restated.get(key) else set()
         for other in sorted((facts.used | facts.told | sharers) - family.keys()):
             if not other.startswith("schedule."):
                 removal.kept[other] = f"it has content from {address}, but a life of its own"

@@ -4,7 +4,6 @@ Each record gets its old sequence, so that tombstones and anchors stay true.
 """
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
 
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live, Payload, Progress, Source
@@ -14,8 +13,6 @@ from perdure_agent.conversation.conversation import Conversation
 from perdure_shared import limits
 from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.ledger import HOLD, Ledger, LedgerEntry, key_of
-from perdure_shared.domain.address import Address
-from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Refusal
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
@@ -26,6 +23,7 @@ from perdure_shared.store import commits
 from perdure_shared.store.commits import By
 from perdure_shared.values.json import Json
 from perdure_shared.world import World
+from perdure_workflow.run import Run
 
 _REF = "restore"
 _FILLER = "_removed"  # takes the place of a record that was pruned or erased, until the end of the restore
@@ -103,33 +101,26 @@ def _operator(world: World) -> By:
     return By(sender=world.settings.sender, principal=world.settings.sender)
 
 
-@dataclass
-class OpenCall:
-    conversation: Address
-    call: ActionCall
-
-    @property
-    def is_held(self) -> bool:
-        return self.call.wait is not None and self.call.wait.on == "hold"
-
-
-async def open_calls(world: World, progress: Progress | None = None) -> list[OpenCall]:
+async def open_calls(world: World, progress: Progress | None = None) -> list[ActionCall]:
     if (await Ledger(world).read(HOLD)).locked_by is None:
         raise Refusal("conflict", "actions are not on hold")
-    log_copy, found = await LogCopy.of(await Live.of(world, progress, "agent.>")), []
-    for key in log_copy.aggregates():
-        if isinstance(conversation := await log_copy.rebuild(key), Conversation):
-            found += [OpenCall(conversation.address, call) for call in conversation.actions.open.values()]
+    found: list[ActionCall] = []
+    for kind in ("agent", "workflow"):
+        log_copy = await LogCopy.of(await Live.of(world, progress, f"{kind}.>"))
+        for key in log_copy.aggregates():
+            if isinstance(caller := await log_copy.rebuild(key), Conversation | Run):
+                found += caller.actions.open.values()
     return found
 
 
 async def record_as_happened(world: World, key: str, result: Json, reason: str | None) -> None:
     """Only for a call that waits on the hold: it has its approval and its lock, so it counts as any other would."""
-    held = next((it for it in await open_calls(world) if it.call.request.entry == key and it.is_held), None)
+    calls = [it for it in await open_calls(world) if it.request.entry == key]
+    held = next((it for it in calls if it.wait is not None and it.wait.on == "hold"), None)
     if held is None:
         raise Refusal("not_found", f"no call with the key {key!r:.80} waits on the hold")
-    request, by = held.call.request, _operator(world)
-    owner = ReplyTo(**held.conversation._asdict(), ref=request.ref)
+    request, by = held.request, _operator(world)
+    owner = held.reply_to
 
     def decide(entry: LedgerEntry) -> list[Event]:
         if entry.state != "free":

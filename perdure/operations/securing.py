@@ -56,7 +56,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
             f"{ns}.chunked",
             *api("STREAM.MSG.GET.{}", chunks),
         ],
-        "workflow": owning("workflow"),
+        "workflow": [*owning("workflow"), f"{ns}.log.ledger.>"],
         "notifier": [*owning("channel", "schedule"), *consuming("LOG", "TIMERS"), *channels, *relaying],
         "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"],
     }

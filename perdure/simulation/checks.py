@@ -18,8 +18,7 @@ from perdure.simulation.observations import Observations
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure_agent.conversation.conversation import Conversation
-from perdure_shared.actions.action import Action
-from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.actions.ledger import LedgerEntry, key_of, lock_of
 from perdure_shared.domain.address import Address
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.store.aggregate import Aggregate
@@ -43,11 +42,10 @@ class Checks:
         self._trace = trace
         self._app = app
         self._observations = observations
-        self._actions = {
-            it.name: it for agent in app.agents.values() for it in agent.tools.values() if isinstance(it, Action)
-        }
+        self._actions = app.actions_for_workflows()
         self._authors = {int(it.data.split()[0]): it.process for it in trace if it.what == "appends"}
         self._recorded: dict[str, int] = {}  # by idempotency key, the sequence of the result
+        self._most_calls: dict[str, Counter[tuple[str, str]]] = {}  # by run: of one action and input, in one generation
         self._attempts: dict[str, list[int]] = {}
         self.facts: dict[str, Facts] = {}
 
@@ -67,7 +65,14 @@ class Checks:
                 for problem in (*problems, *await replays.approvals_kept(moment, app)):
                     yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
             self.facts[key] = await facts_of(log_copy, key)
-        for problem in (*self._kept(), *self._once(), *self._cancels(), *self._at_rest(), *conduct.overall(self.facts)):
+        for problem in (
+            *self._kept(),
+            *self._once(),
+            *self._repeats(),
+            *self._cancels(),
+            *self._at_rest(),
+            *conduct.overall(self.facts),
+        ):
             yield problem
         for problem in (
             *await replays.of_every_run(log_copy, self._app),
@@ -100,6 +105,8 @@ class Checks:
                 for call in turn.open_calls if turn and event.error is None else ():
                     if call.id == event.call_id:
                         self._recorded[call.ref[1:]] = stored.sequence
+            elif isinstance(event, runs.Restarted) and isinstance(aggregate, Run):
+                self._count_calls(aggregate)
             elif isinstance(event, ledger.Attempted) and isinstance(aggregate, LedgerEntry):
                 self._attempts.setdefault(aggregate.id, []).append(stored.sequence)
                 action = self._actions.get(aggregate.address.name)
@@ -134,6 +141,18 @@ class Checks:
         for late in self._observations.late_calls:
             if late.fn in effects:
                 yield f"{name_of(late.fn)} began for key {late.key} after its deadline"
+
+    def _count_calls(self, run: Run) -> Counter[tuple[str, str]]:
+        calls = Counter((it.request.action, it.request.input_hash) for it in run.history.started if it.request)
+        most = self._most_calls[run.address.key] = self._most_calls.get(run.address.key, Counter()) | calls
+        return most
+
+    def _repeats(self) -> Iterator[str]:
+        """All the generations of a run together settle a call no more often than one of them makes it."""
+        for run in (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run)):
+            requests = [it.request for it in run.actions.by_ref.values() if it.settled and not it.late]
+            for action, _ in Counter((it.action, it.input_hash) for it in requests) - self._count_calls(run):
+                yield f"{run.address} repeated {action} after a restart"
 
     def _cancels(self) -> Iterator[str]:
         """What was cancelled before it arrived never runs."""
@@ -171,6 +190,10 @@ class Checks:
     def waits_for(self, aggregate: Aggregate) -> list[str]:
         named = [f"a timer, until {aggregate.idle_until}"] if aggregate.idle_until else []
         named += [f"approval of {it.summary}" for it in aggregate.approvals.pending.values()]
+        for action in aggregate.actions.open.values() if isinstance(aggregate, Run | Conversation) else ():
+            lock = lock_of(action.request) if action.wait and action.wait.on == "lock" else None
+            entry = self._aggregate(lock or key_of(action.request))
+            named += [action.waits_for] * (entry is not None and entry.outcome is None)
         if isinstance(aggregate, Run):
             named += ["being resumed, as it is paused"] * aggregate.paused
             if aggregate.stall is not None:
@@ -179,19 +202,15 @@ class Checks:
                 named += [f"the signal {step.signal!r}"] * (step.signal is not None)
                 named += self._open(step.asked, step.ref) if step.asked else []
         elif isinstance(aggregate, Conversation):
-            for action in aggregate.actions.open.values():
-                key = (
-                    action.request.lock if action.wait and action.wait.on == "lock" else None
-                ) or action.request.entry
-                entry = self._aggregate(Address("ledger", action.request.action, key))
-                named += [action.waits_for] * (entry is not None and entry.outcome is None)
             active = aggregate.agenda.active
             for call in active.begun_turn.open_calls if active else ():
                 named += self._open(call.asked, call.ref) if call.asked else []
         elif isinstance(aggregate, LedgerEntry):
             ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref
             named += [f"call {ref}"] * any(
-                ref in it.aggregate.actions.open for it in self.facts.values() if isinstance(it.aggregate, Conversation)
+                ref in it.aggregate.actions.open
+                for it in self.facts.values()
+                if isinstance(it.aggregate, Run | Conversation)
             )
         return named
 

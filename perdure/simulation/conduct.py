@@ -24,6 +24,8 @@ class Conduct:
     async def of(self, moment: Moment, app: App) -> list[str]:
         problems = list(self._acts_after_its_receipt(moment))
         for event in moment.events:
+            if isinstance(event, actions.ActionEnded) and _has_code(event.error, "unavailable"):
+                problems.append("an action was given up because the scopes function failed")
             if isinstance(moment.aggregate, Conversation):
                 self._count(moment.aggregate, event)
                 problems += _in_conversation(moment.aggregate, event, app)
@@ -80,8 +82,6 @@ def _in_conversation(conversation: Conversation, event: Event, app: App) -> Iter
         limit = None if event.lineage is None else event.lineage.scopes
         if conversation.owner not in (None, event.principal) and limit is not None and OPERATE not in limit:
             yield "a turn that was narrowed reached another's conversation"
-    elif isinstance(event, actions.ActionEnded) and _has_code(event.error, "unavailable"):
-        yield "an action was given up because the scopes function failed"
     elif isinstance(event, conversations.Errored):
         has_not_begun = event.submission_id in conversation.agenda.pending
         if has_not_begun and _has_code(event.error, "unavailable"):

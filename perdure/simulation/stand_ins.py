@@ -42,6 +42,7 @@ class StandIns:
         self._tools += [
             (getattr(it, "fn", None), it.name) for agent in app.agents.values() for it in agent.tools.values()
         ]
+        self._tools += [(it.fn, it.name) for it in app.actions.values()]
         prepared.agents = {name: _watched(agent) for name, agent in app.agents.items()}
         prepared.channels = {name: self._recording(channel) for name, channel in app.channels.items()}
         return prepared

@@ -8,6 +8,7 @@ from perdure_shared.events import common, runs
 from perdure_shared.store import approvals
 from perdure_shared.values.json import Packed
 from perdure_shared.wire import commands
+from perdure_workflow import decisions
 from perdure_workflow.run import Run
 
 ADDRESS = Address("workflow", "order", "r1")
@@ -76,7 +77,7 @@ UNWINDING = [*CHARGED, runs.Unwinding(status="errored", error=BROKEN)]
 
 
 def test_a_run_is_queued_then_runs_then_waits_then_ends():
-    story = given().when(Run.begin, START, ANN, Packed(7))
+    story = given().when(decisions.begin, START, ANN, Packed(7))
     story.then(Like(runs.Started, input=7, owner="ann"), receipt={"id": "r1", "duplicate": False}, wakes=True)
     assert status(story.given(common.Woken())) == "queued"
     assert status(story.given(LEASED)) == "running"
@@ -87,27 +88,27 @@ def test_a_run_is_queued_then_runs_then_waits_then_ends():
 
 
 def test_a_repeated_start_is_a_duplicate_unless_its_payload_differs():
-    story = given().when(Run.repeated_start, START, ANN)
+    story = given().when(decisions.repeated_start, START, ANN)
     assert (story.verdict, story.refusal) == (None, None)
-    story.when(Run.begin, START, ANN, Packed(7))
-    story.when(Run.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True}, wakes=False)
-    story.when(Run.repeated_start, commands.Start(id="r1", input=8), ANN).refused("conflict")
+    story.when(decisions.begin, START, ANN, Packed(7))
+    story.when(decisions.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True}, wakes=False)
+    story.when(decisions.repeated_start, commands.Start(id="r1", input=8), ANN).refused("conflict")
 
 
 @pytest.mark.parametrize(
     ("past", "decision", "command", "code"),
     [
-        ([], Run.signal, GO, "not_found"),
-        ([], Run.pause, CONTROL, "not_found"),
-        ([], Run.resume, CONTROL, "not_found"),
-        ([], Run.cancel, CONTROL, "not_found"),
-        ([], Run.restart, restart(), "not_found"),
-        (COMPLETED, Run.signal, GO, "conflict"),
-        (COMPLETED, Run.pause, CONTROL, "conflict"),
-        (COMPLETED, Run.resume, CONTROL, "conflict"),
-        (UNWINDING, Run.pause, CONTROL, "conflict"),
-        (UNWINDING, Run.restart, restart(), "conflict"),
-        (CHARGED, Run.restart, restart("unknown"), "invalid"),
+        ([], decisions.signal, GO, "not_found"),
+        ([], decisions.pause, CONTROL, "not_found"),
+        ([], decisions.resume, CONTROL, "not_found"),
+        ([], decisions.cancel, CONTROL, "not_found"),
+        ([], decisions.restart, restart(), "not_found"),
+        (COMPLETED, decisions.signal, GO, "conflict"),
+        (COMPLETED, decisions.pause, CONTROL, "conflict"),
+        (COMPLETED, decisions.resume, CONTROL, "conflict"),
+        (UNWINDING, decisions.pause, CONTROL, "conflict"),
+        (UNWINDING, decisions.restart, restart(), "conflict"),
+        (CHARGED, decisions.restart, restart("unknown"), "invalid"),
     ],
 )
 def test_a_command_that_does_not_fit_the_run_is_refused(past, decision, command, code):
@@ -118,26 +119,32 @@ def test_a_command_that_does_not_fit_the_run_is_refused(past, decision, command,
     ("past", "wakes"), [(STARTED, False), (AWAITS_SIGNAL, True), ([*AWAITS_SIGNAL, runs.Paused()], False)]
 )
 def test_a_signal_is_kept_and_wakes_only_a_run_that_can_use_it(past, wakes):
-    given(*past).when(Run.signal, GO, ANN).then(Like(runs.Signalled, name="go", payload=1, sent_at=NOW), wakes=wakes)
+    given(*past).when(decisions.signal, GO, ANN).then(
+        Like(runs.Signalled, name="go", payload=1, sent_at=NOW), wakes=wakes
+    )
 
 
 def test_a_signal_with_a_key_counts_once_even_after_the_end():
-    story = given(*STARTED).when(Run.signal, GO, ANN).given(runs.Completed())
-    story.when(Run.signal, GO, ANN).then(receipt={"id": "r1", "duplicate": True})
-    story.when(Run.signal, GO.model_copy(update={"payload": 2}), ANN).refused("conflict")
+    story = given(*STARTED).when(decisions.signal, GO, ANN).given(runs.Completed())
+    story.when(decisions.signal, GO, ANN).then(receipt={"id": "r1", "duplicate": True})
+    story.when(decisions.signal, GO.model_copy(update={"payload": 2}), ANN).refused("conflict")
 
 
 def test_pausing_and_resuming_are_each_recorded_once():
-    story = given(*STARTED).when(Run.pause, CONTROL, ANN).then(runs.Paused(), wakes=False)
+    story = given(*STARTED).when(decisions.pause, CONTROL, ANN).then(runs.Paused(), wakes=False)
     assert status(story) == "paused"
-    story.when(Run.pause, CONTROL, ANN).then()
-    story.when(Run.resume, CONTROL, ANN).then(runs.Resumed(), wakes=True)
+    story.when(decisions.pause, CONTROL, ANN).then()
+    story.when(decisions.resume, CONTROL, ANN).then(runs.Resumed(), wakes=True)
     assert status(story) == "waiting"
-    story.when(Run.resume, CONTROL, ANN).then(wakes=True)
+    story.when(decisions.resume, CONTROL, ANN).then(wakes=True)
 
 
 def test_a_resumed_run_stays_stalled_until_it_is_mended():
-    story = given(*STARTED, runs.Stalled(error=BROKEN)).when(Run.resume, CONTROL, ANN).then(runs.Resumed(), wakes=True)
+    story = (
+        given(*STARTED, runs.Stalled(error=BROKEN))
+        .when(decisions.resume, CONTROL, ANN)
+        .then(runs.Resumed(), wakes=True)
+    )
     assert (status(story), view(story).error) == ("stalled", BROKEN)
     assert status(story.given(runs.Mended())) == "waiting"
 
@@ -153,35 +160,37 @@ def test_a_resumed_run_stays_stalled_until_it_is_mended():
     ],
 )
 def test_a_run_with_nothing_to_undo_is_cancelled_at_once(past, closing):
-    story = given(*past).when(Run.cancel, CONTROL, ANN)
+    story = given(*past).when(decisions.cancel, CONTROL, ANN)
     cancelled = Like(runs.Cancelled, error__message="cancelled by ann")
     story.then(*closing, cancelled, receipt={"id": "r1", "status": "cancelled"}, wakes=False)
     assert (outcome(story), view(story).approvals) == ("cancelled", [])
-    story.when(Run.cancel, CONTROL, ANN).then(receipt={"id": "r1", "status": "cancelled"})
+    story.when(decisions.cancel, CONTROL, ANN).then(receipt={"id": "r1", "status": "cancelled"})
 
 
 @pytest.mark.parametrize("past", [CHARGED, CHARGED[:-1], [*CHARGED, runs.Paused()]], ids=["done", "running", "paused"])
 def test_a_run_with_something_to_undo_unwinds_first(past):
-    story = given(*past, runs.StepStarted(step="nap", kind="sleep")).when(Run.cancel, CONTROL, ANN)
+    story = given(*past, runs.StepStarted(step="nap", kind="sleep")).when(decisions.cancel, CONTROL, ANN)
     unwinding = Like(runs.Unwinding, status="cancelled")
     story.then(runs.StepAbandoned(step="nap"), unwinding, receipt={"id": "r1", "status": "running"}, wakes=True)
     assert (status(story), outcome(story)) == ("waiting", None)
-    story.when(Run.cancel, CONTROL, ANN).then(wakes=False)
+    story.when(decisions.cancel, CONTROL, ANN).then(wakes=False)
 
 
 def test_cancelling_a_stalled_unwinding_ends_the_run_as_it_was_going_to_end():
     story = given(*UNWINDING, runs.Stalled(error=Failure(code="error", message="changed")))
-    story.when(Run.cancel, CONTROL, ANN).then(runs.Errored(error=BROKEN), receipt={"id": "r1", "status": "errored"})
+    story.when(decisions.cancel, CONTROL, ANN).then(
+        runs.Errored(error=BROKEN), receipt={"id": "r1", "status": "errored"}
+    )
 
 
 def test_a_cancel_from_a_service_that_overtakes_the_start_stands():
-    story = given().when(Run.cancel, CONTROL, SERVICE).then(Like(runs.Cancelled))
-    story.when(Run.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True})
-    story.when(Run.restart, restart(), ANN).refused("conflict")
+    story = given().when(decisions.cancel, CONTROL, SERVICE).then(Like(runs.Cancelled))
+    story.when(decisions.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True})
+    story.when(decisions.restart, restart(), ANN).refused("conflict")
 
 
 def test_a_restart_recalls_what_is_open_and_begins_a_new_generation():
-    story = given(*AWAITS_CHILD, runs.Paused()).when(Run.restart, restart(), ANN)
+    story = given(*AWAITS_CHILD, runs.Paused()).when(decisions.restart, restart(), ANN)
     closing = [Like(common.Recalled, ref="_child"), runs.StepAbandoned(step="ship")]
     story.then(*closing, runs.Restarted(generation=2, scopes=[]), receipt={"id": "r1", "generation": 2}, wakes=True)
     assert (status(story), view(story).generation, steps(story)) == ("waiting", 2, [])
@@ -190,7 +199,7 @@ def test_a_restart_recalls_what_is_open_and_begins_a_new_generation():
 def test_a_restart_from_a_step_keeps_what_had_ended_when_it_began():
     story = given(*STARTED, *done("a"), runs.StepStarted(step="slow", kind="do"), *done("b"))
     story.given(runs.StepCompleted(step="slow"), runs.Errored(error=BROKEN))
-    story.when(Run.restart, restart("b"), ANN).then(Like(runs.Restarted, from_step="b"))
+    story.when(decisions.restart, restart("b"), ANN).then(Like(runs.Restarted, from_step="b"))
     assert (steps(story), view(story).error, outcome(story)) == ([("a", "completed")], None, None)
 
 
@@ -198,23 +207,25 @@ def test_a_restart_cannot_keep_a_step_that_was_undone():
     story = given(*CHARGED, *done("ship"), runs.Unwinding(status="errored", error=BROKEN))
     story.given(runs.StepStarted(step="charge#undo", kind="undo"), runs.StepCompleted(step="charge#undo"))
     story.given(runs.Errored(error=BROKEN))
-    story.when(Run.restart, restart("ship"), ANN).refused("conflict")
-    story.when(Run.restart, restart("charge#undo"), ANN).refused("invalid")
-    story.when(Run.restart, restart("charge"), ANN).then(Like(runs.Restarted, generation=2))
+    story.when(decisions.restart, restart("ship"), ANN).refused("conflict")
+    story.when(decisions.restart, restart("charge#undo"), ANN).refused("invalid")
+    story.when(decisions.restart, restart("charge"), ANN).then(Like(runs.Restarted, generation=2))
 
 
 def test_only_someone_who_could_give_an_approval_may_restart_past_it():
     story = given(*APPROVED, *done("pay"))
-    story.when(Run.restart, restart("pay"), person("eve")).refused("forbidden")
-    story.when(Run.restart, restart("pay"), person("ann", "finance")).refused("forbidden")
-    story.when(Run.restart, restart("pay"), BOB).then(runs.Restarted(generation=2, from_step="pay", scopes=["finance"]))
-    story.when(Run.restart, restart("ok"), ANN).then(runs.Restarted(generation=3, from_step="ok", scopes=[]))
+    story.when(decisions.restart, restart("pay"), person("eve")).refused("forbidden")
+    story.when(decisions.restart, restart("pay"), person("ann", "finance")).refused("forbidden")
+    story.when(decisions.restart, restart("pay"), BOB).then(
+        runs.Restarted(generation=2, from_step="pay", scopes=["finance"])
+    )
+    story.when(decisions.restart, restart("ok"), ANN).then(runs.Restarted(generation=3, from_step="ok", scopes=[]))
 
 
 def test_an_answer_completes_its_step_and_is_counted_once():
-    story = given(*AWAITS_CHILD).when(Run.resolve, ANSWER, SERVICE)
+    story = given(*AWAITS_CHILD).when(decisions.resolve, ANSWER, SERVICE)
     story.then(common.Answered(ref="_child", output="sent", usage=SPEND), wakes=True)
-    story.when(Run.resolve, ANSWER, SERVICE).then(wakes=False)
+    story.when(decisions.resolve, ANSWER, SERVICE).then(wakes=False)
     assert (steps(story), view(story).usage) == ([("ship", "completed")], SPEND["model"])
 
 
@@ -227,7 +238,11 @@ def test_an_answer_completes_its_step_and_is_counted_once():
     ],
 )
 def test_an_answer_that_comes_too_late_is_only_paid_for(since):
-    story = given(*AWAITS_CHILD, since).when(Run.resolve, ANSWER, SERVICE).then(common.Spent(usage=SPEND), wakes=False)
+    story = (
+        given(*AWAITS_CHILD, since)
+        .when(decisions.resolve, ANSWER, SERVICE)
+        .then(common.Spent(usage=SPEND), wakes=False)
+    )
     assert view(story).usage == SPEND["model"]
 
 
@@ -235,7 +250,7 @@ def test_an_answer_that_comes_too_late_is_only_paid_for(since):
     ("past", "usage", "expected"), [(STARTED, SPEND, [common.Spent(usage=SPEND)]), (STARTED, None, []), ([], SPEND, [])]
 )
 def test_only_real_spending_of_a_started_run_is_counted(past, usage, expected):
-    given(*past).when(Run.count, commands.Count(id="r1", ref="_child", usage=usage), SERVICE).then(*expected)
+    given(*past).when(decisions.count, commands.Count(id="r1", ref="_child", usage=usage), SERVICE).then(*expected)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
-"""A refund workflow. All its work is a call to the driver, which so knows who is in the middle of what."""
+"""Two refund workflows that share keys: one asks an agent, and one acts.
+
+All their work is a call to the driver, which so knows who is in the middle of what.
+"""
+
+from contextlib import suppress
 
 from calls import find_payment, outside, pay, script
 from pydantic import BaseModel
 
-from perdure import Agent, App, Context, Step, workflow
+from perdure import ActionFailed, Agent, App, Context, Step, workflow
 from perdure.testing import ScriptedModel
 
 
@@ -34,4 +39,17 @@ async def refunding(step: Step, refund: Refund) -> int:
     return int(payment)
 
 
-app = App(agents=[support], workflows=[refunding])
+@workflow
+async def paying(step: Step, wanted: Refund) -> int:
+    """As the agent does, it asks again for as long as it is told that nothing happened."""
+    await step.do("look up", outside, "work")
+    payment = None
+    while payment is None:
+        with suppress(ActionFailed):
+            payment = await step.act("refund", refund, wanted)
+    await step.sleep("cool off", 0.5)
+    await step.do("book", outside, "work")
+    return payment
+
+
+app = App(agents=[support], workflows=[refunding, paying])

@@ -165,7 +165,8 @@ class Chaos:
             for number in range(faults):
                 for index in range(len(starts), workflows * (number + 1) // faults):
                     refund = {"order": index // 4, "amount": 10 + index % 2}  # each key twice, and two keys a lock
-                    starts.append(asyncio.create_task(client.start("refunding", refund, id=f"r{index}")))
+                    workflow = "refunding" if index % 4 in (0, 3) else "paying"  # each is first to half the keys
+                    starts.append(asyncio.create_task(client.start(workflow, refund, id=f"r{index}")))
                 await self.strike(number, admin)
             await asyncio.gather(*self.mending)
             runs = await asyncio.gather(*starts)
@@ -189,8 +190,9 @@ class Chaos:
         for status in unfinished:
             asked = next((step.asked for step in status.steps if step.asked and not step.ended_at), None)
             turn = asked and await client.conversation("support", asked.rpartition(".")[2]).status()
-            assert turn and turn.in_doubt, f"neither completed nor in doubt: {status} {turn}"
-            print(f"{status.id} is in doubt: {turn.in_doubt[0].error}")
+            doubts = (turn or status).in_doubt
+            assert doubts, f"neither completed nor in doubt: {status} {turn}"
+            print(f"{status.id} is in doubt: {doubts[0].error}")
         assert len(unfinished) <= len(statuses) / 100
         assert len({it.output for it in statuses if it.output}) == len(payments)
         assert len(payments) >= (len(statuses) - len(unfinished)) / runs_per_key

@@ -32,7 +32,7 @@ HANDED = [
 ]
 # For Perdure's other modules, and in no page of the docs.
 INTERNAL = {
-    "App": {"agents_elsewhere", "check"},
+    "App": {"actions_for_workflows", "agents_elsewhere", "check"},
     "Budget": {"less", "objection", "of"},
     "Claude": {"body", "renamed", "use"},
     "MCPServer": {"call", "close", "tools"},

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from perdure import Agent, Step, Usage, workflow
+from perdure import Agent, App, Step, Usage, action, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
@@ -16,6 +16,7 @@ from perdure_shared.ports import Message
 from perdure_shared.store.commits import Cause, Change, by
 from perdure_shared.store.repository import Repository
 from perdure_shared.wire import commands
+from perdure_workflow import decisions
 from perdure_workflow.run import Run
 from perdure_workflow.service import WorkflowService
 from rig.services import Tampered
@@ -33,7 +34,7 @@ async def cancel_elsewhere(world, address):
     repository = Repository(world, Run)
     with repository.open(address) as entry:
         await repository.refresh(entry)
-        verdict = entry.aggregate.cancel(commands.Control(id=address.id), ANA)
+        verdict = decisions.cancel(entry.aggregate, commands.Control(id=address.id), ANA)
         await repository.commit(entry, lambda: Change(verdict.events, by("ana", "ana"), Cause(verb="cancel")))
 
 
@@ -58,6 +59,36 @@ async def test_a_prompt_with_a_tool_call_and_a_step_take_eleven_commits(rig):
         *("started leased", "step_started asked idled", "answered leased"),
         *("step_started", "step_completed", "completed idled"),
     ]
+
+
+@pytest.mark.parametrize("service", ["agent", "workflow"])
+async def test_an_approved_action_with_a_key_a_lock_and_a_check_takes_twelve_commits_and_five_reads(rig, service):
+    pay = action(name="pay", approval=True, once_per=lambda it: 1, lock=lambda it: 1)(lambda: "paid")
+    pay.check(lambda it: None)
+    agent, reads = Agent("a", model=ScriptedModel([tool_call("pay"), "Done."]), tools=[pay]), []
+
+    @workflow
+    async def flow(step: Step) -> str:
+        return await step.act("pay", pay)
+
+    def watched(world):
+        return replace(
+            world, log=Tampered(world.log, last=lambda real, subject: reads.append(subject) or real(subject))
+        )
+
+    client = await rig.serve(app=App(agents=[agent], workflows=[flow]), services=["notifier"])
+    await rig.start(service, watched)
+    asked = await (
+        client.start(flow) if service == "workflow" else client.conversation(agent).run_turn("Pay", "submit")
+    )
+    await reaches(asked, "waiting")
+    await client.approve((await asked.status()).approvals[0])
+    await asked.result()
+    await rig.bare.drained()
+
+    assert await grouping(rig, "ledger.>") == ["waiter_added", "locked", "attempted", "settled", "unlocked"]
+    assert len(await grouping(rig, f"{service}.>")) == 7
+    assert sum(".log.ledger.pay." in it or it.endswith(".hold") for it in reads) == 5
 
 
 async def test_a_result_is_in_the_log_before_the_code_sees_it(rig):

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
-from perdure import Agent, App, ModelError, PerdureError, Step, workflow
+from perdure import Agent, App, ModelError, PerdureError, Step, action, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_agent.conversation import decisions, reports
 from perdure_agent.turns import follow_up
@@ -14,11 +14,14 @@ from perdure_agent.turns.accounts import Account, Draw
 from perdure_console import projection
 from perdure_shared.actions.findings import ScopesUnknown, Stop
 from perdure_shared.actions.gate import Gate
+from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.identity import Caller
+from perdure_shared.events import ledger
 from perdure_shared.usercode import functions
 from perdure_shared.values.codec import Codec
 from perdure_shared.values.json import Packed
 from perdure_workflow import loop, ordering, restarts
+from perdure_workflow.acts import Acts
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
@@ -218,6 +221,33 @@ async def json_alone_is_stored(simulation, patch):
     return await run_of(simulation, code), "another value than its function returned"
 
 
+async def acting(simulation, **options):
+    pay = action(name="pay", **options)(lambda: None)
+
+    async def code(step: Step) -> None:
+        await step.act("pay", pay, undo=lambda: None)
+        await step.act("pay again", pay, undo=lambda: None)
+        await step.wait_for_signal("go")
+
+    sim = simulation(App(workflows=[workflow(name="flow")(code)], actions=[pay]))
+    return sim, await sim.client().start("flow")
+
+
+async def a_restart_makes_new_keys(simulation, patch):
+    patch.setattr(Run, "first_ref", Run.ref)
+    patch.setattr(Acts, "earlier_key", lambda *_: None)
+    sim, run = await acting(simulation)
+    await run.restart()
+    return sim, "repeated pay after a restart"
+
+
+async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
+    patch.setattr(LedgerEntry, "undo", lambda self, ref, settled_in: [ledger.Undone(ref=ref)])
+    sim, run = await acting(simulation, once_per=lambda it: 1)
+    await run.cancel()
+    return sim, "does not verify.*was undone before"
+
+
 @pytest.mark.parametrize(
     "breakage",
     [
@@ -238,6 +268,8 @@ async def json_alone_is_stored(simulation, patch):
         generators_are_left_alone,
         a_replay_is_not_quiet,
         json_alone_is_stored,
+        a_restart_makes_new_keys,
+        a_key_is_undone_by_all_who_got_its_result,
     ],
 )
 async def test_the_check_notices_that(breakage, simulation, monkeypatch):

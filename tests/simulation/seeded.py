@@ -20,6 +20,7 @@ from perdure import (
     ActionFailed,
     Agent,
     App,
+    ApprovalRejected,
     Context,
     PerdureError,
     PromptError,
@@ -27,6 +28,7 @@ from perdure import (
     Schedule,
     Step,
     WaitTimeout,
+    action,
     workflow,
 )
 from perdure.testing import ScriptedModel, Simulation, tool_call
@@ -35,7 +37,7 @@ from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
 from simulation.office import Office, refusal_of
 
-WORKFLOWS = 12
+WORKFLOWS = 15
 SCOPES = {
     "ana": {"pay"},
     "max": {"perdure:approve"},
@@ -58,6 +60,8 @@ class Shop:
     def __init__(self, chance):
         self.chance = chance
         self.payments = []
+        self.letters = []
+        self.recalls = set()
         self.scopes = dict(SCOPES)
         self.office = Office(self)
 
@@ -132,6 +136,26 @@ class Shop:
             await step.notice(answer, channel="ops")
             return answer
 
+        @action(permissions=["pay"])
+        async def post_letter(run: str, ctx: Context) -> None:
+            await asyncio.sleep(chance.random() * 3)
+            if self.sim.now > ctx.deadline:
+                raise ActionFailed("too late")
+            self.letters.append((ctx.idempotency_key, run))
+
+        def recall_letter(ctx: Context) -> None:
+            self.recalls.add(ctx.idempotency_key)
+
+        @workflow
+        async def paying(step: Step, wanted: Refund) -> str:
+            """It shares its keys and locks with the clerk."""
+            with suppress(ActionFailed, ApprovalRejected):
+                await step.act("post", post_letter, step.run_id, undo=recall_letter)
+                patience = 3 if wanted.amount == 20 else "1 day"
+                await step.race(step.act("refund", refund, wanted), step.sleep("give up", patience))
+            await step.do("book", work, "book", retry=Retry(delay=1))
+            return "Done."
+
         @workflow(agent=clerk)
         async def fanning(step: Step, refund: Refund) -> str:
             labels = await asyncio.gather(
@@ -156,7 +180,8 @@ class Shop:
         agents, workflows = self.office.parts()
         self.app = App(
             agents=[clerk, front, *agents],
-            workflows=[errand, refunding, fanning, hasty, *workflows],
+            workflows=[errand, refunding, paying, fanning, hasty, *workflows],
+            actions=[post_letter],
             schedules=schedules,
             channels={"ops": lambda it: None},
             alerts="ops",
@@ -166,13 +191,13 @@ class Shop:
 
     def scopes_of(self, name):
         """The directory fails now and then for the services' own look-ups, which no sender is there to repeat."""
-        is_for_work = "submission" in log_fields.get()
+        is_for_work = not {"submission", "step"}.isdisjoint(log_fields.get())
         if is_for_work and self.sim._faults.active and self.chance.random() < 0.15:
             raise ConnectionError
         return self.scopes.get(name)
 
     def has_paid(self, key):
-        return any(it[0] == key for it in self.payments)
+        return any(it[0] == key for it in (*self.payments, *self.letters))
 
     async def customer(self, number):
         chance, ana = self.chance, self.sim.client("ana")
@@ -180,7 +205,7 @@ class Shop:
         refund = Refund(order=chance.choice("AB"), amount=chance.choice([20, 30, 50, 60]))
         origin = {"agent": "clerk", "conversation": "shared"} if chance.random() < 0.3 else None
         run = await ana.start(
-            ["refunding", "fanning", "refunding", "hasty"][number % 4], refund, id=f"r{number}", origin=origin
+            ["refunding", "fanning", "paying", "refunding", "hasty"][number % 5], refund, id=f"r{number}", origin=origin
         )
         for _ in range(chance.choice([0, 0, 1, 2])):
             await asyncio.sleep(chance.expovariate(0.2))
@@ -246,7 +271,10 @@ class Shop:
             assert sum(amount for _, it, amount in self.payments if it == order) <= 100, f"overpaid: {self.payments}"
         records = [it for it, _ in self.sim._server.log.records.values()]
         settled = {it.subject.split(".")[-1] for it in records if "settled" in it.headers["Perdure-Events"].split(",")}
-        assert settled == {key for key, _, _ in self.payments}, "the ledger and the bank differ"
+        assert settled == {it[0] for it in (*self.payments, *self.letters)}, "the ledger and the bank differ"
+        assert len({run for _, run in self.letters}) == len(self.letters), f"a restart posted again: {self.letters}"
+        undone = [it for it in records if "undone" in it.headers["Perdure-Events"].split(",")]
+        assert len(self.recalls) <= len(undone) <= len(self.letters), "something was undone twice, or never done"
         await self.office.judge([json.loads(it.data) for it in records])
         for status in statuses:
             expected = ["rejected", "cancelled", "overloaded", "aborted"]

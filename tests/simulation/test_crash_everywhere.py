@@ -34,7 +34,8 @@ async def test_the_report_example(monkeypatch):
     assert await crash_everywhere(app, scenario) > 100
 
 
-async def test_the_refunds_example(monkeypatch):
+@pytest.mark.parametrize("askers", [("agent", "agent"), ("workflow", "agent")])
+async def test_the_refunds_example(monkeypatch, askers):
     app = load_app(f"{ROOT}/examples/refunds/app.py:app")
     refund = tool_call("issue_refund", order_id="A-2", amount="250.00")
     monkeypatch.setattr(app.agents["support"], "model", ScriptedModel([refund, "Done."]))
@@ -50,15 +51,18 @@ async def test_the_refunds_example(monkeypatch):
     async def scenario(sim):
         payments.clear()
         chat, max, ops = sim.client("ana").conversation("support"), sim.client("max"), sim.client("ops")
-        for _ in range(2):  # the customer asks twice
-            turn = await chat.run_turn("Refund A-2", "submit")
+        for asker in askers:  # the customer asks twice
+            if asker == "agent":
+                asking = await chat.run_turn("Refund A-2", "submit")
+            else:
+                asking = await sim.client("ana").start("lost_parcel", "A-2")
             for approval in await max.approvals():
                 await max.approve(approval)
             for doubt in await ops.in_doubt():
                 assert not payments
                 doubts.append(doubt)
                 await ops.settle(doubt, happened=False)
-            await turn.result()
+            await asking.result()
         assert len(payments) == 1
 
     assert await crash_everywhere(app, scenario) > 100 and doubts

@@ -123,7 +123,7 @@ class Agent:
         """A function with an effect. It is authorized, perhaps approved, and never blindly retried."""
 
         def define(fn: Callable[P, R]) -> Action[P, R]:
-            action = Action(fn, options)
+            action = Action(fn, options, is_of_an_agent=True)
             add_tool(self.tools, action, self.name)
             return action
 

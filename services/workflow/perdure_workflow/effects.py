@@ -1,12 +1,15 @@
 """The effects of a run: running its own code up to the next wait, and one attempt of a step's function."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from perdure_shared.domain.shapes import Origin
+from perdure_shared.actions.keys import own_key
+from perdure_shared.actions.ledger import key_of
+from perdure_shared.actions.work import ActionWork
+from perdure_shared.domain.shapes import Grant, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
 from perdure_shared.errors import Failure, NonRetryable, Refusal
@@ -20,7 +23,7 @@ from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import NoticeDraft
 from perdure_workflow.execution import Execution, Main
-from perdure_workflow.history import History, step_name
+from perdure_workflow.history import History, StepRecord, step_name
 from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
 
@@ -63,7 +66,7 @@ class RunCode(Effect[Work[Run]]):
 
 
 @dataclass
-class RunStep(Effect[Work[Run]]):
+class RunStep(Effect[ActionWork[Run]]):
     """Its result is the event that records the attempt."""
 
     request: DoRequest
@@ -92,11 +95,13 @@ class RunStep(Effect[Work[Run]]):
         is_in_the_way = work.aggregate.unwinding is not None and not (self.has_returned or self.must_finish)
         return self.is_open(work.aggregate) and not is_in_the_way
 
-    async def perform(self, job: Job[Work[Run]]) -> Event:
+    async def perform(self, job: Job[ActionWork[Run]]) -> Event:
         await job.confirm()
         request = self.request
         if job.work.aggregate.unwinding and request.kind != "undo":
             return runs.StepAbandoned(step=request.id)
+        if request.undoes is not None and not await self._may_undo(job.work, request.undoes):
+            return runs.StepCompleted(step=request.id)
         value, error, _ = await self._call(job)
         self.has_returned = True
         if error is None:
@@ -106,6 +111,19 @@ class RunStep(Effect[Work[Run]]):
             except Refusal as refusal:  # running it again would repeat its effect, to no purpose
                 error = NonRetryable(refusal.message, code=refusal.code)
         return self._failed(job.work.lease, error)
+
+    async def _may_undo(self, work: ActionWork[Run], act: StepRecord) -> bool:
+        """Not if the step was only given the result of another's call, or another has undone it."""
+        assert act.request is not None
+        run = work.aggregate
+        ref, is_own_key = (
+            run.ref(self.request.id),
+            act.request.entry == own_key(act.request.action, run.first_ref(act.id)),
+        )
+        settled_in = None if is_own_key else run.address
+        by = work.by(run.owner or "")
+        appended = await work.ledger.append(key_of(act.request), by, lambda it: it.undo(ref, settled_in))
+        return appended.entry.undone_by == ref
 
     async def _call(self, job: Job[Work[Run]]) -> functions.Outcome:
         request, run = self.request, job.work.aggregate
@@ -137,9 +155,12 @@ class RunStep(Effect[Work[Run]]):
 
 
 class StepSource:
-    """The run, as a step's `Context` reaches it."""
+    """The run, as the `Context` of a step or an action reaches it."""
 
-    def __init__(self, job: Job[Work[Run]], step: str, is_open: Callable[[], bool]) -> None:
+    def __init__(
+        self, job: Job[Work[Run]], step: str, is_open: Callable[[], bool], grants: Sequence[Grant] = ()
+    ) -> None:
+        self._grants = grants
         self._job = job
         self._run = job.work.aggregate
         self._step = step
@@ -154,7 +175,7 @@ class StepSource:
         return {}
 
     def handed_down(self) -> dict[str, Json]:
-        return self._run.lineage.handed_down(grants=self._run.history.grants)
+        return self._run.lineage.handed_down(grants=[*self._run.history.grants, *self._grants])
 
     async def ask_once(self, asked: Asked) -> None:
         await self._record(lambda: [] if asked.ref in self._run.asked_once else [asked])

@@ -16,7 +16,7 @@ from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
 from perdure_workflow.history import StepRecord, step_id
 from perdure_workflow.loop import RunLoop, Spinning
-from perdure_workflow.requests import ApprovalWait, Ask, DoRequest, Note, Request
+from perdure_workflow.requests import ActRequest, ApprovalWait, Ask, DoRequest, Note, Request
 from perdure_workflow.run import Run
 
 _OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
@@ -43,7 +43,7 @@ class Execution:
         self.unstarted: dict[str, Request] = {}
         self.urgent: dict[str, Request] = {}  # unstarted too, but a timeout must not queue behind what it limits
         self.given_up: dict[str, None] = {}
-        self.undoable: dict[str, DoRequest] = {}
+        self.undoable: dict[str, DoRequest | ActRequest] = {}
         self.nondeterminism: Failure | None = None
         self.amendment: runs.AnswerChecked | ApprovalWait | None = None
         self.error: Failure | None = None
@@ -130,11 +130,15 @@ class Execution:
             lane[request.id] = request
         elif record.kind != request.kind:
             self._does_not_fit(record.id, f"was a {record.kind}, and the code now makes it a {request.kind}")
+        elif isinstance(request, ActRequest) and record.request and record.request.action != request.action.name:
+            self._does_not_fit(
+                record.id, f"called {record.request.action}, and the code now calls {request.action.name}"
+            )
         elif record.position is not None:
             heapq.heappush(self._ready, record.position)
         elif record.status == "abandoned":
             self._abandoned.append(record.id)
-        if isinstance(request, DoRequest) and request.undo is not None:
+        if isinstance(request, DoRequest | ActRequest) and request.undo is not None:
             self.undoable[request.id] = request
         self.waiting[request.id] = request, future
         future.add_done_callback(lambda _: self._give_up(request.id))
@@ -195,7 +199,7 @@ class Execution:
                 future.set_exception(request.failure(record))
             else:
                 try:
-                    future.set_result(request.output.unpack(record.output, "result"))
+                    future.set_result(request.result(record))
                 except Refusal as refusal:
                     self._does_not_fit(record.id, f"has a result that does not fit its type now ({refusal})")
                     return False

@@ -8,6 +8,7 @@ from datetime import datetime
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Failure
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.values.json import Json, Packed
 from perdure_shared.wire.replies import StepState, StepStatus
 
@@ -33,7 +34,7 @@ def undo_id(step: str) -> str:
     return f"{step}#undo"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class StepRecord:
     id: str
     kind: str
@@ -57,6 +58,8 @@ class StepRecord:
     checked: bool = False
     grants: Sequence[Grant] = ()  # the approvals that its outcome stands for
     decided_unattended: bool = False  # while the run was paused or stalled, so perhaps long before any code saw it
+    request: ActionRequested | None = None  # of an act
+    late_result: Packed | None = None  # its action happened, though the step was abandoned or had failed
     position: int | None = None  # among the outcomes
     ended_at: datetime | None = None
 
@@ -69,12 +72,12 @@ class StepRecord:
         return StepStatus(
             id=self.id,
             kind=self.kind,
-            status=self.status,
+            status=self.status if self.late_result is None else "completed",
             attempts=self.attempts,
             started_at=self.started_at,
             ended_at=self.ended_at,
             deadline=self.deadline if self.ended_at is None else None,
-            error=self.error,
+            error=self.error if self.late_result is None else None,
             asked=self.asked.key if self.asked else None,
         )
 
@@ -88,6 +91,7 @@ class History:
     by_ref: dict[str, StepRecord] = field(default_factory=dict)
     to_undo: list[StepRecord] = field(default_factory=list)
     grants: dict[Grant, None] = field(default_factory=dict)  # of all its outcomes
+    action_keys: set[str] = field(default_factory=set)
     seen: int = 0  # the outcomes that the code is known to have accepted
 
     def add(self, record: StepRecord) -> StepRecord:
@@ -101,13 +105,20 @@ class History:
         if not record.grants:
             record.input = None
         if record.kind == "undo":
-            self.to_undo.pop()
+            self._note_undone(self.steps[record.id.removesuffix(undo_id(""))])
         elif status != "abandoned":
             record.position = len(self.outcomes)
             self.outcomes.append(record)
             self.grants |= dict.fromkeys(record.grants)
             if record.undoable and status == "completed":
                 self.to_undo.append(record)
+
+    def _note_undone(self, record: StepRecord) -> None:
+        """It is the last, unless an action's late result has come since."""
+        if self.to_undo[-1] is record:
+            self.to_undo.pop()
+        else:
+            self.to_undo.remove(record)
 
     def reopen(self, record: StepRecord) -> None:
         """A void takes the place of its outcome, so that later ones keep their positions."""
@@ -126,8 +137,11 @@ class History:
             steps={record.id: record for record in kept},
             started=list(kept),
             outcomes=outcomes,
-            to_undo=[record for record in kept if record.undoable and record.status == "completed"],
+            to_undo=[
+                record for record in kept if record.undoable and (record.status == "completed" or record.late_result)
+            ],
             grants=_grants_of(kept),
+            action_keys={record.request.entry for record in kept if record.request is not None},
             seen=len(outcomes),
         )
 

@@ -6,21 +6,21 @@ a signal.
 
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
 
 from perdure_shared import limits
 from perdure_shared.engine.plan import Plan, Results
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
+from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import signature_of
-from perdure_shared.values.codec import codec
 from perdure_shared.values.json import Packed
 from perdure_workflow.effects import RunStep
 from perdure_workflow.execution import Execution, nondeterminism
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
-from perdure_workflow.requests import ApprovalWait, DoRequest, NextCommit, Note, Request, SignalWait
+from perdure_workflow.requests import ActRequest, ApprovalWait, DoRequest, NextCommit, Note, Request, SignalWait
 
+_UNDO_SECONDS = 600  # for that of an act; a `do` gives its own timeout to its undo
 _STALL_RETRY = timedelta(seconds=2), timedelta(minutes=5)
 
 
@@ -49,6 +49,8 @@ class Planner:
             return self._unwind(run.unwinding)
         if execution.nondeterminism is not None:
             return self._stall(execution.nondeterminism)
+        if (blocked := self._blocked_act()) is not None:
+            return self._stall(blocked)
         if run.stall is not None:
             return Plan([runs.Mended()])
         if execution.error is not None:
@@ -63,6 +65,13 @@ class Planner:
         return self._start(
             [*self._retries(), *self._unstarted(execution.unstarted, 1), *self._unstarted(execution.urgent, 2)]
         )
+
+    def _blocked_act(self) -> Failure | None:
+        if (obstacle := self._commit.obstacle) is not None:
+            for step, (request, _) in self._execution.waiting.items():
+                if isinstance(request, ActRequest):
+                    return Failure(code="stalled", step=step, message=f"{self._run.address}: step {step!r}: {obstacle}")
+        return None
 
     def _abandoned(self) -> list[Event]:
         given_up, still_open = self._execution.given_up, self._history.open
@@ -141,7 +150,9 @@ class Planner:
                 if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
                     continue
                 plan.effects.append(RunStep(request, self._history))
-            elif isinstance(request, Note) or (isinstance(request, SignalWait) and request.signal in self._run.unread):
+            elif isinstance(request, Note | ActRequest) or (
+                isinstance(request, SignalWait) and request.signal in self._run.unread
+            ):
                 settled = False
             plan.events += request.start(self._commit)
         started = [event.deadline for event in plan.events if isinstance(event, runs.StepStarted)]
@@ -156,13 +167,16 @@ class Planner:
         cut_off = [r for r in self._history.open.values() if r.kind != "undo" and r.id not in self._running]
         if cut_off or self._running:
             return Plan(self._run.abandon(cut_off, f"the run is {unwinding.status}"))
+        if self._run.acts.open_in(self._history):  # what an action comes to decides what is to be undone
+            return Plan(rests=True)
         if not self._history.to_undo:
             return Plan(self._run.finish(unwinding.status, unwinding.error))
+        latest = self._history.to_undo[-1]
         try:
-            undo = self._compensation(self._history.to_undo[-1])
+            undo = self._compensation(latest)
         except Refusal as refusal:
             how = f"must be undone, but {refusal}; cancel the run again to end it as it is"
-            return self._stall(nondeterminism(self._run, self._history.to_undo[-1].id, how))
+            return self._stall(nondeterminism(self._run, latest.id, how))
         if self._run.stall is not None:
             return Plan([runs.Mended()])
         record = self._history.open.get(undo.id)
@@ -172,8 +186,14 @@ class Planner:
         call = self._execution.undoable.get(record.id)
         if call is None or call.undo is None:
             raise Refusal("invalid", "the code no longer gives it an undo")
-        args = [call.output.unpack(record.output, "its result")] if signature_of(call.undo).parameters else []
-        return replace(call, id=undo_id(record.id), kind="undo", fn=call.undo, args=args, undo=None, output=codec(Any))
+        done = record if record.late_result is None else replace(record, output=record.late_result)
+        args = [call.result(done)] if signature_of(call.undo).parameters else []
+        undo = DoRequest(
+            id=undo_id(record.id), kind="undo", fn=call.undo, args=args, retry=Retry(), timeout=_UNDO_SECONDS
+        )
+        if isinstance(call, ActRequest):
+            return replace(undo, undoes=record)
+        return replace(undo, retry=call.retry, timeout=call.timeout)
 
     def _stall(self, error: Failure) -> Plan:
         """Only running the code shows whether a deploy has mended it, so look again, ever less often."""

@@ -1,14 +1,25 @@
 """What workflow code can ask for. Each kind says which events start it, and what its record means to the code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+from perdure_shared.actions.action import Action
+from perdure_shared.actions.keys import own_key
 from perdure_shared.domain.address import Address, Kind
 from perdure_shared.domain.usage import Budget
-from perdure_shared.errors import ApprovalRejected, Failure, PerdureError, Refusal, StepFailed, WaitTimeout
+from perdure_shared.errors import (
+    ActionFailed,
+    ApprovalRejected,
+    Failure,
+    PerdureError,
+    Refusal,
+    StepFailed,
+    WaitTimeout,
+)
 from perdure_shared.events import common, runs
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Entropy
 from perdure_shared.store import approvals
@@ -16,7 +27,7 @@ from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.exact.likeness import Likeness
-from perdure_shared.values.json import Json
+from perdure_shared.values.json import Json, Packed
 from perdure_shared.wire.commands import NoticeDraft
 from perdure_shared.wire.notices import Routing
 from perdure_workflow.history import StepRecord
@@ -32,6 +43,9 @@ class NextCommit:
     entropy: Entropy
     budgets: Sequence[Budget]  # the workflow's own
     routing: Routing
+    actions: Mapping[str, Action[..., Any]]  # the app's
+    obstacle: str | None = None  # why this process cannot call them
+    action_keys: set[str] = field(default_factory=set)
     reports: int = 0
     notice_keys: set[str | None] = field(default_factory=set)
 
@@ -53,6 +67,9 @@ class Request:
     def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, deadline=commit.after(self.timeout))]
 
+    def result(self, record: StepRecord) -> Any:
+        return self.output.unpack(record.output, "result")
+
     def failure(self, record: StepRecord) -> PerdureError:
         assert record.error is not None
         if record.timed_out:
@@ -70,9 +87,46 @@ class DoRequest(Request):
     args: Sequence[Any]
     retry: Retry
     undo: Function | None = None
+    undoes: StepRecord | None = None  # an act
 
     def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)]
+
+
+@dataclass(kw_only=True)
+class ActRequest(Request):
+    """`requested` lacks what follows from the step's id. It is a `Failure` if the arguments or the key are no good."""
+
+    kind: str = "act"
+    action: Action[..., Any]
+    requested: ActionRequested | Failure
+    undo: Function | None = None
+
+    def start(self, commit: NextCommit) -> list[Event]:
+        started = runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)
+        requested, listed = self.requested, commit.actions.get(self.action.name)
+        if listed is None or listed.fn is not self.action.fn:
+            message = f"the App lacks this action, so nothing was done: add {self.action.name} to App(actions=[...])"
+            requested = Failure(code="unknown_tool", message=message)
+        if isinstance(requested, Failure):
+            return [started, runs.StepFailed(step=self.id, error=requested.model_copy(update={"step": self.id}))]
+        run = commit.run
+        if not self.action.has_shared_keys:
+            requested = requested.model_copy(update={"entry": own_key(requested.action, run.first_ref(self.id))})
+        key = run.acts.earlier_key(requested, run.history.action_keys, commit.action_keys) or requested.entry
+        commit.action_keys.add(key)
+        return [started, requested.model_copy(update={"ref": run.ref(self.id), "entry": key})]
+
+    def result(self, record: StepRecord) -> Any:
+        """A person may settle an action without giving its result."""
+        return None if record.output == Packed(None) else super().result(record)
+
+    def failure(self, record: StepRecord) -> PerdureError:
+        assert record.error is not None
+        code, message = record.error.code, f"step {record.id!r}: {record.error.message}"
+        if code == "rejected":
+            return ApprovalRejected(message, by=record.output.json["by"], reason=record.output.json["reason"])
+        return WaitTimeout(message) if code == "expired" else ActionFailed(message, code=code)
 
 
 @dataclass(kw_only=True)
@@ -165,8 +219,11 @@ class Ask(Request):
         left = [budget.less(run.spend) for budget in (*commit.budgets, *(run.lineage.budgets or ()))]
         before = run.spend if run.spent_before_budget is None else run.spent_before_budget
         allowances = run.lineage.allowances_with([it.less(before) for it in commit.budgets], run.address.key)
-        handed_down = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
-        ref, body = run.ref(self.id), self.body | handed_down
+        ref, first_ref = run.ref(self.id), run.first_ref(self.id)
+        first_id = first_ref if self.to_kind == "workflow" and first_ref != ref else None
+        body = self.body | run.lineage.handed_down(
+            budgets=left, allowances=allowances, grants=run.history.grants, first_id=first_id
+        )
         to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,

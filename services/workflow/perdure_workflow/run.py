@@ -3,27 +3,31 @@
     started ──▶ running ⇄ waiting ──▶ (unwinding) ──▶ completed | errored | cancelled
                    ⇅ paused, stalled                      └── restarted: a new generation
 
-Commands are decided here. What the workflow's code does next is decided in planner.py.
+Commands are decided in decisions.py. What the workflow's code does next is decided in planner.py.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from perdure_shared import limits
+from perdure_shared.actions.call import Requester
+from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Addressee, Lineage
-from perdure_shared.errors import Failure, NotYet, Refusal
+from perdure_shared.errors import Failure
 from perdure_shared.events import common, runs
-from perdure_shared.events.event import Event
-from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.events.actions import ActionRequested
+from perdure_shared.events.event import NEVER, Event
+from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import Commit
 from perdure_shared.values.json import Json, Packed, digest
 from perdure_shared.wire import notices
-from perdure_shared.wire.commands import Control, Count, NoticeDraft, Resolve, Restart, RunState, Signal, Start
+from perdure_shared.wire.commands import (
+    NoticeDraft,
+    RunState,
+)
 from perdure_shared.wire.replies import RunStatus
-from perdure_workflow import restarts
+from perdure_workflow.acts import Acts
 from perdure_workflow.history import ATTEMPTED, History, StepRecord
 
 
@@ -35,6 +39,7 @@ class Run(Aggregate):
         self.spent_before_budget: usage.Spend | None = None  # which a deploy may have added; its account lacks that
         self.signals_received = 0
         self.asked_once: set[str] = set()
+        self.acts = Acts()
         self._outcomes_before_commit = 0
         self._begin_generation(1, History())
 
@@ -71,11 +76,21 @@ class Run(Aggregate):
 
     @property
     def outcome(self) -> str | None:
-        return None if self.live or self.awake else self.status if self.end else "refused"
+        if self.live or self.awake or self.actions.open:
+            return None
+        return self.status if self.end else "refused"
+
+    @property
+    def actions(self) -> ActionCalls:
+        return self.acts.calls
 
     def ref(self, step: str) -> str:
         """Names a step outside the run: as an idempotency key, a submission, or a child."""
         return f"_{digest(self.address.name, self.id, self.generation, step)}"
+
+    def first_ref(self, step: str) -> str:
+        """As `ref`, but the same after a restart of this run, or of any above it."""
+        return f"_{digest(self.address.name, self.lineage.first_id or self.id, 1, step)}"
 
     @property
     def lineage(self) -> Lineage:
@@ -115,121 +130,18 @@ class Run(Aggregate):
             usage=usage.total(self.spend),
             metadata=self.start.metadata if self.start else None,
             origin=self.start.origin if self.start else None,
+            in_doubt=self.actions.doubts(),
+            waiting_for=[call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)],
         )
-
-    # Commands
-
-    def begin(self, command: Start, caller: Caller, input: Packed) -> Verdict:
-        started = runs.Started(
-            input=input.json,
-            exact=input.exact,
-            digest=self._fingerprint(command),
-            owner=caller.principal,
-            metadata=command.metadata,
-            origin=command.origin,
-            reply_to=command.reply_to,
-            lineage=command.lineage_for(caller.sender, caller.principal),
-        )
-        caller.check_new_id(self.id, "id")
-        return Verdict([started], {"id": self.id, "duplicate": False}, wakes=True)
-
-    def repeated_start(self, command: Start, caller: Caller) -> Verdict | None:
-        if self.start is None and self.end is None:
-            return None
-        if self.start is not None and self.start.digest != self._fingerprint(command):
-            raise Refusal("conflict", f"id: {self.address} exists, and was started with another payload")
-        return Verdict([], {"id": self.id, "duplicate": True})
-
-    @staticmethod
-    def _fingerprint(command: Start) -> str:
-        return digest(command.model_dump(include={"input", "metadata", "origin", "reply_to"}))
-
-    def signal(self, command: Signal, caller: Caller) -> Verdict:
-        self._must_exist()
-        key = command.idempotency_key
-        fingerprint = None if key is None else digest(command.name, command.payload)
-        if self.is_repeat("signal", key, fingerprint):
-            return Verdict([], {"id": self.id, "duplicate": True})
-        self._must_be_live()
-        if self.unread_count >= limits.UNREAD_SIGNALS:
-            raise Refusal("too_large", f"{self.address} already has {limits.UNREAD_SIGNALS:,} unread signals")
-        event = runs.Signalled(
-            name=command.name,
-            payload=command.payload,
-            exact=command.exact,
-            sent_at=caller.sent_at,
-            idempotency_key=key,
-            digest=fingerprint,
-        )
-        awaited = any(record.signal == command.name for record in self.history.open.values())
-        return Verdict([event], {"id": self.id, "duplicate": False}, wakes=awaited and not self.paused)
-
-    def pause(self, command: Control, caller: Caller) -> Verdict:
-        self._must_be_live()
-        if self.unwinding:
-            raise Refusal("conflict", f"{self.address} is already ending")
-        return Verdict([] if self.paused else [runs.Paused(reason=command.reason)], {"id": self.id})
-
-    def resume(self, command: Control, caller: Caller) -> Verdict:
-        self._must_be_live()
-        events = [runs.Resumed(reason=command.reason)] if self.paused or self.stall else []
-        return Verdict(events, {"id": self.id}, wakes=True)
-
-    def cancel(self, command: Control, caller: Caller) -> Verdict:
-        if not caller.is_service:  # a parent's cancel may overtake its start, and then keeps its place
-            self._must_exist()
-        if self.end is not None or (self.unwinding and not self.stall):
-            return Verdict([], {"id": self.id, "status": self.status})
-        if self.unwinding:  # its compensations no longer fit the code, and someone insists
-            events = self.finish(self.unwinding.status, self.unwinding.error)
-        else:
-            reason = command.reason or f"cancelled by {caller.principal}"
-            events = self.halt("cancelled", Failure(code="cancelled", type="Cancelled", message=reason))
-        unwinds = isinstance(events[-1], runs.Unwinding)
-        return Verdict(events, {"id": self.id, "status": "running" if unwinds else events[-1].TOPIC}, wakes=unwinds)
-
-    def restart(self, command: Restart, caller: Caller) -> Verdict:
-        self._must_exist()
-        if self.start is None or (self.unwinding and self.end is None and not self.stall):
-            raise Refusal("conflict", f"{self.address} is ending, or was cancelled before it began")
-        kept = restarts.kept_by(self.history, command.from_step, self.address)
-        scopes = restarts.check_approvals(kept, self.lineage, caller)
-        restarted = runs.Restarted(
-            generation=self.generation + 1, from_step=command.from_step, reason=command.reason, scopes=scopes
-        )
-        events = [*self.abandon(self.history.open.values(), "the run was restarted"), restarted]
-        return Verdict(events, {"id": self.id, "generation": restarted.generation}, wakes=True)
-
-    def resolve(self, command: Resolve, caller: Caller) -> Verdict:
-        record = self.history.by_ref.get(command.ref)
-        if record is not None and record.id in self.history.open:
-            return Verdict([common.Answered(**command.outcome())], wakes=True)
-        if record is None or record.status == "abandoned" or record.timed_out:
-            return self.count(command, caller)  # too late, but it was paid for
-        return Verdict()
-
-    def count(self, command: Count, caller: Caller) -> Verdict:
-        if self.start is None or not command.usage:
-            return Verdict()
-        return Verdict([common.Spent(usage=command.usage, reply_to=self.start.reply_to if self.end else None)])
-
-    def _must_exist(self) -> None:
-        if self.start is None and self.end is None:
-            raise NotYet(f"there is no {self.address}")
-
-    def _must_be_live(self) -> None:
-        self._must_exist()
-        if self.end is not None:
-            raise Refusal("conflict", f"{self.address} has ended: it is {self.status}")
 
     # Ways to end
 
     def halt(self, status: Literal["errored", "cancelled"], error: Failure) -> list[Event]:
         """End badly: at once, or after the compensations. A step that may yet need one is left to its holder."""
-        pending = self.history.open.values()
-        if not self.history.to_undo and not any(record.undoable for record in pending):
+        history = self.history
+        waits = [record for record in history.open.values() if not record.undoable or record.kind == "act"]
+        if len(waits) == len(history.open) and not history.to_undo and not self.acts.may_need_undoing(history):
             return self.finish(status, error)
-        waits = [record for record in pending if not record.undoable]
         return [*self.abandon(waits, f"the run is {status}"), runs.Unwinding(status=status, error=error)]
 
     def finish(self, status: str, error: Failure | None = None, output: Packed | None = None) -> list[Event]:
@@ -248,9 +160,12 @@ class Run(Aggregate):
         return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
-        return [
-            event for record in records for event in (*self._recall(record, reason), runs.StepAbandoned(step=record.id))
-        ]
+        events: list[Event] = []
+        for record in records:
+            events += [*self._recall(record, reason), runs.StepAbandoned(step=record.id)]
+            if record.request is not None:
+                events += self.actions.open[record.request.ref].cut_short(reason)
+        return events
 
     def expire(self, record: StepRecord) -> list[Event]:
         if record.kind == "sleep":
@@ -313,7 +228,25 @@ class Run(Aggregate):
             record.status, record.deadline = "waiting", event.retry_at
 
     def on_step_abandoned(self, event: runs.StepAbandoned) -> None:
-        self.history.close(self.history.open[event.step], "abandoned", event.timestamp)
+        record = self.history.open[event.step]
+        self.history.close(record, "abandoned", event.timestamp)
+        if record.request is not None:
+            self.actions.recall(record.request.ref)
+
+    def on_action_requested(self, event: ActionRequested) -> None:
+        lineage = self.lineage
+        requester = Requester(self.address, self.owner or "", lineage.via, lineage.scopes)
+        self.acts.add(event, requester, self._link(event.ref), self.history)
+
+    def _move_action(self, event: Event) -> None:
+        self.acts.absorb(event, self.history)
+
+    on_action_began = on_action_waits = on_action_woken = on_action_in_doubt = _move_action
+    on_action_ended = on_action_corrected = on_denied = _move_action
+
+    def on_approval_withdrawn(self, event: common.ApprovalWithdrawn) -> None:
+        super().on_approval_withdrawn(event)
+        self._move_action(event)
 
     def on_asked(self, event: common.Asked) -> None:
         if not event.awaited:
@@ -344,10 +277,14 @@ class Run(Aggregate):
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         super().on_approval_requested(event)
+        if self.acts.absorb(event, self.history):
+            return
         record = self._link(event.ref) if event.round == 1 else self.history.by_ref[event.ref]
         record.approval = event.approval
 
     def on_decided(self, event: common.Decided) -> None:
+        if self.acts.absorb(event, self.history):
+            return
         request = self.approvals.requests[event.approval]
         record = self.history.by_ref[request.ref]
         record.decided_unattended = self.paused or self.stall is not None
@@ -414,6 +351,7 @@ class Run(Aggregate):
 
     def on_restarted(self, event: runs.Restarted) -> None:
         self._begin_generation(event.generation, self.history.before(event.from_step) if event.from_step else History())
+        self.acts.note_restart()
         self.strikes = 0
 
     def on_unwinding(self, event: runs.Unwinding) -> None:
@@ -421,5 +359,6 @@ class Run(Aggregate):
 
     def on_completed(self, event: runs.RunEnded) -> None:
         self.end, self.suspects = event, []
+        self.reports += event.report_to is not None  # an action that outlives the run may still send a notice
 
     on_errored = on_cancelled = on_completed

@@ -1,10 +1,14 @@
 """The workflow service: the verbs and queries of each workflow."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.settle import settle
+from perdure_shared.actions.work import Actions
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.command_loop import Verb
@@ -16,13 +20,21 @@ from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Note, Packed
-from perdure_shared.wire.commands import Control, Count, Resolve, Restart, Signal, Start
+from perdure_shared.wire.commands import Control, Count, LookAgain, Resolve, Restart, Settle, Signal, Start
 from perdure_shared.wire.queries import Describe, RunQuery
 from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
+from perdure_workflow import decisions
 from perdure_workflow.run import Run
-from perdure_workflow.work import RunWork
+from perdure_workflow.work import RunWork, Shared
 from perdure_workflow.workflow import Workflow
+
+logger = logging.getLogger("perdure")
+
+_NO_LEDGER = (
+    "NATS does not let the workflow service write to the ledger, which step.act needs: "
+    "run `perdure secure APP` again, and then restart NATS and this service"
+)
 
 
 class _WithNote(RunStatus):
@@ -32,24 +44,63 @@ class _WithNote(RunStatus):
 
 
 class WorkflowService(AggregateService[Run]):
-    def __init__(self, world: World, workflows: Iterable[Workflow[Any]]) -> None:
+    def __init__(
+        self,
+        world: World,
+        workflows: Iterable[Workflow[Any]],
+        actions: Actions | None = None,
+        *,
+        needs_ledger: bool = False,
+    ) -> None:
+        """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
+        self._shared = Shared(actions or {}, Attempts(world))
+        self._needs_ledger = needs_ledger
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
                 "start": Verb(Start, partial(_start, workflow), prepare=self._check_origin),
-                "signal": Verb(Signal, Run.signal),
-                "pause": Verb(Control, Run.pause),
-                "resume": Verb(Control, Run.resume),
-                "cancel": Verb(Control, Run.cancel),
-                "restart": Verb(Restart, Run.restart),
-                "count": Verb(Count, Run.count, internal=True),
-                "resolve": Verb(Resolve, Run.resolve, internal=True),
+                "signal": Verb(Signal, decisions.signal),
+                "pause": Verb(Control, decisions.pause),
+                "resume": Verb(Control, decisions.resume),
+                "cancel": Verb(Control, decisions.cancel),
+                "restart": Verb(Restart, decisions.restart),
+                "settle": Verb(
+                    Settle,
+                    lambda _, verdict, caller: verdict,
+                    prepare=partial(self._settle, workflow.name),
+                    prepare_acts=True,
+                ),
+                "look_again": Verb(LookAgain, decisions.look_again, internal=True),
+                "count": Verb(Count, decisions.count, internal=True),
+                "resolve": Verb(Resolve, decisions.resolve, internal=True),
             }
             queries = {
                 "status": Query(RunQuery, partial(self._status, workflow.name)),
                 "describe": Query(Describe, partial(_describe, workflow)),
             }
-            self.serve(workflow.name, verbs, queries, partial(RunWork, workflow))
+            self.serve(workflow.name, verbs, queries, partial(RunWork, workflow, self._shared))
+
+    async def start(self) -> None:
+        shared = self._shared
+        for action in shared.actions.values():
+            action.output.complete()
+        if shared.actions and self.verbs and not await shared.attempts.ledger.may_append():
+            if self._needs_ledger:
+                raise Refusal("forbidden", _NO_LEDGER)
+            logger.warning("%s. Until then, a run that comes to step.act stalls", _NO_LEDGER)
+            shared.obstacle = _NO_LEDGER
+        await super().start()
+
+    async def finish_effects(self) -> None:
+        await self._shared.attempts.finish()
+
+    async def stop(self) -> None:
+        await super().stop()
+        await self._shared.attempts.stop()
+
+    async def _settle(self, name: str, command: Settle, caller: Caller) -> Verdict:
+        run = await self.load(Address("workflow", name, command.aggregate_id()), caller)
+        return await settle(self._shared.attempts.ledger, self._shared.actions, run.actions, command, caller)
 
     async def _check_origin(self, command: Start, caller: Caller) -> Start:
         """The conversation checks again as reports arrive. This is so that the sender is told."""
@@ -89,10 +140,10 @@ class WorkflowService(AggregateService[Run]):
 
 
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
-    if (repeated := run.repeated_start(command, caller)) is not None:
+    if (repeated := decisions.repeated_start(run, command, caller)) is not None:
         return repeated
     input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
-    return run.begin(command, caller, input)
+    return decisions.begin(run, command, caller, input)
 
 
 async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Reply:

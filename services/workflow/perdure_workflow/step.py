@@ -2,15 +2,18 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable, Generator, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar, overload
 from uuid import UUID
 
 from perdure_shared import limits
+from perdure_shared.actions.action import Action
 from perdure_shared.domain.address import Kind, check_name
 from perdure_shared.domain.identity import APPROVE
-from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
+from perdure_shared.errors import Failure, PerdureError, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
+from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.runs import Reported
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function, resolved, signature_of
@@ -32,11 +35,25 @@ from perdure_shared.wire.targets import (
     workflow_name,
 )
 from perdure_workflow.execution import Execution
-from perdure_workflow.requests import ApprovalWait, Ask, DoRequest, Note, NoticeNote, Request, SignalWait, SleepUntil
+from perdure_workflow.requests import (
+    ActRequest,
+    ApprovalWait,
+    Ask,
+    DoRequest,
+    Note,
+    NoticeNote,
+    Request,
+    SignalWait,
+    SleepUntil,
+)
 
 T = TypeVar("T")
 _SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", *Start.SERVICE_FIELDS}
 Key = str | int | UUID | None
+
+logger = logging.getLogger("perdure")
+
+_BARE_ACTION = "{} is an action, and here it would run with no permissions, approval or ledger; call it with step.act"
 
 
 class Patched:
@@ -116,11 +133,67 @@ class Step:
         """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs."""
         if not isinstance(retry, Retry):
             raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
+        _refuse_actions(fn, undo)
         if undo is not None:
             signature_of(undo)
         output = codec(resolved(signature_of(fn).returns, f"step {name!r}")).complete()
         call = DoRequest(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
         return await self._request(name, key, call)
+
+    @overload
+    async def act(
+        self,
+        name: str,
+        action: Action[..., Coroutine[Any, Any, T]],
+        /,
+        *args: Any,
+        key: Key = ...,
+        undo: Function | None = ...,
+        **kwargs: Any,
+    ) -> T: ...
+
+    @overload
+    async def act(
+        self,
+        name: str,
+        action: Action[..., T],
+        /,
+        *args: Any,
+        key: Key = ...,
+        undo: Function | None = ...,
+        **kwargs: Any,
+    ) -> T: ...
+
+    async def act(
+        self,
+        name: str,
+        action: Action[..., Any],
+        /,
+        *args: Any,
+        key: Key = None,
+        undo: Function | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Call an action with these arguments, under its permissions, check and approval, and return its result.
+
+        A restart of the run never repeats it. If the run later errors or is cancelled, `undo(result)` runs.
+
+        Raises `ApprovalRejected`, `WaitTimeout` if its approval expires, or `ActionFailed` if nothing was done for any
+        other reason, which its `code` gives. While the outcome is in doubt, the step waits.
+        """
+        if not isinstance(action, Action):
+            raise Refusal("invalid", f"act {name!r}: give a function with @action, not {action!r:.80}")
+        if isinstance(undo, Action):
+            raise Refusal("invalid", _BARE_ACTION.format(undo.name))
+        if undo is not None:
+            signature_of(undo)
+        requested: ActionRequested | Failure
+        try:
+            requested = action.request(action.given(args, kwargs), ref="")
+        except PerdureError as error:
+            requested = Failure(code="invalid_input" if error.code == "invalid" else error.code, message=error.message)
+        request = ActRequest(action=action, requested=requested, undo=undo, output=action.output)
+        return await self._request(name, key, request)
 
     @overload
     async def prompt(
@@ -351,6 +424,14 @@ class Step:
 
     def _request(self, name: str, key: Key, request: Request) -> Awaitable[Any]:
         return self._execution.request(_text(name, "name"), None if key is None else _text(str(key), "key"), request)
+
+
+def _refuse_actions(*given: object) -> None:
+    for it in given:
+        if isinstance(it, Action) and not it.is_of_an_agent:
+            raise Refusal("invalid", _BARE_ACTION.format(it.name))
+        if isinstance(it, Action):  # programs that were written for release 0.1 do this
+            logger.warning(_BARE_ACTION.format(it.name))
 
 
 def _text(value: str, field: str) -> str:

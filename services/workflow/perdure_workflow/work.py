@@ -1,26 +1,47 @@
 """Working on a run. A step's result is committed first, then the code is run on, and then the planner is asked."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.call import ActionCall, CallState
+from perdure_shared.actions.calls import ActionCalls
+from perdure_shared.actions.planner import plan_calls, put_off
+from perdure_shared.actions.work import Actions, ActionWork
 from perdure_shared.engine.lease import Lease
-from perdure_shared.engine.plan import Plan, Results, Work
+from perdure_shared.engine.plan import Job, Plan, Results
 from perdure_shared.errors import Failure
+from perdure_shared.events import actions, runs
 from perdure_shared.telemetry import tracing
-from perdure_workflow.effects import CODE, RunCode, RunStep, warm_execution
+from perdure_shared.telemetry.monitor import log_fields
+from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, warm_execution
 from perdure_workflow.execution import Execution
+from perdure_workflow.history import step_name
 from perdure_workflow.planner import Planner
 from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
 from perdure_workflow.workflow import Workflow
 
+_BEAR_ON_CALLS = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded)
 
-class RunWork(Work[Run]):
-    def __init__(self, workflow: Workflow[Any], lease: Lease[Run]) -> None:
-        super().__init__(lease)
+
+@dataclass
+class Shared:
+    """What all the holders in one workflow service use."""
+
+    actions: Actions
+    attempts: Attempts
+    obstacle: str | None = None  # why this process cannot call actions
+
+
+class RunWork(ActionWork[Run]):
+    def __init__(self, workflow: Workflow[Any], shared: Shared, lease: Lease[Run]) -> None:
+        super().__init__(lease, shared.attempts)
         self._workflow = workflow
+        self._shared = shared
 
     def plan(self, results: Results, now: datetime) -> Plan:
         run = self.aggregate
@@ -28,19 +49,47 @@ class RunWork(Work[Run]):
         if returned:  # alone, so that code which then kills its process does not repeat the step
             return Plan([results.take(slot) for slot in returned])
         if not run.live or run.paused:
-            return Plan(rests=True)
+            return self._with_actions(Plan(rests=True), results, now, may_begin=False)
         if CODE in results.running:
             return Plan()
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
             return Plan(effects=[RunCode(self._workflow.main)])
-        commit = NextCommit(run, now, self.world.entropy, self._workflow.budgets, self.world.routing)
-        return Planner(execution, commit, results).plan()
+        world, shared = self.world, self._shared
+        commit = NextCommit(
+            run, now, world.entropy, self._workflow.budgets, world.routing, shared.actions, shared.obstacle
+        )
+        plan = Planner(execution, commit, results).plan()
+        return self._with_actions(plan, results, now, may_begin=run.stall is None)
+
+    def _with_actions(self, plan: Plan, results: Results, now: datetime, *, may_begin: bool) -> Plan:
+        """A call that has begun goes on whatever state the run is in. The others wait for a resume or a deploy."""
+        if not self.calls.open:
+            return plan
+        if any(isinstance(event, _BEAR_ON_CALLS) for event in plan.events):
+            plan.rests = False
+            return plan
+
+        def to_work_on(calls: ActionCalls) -> list[ActionCall]:
+            return [call for call in calls.awake(now) if may_begin or call.state is CallState.BEGUN]
+
+        of_calls = plan_calls(to_work_on(self.calls), self._shared.actions, results, now)
+        after = self.calls.draft()
+        for event in of_calls.events:
+            after.absorb(event)
+        plan.events += of_calls.events
+        plan.effects += of_calls.effects
+        has_news = any(isinstance(event, actions.ActionEnded) for event in of_calls.events)
+        plan.rests = plan.rests and not has_news and not to_work_on(after)
+        times = [time for time in after.due_times() if time > now]
+        plan.due = min(filter(None, [plan.due, *times]), default=None)
+        return plan
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         run = self.aggregate
         if not run.live:
-            return Plan(rests=True)
+            awake = self.calls.awake(now)
+            return Plan([put_off(call, now) for call in awake]) if awake else self.plan(Results(), now)
         if run.unwinding is not None:
             return Plan(run.finish(run.unwinding.status, run.unwinding.error))
         return Plan(run.halt("errored", failure))
@@ -53,7 +102,29 @@ class RunWork(Work[Run]):
             try:
                 yield
             finally:
+                self.end_spans()
                 if self.lease.cached.aggregate.holder is None and (not run.live or run.stall):
                     self.lease.cached.cool()
             if run.end is not None and run.end.error is not None:
                 span.fail(run.end.error.type or run.end.error.code)
+
+    # For the effects of actions
+
+    @property
+    def calls(self) -> ActionCalls:
+        return self.aggregate.actions
+
+    def source_for(self, job: Job[Any], call: ActionCall) -> StepSource:
+        return StepSource(job, self.aggregate.acts.step_of(call), lambda: True, call.grants)
+
+    @contextmanager
+    def working_on(self, call: ActionCall) -> Iterator[None]:
+        log_fields.set({**log_fields.get(), "step": self.aggregate.acts.step_of(call)})
+        with super().working_on(call):
+            yield
+
+    def begin_span(self, call: ActionCall) -> tracing.Span:
+        step = self.aggregate.acts.step_of(call)
+        return tracing.begin(
+            f"step {step_name(step)}", None, {"perdure.step": step, "perdure.action": call.request.action}
+        )

@@ -1,14 +1,14 @@
 """An action: a tool with an effect, and the rules under which it may have it."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any, ParamSpec, TypedDict, TypeVar
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
-from perdure_shared.actions.keys import fingerprint
+from perdure_shared.actions.keys import fingerprint, own_key
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE, scope_set
 from perdure_shared.errors import Failure, PerdureError, Refusal
@@ -69,7 +69,10 @@ def _check_options(options: Mapping[str, Any], where: str) -> None:
 
 
 class Action(FunctionTool[P, R]):
-    def __init__(self, fn: Callable[P, R], options: ActionOptions) -> None:
+    """What `@action` and `@agent.action` make of a function. To call it directly is to call the bare function."""
+
+    def __init__(self, fn: Callable[P, R], options: ActionOptions, *, is_of_an_agent: bool = False) -> None:
+        self.is_of_an_agent = is_of_an_agent
         timeout = seconds(options.get("timeout", 30), "timeout")
         super().__init__(fn, options.get("name"), options.get("description"), timeout)
         where = f"action {check_name(self.name, 'action')!r}"
@@ -109,6 +112,15 @@ class Action(FunctionTool[P, R]):
         """What is shown, hashed and acted on. The model's input is validated here, and never changed again."""
         return self.input.pack(self.parse(input), "input")
 
+    def given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Packed:
+        """As `validated`, of the arguments that a workflow passes."""
+        try:
+            named = inspect.Signature(self._parameters).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise Refusal("invalid", f"action {self.name!r}: {error}") from None
+        value = next(iter(named.values()), self._parameters[0].default) if self.takes_model else named
+        return self.input.pack(self.input.validate(value, "input"), "input")
+
     def check_unchanged(self, input: Packed) -> None:
         """A deploy may have given the action a type that makes something else of what was asked for and approved."""
         value = self.input.unpack(input, "input")
@@ -146,7 +158,7 @@ class Action(FunctionTool[P, R]):
 
     def request(self, input: Packed, ref: str, submission_id: str | None = None) -> ActionRequested:
         """Works out the key and the lock. Without `once_per`, the key is that of the call, `ref`."""
-        entry, lock = self.own_key(ref), None
+        entry, lock = own_key(self.name, ref), None
         try:
             if self.has_shared_keys:
                 entry = fingerprint(self.name, "key", self.rule("once_per", input))
@@ -170,9 +182,6 @@ class Action(FunctionTool[P, R]):
     def has_shared_keys(self) -> bool:
         return self.options.get("once_per") is not None
 
-    def own_key(self, ref: str) -> str:
-        return fingerprint(self.name, "call", ref)
-
     def summarize(self, input: Packed) -> str:
         text = self.rule("summary", input) or f"{self.name} {dumps(input.json).decode()}"
         return str(to_json(str(text)[:500], "summary"))
@@ -192,3 +201,24 @@ class Action(FunctionTool[P, R]):
             return Packed(self.output.encode(value, "its result"))
         except Refusal as refusal:
             return Packed(f"The action succeeded, but {refusal}")
+
+
+@overload
+def action(fn: Callable[P, R], /) -> Action[P, R]: ...
+
+
+@overload
+def action(**options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+
+
+def action(fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+    """Make a function an action: an effect that is authorized, perhaps approved, and never blindly retried.
+
+    List it in `App(actions=)` and call it with `step.act`, or give it to an `Agent` as a tool, or both. The options are
+    those of `@agent.action`: `permissions`, `once_per`, `lock`, `approval` and the rest of `ActionOptions`.
+    """
+
+    def define(fn: Callable[P, R]) -> Action[P, R]:
+        return Action(fn, options)
+
+    return define if fn is None else define(fn)

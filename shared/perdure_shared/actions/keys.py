@@ -17,6 +17,11 @@ def fingerprint(*values: object) -> str:
     return digest(*map(canonical, values))
 
 
+def own_key(action: str, ref: str) -> str:
+    """Of a call whose action has no `once_per`."""
+    return fingerprint(action, "call", ref)
+
+
 def canonical(value: object) -> Json:
     match value:
         case Enum():

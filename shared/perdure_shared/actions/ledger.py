@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo
-from perdure_shared.errors import Failure, Unavailable
+from perdure_shared.errors import Declined, Denied, Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
@@ -43,6 +43,7 @@ class LedgerEntry(Aggregate):
         self.settlement: events.Settled | None = None
         self.late: events.LateResult | None = None
         self.doubt: Failure | None = None
+        self.undone_by: str | None = None
         self.waiters: dict[str, ReplyTo] = {}
         self.locked_by: str | None = None
         self.unlocked_at = NEVER
@@ -98,6 +99,13 @@ class LedgerEntry(Aggregate):
             return [late, events.Settled(attempt=attempt, witness="action", **output)]
         return [late]
 
+    def undo(self, ref: str, settled_in: Address | None) -> list[Event]:
+        """Once, and only what was settled in that run, if one is named."""
+        if self.settlement is None or self.undone_by is not None:
+            return []
+        owner = self.attempts[self.settlement.attempt - 1].owner
+        return [events.Undone(ref=ref)] if settled_in in (None, owner.address) else []
+
     def add_waiter(self, waiter: ReplyTo) -> list[Event]:
         is_full = len(self.waiters) >= limits.LEDGER_WAITERS
         return [] if is_full or waiter.ref in self.waiters else [events.WaiterAdded(waiter=waiter)]
@@ -129,6 +137,9 @@ class LedgerEntry(Aggregate):
 
     def on_late_result(self, event: events.LateResult) -> None:
         self.late = self.late or event
+
+    def on_undone(self, event: events.Undone) -> None:
+        self.undone_by = event.ref
 
     def on_waiter_added(self, event: events.WaiterAdded) -> None:
         self.waiters[event.waiter.ref] = event.waiter
@@ -167,7 +178,18 @@ class Ledger:
     """Reads and appends wait out an outage: an outcome must not be lost to one."""
 
     def __init__(self, world: World) -> None:
+        self._world = world
         self.repository = Repository(world, LedgerEntry)
+
+    async def may_append(self) -> bool:
+        """Whether NATS lets this process. The append expects a sequence that no log reaches, so it stores nothing."""
+        try:
+            await self._world.log.append(self._world.subjects.log("ledger._probe.none"), 2**62, b"", {})
+        except Denied:
+            return False
+        except Declined:  # by JetStream, so it got that far
+            pass
+        return True
 
     async def read(self, address: Address) -> LedgerEntry:
         with self.repository.open(address) as cached:

@@ -227,6 +227,8 @@ class _BeforeAnAttempt(_Stage):
         attempt = key.attempts[settlement.attempt - 1 if settlement else -1]
         if attempt.input_hash != self.call.request.input_hash:
             return self._stop(Stop("conflict", "its key was already used with other input, so nothing was done"))
+        if key.undone_by is not None:
+            return self._stop(Stop("conflict", "its key was settled and then undone, so nothing was done"))
         if settlement is not None:
             return self._end(self.call.ended(output=settlement.output, exact=settlement.exact, repeat=True))
         if self.must_unlock:  # that call may need it

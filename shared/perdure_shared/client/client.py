@@ -139,7 +139,8 @@ class Client:
         id = action if isinstance(action, str) else action.id
         json, exact = offer(result, "result")
         body = {"action": id, "happened": happened, "result": json, "exact": exact, "reason": reason}
-        await self._wire.command("agent", owner_of(id, "action").name, "settle", body)
+        owner = owner_of(id, "action")
+        await self._wire.command(owner.kind, owner.name, "settle", body)
 
     async def deliveries(
         self, channel: str | None = None, *, status: DeliveryState | None = None, **window: Unpack[Window]

@@ -120,6 +120,7 @@ class Lineage(Stored):
     scopes: list[str] | None = None  # the most that `authorize_turn` left
     home: Origin | None = None  # the conversation of the nearest turn above
     grants: list[Grant] | None = None
+    first_id: str | None = None  # of a child that a restart made again: its id before any restart
 
     def limit_on_reports(self, origin: Origin | None) -> list[str] | None:
         """However a turn was narrowed, what it starts may report back to it."""
@@ -133,6 +134,7 @@ class Lineage(Stored):
         grants: Iterable[Grant] = (),
         scopes: list[str] | None = None,
         home: Origin | None = None,
+        first_id: str | None = None,
     ) -> dict[str, Json]:
         """Budgets and allowances are only those given. The rest adds to, or narrows, what was inherited."""
         limit = self.scopes if scopes is None else scopes
@@ -144,6 +146,7 @@ class Lineage(Stored):
             scopes=limit,
             home=None if limit is None else home or self.home,
             grants=list(dict.fromkeys([*(self.grants or ()), *grants])) or None,
+            first_id=first_id,
         )
         return {"lineage": lineage.model_dump(exclude_defaults=True)}
 

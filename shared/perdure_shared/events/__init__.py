@@ -12,7 +12,7 @@ def _by_topic(*modules: ModuleType) -> dict[str, type[Event]]:
 
 
 EVENTS: dict[str, dict[str, type[Event]]] = {
-    "workflow": _by_topic(common, runs),
+    "workflow": _by_topic(common, actions, runs),
     "agent": _by_topic(common, actions, conversations),
     "ledger": _by_topic(ledger) | {common.Tombstone.TOPIC: common.Tombstone},
     "channel": _by_topic(common, deliveries),

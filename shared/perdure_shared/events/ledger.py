@@ -70,6 +70,13 @@ class LateResult(Event):
     owner: ReplyTo | None = None
 
 
+class Undone(Event):
+    """The run that settled the key is about to run its `undo=`. The stored result no longer holds."""
+
+    TOPIC = "undone"
+    ref: str
+
+
 class WaiterAdded(Event):
     TOPIC = "waiter_added"
     waiter: ReplyTo

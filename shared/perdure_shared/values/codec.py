@@ -96,6 +96,13 @@ class Codec(Generic[T]):
         except Exception as error:
             raise validation_refusal(error, what) from None
 
+    def validate(self, value: object, what: str) -> T:
+        """Of Python values. A model that is already made is taken as it is."""
+        try:
+            return self._adapter.validate_python(value, by_alias=True, by_name=True)
+        except Exception as error:
+            raise validation_refusal(error, what) from None
+
     def pack(self, value: T, what: str) -> Packed:
         json, decoded, refusal = _FAILED, _FAILED, None
         try:

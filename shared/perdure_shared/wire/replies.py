@@ -86,6 +86,8 @@ class RunStatus(View):
     usage: Usage
     metadata: dict[str, Json] | None = None
     origin: Origin | None = None
+    in_doubt: list[Doubt] = []
+    waiting_for: list[str] = []  # why each of its actions waits
 
 
 class SubmissionStatus(View):

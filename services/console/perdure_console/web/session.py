@@ -64,7 +64,8 @@ class Session:
         return await self.tell(owner.kind, owner.name, verb, approval=id, reason=reason)
 
     async def settle(self, id: str, **verdict: Json) -> Fields:
-        return await self.tell("agent", owner_of(id, "action").name, "settle", action=id, **verdict)
+        owner = owner_of(id, "action")
+        return await self.tell(owner.kind, owner.name, "settle", action=id, **verdict)
 
     async def inbox(self) -> tuple[Fields, Fields]:
         approvals = await self.ask("agent", ALL, "approvals", decidable=True, limit=50)

@@ -43,6 +43,7 @@ class Timeline:
         self.remarks: list[tuple[str, str]] = []
         self._generation = 1
         self._open: dict[str, Row] = {}  # by step, ref and approval
+        self._calls: dict[str, Row] = {}  # of acts, by ref and approval; a call may outlive its step and generation
         self._latest: Row | None = None  # a question directly follows the start of its step
         self._signals: list[Json] = []
         times = [datetime.fromisoformat(commit["at"]).timestamp() for commit in commits]
@@ -64,7 +65,11 @@ class Timeline:
         row = self._open.get(event.get("step") or event.get("approval") or event.get("ref") or "")
         if type == "signalled":
             self._signals.append(event.get("payload"))
-        if type == "started":
+        if type == "action_requested" and self._latest is not None:
+            self._calls[event["ref"]] = self._latest
+        if (act := self._calls.get(event.get("ref") or event.get("approval") or "")) is not None:
+            self._move_act(act, event, at)
+        elif type == "started":
             self.input = event.get("input")
         elif type in ("step_started", "step_reopened"):
             self._begin(row, event, at)
@@ -91,6 +96,25 @@ class Timeline:
         row.close(at, "failed" if row.status == "running" else row.status)
         row.status, row.attempts = "running" if works else "waiting", row.attempts + 1
         row.spans.append(Span("working" if works else "waiting", at))
+
+    def _move_act(self, row: Row, event: Fields, at: float) -> None:
+        type = event["type"]
+        if type == "action_requested":
+            row.details.append((f"input of {event['action']}", event["input"]))
+        elif type == "approval_requested":
+            self._calls[event["approval"]] = row
+        elif type in ("approved", "rejected"):
+            row.details.append((f"{type} by {event['by']}", event.get("reason") or "no reason given"))
+        elif type == "action_in_doubt":
+            row.details.append(("in doubt", event["error"]["message"]))
+        elif type in ("action_began", "action_waits"):
+            works = type == "action_began"
+            row.close(at, "running" if works else "waiting")
+            row.spans.append(Span("working" if works else "waiting", at))
+        elif type in ("action_ended", "action_corrected"):
+            self._end(row, event, at)
+            if event.get("error", {}).get("code") == "cancelled":
+                row.status = "abandoned"
 
     def _end(self, row: Row, event: Fields, at: float) -> None:
         type, error = event["type"], event.get("error")

@@ -1,0 +1,130 @@
+"""What each command to a run comes to. No I/O."""
+
+from perdure_shared import limits
+from perdure_shared.domain.identity import Caller
+from perdure_shared.errors import Failure, NotYet, Refusal
+from perdure_shared.events import common, runs
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.values.json import Packed, digest
+from perdure_shared.wire.commands import Control, Count, LookAgain, Resolve, Restart, Signal, Start
+from perdure_workflow import restarts
+from perdure_workflow.run import Run
+
+
+def begin(run: Run, command: Start, caller: Caller, input: Packed) -> Verdict:
+    started = runs.Started(
+        input=input.json,
+        exact=input.exact,
+        digest=_fingerprint(command),
+        owner=caller.principal,
+        metadata=command.metadata,
+        origin=command.origin,
+        reply_to=command.reply_to,
+        lineage=command.lineage_for(caller.sender, caller.principal),
+    )
+    caller.check_new_id(run.id, "id")
+    return Verdict([started], {"id": run.id, "duplicate": False}, wakes=True)
+
+
+def repeated_start(run: Run, command: Start, caller: Caller) -> Verdict | None:
+    if run.start is None and run.end is None:
+        return None
+    if run.start is not None and run.start.digest != _fingerprint(command):
+        raise Refusal("conflict", f"id: {run.address} exists, and was started with another payload")
+    return Verdict([], {"id": run.id, "duplicate": True})
+
+
+def _fingerprint(command: Start) -> str:
+    return digest(command.model_dump(include={"input", "metadata", "origin", "reply_to"}))
+
+
+def signal(run: Run, command: Signal, caller: Caller) -> Verdict:
+    _must_exist(run)
+    key = command.idempotency_key
+    fingerprint = None if key is None else digest(command.name, command.payload)
+    if run.is_repeat("signal", key, fingerprint):
+        return Verdict([], {"id": run.id, "duplicate": True})
+    _must_be_live(run)
+    if run.unread_count >= limits.UNREAD_SIGNALS:
+        raise Refusal("too_large", f"{run.address} already has {limits.UNREAD_SIGNALS:,} unread signals")
+    event = runs.Signalled(
+        name=command.name,
+        payload=command.payload,
+        exact=command.exact,
+        sent_at=caller.sent_at,
+        idempotency_key=key,
+        digest=fingerprint,
+    )
+    awaited = any(record.signal == command.name for record in run.history.open.values())
+    return Verdict([event], {"id": run.id, "duplicate": False}, wakes=awaited and not run.paused)
+
+
+def pause(run: Run, command: Control, caller: Caller) -> Verdict:
+    _must_be_live(run)
+    if run.unwinding:
+        raise Refusal("conflict", f"{run.address} is already ending")
+    return Verdict([] if run.paused else [runs.Paused(reason=command.reason)], {"id": run.id})
+
+
+def resume(run: Run, command: Control, caller: Caller) -> Verdict:
+    _must_be_live(run)
+    events = [runs.Resumed(reason=command.reason)] if run.paused or run.stall else []
+    return Verdict(events, {"id": run.id}, wakes=True)
+
+
+def cancel(run: Run, command: Control, caller: Caller) -> Verdict:
+    if not caller.is_service:  # a parent's cancel may overtake its start, and then keeps its place
+        _must_exist(run)
+    if run.end is not None or (run.unwinding and not run.stall):
+        return Verdict([], {"id": run.id, "status": run.status})
+    if run.unwinding:  # its compensations no longer fit the code, and someone insists
+        events = run.finish(run.unwinding.status, run.unwinding.error)
+    else:
+        reason = command.reason or f"cancelled by {caller.principal}"
+        events = run.halt("cancelled", Failure(code="cancelled", type="Cancelled", message=reason))
+    unwinds = isinstance(events[-1], runs.Unwinding)
+    status = "running" if unwinds else events[-1].TOPIC
+    return Verdict(events, {"id": run.id, "status": status}, wakes=unwinds or bool(run.actions.open))
+
+
+def restart(run: Run, command: Restart, caller: Caller) -> Verdict:
+    _must_exist(run)
+    if run.start is None or (run.unwinding and run.end is None and not run.stall):
+        raise Refusal("conflict", f"{run.address} is ending, or was cancelled before it began")
+    kept = restarts.kept_by(run.history, command.from_step, run.address)
+    scopes = restarts.check_approvals(kept, run.lineage, caller)
+    restarted = runs.Restarted(
+        generation=run.generation + 1, from_step=command.from_step, reason=command.reason, scopes=scopes
+    )
+    events = [*run.abandon(run.history.open.values(), "the run was restarted"), restarted]
+    return Verdict(events, {"id": run.id, "generation": restarted.generation}, wakes=True)
+
+
+def resolve(run: Run, command: Resolve, caller: Caller) -> Verdict:
+    record = run.history.by_ref.get(command.ref)
+    if record is not None and record.id in run.history.open:
+        return Verdict([common.Answered(**command.outcome())], wakes=True)
+    if record is None or record.status == "abandoned" or record.timed_out:
+        return count(run, command, caller)  # too late, but it was paid for
+    return Verdict()
+
+
+def count(run: Run, command: Count, caller: Caller) -> Verdict:
+    if run.start is None or not command.usage:
+        return Verdict()
+    return Verdict([common.Spent(usage=command.usage, reply_to=run.start.reply_to if run.end else None)])
+
+
+def look_again(run: Run, command: LookAgain, caller: Caller) -> Verdict:
+    return run.actions.look_again(command)
+
+
+def _must_exist(run: Run) -> None:
+    if run.start is None and run.end is None:
+        raise NotYet(f"there is no {run.address}")
+
+
+def _must_be_live(run: Run) -> None:
+    _must_exist(run)
+    if run.end is not None:
+        raise Refusal("conflict", f"{run.address} has ended: it is {run.status}")
