@@ -1,6 +1,6 @@
 """What the log says about one aggregate: how it stands, what it caused, and what it still owes to others."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -13,30 +13,29 @@ from perdure_notifier.relay.routes import Outgoing, relays
 from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
-from perdure_shared.errors import Refusal
+from perdure_shared.engine.command_loop import Verb
+from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.events import actions, runs
 from perdure_shared.events.common import Tombstone, Unchanged
 from perdure_shared.events.event import NEVER
 from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.values.json import to_json
 from perdure_shared.wire import commands
+from perdure_shared.wire.notices import Routing
 from perdure_workflow import decisions as run_decisions
 
 # A command that changes nothing leaves no trace, so the receiver's own decision says whether it is still owed.
-_DECISIONS: dict[tuple[str, str], tuple[type[commands.Command], Callable[[Any, Any, Caller], Verdict]]] = {
-    ("workflow", "start"): (commands.Start, lambda *given: run_decisions.repeated_start(*given) or Verdict(wakes=True)),
-    ("workflow", "cancel"): (commands.Control, run_decisions.cancel),
-    ("workflow", "resolve"): (commands.Resolve, run_decisions.resolve),
-    ("workflow", "count"): (commands.Count, run_decisions.count),
-    ("workflow", "look_again"): (commands.LookAgain, run_decisions.look_again),
-    ("agent", "cancel"): (commands.CancelSubmission, decisions.cancel),
-    ("agent", "resolve"): (commands.Resolve, decisions.resolve),
-    ("agent", "count"): (commands.Count, decisions.count),
-    ("agent", "look_again"): (commands.LookAgain, decisions.look_again),
-    ("agent", "notified"): (commands.MarkNotified, decisions.mark_notified),
-    ("agent", "report"): (commands.Report, partial(decisions.report, hooks=frozenset())),
-    ("schedule", "resolve"): (commands.Resolve, partial(Ticker.resolve, clock=lambda: NEVER)),
-    ("schedule", "count"): (commands.Count, lambda *_: Verdict()),
+# A `submit` or a `deliver` always leaves one.
+_VERBS: dict[str, Mapping[str, Verb[Any]]] = {
+    "workflow": {
+        **run_decisions.VERBS,
+        "start": Verb(commands.Start, lambda *given: run_decisions.repeated_start(*given) or Verdict(wakes=True)),
+    },
+    "agent": {word: it for word, it in decisions.verbs(Routing(), frozenset()).items() if word != "submit"},
+    "schedule": {
+        "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=lambda: NEVER)),
+        "count": Verb(commands.Count, lambda *_: Verdict()),
+    },
 }
 
 
@@ -126,12 +125,11 @@ async def _is_owed(log_copy: LogCopy, outgoing: Outgoing, at: datetime) -> bool:
         target = await log_copy.rebuild(outgoing.to.key)
         if target.tombstone is not None:
             return outgoing.verb in ("start", "submit") and at > target.tombstone.timestamp  # it must be refused
-        if (outgoing.to.kind, outgoing.verb) not in _DECISIONS:
+        if (verb := _VERBS.get(outgoing.to.kind, {}).get(outgoing.verb)) is None:
             return True
-        shape, decide = _DECISIONS[outgoing.to.kind, outgoing.verb]
-        command = shape.model_validate(to_json({k: v for k, v in outgoing.body.items() if v is not None}, "a relay"))
-        verdict = decide(target, command, Caller(NOTIFIER, NOTIFIER, NEVER))
-    except (Refusal, ValueError, OverflowError):
+        command = verb.body.model_validate(to_json(outgoing.body, "a relay"))
+        verdict = verb.decide(target, command, Caller(NOTIFIER, NOTIFIER, NEVER))
+    except (PerdureError, ValueError, OverflowError):
         return True
     return bool(verdict.events or verdict.wakes)
 

@@ -15,10 +15,10 @@ from perdure_notifier.channels.delivery import ChannelDelivery
 from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.address import Address
-from perdure_shared.errors import Corrupt, Newer
+from perdure_shared.errors import Corrupt, Newer, NotApplied
 from perdure_shared.events.event import Event
 from perdure_shared.store import commits
-from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.commits import Commit
 from perdure_shared.values.json import Json
 from perdure_workflow.run import Run
@@ -138,18 +138,20 @@ class LogCopy:
             except Corrupt as fault:
                 raise Corrupt(f"{address}: {fault}") from None
             except Newer as unknown:
-                later = (it for it in self.records(key) if it.sequence > stored.sequence and not it.is_stray)
-                if (successor := next(later, None)) and commits.disowns(successor.data, stored.data):
+                if self._was_edited(stored):
                     raise Corrupt(f"{address}: {unknown}") from None
                 raise Newer(f"{address}: {unknown}; read it with the newer release that wrote it") from None
             yield Moment(aggregate, stored, commit, events)
             try:
-                aggregate.absorb(commit, events)
-            except Exception as error:
-                raise Corrupt(
-                    f"{address}: commit {commit.version} does not follow from those before it: {error!r:.200}"
-                ) from None
+                apply_commit(aggregate, commit, events)
+            except (Corrupt, NotApplied) as fault:
+                kind = Corrupt if self._was_edited(stored) else type(fault)
+                raise kind(f"{address}: {fault}") from None
             hash = commits.sha256(stored.data)
+
+    def _was_edited(self, stored: Stored) -> bool:
+        later = (it for it in self.records(stored.key) if it.sequence > stored.sequence and not it.is_stray)
+        return (successor := next(later, None)) is not None and commits.disowns(successor.data, stored.data)
 
     async def rebuild(self, key: str) -> Aggregate:
         aggregate = None

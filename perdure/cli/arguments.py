@@ -13,7 +13,7 @@ import typer
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
-    from perdure_shared.domain.address import Kind
+    from perdure_shared.domain.kinds import Kind
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,7 +19,8 @@ Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, it only s
 
 
 def chosen(run: str | None, conversation: str | None) -> "Address | None":
-    from perdure_shared.domain.address import Address, Kind, check_name
+    from perdure_shared.domain.address import Address, check_name
+    from perdure_shared.domain.kinds import Kind
     from perdure_shared.errors import Refusal
 
     if run is not None and conversation is not None:

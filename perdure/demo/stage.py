@@ -13,7 +13,7 @@ from perdure.local.deployment import SERVICES, LocalDeployment, cancel_on_termin
 from perdure.local.package_data import package_data
 from perdure.terminal import say
 from perdure_shared.client.client import Client
-from perdure_shared.errors import Refusal, Unavailable
+from perdure_shared.errors import PerdureError, Unavailable
 from perdure_shared.settings import Settings
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ async def until(look: Callable[[], Awaitable[T | None]]) -> T:
         try:
             if found := await look():
                 return found
-        except Refusal as refusal:
+        except PerdureError as refusal:
             if refusal.code != "not_found":
                 raise
         await asyncio.sleep(0.05)

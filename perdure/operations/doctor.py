@@ -14,8 +14,9 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
 from perdure_shared.aio.threads import in_thread
-from perdure_shared.domain.address import Address, escape, service_of
-from perdure_shared.errors import Corrupt, Newer, NoResponders, Refusal, Unavailable
+from perdure_shared.domain.address import Address, escape
+from perdure_shared.domain.kinds import service_of
+from perdure_shared.errors import Corrupt, Newer, NoResponders, NotApplied, Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin, queue_state
 from perdure_shared.jetstream.connection import ApiError
 from perdure_shared.jetstream.streams import RESTORING, stream_names
@@ -153,7 +154,7 @@ async def _answers(admin: Admin) -> bool:
 
 async def _set_aside(admin: Admin) -> list[Finding]:
     """A report stays after its aggregate is mended, or its replica upgraded, so each is looked into again."""
-    corrupt, newer = list[str](), list[str]()
+    corrupt, newer, not_applied = list[str](), list[str](), list[str]()
     with suppress(ApiError):
         async for record in admin.queued("ASIDE"):
             key = record.subject.split(".", 2)[2]
@@ -169,9 +170,14 @@ async def _set_aside(admin: Admin) -> list[Finding]:
                 corrupt.append(fault.message)
             except Newer as unknown:
                 newer.append(unknown.message)
+            except NotApplied as fault:
+                not_applied.append(fault.message)
     return [
         _listed("set aside", corrupt, "find the damage with `perdure audit verify`, and restore from a backup"),
         _listed("newer commits", newer, "upgrade every replica, and this command, to the release that wrote them"),
+        _listed(
+            "not applied", not_applied, "run `perdure audit verify`; if it finds no fault, report a bug in Perdure"
+        ),
     ]
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from perdure.audit.exports import private
 from perdure_shared.domain.address import escape, unescape
+from perdure_shared.domain.kinds import KINDS
 from perdure_shared.errors import Refusal
 from perdure_shared.jetstream.streams import stream_names
 from perdure_shared.values.json import Json, digest
@@ -38,12 +39,16 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
             "CONSUMER.DURABLE.CREATE.{}.* CONSUMER.INFO.{}.* CONSUMER.MSG.NEXT.{}.* STREAM.MSG.GET.{}", *streams
         )
 
-    def owning(*kinds: str) -> list[str]:
-        own = [f"{ns}.{token}.{kind}.>" for kind in kinds for token in ("log", "work", "changed")]
+    def commanded(service: str) -> list[str]:
+        return [kind for kind, it in KINDS.items() if it.takes_commands and service in it.writers]
+
+    def owning(service: str) -> list[str]:
+        own = [f"{ns}.log.{kind}.>" for kind, it in KINDS.items() if service in it.writers]
+        own += [f"{ns}.{token}.{kind}.>" for kind in commanded(service) for token in ("work", "changed")]
         return [*own, f"{ns}.reply.>", f"{ns}.aside.>", f"$O.{bucket}.>", *consuming("CMD", "WORK")]
 
-    def hearing(*kinds: str) -> list[str]:
-        return [subject for kind in kinds for subject in (f"{ns}.query.*.{kind}.>", f"{ns}.changed.{kind}.*")]
+    def hearing(service: str) -> list[str]:
+        return [it for kind in commanded(service) for it in (f"{ns}.query.*.{kind}.>", f"{ns}.changed.{kind}.*")]
 
     everyone = ["_R_.>", *api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
     everyone += api("STREAM.MSG.GET.{} CONSUMER.CREATE.{} CONSUMER.MSG.NEXT.{}.* CONSUMER.DELETE.{}.*", log, payloads)
@@ -51,19 +56,18 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
     publish = {
         "agent": [
             *owning("agent"),
-            f"{ns}.log.ledger.>",
             f"{ns}.chunks.>",
             f"{ns}.chunked",
             *api("STREAM.MSG.GET.{}", chunks),
         ],
-        "workflow": [*owning("workflow"), f"{ns}.log.ledger.>"],
-        "notifier": [*owning("channel", "schedule"), *consuming("LOG", "TIMERS"), *channels, *relaying],
+        "workflow": owning("workflow"),
+        "notifier": [*owning("notifier"), *consuming("LOG", "TIMERS"), *channels, *relaying],
         "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"],
     }
     subscribe = {
         "agent": [*hearing("agent"), f"{ns}.chunked"],
         "workflow": hearing("workflow"),
-        "notifier": [*hearing("channel", "schedule"), f"{ns}.roll_call"],
+        "notifier": [*hearing("notifier"), f"{ns}.roll_call"],
         "console": [f"{ns}.query.*.*._all.*"],
     }
     return {

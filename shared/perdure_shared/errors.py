@@ -25,7 +25,7 @@ class PerdureError(Exception):
 
 
 class Refusal(PerdureError):
-    """A command, query or value was turned down."""
+    """A command, query or value was turned down. Trying again would not help."""
 
     def __init__(self, code: RefusalCode, message: str) -> None:
         super().__init__(message, code=code)
@@ -42,15 +42,18 @@ class Gone(Refusal):
     """It was pruned or erased, and its id stays taken."""
 
 
-class Unavailable(Refusal):
+class Unavailable(PerdureError):
     """NATS or a service did not answer. Trying again may work."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__("unavailable", message)
+    code = "unavailable"
 
 
 class NoResponders(Unavailable):
     """Nothing is subscribed there."""
+
+
+class NotServed(NoResponders):
+    """The service is running, and has no agent or workflow of that name."""
 
 
 class Declined(Unavailable):
@@ -60,38 +63,41 @@ class Declined(Unavailable):
 class Denied(Declined):
     """NATS does not let this user publish there."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        self.code = "forbidden"
+    code = "forbidden"
 
 
 class StoreFull(Declined):
     """JetStream has no room. Nothing was stored."""
 
 
-class ScopesUnavailable(Refusal):
+class ScopesUnavailable(PerdureError):
     """The app's scopes function failed, which says nothing about what the principal may do."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__("unavailable", message)
+    code = "unavailable"
 
 
-class Unreadable(Refusal):
+class Unreadable(PerdureError):
     """This process cannot read an aggregate's history, so it must leave that aggregate alone."""
 
 
 class Corrupt(Unreadable):
     """The history is damaged."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__("corrupt", message)
+    code = "corrupt"
 
 
-class Newer(Unreadable):
-    """A newer release wrote it. Nothing is wrong, and a replica of that release can go on."""
+class NeedsAnotherRelease(Unreadable):
+    """No damage shows, so its work waits for a replica that can read it."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__("unavailable", message)
+    code = "unavailable"
+
+
+class Newer(NeedsAnotherRelease):
+    """A newer release wrote it."""
+
+
+class NotApplied(NeedsAnotherRelease):
+    """The chain of hashes holds, and yet this release failed on one of its events."""
 
 
 class Failure(BaseModel):

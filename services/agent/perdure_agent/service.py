@@ -17,11 +17,10 @@ from perdure_agent.turns.connected import ConnectedAgent
 from perdure_agent.turns.planner import ConversationWork, first_events
 from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
-from perdure_shared.actions.settle import settle
+from perdure_shared.actions.settle import settle, settle_verb
 from perdure_shared.aio.tasks import Tasks, wait_for_event
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.identity import NOTIFY, Caller
-from perdure_shared.engine.command_loop import Verb
+from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import PAGE_BYTES, AggregateService
 from perdure_shared.errors import Refusal, Unavailable
@@ -48,26 +47,8 @@ class AgentService(AggregateService[Conversation]):
         self._agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
         for name, connected in self._agents.items():
             report_hooks = frozenset(hook for hook in connected.agent.hooks if hook.startswith("on_workflow"))
-            verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(commands.Submit, decisions.submit),
-                "cancel": Verb(commands.CancelSubmission, decisions.cancel),
-                "clear": Verb(commands.Clear, decisions.clear),
-                "add_messages": Verb(commands.AddMessages, decisions.add_messages),
-                "notice": Verb(commands.SendNotice, partial(decisions.notice, routing=world.routing), scope=NOTIFY),
-                "settle": Verb(
-                    commands.Settle,
-                    lambda _, verdict, caller: verdict,
-                    prepare=partial(self._settle, connected),
-                    prepare_acts=True,
-                ),
-                "notified": Verb(commands.MarkNotified, decisions.mark_notified, internal=True),
-                "resolve": Verb(commands.Resolve, decisions.resolve, internal=True),
-                "count": Verb(commands.Count, decisions.count, internal=True),
-                "look_again": Verb(commands.LookAgain, decisions.look_again, internal=True),
-                "report": Verb(
-                    commands.Report, partial(decisions.report, hooks=report_hooks), internal=True, scope=None
-                ),
-            }
+            verbs = decisions.verbs(world.routing, report_hooks)
+            verbs["settle"] = settle_verb(partial(self._settle, connected))
             answered = {
                 "status": Query(queries.SubmissionQuery, partial(self._status, name)),
                 "stream": Query(queries.StreamQuery, partial(self._stream, name)),

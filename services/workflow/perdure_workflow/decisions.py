@@ -2,6 +2,7 @@
 
 from perdure_shared import limits
 from perdure_shared.domain.identity import Caller
+from perdure_shared.engine.command_loop import Verb
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.store.aggregate import Verdict
@@ -128,3 +129,16 @@ def _must_be_live(run: Run) -> None:
     _must_exist(run)
     if run.end is not None:
         raise Refusal("conflict", f"{run.address} has ended: it is {run.status}")
+
+
+# The service adds `start` and `settle`, which need the app.
+VERBS: dict[str, Verb[Run]] = {
+    "signal": Verb(Signal, signal),
+    "pause": Verb(Control, pause),
+    "resume": Verb(Control, resume),
+    "cancel": Verb(Control, cancel),
+    "restart": Verb(Restart, restart),
+    "look_again": Verb(LookAgain, look_again, internal=True),
+    "count": Verb(Count, count, internal=True),
+    "resolve": Verb(Resolve, resolve, internal=True),
+}

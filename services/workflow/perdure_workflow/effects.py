@@ -9,7 +9,7 @@ from typing import Any
 from perdure_shared.actions.keys import own_key
 from perdure_shared.actions.ledger import key_of
 from perdure_shared.actions.work import ActionWork
-from perdure_shared.domain.shapes import Grant, Origin
+from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
 from perdure_shared.errors import Failure, NonRetryable, Refusal
@@ -174,7 +174,7 @@ class StepSource:
     def state(self) -> dict[str, Json]:
         return {}
 
-    def handed_down(self) -> dict[str, Json]:
+    def handed_down(self) -> Lineage:
         return self._run.lineage.handed_down(grants=[*self._run.history.grants, *self._grants])
 
     async def ask_once(self, asked: Asked) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
-from perdure_shared.domain.address import Address, Kind
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import (
     ActionFailed,
@@ -221,9 +222,10 @@ class Ask(Request):
         allowances = run.lineage.allowances_with([it.less(before) for it in commit.budgets], run.address.key)
         ref, first_ref = run.ref(self.id), run.first_ref(self.id)
         first_id = first_ref if self.to_kind == "workflow" and first_ref != ref else None
-        body = self.body | run.lineage.handed_down(
+        lineage = run.lineage.handed_down(
             budgets=left, allowances=allowances, grants=run.history.grants, first_id=first_id
         )
+        body = lineage.added_to(self.body)
         to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,

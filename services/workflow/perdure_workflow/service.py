@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from perdure_shared.actions.attempts import Attempts
-from perdure_shared.actions.settle import settle
+from perdure_shared.actions.settle import settle, settle_verb
 from perdure_shared.actions.work import Actions
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
@@ -20,7 +20,7 @@ from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Note, Packed
-from perdure_shared.wire.commands import Control, Count, LookAgain, Resolve, Restart, Settle, Signal, Start
+from perdure_shared.wire.commands import Settle, Start
 from perdure_shared.wire.queries import Describe, RunQuery
 from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
@@ -59,20 +59,8 @@ class WorkflowService(AggregateService[Run]):
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
                 "start": Verb(Start, partial(_start, workflow), prepare=self._check_origin),
-                "signal": Verb(Signal, decisions.signal),
-                "pause": Verb(Control, decisions.pause),
-                "resume": Verb(Control, decisions.resume),
-                "cancel": Verb(Control, decisions.cancel),
-                "restart": Verb(Restart, decisions.restart),
-                "settle": Verb(
-                    Settle,
-                    lambda _, verdict, caller: verdict,
-                    prepare=partial(self._settle, workflow.name),
-                    prepare_acts=True,
-                ),
-                "look_again": Verb(LookAgain, decisions.look_again, internal=True),
-                "count": Verb(Count, decisions.count, internal=True),
-                "resolve": Verb(Resolve, decisions.resolve, internal=True),
+                **decisions.VERBS,
+                "settle": settle_verb(partial(self._settle, workflow.name)),
             }
             queries = {
                 "status": Query(RunQuery, partial(self._status, workflow.name)),

@@ -10,8 +10,9 @@ from uuid import UUID
 
 from perdure_shared import limits
 from perdure_shared.actions.action import Action
-from perdure_shared.domain.address import Kind, check_name
+from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Failure, PerdureError, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.runs import Reported

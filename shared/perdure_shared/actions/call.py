@@ -97,7 +97,7 @@ class ActionCall:
     def after(self, event: Event) -> "ActionCall":
         state = self.state if isinstance(event, _IN_ANY_STATE) else TRANSITIONS[self.state].get(type(event))
         if state is None:
-            raise Corrupt(f"a call of {self.request.action} that is {self.state.name.lower()} has {event.TOPIC}")
+            raise ValueError(f"a call of {self.request.action} that is {self.state.name.lower()} has {event.TOPIC}")
         match event:
             case common.ApprovalRequested():
                 if event.input != self.request.input:

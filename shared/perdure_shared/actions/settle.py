@@ -3,10 +3,14 @@
 The notifier then wakes the call, as it does whoever else waits on the key.
 """
 
+from collections.abc import Awaitable, Callable
+from typing import Any
+
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.actions.ledger import Ledger, LedgerEntry, as_output, key_of
 from perdure_shared.actions.work import Actions
 from perdure_shared.domain.identity import OPERATE, Caller
+from perdure_shared.engine.command_loop import Verb
 from perdure_shared.errors import Refusal
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
@@ -49,3 +53,8 @@ def _check_agrees(earlier: events.Concluded, command: Settle) -> None:
     if happened != command.happened or command.result not in (None, getattr(earlier, "output", None)):
         says = f"it {'happened' if happened else 'did not happen'}, says {earlier.by or earlier.witness}"
         raise Refusal("conflict", f"it is no longer in doubt: {says}")
+
+
+def settle_verb(settling: Callable[[Settle, Caller], Awaitable[Verdict]]) -> Verb[Any]:
+    """It has its verdict before the run or conversation is asked, which only keeps the receipt."""
+    return Verb(Settle, lambda _, verdict, caller: verdict, prepare=settling, prepare_acts=True)

@@ -9,8 +9,9 @@ from typing import TypeVar
 from pydantic_core import from_json
 
 from perdure_shared.aio.tasks import wait_for_event
-from perdure_shared.domain.address import ALL, escape, service_of
-from perdure_shared.errors import Denied, NoResponders, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.domain.address import ALL, escape
+from perdure_shared.domain.kinds import service_of
+from perdure_shared.errors import Denied, NoResponders, NotServed, PerdureError, Refusal, StoreFull, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Bus, Clock, Entropy, Message
 from perdure_shared.settings import Settings
 from perdure_shared.telemetry import tracing
@@ -103,11 +104,11 @@ class Wire:
             except Unavailable as error:
                 if self.clock.monotonic() >= deadline or isinstance(error, Denied):
                     if isinstance(error, NoResponders) and verb != "names":
-                        raise NoResponders(await self.nobody_serves(kind, name)) from None
+                        raise await self.nobody_serves(kind, name) from None
                     # From another NATS account, a subject that nobody hears gives silence and no error.
                     is_silence = verb == "describe" and not isinstance(error, Denied)
-                    if is_silence and (why := await self.nobody_serves(kind, name)).startswith("no service has"):
-                        raise NoResponders(why) from None
+                    if is_silence and isinstance(why := await self.nobody_serves(kind, name), NotServed):
+                        raise why from None
                     raise
             if self.clock.monotonic() - asked_at > wait + patience / 2:  # it may be slow, rather than absent
                 patience = min(patience * 2, 60)
@@ -122,17 +123,19 @@ class Wire:
         async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
             return await work()
 
-    async def nobody_serves(self, kind: str, name: str) -> str:
+    async def nobody_serves(self, kind: str, name: str) -> NoResponders:
         if name == ALL:
             service = "notifier" if kind == "schedule" else "console"
-            return f"this list comes from the {service} service, and it is not running"
+            return NoResponders(f"this list comes from the {service} service, and it is not running")
         with suppress(PerdureError):
             served = (await self.query(kind, ALL, "names", {}, timeout=0))["names"]
             if name in served:
-                return f"the {service_of(kind)} service is slow to answer"
+                return NoResponders(f"the {service_of(kind)} service is slow to answer")
             article = "an" if kind == "agent" else "a"
-            return f"no service has {article} {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
-        return f"no {service_of(kind)} service is running, so there is no {kind} {name!r}"
+            return NotServed(
+                f"no service has {article} {kind} named {name!r} (there is: {', '.join(served) or 'none'})"
+            )
+        return NoResponders(f"no {service_of(kind)} service is running, so there is no {kind} {name!r}")
 
     def _check_open(self) -> None:
         if self.closed:

@@ -1,19 +1,17 @@
 """What names an aggregate or a sender, and how any text becomes one token of a subject."""
 
 import re
-from typing import Literal, NamedTuple, cast, get_args
+from typing import NamedTuple, cast
 from urllib.parse import quote, unquote
 
+from perdure_shared.domain.kinds import KINDS, Kind
 from perdure_shared.errors import Refusal
 
-Kind = Literal["agent", "workflow", "ledger", "channel", "schedule"]
 ALL = "_all"  # in place of a name, in a query about every agent or workflow
 NOTIFIER = "_notifier"
 CONSOLE = "_console"  # may act for any person, and has no other privilege
 TICKS = "ticks"  # the id of a schedule's one aggregate
 
-_NOUNS = {"agent": "conversation", "workflow": "run", "ledger": "entry", "channel": "delivery"}
-_SERVICES = {"ledger": "agent", "channel": "notifier", "schedule": "notifier"}
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 
@@ -32,11 +30,6 @@ def unescape(token: str) -> str:
 
 def is_service(sender: str) -> bool:
     return sender.startswith("_") and sender != CONSOLE
-
-
-def service_of(kind: str) -> str:
-    """The one service that appends to aggregates of this kind."""
-    return _SERVICES.get(kind, kind)
 
 
 def check_name(name: str, kind: str) -> str:
@@ -61,16 +54,16 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, key: str) -> "Address":
         kind, name, token = key.split(".")
-        if kind not in get_args(Kind):
+        if kind not in KINDS:
             raise ValueError(f"unknown kind {kind!r}")
         return cls(cast(Kind, kind), name, unescape(token))
 
     @property
     def fields(self) -> dict[str, str]:
         """For a log line."""
-        return {self.kind: self.name, _NOUNS.get(self.kind, "id"): self.id}
+        return {self.kind: self.name, "id" if self.kind == "schedule" else KINDS[self.kind].noun: self.id}
 
     def __str__(self) -> str:
         if self.kind == "schedule":
             return f"schedule {self.name!r}"
-        return f"{_NOUNS[self.kind]} {self.id!r} of {self.kind} {self.name!r}"
+        return f"{KINDS[self.kind].noun} {self.id!r} of {self.kind} {self.name!r}"

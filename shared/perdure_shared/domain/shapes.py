@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from perdure_shared import limits
-from perdure_shared.domain.address import Address, Kind, check_name
+from perdure_shared.domain.address import Address, check_name
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
 from perdure_shared.values.json import Json, digest
@@ -135,10 +136,10 @@ class Lineage(Stored):
         scopes: list[str] | None = None,
         home: Origin | None = None,
         first_id: str | None = None,
-    ) -> dict[str, Json]:
+    ) -> "Lineage":
         """Budgets and allowances are only those given. The rest adds to, or narrows, what was inherited."""
         limit = self.scopes if scopes is None else scopes
-        lineage = Lineage(
+        return Lineage(
             depth=self.depth + 1,
             budgets=list(budgets) or None,
             allowances=list(allowances) or None,
@@ -148,7 +149,10 @@ class Lineage(Stored):
             grants=list(dict.fromkeys([*(self.grants or ()), *grants])) or None,
             first_id=first_id,
         )
-        return {"lineage": lineage.model_dump(exclude_defaults=True)}
+
+    def added_to(self, body: dict[str, Json]) -> dict[str, Json]:
+        """The body of a `start` or a `submit`."""
+        return body | {"lineage": self.model_dump(exclude_defaults=True)}
 
     def allowances_with(self, budgets: Iterable[Budget], *owner: Json) -> list[Allowance]:
         """The outermost first: all who draw on several accounts must do so in the same order."""

@@ -10,24 +10,28 @@ that is not committed, say because the store is full, is sent only once its comm
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from pydantic import ValidationError
 
 from perdure_shared import limits
-from perdure_shared.domain.address import Address, Kind
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
-from perdure_shared.engine.consumer import Consumer
+from perdure_shared.domain.kinds import Kind
+from perdure_shared.engine.consumer import Consumer, SpareSlot
+from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
     Corrupt,
     Failure,
     Gone,
+    NeedsAnotherRelease,
     Newer,
     NotYet,
+    PerdureError,
     Refusal,
     ScopesUnavailable,
     StoreFull,
@@ -36,9 +40,9 @@ from perdure_shared.errors import (
 )
 from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
-from perdure_shared.ports import PART_HEADER, PROBE_HEADER, Delivery, Queue
+from perdure_shared.ports import PART_HEADER, Delivery, Queue
 from perdure_shared.store import commits
-from perdure_shared.store.aggregate import Aggregate, Verdict, command_identity
+from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.store.aside import leave_to_newer, pause_for_newer
 from perdure_shared.store.commits import Cause, Change
 from perdure_shared.store.repository import A, Cached, Repository
@@ -74,39 +78,12 @@ class Verb(Generic[A]):
     prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
 
 
-@dataclass
-class Job:
-    """One delivery of a command, and how far it has got."""
-
-    delivery: Delivery
-    envelope: Envelope
-    fields: dict[str, Json] = field(default_factory=dict)
-    receipt: dict[str, Json] = field(default_factory=dict)
-    refusal: Refusal | None = None  # one that the log does not keep
-    scope_limit: list[str] | None = None
-    committed: bool = False
-    has_slot: bool = False
-    is_lease: bool = False  # then only its holder may acknowledge it
-
-    @property
-    def request_id(self) -> str | None:
-        request_id = self.fields.get("request_id")
-        return request_id if isinstance(request_id, str) and 0 < len(request_id) <= limits.ID_LENGTH else None
-
-    @property
-    def is_probe(self) -> bool:
-        return PROBE_HEADER in self.delivery.headers
-
-    @property
-    def gets_receipt(self) -> bool:
-        return self.request_id is not None and not self.envelope.from_service
-
-    @property
-    def identity(self) -> tuple[str, str]:
-        return command_identity(self.envelope.sender, self.request_id, self.delivery.id)
+class _Decided(NamedTuple):
+    change: Change | None
+    receipt: dict[str, Json]
 
 
-def _refuse_with(refusal: Refusal, aggregate: object) -> Verdict:
+def _refuse_with(refusal: PerdureError, aggregate: object) -> Verdict:
     raise refusal
 
 
@@ -116,7 +93,7 @@ def _is_worth_keeping(refusal: Refusal, aggregate: Aggregate) -> bool:
         return aggregate.exists
     if refusal.code == "forbidden":
         return aggregate.forbidden < limits.FORBIDDEN_KEPT
-    return refusal.code != "unavailable"
+    return True
 
 
 class Commands(Generic[A]):
@@ -144,184 +121,183 @@ class Commands(Generic[A]):
     async def _handle(self, delivery: Delivery) -> None:
         if PART_HEADER in delivery.headers:  # a piece of an answer, aimed here in another's name by its reply subject
             return await delivery.ack()
-        job = Job(delivery, Envelope.of(delivery.subject))
-        verb = job.envelope.verb if job.envelope.verb in self.verbs else "unknown"
+        envelope = Envelope.of(delivery.subject)
+        verb = envelope.verb if envelope.verb in self.verbs else "unknown"
         with tracing.span(f"process {verb} {self._name}", delivery.headers.get(tracing.HEADER), kind="CONSUMER"):
-            await self._process(job)
+            await self._carry_out(*await self._process(Incoming(delivery, envelope)))
 
-    async def _process(self, job: Job) -> None:
-        delivery = job.delivery
+    async def _carry_out(self, incoming: Incoming, outcome: Outcome) -> None:
+        """All that is said to the sender and to the queue."""
+        match outcome:
+            case Ack(receipt):
+                await self._send_receipt(incoming, receipt)
+                await incoming.delivery.ack()
+            case Lease(receipt):
+                await self._send_receipt(incoming, receipt)
+            case Drop(refusal):
+                with suppress(Unavailable):
+                    await incoming.delivery.ack_for_certain()
+                    may_have_come_again = self._age(incoming.delivery) >= self._world.settings.lease
+                    if refusal.code in _LASTING or not may_have_come_again:
+                        await self._send_receipt(incoming, refusal_body(refusal))
+            case Retry(delay):
+                await incoming.delivery.nak(delay)
+
+    async def _send_receipt(self, incoming: Incoming, receipt: Mapping[str, Json]) -> None:
+        if incoming.gets_receipt and receipt:
+            subject = self._world.subjects.reply(incoming.envelope.sender_token, incoming.request_id or "")
+            await self._world.bus.publish(subject, dumps(receipt))
+
+    async def _process(self, incoming: Incoming) -> tuple[Incoming, Outcome]:
+        """The command, as far as it could be read, and what becomes of it."""
         try:
             try:
-                await self._execute(job)
-            except Unavailable:
-                raise
-            except Refusal as refusal:
-                if (delay := await self._refuse(job, refusal)) is not None:
-                    return await delivery.nak(delay)
+                data = await self._body_of(incoming)
+                try:
+                    incoming = replace(incoming, fields=incoming.envelope.fields(data))
+                except Refusal:
+                    incoming = replace(incoming, fields={"request_id": salvage_request_id(data)})
+                    raise
+                verb, command = await self._read(incoming)
+                if (scope_limit := command.scope_limit()) is not None:
+                    incoming = replace(incoming, scope_limit=scope_limit)
+                return incoming, await self._execute(incoming, verb, command)
+            except (Refusal, Unreadable, ScopesUnavailable) as refusal:
+                return incoming, await self._refuse(incoming, refusal)
         except Exception as error:
-            if not self._gives_up(job, error):
-                # It may be the lease of a holder that lives, and a NAK would act on that.
-                return None if job.is_lease or delivery.count > 1 else await delivery.nak(0.2)
-        finally:
-            if job.has_slot:
-                self._work.consumer.return_slot()
-        if job.refusal is not None and job.gets_receipt:
-            return await self._drop_and_refuse(job, job.refusal)
-        await self._send_receipt(job)
-        if not job.is_lease:
-            await delivery.ack()
+            return incoming, _after_fault(incoming, error, may_give_up=not incoming.envelope.from_service)
 
-    async def _drop_and_refuse(self, job: Job, refusal: Refusal) -> None:
-        delivery = job.delivery
-        if job.is_probe:  # the real command may still be queued, so it says only what will be as true of that
-            job.receipt = refusal_body(refusal) if refusal.code in _LASTING else {}
-            await self._send_receipt(job)
-            return await delivery.ack()
-        with suppress(Unavailable):
-            await delivery.ack_for_certain()
-            may_have_come_again = self._age(delivery) >= self._world.settings.lease
-            if refusal.code in _LASTING or not may_have_come_again:
-                job.receipt = refusal_body(refusal)
-                await self._send_receipt(job)
+    async def _body_of(self, incoming: Incoming) -> bytes:
+        stored = incoming.delivery.headers.get(commits.PAYLOAD_HEADER)
+        if incoming.envelope.from_service and stored:
+            return await commits.load_payload(self._world.payloads, *stored.rsplit("/", 1))
+        return incoming.delivery.data
 
-    async def _send_receipt(self, job: Job) -> None:
-        if job.gets_receipt and job.receipt:
-            subject = self._world.subjects.reply(job.envelope.sender_token, job.request_id or "")
-            await self._world.bus.publish(subject, dumps(job.receipt))
-
-    def _gives_up(self, job: Job, error: Exception) -> bool:
-        """What a service sent, or what may be in the log already, is tried for as long as it takes."""
-        if not isinstance(error, Unavailable):
-            logger.error("command %s failed", job.delivery.subject, exc_info=error)
-        if job.envelope.from_service or job.committed:
-            return False
-        if isinstance(error, StoreFull) and (job.delivery.count == 1 or job.is_probe):
-            job.refusal = error
-        elif not isinstance(error, Unavailable) and job.delivery.count >= _FAULT_DELIVERIES:
-            job.refusal = Unavailable("the service failed on this command; its log says why")
-        return job.refusal is not None
-
-    async def _execute(self, job: Job) -> None:
-        envelope, delivery = job.envelope, job.delivery
-        data = delivery.data
-        if envelope.from_service and (stored := delivery.headers.get(commits.PAYLOAD_HEADER)):
-            data = await commits.load_payload(self._world.payloads, *stored.rsplit("/", 1))
-        try:
-            job.fields = envelope.fields(data)
-        except Refusal:
-            job.fields = {"request_id": salvage_request_id(data)}
-            raise
-        verb, command = await self._read(job)
-        job.scope_limit = command.scope_limit()
-        derived_id = digest(*job.identity)
+    async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
+        envelope, derived_id = incoming.envelope, digest(*incoming.identity)
         address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
         log_fields.set(address.fields)
         if verb.prepare_acts:
-            await self._apply(job, address, envelope.sender, lambda _: None)
-            if job.committed or job.is_probe:
-                return None
+            earlier = await self._apply(incoming, address, envelope.sender, lambda _: None)
+            if earlier != Ack() or incoming.is_probe:
+                return earlier
         try:
-            caller = await self._world.access.caller(
-                envelope.sender, command.on_behalf_of, delivery.stored_at, derived_id
-            )
-            caller = caller.within(job.scope_limit)
+            sent_at = incoming.delivery.stored_at
+            caller = await self._world.access.caller(envelope.sender, command.on_behalf_of, sent_at, derived_id)
+            caller = caller.within(incoming.scope_limit)
             prepared = await verb.prepare(command, caller) if verb.prepare else command
-        except (Unavailable, Unreadable):
-            raise
-        except Refusal as refusal:
+        except (Refusal, ScopesUnavailable) as refusal:
             if isinstance(refusal, ScopesUnavailable) and envelope.from_service:
                 raise Unavailable(refusal.message) from None
             # It may be a repeat of one that was accepted, or even a lease. Then the first answer stands.
-            return await self._apply(job, address, envelope.sender, partial(_refuse_with, refusal))
+            return await self._apply(incoming, address, envelope.sender, partial(_refuse_with, refusal))
 
         def decide(aggregate: A) -> Verdict:
             if verb.scope is not None:
                 caller.check_access(aggregate.owner, verb.scope, address)
             return verb.decide(aggregate, prepared, caller)
 
-        await self._apply(job, address, caller.principal, decide)
+        return await self._apply(incoming, address, caller.principal, decide)
 
-    async def _read(self, job: Job) -> tuple[Verb[A], Command]:
-        envelope = job.envelope
+    async def _read(self, incoming: Incoming) -> tuple[Verb[A], Command]:
+        envelope = incoming.envelope
         try:
             if (verb := self.verbs.get(envelope.verb)) is None:
                 raise envelope.unknown_verb(self._public)
             if verb.internal and not envelope.from_service:
                 raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
-            return verb, envelope.body(verb.body, job.fields)
+            return verb, envelope.body(verb.body, incoming.fields)
         except Newer as unknown:
             queue = Address(self._kind, self._name, "_commands")
             raise await leave_to_newer(self._world, queue.key, f"{self._kind} {self._name!r}: {unknown}") from None
 
-    async def _apply(self, job: Job, address: Address, principal: str, decide: Decide[A]) -> None:
-        with self._repository.open(address) as cached:
-            appended = await self._repository.commit(cached, lambda: self._change(job, cached, principal, decide))
-            aggregate, delivery = cached.aggregate, job.delivery
-            holder = aggregate.holder
-            job.committed = job.identity in aggregate.answers
-            job.is_lease = holder is not None and holder.message == delivery.id
-            if job.is_lease and appended:
-                job.has_slot = False
+    async def _apply(self, incoming: Incoming, address: Address, principal: str, decide: Decide[A]) -> Outcome:
+        decided, delivery = _Decided(None, {}), incoming.delivery
+
+        def change() -> Change | None:
+            nonlocal decided
+            decided = self._decide(incoming, cached, principal, decide, slot)
+            return decided.change
+
+        with self._repository.open(address) as cached, self._work.consumer.spare_slot() as slot:
+            appended = await self._repository.commit(cached, change)
+            holder = cached.aggregate.holder
+            is_lease = holder is not None and holder.message == delivery.id
+            if is_lease and appended:
+                slot.keep()
                 self._work.serve_as_lease(cached, delivery)
-            elif job.committed and aggregate.unclaimed:
-                assert aggregate.woken_by is not None
-                if not appended or aggregate.woken_by == aggregate.commits:
-                    await queue_work(self._world, address, aggregate.woken_by)
-            elif job.committed and holder is not None and not self._work.holds(cached):
-                await self._repository.announce(address)
+            elif incoming.identity in cached.aggregate.answers:
+                try:
+                    await self._pass_on(cached, appended=appended)
+                except Exception as error:
+                    return Leave() if is_lease else _after_fault(incoming, error, may_give_up=False)
+        return Lease(decided.receipt) if is_lease else Ack(decided.receipt)
 
-    def _change(self, job: Job, cached: Cached[A], principal: str, decide: Decide[A]) -> Change | None:
-        aggregate, delivery = cached.aggregate, job.delivery
+    async def _pass_on(self, cached: Cached[A], *, appended: bool) -> None:
+        """Queues the work that a command woke, or tells whoever holds it elsewhere."""
+        aggregate = cached.aggregate
+        if aggregate.unclaimed:
+            assert aggregate.woken_by is not None
+            if not appended or aggregate.woken_by == aggregate.commits:
+                await queue_work(self._world, aggregate.address, aggregate.woken_by)
+        elif aggregate.holder is not None and not self._work.holds(cached):
+            await self._repository.announce(aggregate.address)
+
+    def _decide(
+        self, incoming: Incoming, cached: Cached[A], principal: str, decide: Decide[A], slot: SpareSlot
+    ) -> _Decided:
+        aggregate, delivery, word = cached.aggregate, incoming.delivery, incoming.envelope.verb
         aggregate.check_not_gone("conflict")
-        by = commits.by(job.envelope.sender, principal)
-        fingerprint = digest(job.envelope.verb, job.fields) if job.gets_receipt else None
-        if (answer := aggregate.answers.get(job.identity)) is not None:
-            if answer.digest != fingerprint:
-                raise Refusal("conflict", f"request_id: {job.request_id!r} was already used for another command")
-            job.receipt = answer.receipt
-            return Change([Woken()], by, Cause(message=delivery.id)) if self._holder_fell(cached, delivery) else None
-        verdict = self._verdict(job, aggregate, decide)
-        job.receipt = {} if verdict is None else {"ok": True} | verdict.receipt
-        if verdict is None or not verdict.events:
-            return None
-        events: list[Event] = list(verdict.events)
+        by = commits.by(incoming.envelope.sender, principal)
+        fingerprint = digest(word, incoming.fields) if incoming.gets_receipt else None
+        if (kept := aggregate.answers.get(incoming.identity)) is not None:
+            if kept.digest != fingerprint:
+                raise Refusal("conflict", f"request_id: {incoming.request_id!r} was already used for another command")
+            if self._holder_fell(cached, delivery):
+                return _Decided(Change([Woken()], by, Cause(message=delivery.id)), kept.receipt)
+            return _Decided(None, kept.receipt)
+        if (verdict := self._verdict(incoming, aggregate, decide)) is None:
+            return _Decided(None, {})
+        receipt, events = {"ok": True, **verdict.receipt}, list(verdict.events)
+        if not events:
+            return _Decided(None, receipt)
         if verdict.wakes and not aggregate.awake:
-            events += self._wake_up(job, aggregate, verdict.events)
-        message = delivery.id if job.request_id is None else None
-        cause = Cause(
-            verb=job.envelope.verb, request_id=job.request_id, message=message, digest=fingerprint, receipt=job.receipt
-        )
-        return Change(events, by, cause)
+            is_lease = self._may_lease(delivery) and slot.borrow()
+            events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
+        message = delivery.id if incoming.request_id is None else None
+        cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)
+        return _Decided(Change(events, by, cause), receipt)
 
-    def _wake_up(self, job: Job, aggregate: A, decided: Sequence[Event]) -> list[Event]:
-        if not self._may_lease(job):
-            return [Woken()]
-        events: list[Event] = [Leased(message=job.delivery.id, delivery=1)]
+    def _first_commit(self, aggregate: A, delivery: Delivery, decided: Sequence[Event]) -> list[Event]:
+        events: list[Event] = [Leased(message=delivery.id, delivery=1)]
         if self._first_events is not None:
             now = max(self._world.clock.now(), aggregate.time_reached)
             events += self._world.routing.with_alerts(self._first_events(aggregate, decided, now))
         return events
 
-    def _verdict(self, job: Job, aggregate: A, decide: Decide[A]) -> Verdict | None:
+    def _verdict(self, incoming: Incoming, aggregate: A, decide: Decide[A]) -> Verdict | None:
         """What the command comes to, with the event that keeps its receipt if it has no other."""
-        word, now = job.envelope.verb, self._world.clock.now()
+        word, now = incoming.envelope.verb, self._world.clock.now()
         try:
             verdict = decide(aggregate)
         except Refusal as refusal:
-            if not job.gets_receipt or self._is_early(job, refusal) or not _is_worth_keeping(refusal, aggregate):
+            if (
+                not incoming.gets_receipt
+                or self._is_early(incoming, refusal)
+                or not _is_worth_keeping(refusal, aggregate)
+            ):
                 raise
             return Verdict(aggregate.leave_unchanged(word, refusal.code, now), refusal_body(refusal))
         if verdict is None or verdict.events:
-            return None if job.is_probe else verdict
+            return None if incoming.is_probe else verdict
         stays_a_duplicate = verdict.receipt.get("duplicate") and not self.verbs[word].prepare_acts
-        if stays_a_duplicate or not job.gets_receipt:
+        if stays_a_duplicate or not incoming.gets_receipt:
             return verdict
         return Verdict(aggregate.leave_unchanged(word, None, now), verdict.receipt)
 
-    def _is_early(self, job: Job, refusal: Refusal) -> bool:
+    def _is_early(self, incoming: Incoming, refusal: PerdureError) -> bool:
         """Another replica may be about to create what it is for."""
-        delivery = job.delivery
+        delivery = incoming.delivery
         if not isinstance(refusal, NotYet) or delivery.count >= _EARLY_DELIVERIES_AT_MOST:
             return False
         age = (self._world.clock.now() - delivery.stored_at).total_seconds()
@@ -340,62 +316,78 @@ class Commands(Generic[A]):
             and not self._work.holds(cached)
         )
 
-    def _may_lease(self, job: Job) -> bool:
+    def _may_lease(self, delivery: Delivery) -> bool:
         """Only while no other delivery of the command can exist, because that one might acknowledge it."""
-        delivery = job.delivery
         if delivery.count > 1 or self._age(delivery) > 0.75 * self._world.settings.lease:
             return False
-        if len(delivery.data) > _LEASE_BYTES or commits.PAYLOAD_HEADER in delivery.headers:
-            return False
-        job.has_slot = job.has_slot or self._work.consumer.borrow_slot()
-        return job.has_slot
+        return len(delivery.data) <= _LEASE_BYTES and commits.PAYLOAD_HEADER not in delivery.headers
 
-    async def _refuse(self, job: Job, refusal: Refusal) -> float | None:
-        """Returns a delay if the command should come again instead."""
-        delivery = job.delivery
-        if isinstance(refusal, Newer):
-            return pause_for_newer(delivery.count)
-        if job.envelope.from_service and await self._commit_refusal(job, refusal):
-            return None
-        came_before = delivery.count > 1 and not job.is_probe  # so it may be a lease, or in another replica's hands
-        if isinstance(refusal, Corrupt) and (job.envelope.from_service or came_before):
-            return CORRUPT_RETRY_SECONDS
-        if refusal.code == "unavailable" and came_before:
-            return self._world.settings.lease
-        if self._is_early(job, refusal) and not job.is_probe:
-            return 0.25
-        if not job.gets_receipt:
+    async def _refuse(self, incoming: Incoming, refusal: PerdureError) -> Outcome:
+        delivery, from_service = incoming.delivery, incoming.envelope.from_service
+        if isinstance(refusal, NeedsAnotherRelease):
+            return Retry(pause_for_newer(delivery.count))
+        if from_service and (outcome := await self._commit_refusal(incoming, refusal)) is not None:
+            return outcome
+        came_before = delivery.count > 1 and not incoming.is_probe  # so it may be a lease, or in other hands
+        if isinstance(refusal, Corrupt) and (from_service or came_before):
+            return Retry(CORRUPT_RETRY_SECONDS)
+        if isinstance(refusal, ScopesUnavailable) and came_before:
+            return Retry(self._world.settings.lease)
+        if self._is_early(incoming, refusal) and not incoming.is_probe:
+            return Retry(0.25)
+        if not incoming.gets_receipt:
             logger.warning("refused %s, with nobody to tell: %s", delivery.subject[:200], refusal)
-        job.refusal = refusal
-        return None
+        return _turn_down(incoming, refusal)
 
-    async def _commit_refusal(self, job: Job, refusal: Refusal) -> bool:
+    async def _commit_refusal(self, incoming: Incoming, refusal: PerdureError) -> Outcome | None:
         """So that whoever waits hears of it, and so that `recover` knows that it is not owed."""
-        fields = job.fields
+        fields = incoming.fields
         try:
             event = Refused(
-                verb=job.envelope.verb,
+                verb=incoming.envelope.verb,
                 error=Failure(code=refusal.code, message=refusal.message),
                 reply_to=fields.get("reply_to"),
                 origin=fields.get("origin"),
                 principal=fields.get("on_behalf_of"),
-                scopes=job.scope_limit,
+                scopes=incoming.scope_limit,
             )
         except ValidationError:
-            return False
+            return None
         unheard = event.reply_to is None and event.origin is None
-        if unheard and (job.request_id is None or isinstance(refusal, Corrupt | Gone | NotYet)):
-            return False
+        if unheard and (incoming.request_id is None or isinstance(refusal, Corrupt | Gone | NotYet)):
+            return None
         target = fields.get("conversation") or fields.get("id")
         if isinstance(refusal, Gone) and str(target).startswith("_"):
-            return True  # a derived id is used once, so this is a repeat
+            return Ack()  # a derived id is used once, so this is a repeat
         if (
             unheard
             or isinstance(refusal, Corrupt | Gone)
             or not isinstance(target, str)
             or len(target) > limits.ID_LENGTH
         ):
-            target = f"_refused-{digest(*job.identity)}"
+            target = f"_refused-{digest(*incoming.identity)}"
         verdict = Verdict([event], refusal_body(refusal))
-        await self._apply(job, Address(self._kind, self._name, target), job.envelope.sender, lambda _: verdict)
-        return True
+        return await self._apply(
+            incoming, Address(self._kind, self._name, target), incoming.envelope.sender, lambda _: verdict
+        )
+
+
+def _turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:
+    """With a refusal that the log does not keep."""
+    if not incoming.gets_receipt:
+        return Ack()
+    if incoming.is_probe:  # the real command may still be queued, so it says only what will be as true of that
+        return Ack(dict(refusal_body(refusal))) if refusal.code in _LASTING else Ack()
+    return Drop(refusal)
+
+
+def _after_fault(incoming: Incoming, error: Exception, *, may_give_up: bool) -> Outcome:
+    """What a service sent, or what is in the log already, is tried for as long as it takes."""
+    delivery = incoming.delivery
+    if not isinstance(error, Unavailable):
+        logger.error("command %s failed", delivery.subject, exc_info=error)
+        if may_give_up and delivery.count >= _FAULT_DELIVERIES:
+            return _turn_down(incoming, Unavailable("the service failed on this command; its log says why"))
+    elif may_give_up and isinstance(error, StoreFull) and (delivery.count == 1 or incoming.is_probe):
+        return _turn_down(incoming, error)
+    return Leave() if delivery.count > 1 else Retry(0.2)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from perdure_shared.aio.tasks import Tasks
@@ -55,6 +56,14 @@ class Consumer:
         await self._puller.stop()
         await self._handlers.stop(grace)
 
+    @contextmanager
+    def spare_slot(self) -> Iterator["SpareSlot"]:
+        slot = SpareSlot(self)
+        try:
+            yield slot
+        finally:
+            slot.give_back()
+
     def borrow_slot(self) -> bool:
         """For work that did not come through the queue. The queue has first call."""
         if self._free == 0 or self._starved or self._stopping:
@@ -95,3 +104,23 @@ class Consumer:
         if self._promised > 0:  # otherwise it is from a pull that we gave up on, and will come again
             self._promised -= 1
             self.occupy(delivery.nak() if self._stopping else self._handle(delivery))
+
+
+class SpareSlot:
+    """A slot that a command may borrow, in order to become the lease on its own work."""
+
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        self._is_borrowed = False
+
+    def borrow(self) -> bool:
+        self._is_borrowed = self._is_borrowed or self._consumer.borrow_slot()
+        return self._is_borrowed
+
+    def keep(self) -> None:
+        """The work that occupies it returns it."""
+        self._is_borrowed = False
+
+    def give_back(self) -> None:
+        if self._is_borrowed:
+            self._consumer.return_slot()

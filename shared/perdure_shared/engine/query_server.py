@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from perdure_shared.domain.identity import Caller
-from perdure_shared.errors import Refusal, Unavailable
+from perdure_shared.errors import PerdureError, Refusal, Unavailable
 from perdure_shared.ports import PART_HEADER, PARTS_HEADER, Message
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire.commands import Body, refusal_body
@@ -30,7 +30,7 @@ class Query:
 class Question:
     message: Message
     envelope: Envelope
-    body: Body | Refusal
+    body: Body | PerdureError
 
 
 class Queries:
@@ -47,7 +47,7 @@ class Queries:
             if (query := self.verbs.get(envelope.verb)) is None:
                 raise envelope.unknown_verb(self.verbs)
             return Question(message, envelope, envelope.body(query.body, envelope.fields(message.data)))
-        except Refusal as refusal:
+        except PerdureError as refusal:
             return Question(message, envelope, refusal)
 
     async def answer(self, question: Question) -> None:
@@ -55,15 +55,15 @@ class Queries:
         if not is_echo and self._world.subjects.is_inbox(question.message.reply, question.envelope.sender_token):
             await self._send(question.message, dumps(await self._answer(question)))
 
-    async def _answer(self, question: Question) -> dict[str, Json]:
+    async def _answer(self, question: Question) -> Mapping[str, Json]:
         body, sender = question.body, question.envelope.sender
-        if isinstance(body, Refusal):
+        if isinstance(body, PerdureError):
             return refusal_body(body)
         try:
             caller = await self._world.access.caller(sender, body.on_behalf_of, self._world.clock.now())
             answer = await self.verbs[question.envelope.verb].answer(body, caller)
             return {"ok": True, **dict(answer)}
-        except Refusal as refusal:
+        except PerdureError as refusal:
             return refusal_body(refusal)
         except Exception:
             logger.exception("query %s failed", question.message.subject)

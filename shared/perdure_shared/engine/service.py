@@ -11,8 +11,9 @@ from pydantic_core import from_json
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
-from perdure_shared.domain.address import ALL, Address, Kind
+from perdure_shared.domain.address import ALL, Address
 from perdure_shared.domain.identity import READ, Caller
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.engine.command_loop import Commands, FirstEvents, Verb
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Work

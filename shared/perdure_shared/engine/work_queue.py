@@ -10,13 +10,14 @@ from pydantic import BaseModel, ValidationError
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import ends_within
-from perdure_shared.domain.address import Address, Kind
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.shapes import Id
 from perdure_shared.engine.consumer import Consumer
 from perdure_shared.engine.driver import Driver
 from perdure_shared.engine.lease import Fenced, Lease
 from perdure_shared.engine.plan import Work
-from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable, Unreadable
+from perdure_shared.errors import Corrupt, NeedsAnotherRelease, PerdureError, Unavailable, Unreadable
 from perdure_shared.events.common import HandedBack
 from perdure_shared.ports import Delivery, Queue
 from perdure_shared.store.aside import pause_for_newer
@@ -105,7 +106,7 @@ class WorkQueue(Generic[A]):
                 await self._claim(cached, message, delivery)
         except Corrupt:
             await delivery.nak(CORRUPT_RETRY_SECONDS)
-        except Newer:
+        except NeedsAnotherRelease:
             await delivery.nak(pause_for_newer(delivery.count))
         except Unavailable as error:
             logger.debug("work on %r will come again: %s", message.id, error)
@@ -195,7 +196,7 @@ class WorkQueue(Generic[A]):
         """Announcements can be lost, so a holder also reads the tail once a lease."""
         while not await ends_within(work, self._world.settings.lease):
             lease.renew()
-            with suppress(Refusal):
+            with suppress(PerdureError):
                 await self._repository.refresh(lease.cached)
 
     async def _end(self, lease: Lease[A], work: asyncio.Task[None]) -> None:
@@ -205,7 +206,7 @@ class WorkQueue(Generic[A]):
         error = work.exception() if work.done() and not work.cancelled() else None
         if lease.idled:
             await lease.delivery.ack()
-        elif error is not None and not isinstance(error, Newer):
+        elif error is not None and not isinstance(error, NeedsAnotherRelease):
             if not isinstance(error, Fenced | Corrupt):
                 logger.error("work on %s failed, and will be taken over", lease.aggregate.address, exc_info=error)
         elif lease.held:  # it is shutting down, or needs a ledger entry that a newer release has written to

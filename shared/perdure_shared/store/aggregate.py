@@ -12,9 +12,10 @@ from typing import ClassVar, NamedTuple, Self
 
 from eventsourcing.domain import BaseAggregate
 
-from perdure_shared.domain.address import Address, service_of
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import READ, Caller
-from perdure_shared.errors import Gone, Refusal, RefusalCode
+from perdure_shared.domain.kinds import service_of
+from perdure_shared.errors import Corrupt, Gone, NotApplied, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store import approvals
@@ -22,7 +23,7 @@ from perdure_shared.store.commits import By, Commit, by
 from perdure_shared.telemetry import tracing
 from perdure_shared.values.json import Json
 from perdure_shared.wire import notices
-from perdure_shared.wire.commands import Decide, NoticeDraft, Wake
+from perdure_shared.wire.commands import Decide, NoticeDraft, Receipt, Wake
 from perdure_shared.wire.replies import HistoryMessage
 
 
@@ -31,7 +32,7 @@ class Verdict:
     """What a command comes to."""
 
     events: Sequence[Event] = ()
-    receipt: dict[str, Json] = field(default_factory=dict)
+    receipt: Receipt = field(default_factory=Receipt)
     wakes: bool = False
 
 
@@ -262,3 +263,12 @@ class Aggregate(BaseAggregate[str]):
 
 def command_identity(sender: str, request_id: str | None, message: str | None) -> tuple[str, str]:
     return (sender, request_id) if request_id is not None else ("", message or "")
+
+
+def apply_commit(aggregate: Aggregate, commit: Commit, events: Sequence[Event]) -> None:
+    try:
+        aggregate.absorb(commit, events)
+    except Corrupt:
+        raise
+    except Exception as error:
+        raise NotApplied(f"this release cannot apply commit {commit.version}: {error!r:.200}") from error

@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from perdure_shared.errors import Corrupt, Newer, Refusal
+from perdure_shared.errors import Corrupt, Newer, NotApplied, PerdureError
 from perdure_shared.values.json import dumps
 from perdure_shared.world import World
 
@@ -17,6 +17,13 @@ async def set_aside(world: World, key: str, reason: str) -> Corrupt:
     logger.error("set aside as corrupt: %s", reason)
     await _report(world, key, reason)
     return Corrupt(reason)
+
+
+async def report_own_fault(world: World, key: str, reason: str, fault: NotApplied) -> NotApplied:
+    reason = f"{reason}. If `perdure audit verify` finds no fault, this is a bug in Perdure, and nothing is lost"
+    logger.error("%s", reason, exc_info=fault.__cause__)
+    await _report(world, key, reason)
+    return NotApplied(reason)
 
 
 async def leave_to_newer(world: World, key: str, reason: str) -> Newer:
@@ -38,6 +45,6 @@ def pause_for_newer(deliveries: int) -> float:
 
 
 async def _report(world: World, key: str, reason: str, **more: bool) -> None:
-    with suppress(Refusal):
+    with suppress(PerdureError):
         report = {"aggregate": key, "reason": reason, "at": world.clock.now(), **more}
         await world.bus.store(world.subjects.aside(key), dumps(report))

@@ -9,12 +9,20 @@ from typing import Generic, Protocol, TypeVar
 
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
-from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
+from perdure_shared.errors import (
+    Corrupt,
+    NeedsAnotherRelease,
+    NotApplied,
+    PerdureError,
+    Refusal,
+    ScopesUnavailable,
+    Unavailable,
+)
 from perdure_shared.events.event import Ended
 from perdure_shared.ports import Message
 from perdure_shared.store import commits
-from perdure_shared.store.aggregate import Aggregate
-from perdure_shared.store.aside import leave_to_newer, set_aside
+from perdure_shared.store.aggregate import Aggregate, apply_commit
+from perdure_shared.store.aside import leave_to_newer, report_own_fault, set_aside
 from perdure_shared.store.commits import Change
 from perdure_shared.telemetry import tracing
 from perdure_shared.world import World
@@ -107,7 +115,7 @@ class Repository(Generic[A]):
             for _ in range(_RACES):
                 try:
                     change = decide()
-                except Refusal:
+                except (Refusal, ScopesUnavailable):  # what the sender is told, unless it was answered before
                     if not confirm:
                         raise
                     change = None
@@ -165,7 +173,7 @@ class Repository(Generic[A]):
         async with cached.lock:
             cached.rumoured = False
             if cached.pins:
-                with self.open(cached.aggregate.address), suppress(Refusal):
+                with self.open(cached.aggregate.address), suppress(PerdureError):
                     await self._catch_up(cached)
 
     async def _append(self, cached: Cached[A], change: Change) -> bool:
@@ -235,22 +243,19 @@ class Repository(Generic[A]):
             events = await commits.events_of(
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
             )
-            try:
-                aggregate.absorb(commit, events)
-            except Corrupt:
-                raise
-            except Exception as error:
-                raise Corrupt(
-                    f"commit {commit.version} does not follow from those before it: {error!r:.200}"
-                ) from error
+            apply_commit(aggregate, commit, events)
         except Corrupt as fault:
             self._forget(cached)
             raise await set_aside(self._world, cached.key, f"{aggregate.address}: {fault}") from None
-        except Newer as unknown:
+        except NeedsAnotherRelease as unknown:
             after = cached.sequence
             self._forget(cached)
-            report = set_aside if await self._was_edited(cached.key, after, data) else leave_to_newer
-            raise await report(self._world, cached.key, f"{aggregate.address}: {unknown}") from None
+            reason = f"{aggregate.address}: {unknown}"
+            if await self._was_edited(cached.key, after, data):
+                raise await set_aside(self._world, cached.key, reason) from None
+            if isinstance(unknown, NotApplied):
+                raise await report_own_fault(self._world, cached.key, reason, unknown) from None
+            raise await leave_to_newer(self._world, cached.key, reason) from None
         weight = commits.weight(commit, data)
         cached.hash, cached.weight, self._weight = commits.sha256(data), cached.weight + weight, self._weight + weight
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.shapes import Origin
+from perdure_shared.domain.shapes import Lineage, Origin
 from perdure_shared.events.common import Asked
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import NoticeDraft
@@ -22,7 +22,7 @@ class ContextSource(Protocol):
     @property
     def state(self) -> dict[str, Json]: ...
 
-    def handed_down(self) -> dict[str, Json]: ...
+    def handed_down(self) -> Lineage: ...
 
     async def ask_once(self, asked: Asked) -> None: ...
 
@@ -65,7 +65,7 @@ class Context:
         """Start a run that reports to this conversation: once, however often the caller is retried. Returns its id."""
         ref = self._next_ref()
         body = start_body(workflow, input, id=id, metadata=metadata, origin=self._source.origin)
-        body |= self._source.handed_down()
+        body = self._source.handed_down().added_to(body)
         to = Address("workflow", workflow_name(workflow), body.pop("id", ref))
         await self._source.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
         return to.id

@@ -1,7 +1,7 @@
 """The bodies of commands. Nothing here is stored."""
 
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, TypedDict
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -21,7 +21,7 @@ from perdure_shared.domain.shapes import (
     checked_address,
 )
 from perdure_shared.domain.usage import Spend
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.values.json import Json, Note, check_size, dumps
 
 
@@ -276,5 +276,22 @@ class Report(Command):
         return self.scopes
 
 
-def refusal_body(refusal: Refusal) -> dict[str, Any]:
+class Receipt(TypedDict, total=False):
+    """The answer to a command. Which fields it has depends on the verb."""
+
+    ok: bool
+    error: dict[str, str]
+    duplicate: bool
+    id: str
+    submission_id: str
+    approval: str
+    action: str
+    status: str
+    generation: int
+    skipped: int
+    aborted: int
+    at: str
+
+
+def refusal_body(refusal: PerdureError) -> Receipt:
     return {"ok": False, "error": {"code": refusal.code, "message": refusal.message}}

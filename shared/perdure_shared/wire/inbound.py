@@ -31,7 +31,7 @@ class Envelope(NamedTuple):
         token = escape(token) if token in ("*", ">") else token
         return cls(token, verb, unescape(token), is_service(token))
 
-    def unknown_verb(self, known: Collection[str]) -> Refusal:
+    def unknown_verb(self, known: Collection[str]) -> Refusal | Newer:
         if self.from_service:
             return Newer(f"{self.verb!r:.80} is a verb that only a newer release knows")
         return Refusal("invalid", f"verb: {self.verb!r:.80} is unknown; the verbs are {', '.join(sorted(known))}")

@@ -1,5 +1,7 @@
 """What each command to a conversation comes to. No I/O."""
 
+from functools import partial
+
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.transcript import blocks_of, check_messages
 from perdure_agent.conversation.turn import Submission
@@ -7,6 +9,7 @@ from perdure_agent.models import output
 from perdure_shared import limits
 from perdure_shared.domain.identity import NOTIFY, OPERATE, Caller
 from perdure_shared.domain.shapes import ChatMessage
+from perdure_shared.engine.command_loop import Verb
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
@@ -97,7 +100,7 @@ def clear(conversation: Conversation, command: commands.Clear, caller: Caller) -
     decided: list[Event] = [it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in pending]
     for submission in begun:
         decided += conversation.agenda.end(submission, events.Aborted, Failure(code="aborted", message=reason))
-    receipt = {"skipped": len(conversation.agenda.pending), "aborted": len(begun)}
+    receipt: commands.Receipt = {"skipped": len(conversation.agenda.pending), "aborted": len(begun)}
     return Verdict([*decided, events.Cleared(reason=command.reason)], receipt, wakes=bool(begun))
 
 
@@ -175,3 +178,19 @@ def report(conversation: Conversation, command: commands.Report, caller: Caller,
     except Refusal as refusal:
         event = events.ReportDropped(**place, error=Failure(code=refusal.code, message=refusal.message))
     return Verdict([event], wakes=bool(hooks))  # it may release others that came early, and that do have hooks
+
+
+def verbs(routing: notices.Routing, report_hooks: frozenset[str]) -> dict[str, Verb[Conversation]]:
+    """The service adds `settle`, which writes to the ledger."""
+    return {
+        "submit": Verb(commands.Submit, submit),
+        "cancel": Verb(commands.CancelSubmission, cancel),
+        "clear": Verb(commands.Clear, clear),
+        "add_messages": Verb(commands.AddMessages, add_messages),
+        "notice": Verb(commands.SendNotice, partial(notice, routing=routing), scope=NOTIFY),
+        "notified": Verb(commands.MarkNotified, mark_notified, internal=True),
+        "resolve": Verb(commands.Resolve, resolve, internal=True),
+        "count": Verb(commands.Count, count, internal=True),
+        "look_again": Verb(commands.LookAgain, look_again, internal=True),
+        "report": Verb(commands.Report, partial(report, hooks=report_hooks), internal=True, scope=None),
+    }

@@ -20,7 +20,7 @@ from perdure_agent.models.model import Block
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Lineage, ReplyTo, SettledAction
-from perdure_shared.errors import Corrupt, Failure
+from perdure_shared.errors import Failure
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
@@ -211,7 +211,7 @@ class Submission:
         changed = replace(self, **changes)
         before, after = self.state, changed.state
         if after is not before and after not in TRANSITIONS[before]:
-            raise Corrupt(f"submission {self.id!r} goes from {before.name.lower()} to {after.name.lower()}")
+            raise ValueError(f"submission {self.id!r} goes from {before.name.lower()} to {after.name.lower()}")
         return changed
 
     def is_postponed(self, now: datetime) -> bool:

@@ -6,6 +6,7 @@ A cursor is `sequence.index.lease`. The lease lets a reader pass over what a fen
 import asyncio
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
+from typing import Literal, TypedDict, Unpack
 
 from pydantic_core import from_json
 
@@ -14,6 +15,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.errors import StoreFull, Unavailable
 from perdure_shared.ports import Message
 from perdure_shared.values.json import Json, digest, dumps
+from perdure_shared.wire.commands import SubmissionState
 from perdure_shared.world import World
 
 _BATCH_SECONDS = 0.05
@@ -21,6 +23,21 @@ _BATCH_BYTES = 128 * 1024
 _TEXT_CHARACTERS = 16 * 1024
 _BUFFERED_CHUNKS = 4_096
 _READ_BYTES = 256 * 1024
+
+
+ChunkType = Literal["text", "thinking", "tool_call", "tool_result", "discard", "status"]
+
+
+class ChunkFields(TypedDict, total=False):
+    """Those of `Chunk` that a writer gives."""
+
+    step: int
+    text: str
+    name: str
+    call_id: str
+    input: Json
+    is_error: bool
+    status: SubmissionState
 
 
 class Chunks:
@@ -74,14 +91,14 @@ class ChunkWriter:
         self._hurry = asyncio.Event()
         self._has_text = False  # since the last flush
 
-    def write(self, type: str, **fields: Json) -> None:
+    def write(self, type: ChunkType, **fields: Unpack[ChunkFields]) -> None:
         self._has_text = self._has_text or type in ("text", "thinking", "discard")
         if len(self._buffer) < _BUFFERED_CHUNKS:
             self._buffer.append({"type": type, **fields})
         if not self.has_unsent:
             self._sender = asyncio.create_task(self._send_all())
 
-    def write_text(self, type: str, step: int, text: str) -> None:
+    def write_text(self, type: Literal["text", "thinking"], step: int, text: str) -> None:
         text = text.encode(errors="replace").decode()
         last = self._buffer[-1] if self._buffer else {}
         if last.get("type") == type and last["step"] == step:

@@ -12,7 +12,7 @@ from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_agent.turns import spans
 from perdure_agent.turns.chunks import ChunkWriter
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.shapes import Grant, Origin
+from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.plan import Job
 from perdure_shared.events.common import Asked
 from perdure_shared.telemetry.monitor import log_fields
@@ -108,7 +108,7 @@ class TurnSource:
     def state(self) -> dict[str, Json]:
         return copy.deepcopy(self._conversation.reports.state)
 
-    def handed_down(self) -> dict[str, Json]:
+    def handed_down(self) -> Lineage:
         submission = self._submission
         return submission.lineage.handed_down(scopes=submission.scope_limit, home=self.origin, grants=self._grants)
 

@@ -17,7 +17,7 @@ from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
 from perdure_shared.domain.identity import scope_set
 from perdure_shared.engine.plan import Effect, Job
-from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable, Unreadable
+from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable
 from perdure_shared.events import conversations as events
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.signatures import Function
@@ -118,8 +118,6 @@ class TurnEffect(Effect[TurnWork]):
                 return await self.run(job, context)
             except HookFailed as failed:
                 result = TurnFailed(failed.failure, is_of_a_hook=True)
-            except Unreadable:
-                raise
             except Refusal as refusal:
                 result = TurnFailed(Failure(code=refusal.code, message=refusal.message))
             await context.stream.flush()

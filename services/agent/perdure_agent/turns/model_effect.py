@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from perdure_agent.conversation import compaction
 from perdure_agent.conversation.turn import KEPT_REPLIES
@@ -129,7 +129,7 @@ class CallModel(TurnEffect):
         )
 
     async def _ask(self, job: TurnJob, context: TurnContext, model: Model, request: ModelRequest) -> ModelReply:
-        def emit(kind: str, value: Any) -> None:
+        def emit(kind: Literal["text", "thinking", "usage"], value: Any) -> None:
             if kind == "usage":
                 self.cost = {request.model: value}
             elif request.purpose == "turn":

@@ -99,7 +99,7 @@ class RunTool(TurnEffect):
             scopes=submission.scope_limit,
             home=TurnSource(job, submission).origin,
         )
-        ref, body = self.call.ref, tool.submit_body(self._input) | lineage
+        ref, body = self.call.ref, lineage.added_to(tool.submit_body(self._input))
         return Asked(ref=ref, to=Address("agent", tool.agent, ref), body=body, principal=submission.principal)
 
     async def _invoke(self, job: TurnJob, submission: Submission) -> events.ToolReturned:

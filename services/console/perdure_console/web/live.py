@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from perdure_console.web.session import Session
 from perdure_shared.domain.address import Address
-from perdure_shared.errors import PerdureError, Refusal, Unavailable
+from perdure_shared.errors import PerdureError, Unavailable
 from perdure_shared.values.json import Json, digest, dumps
 
 Event = tuple[str, str, Json]  # its name, id and data
@@ -60,7 +60,7 @@ def commits(session: Session, address: Address) -> Poll:
     async def poll(last: str | None) -> list[Event]:
         try:
             page = await session.ask_about(address, "commits", after=last or 0)
-        except Refusal as refusal:
+        except PerdureError as refusal:
             if refusal.code != "not_found" or address.kind != "agent":
                 raise
             await session.describe(address.kind, address.name)

@@ -14,7 +14,7 @@ from perdure_console.web.rendering import SCRIPT, render
 from perdure_console.web.session import Fields, InSession, Session, TheConversation, TheRun
 from perdure_console.web.timeline import Timeline
 from perdure_shared.domain.address import ALL, Address
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import PerdureError
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import RunState, owner_of
 from perdure_shared.wire.links import path_of
@@ -33,7 +33,7 @@ def _go(path: str) -> Response:
 
 async def _names(session: Session, kind: str) -> list[str]:
     """A page of a list is still of use while that service is down."""
-    with suppress(Refusal):
+    with suppress(PerdureError):
         return list((await session.wire.query(kind, ALL, "names", {}, timeout=0))["names"])
     return []
 
@@ -46,7 +46,7 @@ async def script() -> Response:
 @router.get("/")
 async def inbox(request: Request, session: InSession) -> Response:
     async def detail(approval: Fields) -> Fields:
-        with suppress(Refusal):  # its service is down, or it cannot be read
+        with suppress(PerdureError):  # its service is down, or it cannot be read
             owner = owner_of(approval["id"], "approval")
             return await session.wire.query(owner.kind, owner.name, "approval", {"approval": approval["id"]}, timeout=0)
         return {"approval": approval, "context": []}
@@ -67,7 +67,7 @@ async def approval(request: Request, session: InSession, id: str, late: bool = F
 async def decide(session: InSession, form: Form, id: str, verb: Literal["approve", "reject"]) -> Response:
     try:
         late = (await session.decide(unquote(id), verb, form.get("reason")))["duplicate"]
-    except Refusal as refusal:
+    except PerdureError as refusal:
         if refusal.code != "conflict" or (await session.approval(unquote(id)))["approval"]["status"] == "pending":
             raise
         late = True
@@ -109,7 +109,7 @@ async def start(request: Request, session: InSession, form: Form, name: str) -> 
     try:
         input = forms.input_from(form, workflow["input_schema"])
         receipt = await session.tell("workflow", name, "start", id=form.get("id"), input=input)
-    except Refusal as refusal:
+    except PerdureError as refusal:
         fields = forms.fields_of(workflow["input_schema"])
         return render(request, "start", 400, workflow=workflow, fields=fields, given=form, problem=refusal.message)
     return _go(path_of(Address("workflow", name, receipt["id"])))
@@ -158,7 +158,7 @@ async def conversation(
     request: Request, session: InSession, address: TheConversation, at: int | None = None
 ) -> Response:
     position = None if at else 0
-    with suppress(Refusal):  # first, so that no later commit is missed; a new conversation has none
+    with suppress(PerdureError):  # first, so that no later commit is missed; a new conversation has none
         position = None if at else (await session.ask_about(address, "commits", after=2**62))["position"]
     state, agent = await session.ask_about(address, "state", at=at), await session.describe("agent", address.name)
     at = at and state["version"]
@@ -179,14 +179,14 @@ async def send(session: InSession, form: Form, address: TheConversation, verb: L
 async def _events(request: Request, session: Session, address: Address, after: int) -> Response:
     try:
         verdict = await session.ask_about(address, "verify")
-    except Refusal as refusal:
+    except PerdureError as refusal:
         if refusal.code != "corrupt":
             raise
         verdict = {"fault": refusal.message}
     page: Fields = {"commits": [], "next": None}
     try:
         page = await session.ask_about(address, "commits", after=after, limit=2 * _ROWS)
-    except Refusal as refusal:
+    except PerdureError as refusal:
         if refusal.code != "corrupt":  # which the page says
             raise
     return render(request, "events", address=address, verdict=verdict, page=page)
@@ -207,7 +207,7 @@ async def conversation_events(
 @router.get("/overview")
 async def overview(request: Request, session: InSession, hours: int = 1) -> Response:
     async def schedules() -> list[Json] | None:
-        with suppress(Refusal):
+        with suppress(PerdureError):
             return list((await session.wire.query("schedule", ALL, "list", {}, timeout=0))["items"])
         return None
 

@@ -7,8 +7,9 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, Request
 
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import ALL, Address, Kind, check_name
-from perdure_shared.errors import NoResponders, Refusal
+from perdure_shared.domain.address import ALL, Address, check_name
+from perdure_shared.domain.kinds import Kind
+from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unavailable
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import owner_of
 
@@ -27,13 +28,13 @@ class Session:
         name = name if name == ALL else check_name(name, kind)
         try:
             answer = await self.wire.query(kind, name, verb, body, timeout=0)
-        except NoResponders as error:
-            if error.message.startswith("no service has"):
-                raise Refusal("not_found", error.message) from None
+        except NotServed as error:
+            raise Refusal("not_found", error.message) from None
+        except NoResponders:
             answer = await self.wire.query(kind, name, verb, body, timeout=_PATIENCE_SECONDS)
-        except Refusal as refusal:
-            if refusal.code != "unavailable":
-                raise
+        except Denied:
+            raise
+        except Unavailable:
             answer = await self.wire.query(kind, name, verb, body, timeout=5 * _PATIENCE_SECONDS)  # it is busy
         del answer["ok"]
         return answer

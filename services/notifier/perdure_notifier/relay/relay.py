@@ -60,8 +60,7 @@ class Relay:
 
 
 async def send(world: World, outgoing: Outgoing, request_id: str) -> None:
-    body = {name: value for name, value in outgoing.body.items() if value is not None}
-    data, headers = dumps({"request_id": request_id, **body}), tracing.headers()
+    data, headers = dumps({"request_id": request_id, **outgoing.body}), tracing.headers()
     if len(data) > world.bus.max_bytes:
         name = commits.payload_name(outgoing.to.key, commits.sha256(data))
         await world.payloads.put(name, data)

@@ -1,28 +1,38 @@
 """Which commands follow from which event. Each event carries all that is needed, so the notifier keeps no state."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict
 
 from perdure_notifier.relay.alerts import notice_for
 from perdure_shared.domain.address import NOTIFIER, Address
-from perdure_shared.domain.shapes import Addressee, Origin, ReplyTo
+from perdure_shared.domain.shapes import Addressee, ReplyTo, ReportKind
 from perdure_shared.errors import Failure
-from perdure_shared.events import actions, common, conversations, ledger, runs
+from perdure_shared.events import EVENTS, actions, common, conversations, ledger, runs
 from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.store.commits import Commit, is_tombstone
 from perdure_shared.values.json import Json
+from perdure_shared.wire import commands
 
-RELAYED = frozenset(
-    {"asked", "recalled", "refused", "reported", "timer_set", "completed", "errored", "cancelled", "aborted", "skipped"}
-    | {"spent", "settled", "freed", "unlocked", "late_result"}
-    | {"noticed", "approval_requested", "action_in_doubt", "action_ended", "stalled"}
-)
+
+class Question(commands.Command):
+    """A `submit` or a `start`. The rest of its body goes on as it was stored, for the receiver to accept or refuse."""
+
+    model_config = ConfigDict(extra="allow")
+
+    reply_to: ReplyTo | None = None
 
 
 class Outgoing(NamedTuple):
     to: Address
     verb: str
-    body: dict[str, Json]
+    command: commands.Command
+
+    @property
+    def body(self) -> dict[str, Json]:
+        given = self.command.model_fields_set
+        return {name: value for name, value in self.command if name in given and value is not None}
 
 
 def relays(source: Address, commit: Commit, events: Sequence[Event]) -> Iterator[tuple[str, Outgoing]]:
@@ -33,87 +43,135 @@ def relays(source: Address, commit: Commit, events: Sequence[Event]) -> Iterator
 
 
 def _route(source: Address, event: Event, ref: str) -> list[Outgoing]:
-    commands = _commands(source, event)
+    found = [it for kind, route in _ROUTES.items() if isinstance(event, kind) for it in route(source, event)]
     if isinstance(event, Alerting | common.Noticed) and event.channel is not None:
-        body = {"id": ref, "notice": notice_for(source, event, ref)}
-        commands.append(Outgoing(Address("channel", event.channel, ref), "deliver", body))
-    return commands
+        deliver = commands.Deliver(id=ref, notice=notice_for(source, event, ref))
+        found.append(Outgoing(Address("channel", event.channel, ref), "deliver", deliver))
+    return found
 
 
-def _commands(source: Address, event: Event) -> list[Outgoing]:
-    body: dict[str, Json]
-    match event:
-        case common.Asked():
-            return [_ask(source, event)]
-        case common.Recalled(to=to) if to.kind == "agent":
-            body = {"conversation": to.id, "submission_id": event.ref, "reason": event.reason}
-            return [Outgoing(to, "cancel", body)]
-        case common.Recalled(to=to):
-            return [Outgoing(to, "cancel", {"id": to.id, "reason": event.reason})]
-        case common.Refused(reply_to=ReplyTo() as waiter):
-            return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": event.error})]
-        case common.Refused(origin=Origin() as origin):
-            # Generation 0: a run that never began has no order to keep.
-            to_origin = Addressee(
-                origin=origin, principal=event.principal or NOTIFIER, generation=0, number=1, scopes=event.scopes
-            )
-            return [_report(source, to_origin, {"kind": "error", "error": event.error})]
-        case runs.Reported(to=Addressee() as addressee):
-            body = {"kind": event.kind, "data": event.data, "mode": event.mode, "error": event.error}
-            return [_report(source, addressee, body)]
-        case common.Noticed(to=Addressee() as addressee):
-            data = event.model_dump(include={"text", "source", "sent_by", "inform_model"})
-            return [_report(source, addressee, {"kind": "notice", "data": data})]
-        case runs.RunEnded(report_to=Addressee() as addressee):
-            body = {"kind": "error" if event.error else "complete", "data": event.output, "error": event.error}
-            return [*_resolve(event), _report(source, addressee, body)]
-        case conversations.SubmissionEnded(reply_to=ReplyTo()):
-            body = {"conversation": source.id, "submission_id": event.submission_id}
-            return [*_resolve(event), Outgoing(source, "notified", body)]
-        case common.Spent(reply_to=ReplyTo() as waiter):
-            body = {"id": waiter.id, "ref": waiter.ref, "usage": event.usage, "actions": event.actions}
-            return [Outgoing(waiter.address, "count", body)]
-        case actions.ActionEnded(reply_to=ReplyTo() as waiter):
-            return [Outgoing(waiter.address, "count", {"id": waiter.id, "ref": waiter.ref, "actions": [event.settled]})]
-        case ledger.Waking():
-            return [Outgoing(it.address, "look_again", {"id": it.id, "ref": it.ref}) for it in event.wake or ()]
-        case ledger.LateResult(owner=ReplyTo() as owner):
-            body = {"id": owner.id, "ref": owner.ref, "late": True, "output": event.output}
-            return [Outgoing(owner.address, "look_again", body)]
-        case Ended():
-            return _resolve(event)
-    return []
+def _asked(source: Address, event: common.Asked) -> Iterator[Outgoing]:
+    to = event.to
+    reply_to = ReplyTo(**source._asdict(), ref=event.ref) if event.awaited else None
+    ids = {"conversation": to.id, "submission_id": event.ref} if to.kind == "agent" else {"id": to.id}
+    question = Question.model_validate(event.body | ids | {"on_behalf_of": event.principal, "reply_to": reply_to})
+    yield Outgoing(to, "submit" if to.kind == "agent" else "start", question)
 
 
-def _ask(source: Address, event: common.Asked) -> Outgoing:
-    body = event.body | {"on_behalf_of": event.principal}
-    if event.awaited:
-        body["reply_to"] = source._asdict() | {"ref": event.ref}
-    if event.to.kind == "agent":
-        return Outgoing(event.to, "submit", body | {"conversation": event.to.id, "submission_id": event.ref})
-    return Outgoing(event.to, "start", body | {"id": event.to.id})
+def _recalled(source: Address, event: common.Recalled) -> Iterator[Outgoing]:
+    to = event.to
+    if to.kind == "agent":
+        cancel = commands.CancelSubmission(conversation=to.id, submission_id=event.ref, reason=event.reason)
+        yield Outgoing(to, "cancel", cancel)
+    else:
+        yield Outgoing(to, "cancel", commands.Control(id=to.id, reason=event.reason))
 
 
-def _resolve(event: Ended) -> list[Outgoing]:
-    if (waiter := event.reply_to) is None:
-        return []
-    body = {"id": waiter.id, "ref": waiter.ref, "output": event.output, "error": event.error, "usage": event.usage}
-    if waiter.kind == "schedule":  # it keeps no content, so that erasing a run need not reach it
-        error = event.error and Failure(code=event.error.code, message=f"it is {event.TOPIC}")
-        return [Outgoing(waiter.address, "resolve", {"id": waiter.id, "ref": waiter.ref, "error": error})]
-    if isinstance(event, conversations.SubmissionEnded):
-        body["actions"] = event.actions
-    if isinstance(event, runs.RunEnded):
-        body["grants"] = event.grants
-    if isinstance(event, runs.Completed):
-        body["exact"] = event.exact
+def _refused(source: Address, event: common.Refused) -> Iterator[Outgoing]:
+    if (waiter := event.reply_to) is not None:
+        yield Outgoing(waiter.address, "resolve", commands.Resolve(id=waiter.id, ref=waiter.ref, error=event.error))
+    elif event.origin is not None:
+        # Generation 0: a run that never began has no order to keep.
+        principal = event.principal or NOTIFIER
+        to = Addressee(origin=event.origin, principal=principal, generation=0, number=1, scopes=event.scopes)
+        yield _report(source, to, "error", error=event.error)
+
+
+def _reported(source: Address, event: runs.Reported) -> Iterator[Outgoing]:
+    if event.to is not None:
+        yield _report(source, event.to, event.kind, data=event.data, mode=event.mode, error=event.error)
+
+
+def _noticed(source: Address, event: common.Noticed) -> Iterator[Outgoing]:
+    if event.to is not None:
+        data = event.model_dump(include={"text", "source", "sent_by", "inform_model"})
+        yield _report(source, event.to, "notice", data=data)
+
+
+def _run_ended(source: Address, event: runs.RunEnded) -> Iterator[Outgoing]:
+    if event.reply_to is not None:
+        exact = event.exact if isinstance(event, runs.Completed) else None
+        yield _resolve(event.reply_to, event, event.error, grants=event.grants, exact=exact)
+    if event.report_to is not None:
+        kind: ReportKind = "error" if event.error else "complete"
+        yield _report(source, event.report_to, kind, data=event.output, error=event.error)
+
+
+def _submission_ended(source: Address, event: conversations.SubmissionEnded) -> Iterator[Outgoing]:
+    if event.reply_to is None:
+        return
+    error = event.error
     if isinstance(event, conversations.Completed) and event.stop_reason == "max_steps" and event.output == "":
-        body["error"] = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
-    return [Outgoing(waiter.address, "resolve", body)]
+        error = Failure(code="max_steps", message="the turn ran out of steps before the model said anything")
+    yield _resolve(event.reply_to, event, error, actions=event.actions)
+    yield Outgoing(source, "notified", commands.MarkNotified(conversation=source.id, submission_id=event.submission_id))
 
 
-def _report(source: Address, to: Addressee, body: dict[str, Json]) -> Outgoing:
-    place = {"workflow": source.name, "run_id": source.id, "generation": to.generation, "number": to.number}
-    acting = {"on_behalf_of": to.principal, "scopes": to.scopes}
-    conversation = Address("agent", to.origin.agent, to.origin.conversation)
-    return Outgoing(conversation, "report", {"conversation": conversation.id, **acting, **place, **body})
+def _spent(source: Address, event: common.Spent) -> Iterator[Outgoing]:
+    if (waiter := event.reply_to) is not None:
+        count = commands.Count(id=waiter.id, ref=waiter.ref, usage=event.usage, actions=event.actions)
+        yield Outgoing(waiter.address, "count", count)
+
+
+def _action_ended(source: Address, event: actions.ActionEnded) -> Iterator[Outgoing]:
+    if (waiter := event.reply_to) is not None and event.settled is not None:
+        yield Outgoing(waiter.address, "count", commands.Count(id=waiter.id, ref=waiter.ref, actions=[event.settled]))
+
+
+def _waking(source: Address, event: ledger.Waking) -> Iterator[Outgoing]:
+    for waiter in event.wake or ():
+        yield Outgoing(waiter.address, "look_again", commands.LookAgain(id=waiter.id, ref=waiter.ref))
+
+
+def _late_result(source: Address, event: ledger.LateResult) -> Iterator[Outgoing]:
+    if (owner := event.owner) is not None:
+        late = commands.LookAgain(id=owner.id, ref=owner.ref, late=True, output=event.output)
+        yield Outgoing(owner.address, "look_again", late)
+
+
+def _resolve(waiter: ReplyTo, event: Ended, error: Failure | None, **more: Json) -> Outgoing:
+    if waiter.kind == "schedule":  # it keeps no content, so that erasing a run need not reach it
+        bare = None if event.error is None else Failure(code=event.error.code, message=f"it is {event.TOPIC}")
+        return Outgoing(waiter.address, "resolve", commands.Resolve(id=waiter.id, ref=waiter.ref, error=bare))
+    resolve = commands.Resolve(
+        id=waiter.id, ref=waiter.ref, output=event.output, error=error, usage=event.usage, **more
+    )
+    return Outgoing(waiter.address, "resolve", resolve)
+
+
+def _report(source: Address, to: Addressee, kind: ReportKind, **content: Json) -> Outgoing:
+    report = commands.Report(
+        conversation=to.origin.conversation,
+        on_behalf_of=to.principal,
+        scopes=to.scopes,
+        workflow=source.name,
+        run_id=source.id,
+        generation=to.generation,
+        number=to.number,
+        kind=kind,
+        **content,
+    )
+    return Outgoing(Address("agent", to.origin.agent, to.origin.conversation), "report", report)
+
+
+_ROUTES: dict[type[Event], Callable[[Address, Any], Iterator[Outgoing]]] = {
+    common.Asked: _asked,
+    common.Recalled: _recalled,
+    common.Refused: _refused,
+    common.Noticed: _noticed,
+    common.Spent: _spent,
+    runs.Reported: _reported,
+    runs.RunEnded: _run_ended,
+    conversations.SubmissionEnded: _submission_ended,
+    actions.ActionEnded: _action_ended,
+    ledger.Waking: _waking,
+    ledger.LateResult: _late_result,
+}
+
+# The relay reads no further than the headers of a commit that has none of these.
+RELAYED = frozenset(
+    topic
+    for classes in EVENTS.values()
+    for topic, kind in classes.items()
+    if issubclass(kind, (*_ROUTES, Alerting, common.TimerSet))
+)

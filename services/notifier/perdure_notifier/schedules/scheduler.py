@@ -21,7 +21,7 @@ from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import PerdureError
 from perdure_shared.ports import Message
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.commits import Cause, Change
@@ -63,7 +63,7 @@ class ScheduleService(AggregateService[Ticker]):
     async def start(self) -> None:
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.roll_call(), self._hear)
         for name in self._definitions:  # first, so that an overdue tick does not start what was replaced
-            with suppress(Refusal):
+            with suppress(PerdureError):
                 if await self._define(name, lambda _: False):
                     continue
             self._contend(name)
@@ -111,7 +111,7 @@ class ScheduleService(AggregateService[Ticker]):
             await self._call(asks=True)
             await asyncio.sleep(world.settings.lease / 2)
             asked += 1
-            with suppress(Refusal):
+            with suppress(PerdureError):
                 if await self._define(name, is_deserted):
                     return
 
@@ -138,7 +138,7 @@ class ScheduleService(AggregateService[Ticker]):
         await asyncio.sleep(_ANSWER_SECONDS)
         items = []
         for name in sorted({*self._digests, *(name for (name, _), at in self._heard.items() if at >= asked_at)}):
-            with self.repository.open(Address("schedule", name, TICKS)) as entry, suppress(Refusal):
+            with self.repository.open(Address("schedule", name, TICKS)) as entry, suppress(PerdureError):
                 await self.repository.refresh(entry)
                 items.append(entry.aggregate.view())
         return {"items": [it for it in items if caller.has(READ) or it.principal == caller.principal], "cursor": None}

@@ -1,0 +1,69 @@
+"""One delivery of a command, and what can become of it."""
+
+from dataclasses import dataclass, field
+
+from perdure_shared import limits
+from perdure_shared.errors import PerdureError
+from perdure_shared.ports import PROBE_HEADER, Delivery
+from perdure_shared.store.aggregate import command_identity
+from perdure_shared.values.json import Json
+from perdure_shared.wire.inbound import Envelope
+
+
+@dataclass(frozen=True)
+class Incoming:
+    delivery: Delivery
+    envelope: Envelope
+    fields: dict[str, Json] = field(default_factory=dict)
+    scope_limit: list[str] | None = None
+
+    @property
+    def request_id(self) -> str | None:
+        request_id = self.fields.get("request_id")
+        return request_id if isinstance(request_id, str) and 0 < len(request_id) <= limits.ID_LENGTH else None
+
+    @property
+    def is_probe(self) -> bool:
+        return PROBE_HEADER in self.delivery.headers
+
+    @property
+    def gets_receipt(self) -> bool:
+        return self.request_id is not None and not self.envelope.from_service
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return command_identity(self.envelope.sender, self.request_id, self.delivery.id)
+
+
+@dataclass(frozen=True)
+class Ack:
+    """It is dealt with: send the receipt, if there is one, and take it off the queue."""
+
+    receipt: dict[str, Json] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lease:
+    """It is the lease on the work that it began: send the receipt, and leave the rest to its holder."""
+
+    receipt: dict[str, Json]
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The log does not keep this refusal, so it may be sent only once the command has certainly left the queue."""
+
+    refusal: PerdureError
+
+
+@dataclass(frozen=True)
+class Retry:
+    delay: float
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Say nothing, and it comes again after a lease. It may be the lease of a living holder, which a NAK would end."""
+
+
+Outcome = Ack | Lease | Drop | Retry | Leave
