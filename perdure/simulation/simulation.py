@@ -41,7 +41,9 @@ _REST_SECONDS = 2 * 3_600
 
 
 class Simulation:
-    """Use it as `async with Simulation(app) as sim`. Time moves only while the test awaits it or one of its clients.
+    """Runs an app's real services in memory, with a virtual clock, for tests.
+
+    Use it as `async with Simulation(app) as sim`. Time moves only while the test awaits it or one of its clients.
 
     With `faults`, services crash and freeze and messages go astray until `heal`, the same way for the same `seed`.
     """
@@ -83,6 +85,7 @@ class Simulation:
 
     @property
     def now(self) -> datetime:
+        """The virtual time, in UTC."""
         return self._start + timedelta(seconds=self._loop.now)
 
     @property
@@ -92,10 +95,11 @@ class Simulation:
 
     @property
     def trace(self) -> str:
+        """All that has happened in the simulation, a line each."""
         return "\n".join(map(str, self._faults.trace))
 
     def client(self, sender: str = "local", *, on_behalf_of: str | None = None) -> Client:
-        """Already connected."""
+        """Make a `Client` that is already connected to the simulation, and sends as `sender`."""
         process = self._new_process(sender)
         world = world_of(process, self._settings.model_copy(update={"sender": sender, "timeout": 600}))
         return Client._on(
@@ -123,7 +127,7 @@ class Simulation:
             self._kill(process)
 
     async def restart(self, service: str, app: App | None = None) -> None:
-        """Start it afresh, killing it first if it runs. With `app`, this is a deploy."""
+        """Start a service afresh, killing it first if it runs. With `app`, this is a deploy."""
         await self.crash(service)
         self._app = self._app if app is None else self._stand_ins.prepare(app)
         self._fill(service)

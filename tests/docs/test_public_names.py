@@ -3,6 +3,7 @@
 `python -m docs.test_public_names` prints them.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -82,6 +83,28 @@ def surface():
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
     assert list(surface()) == (ROOT / "tests" / "fixtures" / "public-names.txt").read_text().splitlines()
+
+
+def undocumented(cls):
+    """Reads the class's source, since `__doc__` may be one that a dataclass made up."""
+    if not ast.get_docstring(ast.parse(inspect.getsource(cls)).body[0]):
+        yield cls.__name__
+    names = {key for it in cls.__mro__ if it.__module__.startswith("perdure") for key in vars(it) if key[0] != "_"}
+    for name in sorted(names - INTERNAL.get(cls.__name__, set())):
+        value = getattr(cls, name, None)
+        if (inspect.isroutine(value) or isinstance(value, property)) and not inspect.getdoc(value):
+            yield f"{cls.__name__}.{name}"
+
+
+def test_every_public_name_has_a_docstring():
+    exported = [getattr(module, name) for module in (perdure, perdure.testing) for name in module.__all__]
+    missing = []
+    for it in dict.fromkeys([*exported, *HANDED, Action.check, Action.reconcile]):
+        if inspect.isclass(it):
+            missing += undocumented(it)
+        elif not inspect.getdoc(it):
+            missing.append(it.__qualname__)
+    assert not missing, f"These have no docstring: {', '.join(missing)}"
 
 
 if __name__ == "__main__":

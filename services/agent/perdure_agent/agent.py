@@ -27,7 +27,12 @@ _RETRY = Retry(retries=6, delay=1, max_delay=60)
 
 
 class Agent:
-    """`model` is a Claude model's name (default: `PERDURE_MODEL`), or any `Model`."""
+    """A model with instructions, tools and hooks, whose turns survive a crash. List it in an `App`.
+
+    `model` is a Claude model's name (default: `PERDURE_MODEL`), or any `Model`. `fallback` takes over when retries run
+    out. `max_steps` limits the model's replies in a turn, and `max_tokens` the tokens in a reply. The history is
+    summarized at `compact_at` tokens. The model is shown up to `tool_result_limit` characters of a tool's result.
+    """
 
     def __init__(
         self,
@@ -104,7 +109,10 @@ class Agent:
         description: str | None = None,
         timeout: Duration = _TOOL_TIMEOUT,
     ) -> Any:
-        """A function that only reads, so is safe to run again. Its schema comes from its signature and docstring."""
+        """Make a function a tool of this agent. It may run again after a crash, so it should only read.
+
+        Its schema comes from its signature and docstring. For an effect, use `action`.
+        """
 
         def define(fn: Callable[P, R]) -> FunctionTool[P, R]:
             tool = FunctionTool(fn, name, description, seconds(timeout, "timeout"))
@@ -120,7 +128,12 @@ class Agent:
     def action(self, /, **options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
 
     def action(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
-        """A function with an effect. It is authorized, perhaps approved, and never blindly retried."""
+        """Make a function an action of this agent.
+
+        Its effect is authorized, perhaps approved, and never blindly retried.
+
+        `ActionOptions` describes the options.
+        """
 
         def define(fn: Callable[P, R]) -> Action[P, R]:
             action = Action(fn, options, is_of_an_agent=True)
@@ -130,51 +143,66 @@ class Agent:
         return define if fn is None else define(fn)
 
     def as_tool(self, *, name: str | None = None, description: str | None = None, output: Any = None) -> Tool:
-        """This agent as another's tool. Its answer is text, or of type `output`."""
+        """Make a tool with which another agent hands this one a task. Its answer is text, or of type `output`."""
         expect_text(name, "as_tool: name", optional=True)
         expect_text(description, "as_tool: description", optional=True)
         about = description or self.description or f"Hand a task to the agent {self.name!r}, and get its answer."
         return AgentTool.of(self.name, name or self.name, about, output)
 
     def authorize_turn(self, fn: F) -> F:
-        """Given a `TurnInfo`. Returns None to allow the turn, False to refuse it, or the scopes to narrow it to."""
+        """Register a hook that decides whether a turn may run. It is given a `TurnInfo`.
+
+        It returns None to allow the turn, False to refuse it, or the scopes to narrow it to.
+        """
         return self._hook("authorize_turn", fn)
 
     def before_turn(self, fn: F) -> F:
-        """Given a `TurnInfo`. May return a `TurnConfig`."""
+        """Register a hook that runs before a turn. It is given a `TurnInfo`, and may return a `TurnConfig`."""
         return self._hook("before_turn", fn)
 
     def before_step(self, fn: F) -> F:
-        """Given a `ModelStep`, before each model call."""
+        """Register a hook that runs before each model call. It is given a `ModelStep`. If it raises, the turn fails."""
         return self._hook("before_step", fn)
 
     def after_step(self, fn: F) -> F:
-        """Given a `ModelStep`, once its tool calls have returned."""
+        """Register a hook that runs once a reply's tool calls have returned. It is given a `ModelStep`."""
         return self._hook("after_step", fn)
 
     def before_tool_call(self, fn: F) -> F:
-        """Given a `ToolCall`. May return its `block`, `rewrite` or `substitute`."""
+        """Register a hook that runs before each tool call. If it raises, the call does not run.
+
+        It is given a `ToolCall`, and may return what its `block`, `rewrite` or `substitute` gives.
+        """
         return self._hook("before_tool_call", fn)
 
     def after_tool_call(self, fn: F) -> F:
-        """Given a `ToolCall` with its `output` or `error`."""
+        """Register a hook that runs after each tool call. It is given a `ToolCall` with its `output` or `error`."""
         return self._hook("after_tool_call", fn)
 
     def on_turn_end(self, fn: F) -> F:
-        """Given a `TurnEnd`, however a turn that began has ended."""
+        """Register a hook that runs when a turn that began has ended, in whatever way. It is given a `TurnEnd`."""
         return self._hook("on_turn_end", fn)
 
     def on_workflow_progress(self, fn: F) -> F:
-        """Given a `WorkflowReport`, as are the three below."""
+        """Register a hook for `step.report_progress` in runs that report to this agent.
+
+        It is given a `WorkflowReport`.
+        """
         return self._hook("on_workflow_progress", fn)
 
     def on_workflow_event(self, fn: F) -> F:
+        """Register a hook for `step.send_event` in runs that report to this agent. It is given a `WorkflowReport`."""
         return self._hook("on_workflow_event", fn)
 
     def on_workflow_complete(self, fn: F) -> F:
+        """Register a hook for when a run that reports to this agent completes. It is given a `WorkflowReport`."""
         return self._hook("on_workflow_complete", fn)
 
     def on_workflow_error(self, fn: F) -> F:
+        """Register a hook for errors of runs that report to this agent. It is given a `WorkflowReport`.
+
+        It runs when a run errors, is cancelled, is refused its start, or calls `step.report_error`.
+        """
         return self._hook("on_workflow_error", fn)
 
     def _hook(self, name: str, fn: F) -> F:

@@ -17,6 +17,11 @@ from perdure_shared.wire.replies import text_of
 
 @dataclass(frozen=True)
 class TurnInfo:
+    """What a hook is told about a turn: its conversation, its principal and the `messages` that were submitted.
+
+    `state` is a copy of the conversation's state.
+    """
+
     agent: str
     conversation: str
     submission_id: str
@@ -29,7 +34,7 @@ class TurnInfo:
 
     @property
     def text(self) -> str:
-        """The user's last message."""
+        """The text of the last message that was submitted."""
         content = self.messages[-1].content
         return content if isinstance(content, str) else text_of(content)
 
@@ -42,7 +47,10 @@ class ToolDecision:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`before_tool_call` returns None to allow it, or what one of these methods gives."""
+    """One call of a tool by the model, as hooks and stop conditions see it.
+
+    `before_tool_call` returns None to allow it, or what `block`, `rewrite` or `substitute` gives.
+    """
 
     id: str
     name: str
@@ -53,15 +61,19 @@ class ToolCall:
 
     @property
     def ran(self) -> bool:
+        """False if the call's `error` shows that it was stopped before the tool ran, as when a hook blocked it."""
         return self.error is None or self.error.code not in NEVER_RAN
 
     def block(self, reason: str) -> ToolDecision:
+        """Return this from `before_tool_call` to stop the call. The model is told `reason`."""
         return ToolDecision("block", reason)
 
     def rewrite(self, /, **changes: object) -> ToolDecision:
+        """Return this from `before_tool_call` to change these arguments and keep the rest. They are validated again."""
         return ToolDecision("rewrite", self.input | changes)
 
     def substitute(self, output: object) -> ToolDecision:
+        """Return this from `before_tool_call` to give the model `output` without running the tool."""
         return ToolDecision("substitute", output)
 
 
@@ -79,6 +91,8 @@ class ModelStep:
 
 @dataclass(frozen=True)
 class TurnEnd:
+    """How a turn ended, as `on_turn_end` is told: its `status`, its `output` or `error`, and the tokens it used."""
+
     turn: TurnInfo
     status: str
     output: Json
@@ -89,7 +103,10 @@ class TurnEnd:
 
 @dataclass(frozen=True)
 class WorkflowReport:
-    """`data` is the progress, the event or the run's result. `state` is the conversation's, as of this report."""
+    """What an `on_workflow_*` hook is told about a run.
+
+    `data` is the progress, the event or the run's result. `state` is the conversation's, as of this report.
+    """
 
     workflow: str
     run_id: str
@@ -127,13 +144,17 @@ def meets_a_named_condition(turn: Turn) -> bool:
 
 
 def has_tool_call(name: str) -> StopCondition:
-    """Stop once this tool has been called and has run."""
+    """Make a condition for `stop_when` that stops a turn once this tool has been called and has run."""
     name = getattr(name, "name", name)
     expect_text(name, "has_tool_call")
     return NamedCondition("has_tool_call", name)
 
 
 def step_count_is(count: int) -> StopCondition:
+    """Make a condition for `stop_when` that stops a turn after `count` model replies.
+
+    The last one's tools still run.
+    """
     return NamedCondition("step_count_is", positive(count, "step_count_is"))
 
 

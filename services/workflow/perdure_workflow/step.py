@@ -78,7 +78,10 @@ class _ChildBody(dict[str, Json]):
 
 
 class Step:
-    """A step is known by its name, its `key` if it has one, and its occurrence under those."""
+    """A workflow's first argument, through which it does all that is recorded: calls, prompts and waits.
+
+    A step is known by its name, its `key` if it has one, and its occurrence under those.
+    """
 
     def __init__(self, execution: Execution, agent: str | None) -> None:
         self._execution = execution
@@ -86,11 +89,12 @@ class Step:
 
     @property
     def run_id(self) -> str:
+        """The id of this run."""
         return self._execution.run.id
 
     @property
     def metadata(self) -> dict[str, Json]:
-        """A copy of what the run was started with. A schedule adds `schedule` and `tick`."""
+        """A copy of the metadata that the run was started with. A schedule adds `schedule` and `tick`."""
         start = self._execution.run.start
         return copy.deepcopy(start.metadata or {}) if start else {}
 
@@ -131,7 +135,10 @@ class Step:
         timeout: Duration = "10 min",
         undo: Function | None = None,
     ) -> Any:
-        """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs."""
+        """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs.
+
+        Each attempt has `timeout`, and one that a crash cuts off runs again. Raises `StepFailed` if it fails for good.
+        """
         if not isinstance(retry, Retry):
             raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
         _refuse_actions(fn, undo)
@@ -236,7 +243,11 @@ class Step:
         conversation: str | None = None,
         cancel_on_timeout: bool = True,
     ) -> Any:
-        """Ask an agent, in a fresh conversation unless one is named, and wait for its answer."""
+        """Ask an agent, in a fresh conversation unless one is named, and wait for its answer.
+
+        The answer is text, or of type `output`. Raises a `PromptError` if there is none. After `timeout` that is a
+        `PromptTimeout`, and the submission is cancelled unless `cancel_on_timeout` is false.
+        """
         if (agent := agent or self._agent) is None:
             raise Refusal("invalid", f"prompt {name!r} has no agent: give agent= to it, or to @workflow")
         try:
@@ -265,7 +276,10 @@ class Step:
         key: Key = None,
         metadata: Mapping[str, Json] | None = None,
     ) -> T:
-        """Run another workflow and wait for its result. It is cancelled if this run stops waiting."""
+        """Run another workflow and wait for its result. It is cancelled if this run stops waiting.
+
+        Raises `StepFailed` if it fails, or `WaitTimeout` after `timeout`.
+        """
         body = _ChildBody(start_body(workflow, input, metadata=metadata))
         body.likeness = Likeness.of(input)
         output = codec(Any) if isinstance(workflow, str) else workflow.output
@@ -311,9 +325,11 @@ class Step:
         return answer
 
     async def sleep(self, name: str, duration: Duration, *, key: Key = None) -> None:
+        """Wait on a timer that survives a crash. `duration` is a `timedelta`, seconds, or text such as "3 days"."""
         await self._request(name, key, Request(kind="sleep", timeout=seconds(duration)))
 
     async def sleep_until(self, name: str, time: datetime, *, key: Key = None) -> None:
+        """Wait until `time`, on a timer that survives a crash. Raises `PerdureError` if `time` has no time zone."""
         if not isinstance(time, datetime) or time.tzinfo is None:
             raise Refusal("invalid", f"sleep_until {name!r} needs a datetime with a time zone")
         await self._request(name, key, SleepUntil(until=time.astimezone(UTC)))
@@ -325,7 +341,10 @@ class Step:
     async def wait_for_signal(self, name: str, *, output: None = ..., timeout: Duration | None = ...) -> Json: ...
 
     async def wait_for_signal(self, name: str, *, output: Any = None, timeout: Duration | None = None) -> Any:
-        """The payload of the oldest unread signal of this name that fits `output`."""
+        """Wait for a signal of this name, and return the payload of the oldest unread one that fits `output`.
+
+        Raises `WaitTimeout` after `timeout`.
+        """
         wait = SignalWait(signal=name, output=codec(output or Any), timeout=_optional(timeout))
         return await self._request(name, None, wait)
 
@@ -357,7 +376,10 @@ class Step:
     async def race(self, /, **labelled: Awaitable[Any]) -> tuple[str, Any]: ...
 
     async def race(self, /, *plain: Any, **labelled: Any) -> Any:
-        """The outcome of whichever ends first; the rest are abandoned. With keywords, `(label, result)`."""
+        """Wait for whichever step ends first, and return or raise as it does. The rest are abandoned.
+
+        With keywords, it returns `(label, result)`.
+        """
         self._execution.check_caller()
         if bool(plain) == bool(labelled):
             raise Refusal("invalid", "race takes steps, either all by position or all by keyword")
@@ -371,27 +393,37 @@ class Step:
         return tasks[index].result() if plain else (list(labelled)[index], tasks[index].result())
 
     async def now(self) -> datetime:
+        """Get the current time, and record it so that a replay sees the same."""
         note = Note(kind="now", value=lambda opening: opening.now.isoformat(), output=codec(datetime))
         time: datetime = await self._request("step.now", None, note)
         return time
 
     async def uuid(self) -> UUID:
+        """Make a random UUID, and record it so that a replay sees the same."""
         note = Note(kind="uuid", value=lambda it: str(UUID(it.entropy.new_id(), version=4)), output=codec(UUID))
         value: UUID = await self._request("step.uuid", None, note)
         return value
 
     def patched(self, name: str) -> Patched:
-        """False for a run that passed this point before the patch was deployed, and true for all others."""
+        """Say whether to take the new path, when a deploy adds, removes or renames a step.
+
+        False for a run that passed this point before the patch was deployed, and true for all others.
+        """
         return Patched(self._execution.patched(_text(name, "name")))
 
     async def report_progress(self, progress: object) -> None:
+        """Report progress to the run's origin conversation. Its agent's `on_workflow_progress` hook is given it."""
         await self._report(Reported(kind="progress", data=to_json(progress, "progress")))
 
     async def send_event(self, event: object) -> None:
+        """Send an event to the run's origin conversation. Its agent's `on_workflow_event` hook is given it."""
         await self._report(Reported(kind="event", data=to_json(event, "event")))
 
     async def report_error(self, error: BaseException | str) -> None:
-        """Tell the origin, and go on. If the run errors before its next step, the origin is not told again."""
+        """Report an error to the run's origin conversation, and go on.
+
+        If the run errors before its next step, the origin is not told again.
+        """
         failure = Failure.of(error if isinstance(error, BaseException) else Exception(error))
         if not isinstance(error, BaseException):
             failure = Failure(code="reported", message=failure.message)

@@ -29,7 +29,12 @@ _RULES = ("permissions", "once_per", "lock", "approval", "summary")
 
 
 class ActionOptions(TypedDict, total=False):
-    """Each function is given the validated input."""
+    """The options of `@action` and `@agent.action`. Each function among them is sync, and given the validated input.
+
+    `permissions` are the scopes that the principal needs. `once_per` gives the key for which the effect happens once.
+    One attempt at a time runs for each value of `lock`. With `approval`, a person who has `approver_scope` decides
+    first, and is shown `summary` and `risk`. `idempotent` says that the receiver honours `ctx.idempotency_key`.
+    """
 
     name: str
     description: str
@@ -87,13 +92,19 @@ class Action(FunctionTool[P, R]):
         self.reconciler: Function | None = None
 
     def check(self, fn: F) -> F:
-        """Runs before anyone is asked, and again just before the effect. Raise `ActionFailed` to refuse."""
+        """Register a function of the input that may refuse a call of this action, by raising `ActionFailed`.
+
+        It runs before anyone is asked to approve, and again just before the effect.
+        """
         expect_function(fn, f"action {self.name!r}: check", "the input")
         self.checker = fn
         return fn
 
     def reconcile(self, fn: F) -> F:
-        """Asked when in doubt. Return the result, or None if unsure; raise `ActionFailed` if nothing happened."""
+        """Register a function of the input that finds out what became of a call that is in doubt.
+
+        It returns the result, or None if unsure, and raises `ActionFailed` if nothing happened.
+        """
         expect_function(fn, f"action {self.name!r}: reconcile", "the input")
         self.reconciler = fn
         return fn

@@ -23,7 +23,13 @@ R = TypeVar("R")
 
 
 class Client:
-    """Use it as `async with Client() as client`. Each argument defaults to its `PERDURE_*` variable."""
+    """A connection to a deployment, through which to start runs, talk to agents and decide approvals.
+
+    Use it as `async with Client() as client`. `on_behalf_of` names another principal to act as, and needs the scope
+    `perdure:delegate`. Each other argument defaults to its `PERDURE_*` variable.
+
+    A call that is refused raises a `PerdureError`, with a `code` such as `forbidden` or `conflict`.
+    """
 
     _close: Callable[[], Awaitable[None]] | None = None
 
@@ -85,7 +91,11 @@ class Client:
         metadata: Mapping[str, Json] | None = None,
         origin: ConversationHandle | Mapping[str, str] | None = None,
     ) -> RunHandle[R]:
-        """Starting the same id again with the same payload gives the same run. `origin` hears how it goes."""
+        """Start a run of a workflow, and return a handle on it without waiting for its result.
+
+        Starting the same `id` again with the same payload gives the same run, and with another is a `conflict`.
+        `origin` is a conversation that hears how the run goes.
+        """
         if isinstance(origin, ConversationHandle):
             origin = {"agent": origin.agent, "conversation": origin.id}
         body = start_body(workflow, input, id=id, metadata=metadata, origin=origin)
@@ -95,40 +105,50 @@ class Client:
         return run
 
     def get_run(self, workflow: WorkflowLike[R] | str, id: str) -> RunHandle[R]:
+        """Get a handle on a run by its id. This does not check that the run exists."""
         output = codec(Any) if isinstance(workflow, str) else workflow.output
         return RunHandle(self._wire, workflow_name(workflow), id, output)
 
     def conversation(self, agent: AgentLike | str, id: str | None = None) -> ConversationHandle:
-        """Without an id, a new one."""
+        """Get a handle on a conversation with an agent. Without an `id`, it is a new one."""
         return ConversationHandle(self._wire, agent_name(agent), self._wire.entropy.new_id() if id is None else id)
 
     async def runs(
         self, workflow: WorkflowLike[Any] | str | None = None, **filters: Unpack[RunFilters]
     ) -> Page[RunSummary]:
-        """Like the other lists, this needs the console service."""
+        """List a page of runs, newest first, of every workflow or of the one given. Needs the console service."""
         name = None if workflow is None else workflow_name(workflow)
         return await fetch_page(self._wire, "workflow", "list", RunSummary, **{"name": name, **filters})
 
     async def submissions(
         self, agent: AgentLike | str | None = None, **filters: Unpack[SubmissionFilters]
     ) -> Page[SubmissionSummary]:
+        """List a page of submissions, newest first, to every agent or to the one given. Needs the console service."""
         name = None if agent is None else agent_name(agent)
         return await fetch_page(self._wire, "agent", "list", SubmissionSummary, **{"name": name, **filters})
 
     async def approvals(
         self, name: str | None = None, *, status: ApprovalState = "pending", **window: Unpack[Window]
     ) -> Page[Approval]:
-        """Of every workflow and agent, or of the one named."""
+        """List a page of approvals, of every workflow and agent or of the one named. Needs the console service."""
         return await fetch_page(self._wire, "workflow", "approvals", Approval, name=name, status=status, **window)
 
     async def approve(self, approval: Approval | str, reason: str | None = None) -> None:
-        """The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`."""
+        """Approve a request, given as an `Approval` or its id.
+
+        The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`.
+        """
         await self._decide("approve", approval, reason)
 
     async def reject(self, approval: Approval | str, reason: str | None = None) -> None:
+        """Reject a request, given as an `Approval` or its id.
+
+        The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`.
+        """
         await self._decide("reject", approval, reason)
 
     async def in_doubt(self, agent: AgentLike | str | None = None, **window: Unpack[Window]) -> Page[Doubt]:
+        """List a page of the actions whose outcome is unknown, to `settle` them. Needs the console service."""
         name = None if agent is None else agent_name(agent)
         return await fetch_page(self._wire, "agent", "in_doubt", Doubt, **{"name": name, **window})
 
@@ -145,7 +165,7 @@ class Client:
     async def deliveries(
         self, channel: str | None = None, *, status: DeliveryState | None = None, **window: Unpack[Window]
     ) -> Page[DeliverySummary]:
-        """What was sent, or is being sent, through the channels."""
+        """List a page of what was sent, or is being sent, through the channels. Needs the console service."""
         return await fetch_page(self._wire, "channel", "list", DeliverySummary, name=channel, status=status, **window)
 
     async def resend(self, delivery: DeliverySummary, reason: str | None = None) -> None:
@@ -153,9 +173,11 @@ class Client:
         await self._wire.command("channel", delivery.channel, "resend", {"id": delivery.id, "reason": reason})
 
     async def schedules(self) -> list[ScheduleStatus]:
+        """List the schedules, with their last and next ticks."""
         return await fetch_page(self._wire, "schedule", "list", ScheduleStatus)
 
     def schedule(self, name: str) -> ScheduleHandle:
+        """Get a handle with which to pause, resume or trigger a schedule."""
         return ScheduleHandle(self._wire, check_name(name, "schedule"))
 
     async def _decide(self, verb: str, approval: Approval | str, reason: str | None) -> None:

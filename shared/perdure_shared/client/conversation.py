@@ -18,6 +18,8 @@ Metadata = Mapping[str, Json] | None
 
 
 class ConversationHandle:
+    """One conversation with an agent, from `client.conversation`. It runs one turn at a time."""
+
     def __init__(self, wire: Wire, agent: str, id: str) -> None:
         self.agent = agent
         self.id = id
@@ -69,7 +71,11 @@ class ConversationHandle:
         idempotency_key: str | None = None,
         metadata: Metadata = None,
     ) -> Any:
-        """Submit text or messages. `wait` gives the result, `submit` a handle, and `stream` an async iterator."""
+        """Submit text or messages for the agent to answer. The answer is text, or of type `output`.
+
+        Mode `wait` gives a `TurnResult`, or raises a `PromptError` if the turn ends without an answer. `submit` gives a
+        handle at once, and `stream` an async iterator of chunks.
+        """
         if mode not in ("wait", "submit", "stream"):
             raise Refusal("invalid", f"mode: {mode!r:.80} must be wait, submit or stream")
         if mode != "submit":
@@ -87,10 +93,11 @@ class ConversationHandle:
         return TurnStream(submit) if mode == "stream" else submit() if mode == "submit" else wait()
 
     def submission(self, id: str, *, output: type[T] | None = None) -> SubmissionHandle[T]:
+        """Get a handle on an earlier submission by its id. `output` is the type to read its answer as."""
         return SubmissionHandle(self._wire, self._address, id, codec(output or Any))
 
     async def submissions(self, **filters: Unpack[SubmissionFilters]) -> Page[SubmissionSummary]:
-        """Needs the console service."""
+        """List a page of this conversation's submissions, newest first. Needs the console service."""
         return await fetch_page(
             self._wire, "agent", "list", SubmissionSummary, name=self.agent, conversation=self.id, **filters
         )
@@ -106,11 +113,12 @@ class ConversationHandle:
         return messages
 
     async def status(self) -> ConversationStatus:
+        """Fetch the conversation's state and usage, and what is running or pending in it."""
         answer = await self._wire.query("agent", self.agent, "state", {"conversation": self.id})
         return ConversationStatus.model_validate(answer)
 
     async def state(self) -> dict[str, Json]:
-        """What workflows have put there with `update_state`."""
+        """Fetch the conversation's state: what workflows have put there with `update_state`."""
         return (await self.status()).state
 
     async def add_messages(self, messages: Sequence[Mapping[str, Json]], *, idempotency_key: str | None = None) -> None:

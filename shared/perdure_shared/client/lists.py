@@ -14,7 +14,10 @@ V = TypeVar("V", bound=View)
 
 
 class Window(TypedDict, total=False):
-    """`since` and `until` bound when it was created."""
+    """Which part of a list to fetch. `since` and `until` bound when an item was created.
+
+    `limit` is the most items in a page. Pass a page's `cursor` to get the next.
+    """
 
     since: datetime | None
     until: datetime | None
@@ -23,11 +26,15 @@ class Window(TypedDict, total=False):
 
 
 class RunFilters(Window, total=False):
+    """Which runs to list: those in a `Window` that have this `status` and `metadata`."""
+
     status: RunState | None
     metadata: Mapping[str, Json] | None
 
 
 class SubmissionFilters(Window, total=False):
+    """Which submissions to list: those in a `Window` that have this `status` and `metadata`."""
+
     status: SubmissionState | None
     metadata: Mapping[str, Json] | None
 

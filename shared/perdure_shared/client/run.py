@@ -15,6 +15,8 @@ R = TypeVar("R")
 
 
 class RunHandle(Generic[R]):
+    """One run of a workflow, from `client.start` or `client.get_run`. Use it to follow or control the run."""
+
     def __init__(self, wire: Wire, workflow: str, id: str, output: Codec[R], *, duplicate: bool | None = None) -> None:
         self.workflow = workflow
         self.id = id
@@ -31,12 +33,16 @@ class RunHandle(Generic[R]):
         return self
 
     async def status(self, *, steps: int = limits.PAGE_ITEMS) -> RunStatus:
-        """With its latest `steps` steps."""
+        """Fetch the run's status, with its latest `steps` steps."""
         body = {"id": self.id, "steps": steps}
         return RunStatus.model_validate(await self._wire.query("workflow", self.workflow, "status", body))
 
     async def result(self, *, timeout: Duration | None = None) -> R:
-        """Waits through any outage. Raises `RunFailed` if the run errors or is cancelled."""
+        """Wait for the run to end, through any outage, and return its result.
+
+        Raises `RunFailed` if the run errors or is cancelled. After `timeout` it raises `WaitTimeout`, and the run goes
+        on.
+        """
         try:
             answer = await self._wire.within(timeout, self._ended)
         except TimeoutError:
@@ -55,22 +61,30 @@ class RunHandle(Generic[R]):
         return answer
 
     async def signal(self, name: str, payload: object = None, *, idempotency_key: str | None = None) -> None:
+        """Send the run a signal, for `step.wait_for_signal`. One that arrives early is kept.
+
+        Sending it again with the same `idempotency_key` changes nothing.
+        """
         json, exact = offer(payload, "payload")
         await self._send("signal", name=name, payload=json, exact=exact, idempotency_key=idempotency_key)
 
     async def pause(self, reason: str | None = None) -> None:
-        """A running step finishes, and no other begins."""
+        """Pause the run until `resume`. A running step finishes, and no other begins."""
         await self._send("pause", reason=reason)
 
     async def resume(self, reason: str | None = None) -> None:
+        """Let a paused run go on, or make a stalled one try again at once."""
         await self._send("resume", reason=reason)
 
     async def cancel(self, reason: str | None = None) -> None:
-        """Interrupts the running step, cancels prompts and children, and runs compensations."""
+        """Cancel the run. This interrupts the running step, cancels prompts and children, and runs compensations."""
         await self._send("cancel", reason=reason)
 
     async def restart(self, reason: str | None = None, *, from_step: str | None = None) -> None:
-        """From the top, or keeping the results that were there when `from_step` began."""
+        """Run the workflow again, from the top or keeping the results that were there when `from_step` began.
+
+        No compensations run, and unread signals are dropped.
+        """
         await self._send("restart", reason=reason, from_step=from_step)
 
     async def _send(self, verb: str, **fields: Json) -> None:

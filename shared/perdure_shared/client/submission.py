@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TurnResult(Generic[T]):
+    """A turn's answer, in `output`, with why the turn stopped and the tokens it used."""
+
     submission_id: str
     output: T
     stop_reason: str
@@ -35,6 +37,8 @@ def check_not_own(conversation: Address) -> None:
 
 
 class SubmissionHandle(Generic[T]):
+    """One submission to an agent, from `run_turn(mode="submit")`. Use it to follow or cancel its turn."""
+
     def __init__(
         self, wire: Wire, conversation: Address, id: str, output: Codec[T], *, duplicate: bool | None = None
     ) -> None:
@@ -54,12 +58,17 @@ class SubmissionHandle(Generic[T]):
         return self
 
     async def status(self) -> SubmissionStatus:
+        """Fetch the submission's status, without waiting for its turn to end."""
         return SubmissionStatus.model_validate(
             await self._wire.query("agent", self._conversation.name, "status", self._body)
         )
 
     async def result(self, *, timeout: Duration | None = None) -> TurnResult[T]:
-        """Waits through any outage. Raises a `PromptError` if the turn ends without an answer."""
+        """Wait for the turn to end, through any outage, and return its result.
+
+        Raises a `PromptError` if it ends without an answer. After `timeout` it raises `PromptTimeout`, and the turn
+        goes on.
+        """
         try:
             status = await self._wire.within(timeout, self._ended)
         except TimeoutError:
@@ -85,7 +94,10 @@ class SubmissionHandle(Generic[T]):
         return status
 
     async def stream(self, cursor: str | None = None) -> AsyncIterator[Chunk]:
-        """From the start, or from after the chunk with this cursor. The last chunk is the final status."""
+        """Yield the turn's chunks, from the start or from after the one with this `cursor`.
+
+        The last chunk is the final status. Leaving early does not cancel the turn.
+        """
         check_not_own(self._conversation)
         if self.duplicate is None:
             await self.status()
@@ -99,18 +111,22 @@ class SubmissionHandle(Generic[T]):
                 return
 
     async def cancel(self, reason: str | None = None) -> None:
-        """A submission that has ended is left alone."""
+        """Cancel the submission. One that has ended is left alone."""
         await self._wire.command("agent", self._conversation.name, "cancel", self._body | {"reason": reason})
 
 
 class TurnStream(Generic[T]):
-    """Submits when it is first awaited or iterated. Leaving it does not cancel the turn."""
+    """A turn's chunks as an async iterator, from `run_turn(mode="stream")`.
+
+    It submits when it is first awaited or iterated. Leaving it does not cancel the turn.
+    """
 
     def __init__(self, submit: Callable[[], Awaitable[SubmissionHandle[T]]]) -> None:
         self._submit = submit
         self._submission: SubmissionHandle[T] | None = None
 
     async def submission(self) -> SubmissionHandle[T]:
+        """Get the handle on the submission, submitting it first if need be."""
         if self._submission is None:
             self._submission = await self._submit()
         return self._submission
@@ -124,4 +140,5 @@ class TurnStream(Generic[T]):
             yield chunk
 
     async def result(self) -> TurnResult[T]:
+        """Wait for the turn to end, and return its result. Raises a `PromptError` if it ends without an answer."""
         return await (await self.submission()).result()

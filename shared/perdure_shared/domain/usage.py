@@ -9,6 +9,8 @@ from perdure_shared.errors import Failure, Refusal
 
 
 class Usage(BaseModel):
+    """The tokens used by one model call, or by several added together."""
+
     model_config = ConfigDict(frozen=True)
 
     input_tokens: int = 0
@@ -18,6 +20,7 @@ class Usage(BaseModel):
 
     @property
     def total_tokens(self) -> int:
+        """All the tokens: input, output, and those read from or written to the cache."""
         return self.input_tokens + self.output_tokens + self.cache_read_tokens + self.cache_write_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -44,7 +47,10 @@ def total(spend: Spend | None) -> Usage:
 
 
 class Price(BaseModel):
-    """Per million tokens, in any one currency. Cached tokens cost as much as input unless they are priced."""
+    """What a model costs per million tokens, in any one currency.
+
+    Cached tokens cost as much as input unless they are priced.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -63,7 +69,10 @@ class Price(BaseModel):
 
 
 class Budget(BaseModel):
-    """Once this much is spent, the next model call is refused. On an agent, `per` says over what it is counted."""
+    """A limit on what model calls may spend: `tokens`, or a `cost` with the `prices` of the models by name.
+
+    Once this much is spent, the next model call is refused. On an agent, `per` says over what it is counted.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

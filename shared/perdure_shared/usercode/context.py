@@ -36,7 +36,7 @@ class Settlement(NamedTuple):
 
 @dataclass
 class Context:
-    """Given to any step, tool or action that has a parameter of this type."""
+    """What a step, tool or action is told about its attempt. Give the function a parameter of this type to get it."""
 
     idempotency_key: str
     """The same in every attempt. Pass it to whatever has an effect."""

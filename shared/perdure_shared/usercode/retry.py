@@ -14,7 +14,7 @@ Backoff = Literal["exponential", "linear", "constant"] | Callable[[int, BaseExce
 
 @dataclass(frozen=True)
 class Retry:
-    """`retries` further attempts, the first after `delay`.
+    """How to try again after a failure: `retries` further attempts, the first after `delay`.
 
     `backoff` may be a function of the failed attempt's number and its error. It returns the delay, or None to give up.
     """

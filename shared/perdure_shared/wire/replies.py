@@ -24,6 +24,8 @@ class View(BaseModel):
 
 
 class Approval(View):
+    """A request for a person's decision. `scope` is what they need to `client.approve` or `client.reject` it."""
+
     id: str
     summary: str
     input: Json = None
@@ -60,6 +62,8 @@ class Decision(View):
 
 
 class StepStatus(View):
+    """How one step of a run stands. `deadline` is None once it has ended."""
+
     id: str
     kind: str
     status: StepState
@@ -72,6 +76,11 @@ class StepStatus(View):
 
 
 class RunStatus(View):
+    """How a run stands: its status, its `output` or `error`, its latest `steps`, and its usage.
+
+    A restart begins a new `generation`. `approvals` are the run's own, not those of an agent that it prompted.
+    """
+
     id: str
     workflow: str
     status: RunState
@@ -91,6 +100,8 @@ class RunStatus(View):
 
 
 class SubmissionStatus(View):
+    """How a submission stands: its status, its `output` or `error`, what it waits for, and its usage."""
+
     conversation: str
     submission_id: str
     status: SubmissionState
@@ -107,6 +118,8 @@ class SubmissionStatus(View):
 
 
 class Summary(View):
+    """The fields that runs and submissions share in a list."""
+
     owner: str
     metadata: dict[str, Json] | None = None
     error: Failure | None = None
@@ -115,12 +128,16 @@ class Summary(View):
 
 
 class RunSummary(Summary):
+    """A run, as `client.runs` lists it."""
+
     workflow: str
     id: str
     status: RunState
 
 
 class SubmissionSummary(Summary):
+    """A submission, as `client.submissions` lists it."""
+
     agent: str
     conversation: str
     submission_id: str
@@ -129,6 +146,8 @@ class SubmissionSummary(Summary):
 
 
 class DeliverySummary(View):
+    """The sending of one notice through one channel, as `client.deliveries` lists it."""
+
     channel: str
     id: str
     status: DeliveryState
@@ -138,6 +157,8 @@ class DeliverySummary(View):
 
 
 class ScheduleStatus(View):
+    """How a schedule stands: what it starts, its `last` and `next` ticks, and how many ticks are `running`."""
+
     name: str
     when: str
     timezone: str
@@ -151,7 +172,10 @@ class ScheduleStatus(View):
 
 
 class HistoryMessage(View):
-    """`source` says where it came from: `submission`, `model`, `tool`, `added`, `action`, `notice` or `runtime`."""
+    """One message in a conversation's history.
+
+    `source` says where it came from: `submission`, `model`, `tool`, `added`, `action`, `notice` or `runtime`.
+    """
 
     role: Literal["user", "assistant"]
     content: list[dict[str, Json]]
@@ -164,11 +188,15 @@ class HistoryMessage(View):
 
     @property
     def text(self) -> str:
+        """The message's text blocks, joined. Other blocks are left out."""
         return text_of(self.content)
 
 
 class ApprovalDetail(View):
-    """`context` is the last messages before an action was asked for."""
+    """An approval, with what an approver needs to decide it.
+
+    `context` is the last messages before an action was asked for.
+    """
 
     approval: Approval
     reason: str | None = None  # for its decision, or its withdrawal
@@ -177,6 +205,8 @@ class ApprovalDetail(View):
 
 
 class ConversationSummary(View):
+    """A conversation, as a list shows it."""
+
     agent: str
     id: str
     owner: str
@@ -186,6 +216,8 @@ class ConversationSummary(View):
 
 
 class ConversationStatus(View):
+    """How a conversation stands. `running` is the id of the active submission, and `pending` counts those queued."""
+
     conversation: str
     owner: str | None = None
     state: dict[str, Json]

@@ -33,9 +33,10 @@ _NOT_NATIVE = {"not", "allOf", "if", "prefixItems", "patternProperties", "$dynam
 
 
 class Claude:
-    """`client` is any async client of the Anthropic SDK, such as Bedrock's or Vertex's.
+    """A Claude model, called through the Anthropic SDK.
 
-    Set `native_output=False` for an endpoint that ignores structured output.
+    `client` is any async client of that SDK, such as Bedrock's or Vertex's. Set `native_output=False` for an endpoint
+    that ignores structured output. `cache` turns prompt caching on. A reply that is silent for `stall_timeout` fails.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Claude:
         return twin
 
     def can_enforce(self, schema: Schema) -> bool:
+        """Whether to use native structured output for this schema. It must be a closed object with no recursion."""
         from anthropic import transform_schema
 
         if not (self._native_output and schema.get("type") == "object" and _is_closed(schema, schema, (), [2_000])):
@@ -100,6 +102,7 @@ class Claude:
         return body | options
 
     async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        """Call the Messages API, and stream the reply to `emit`. Raises `ModelError` if the call fails."""
         assert self._clients is not None
         with self._clients.one() as client:
             return await self._stream(client, request, emit)

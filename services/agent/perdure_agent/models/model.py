@@ -17,6 +17,11 @@ Emit = Callable[[Literal["text", "thinking", "usage"], Any], None]  # text as it
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """What a `Model` is asked in one call, in the forms of the Anthropic Messages API.
+
+    `step` is how many replies the turn has had. `purpose` is `summary` when the history is being summarized.
+    """
+
     model: str
     system: str
     messages: list[dict[str, Json]]
@@ -30,13 +35,20 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class ModelReply:
+    """A `Model`'s answer to one request. `content` has content blocks of the Anthropic Messages API."""
+
     content: list[Block]
     stop_reason: str
     usage: Usage = field(default_factory=Usage)
 
 
 class ModelError(PerdureError):
-    """The codes `context_overflow` and `output_unsupported` ask the turn to adapt and try again."""
+    """Raise this in a `Model` when a call fails. A `transient` one is retried, under the agent's `retry`.
+
+    `retry_after` is the wait in seconds that the provider asked for, and `usage` is what the failed call used.
+
+    The codes `context_overflow` and `output_unsupported` ask the turn to adapt and try again.
+    """
 
     def __init__(
         self,
@@ -54,13 +66,17 @@ class ModelError(PerdureError):
 
 
 class Model(Protocol):
+    """What an agent needs of a model. Implement it to use one other than Claude."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The model's name, under which a `Budget` looks up its price."""
 
     def can_enforce(self, schema: dict[str, Json]) -> bool:
         """Whether to use native structured output for this schema, rather than the output tool."""
 
-    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply: ...
+    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        """Answer one request. Call `emit("text", words)` to stream, and raise `ModelError` if the call fails."""
 
 
 def as_sent(model: Model | None, request: ModelRequest) -> dict[str, Json]:

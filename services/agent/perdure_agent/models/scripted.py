@@ -18,11 +18,12 @@ class ScriptedCall:
 
 
 def tool_call(name: str, /, **input: object) -> ScriptedCall:
+    """Make a reply for a `ScriptedModel` that calls the tool `name` with these arguments."""
     return ScriptedCall(name, to_json(input, "input"))
 
 
 class ScriptedModel:
-    """Gives a turn's nth model call the nth reply, or what a function of the request returns.
+    """A model for tests. It gives a turn's nth model call the nth reply, or what a function of the request returns.
 
     A reply is text, a typed answer, a `tool_call(...)` or a list of them, or an exception to raise.
     """
@@ -40,9 +41,11 @@ class ScriptedModel:
         self._only_reads = type(self) is ScriptedModel and not callable(replies)
 
     def can_enforce(self, schema: dict[str, Json]) -> bool:
+        """Accept every schema for native structured output."""
         return True
 
     async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        """Give the script's reply to this request. Raises `ModelError` if the script has run out."""
         reply = await self._next(request)
         if isinstance(reply, ModelReply):
             return reply

@@ -18,7 +18,10 @@ _PAGES = 100
 
 
 class MCPServer:
-    """Give a `url` or a `command`. `prefix` goes before its tools' names; `only` picks among them."""
+    """An MCP server whose tools an agent may use. Put it in the agent's `tools`. It needs the `mcp` extra.
+
+    Give a `url` or a `command`. `prefix` goes before its tools' names; `only` picks among them.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,12 @@ from perdure_shared.wire.targets import (
 
 
 class Schedule:
-    """Starts `workflow` with `input`, or a turn of `agent` with what `run_turn` takes, as `principal`."""
+    """Starts a workflow, or a turn of an agent, at set times. List it in an `App`.
+
+    `when` is a cron expression, an interval, or words such as "daily at 7am". It starts `workflow` with `input`, or a
+    turn of `agent` with what `run_turn` takes, as `principal`. `missed` says what becomes of ticks that could not start
+    in time, and `overlap` of one that is due while an earlier one runs.
+    """
 
     def __init__(
         self,
