@@ -25,20 +25,20 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
     app.check()
     world = replace(world, access=Access(app.scopes), routing=app.routing)
     if name == "agent":
-        from perdure_agent.service import AgentService
+        from perdure_agent import app as agent_app
 
-        return AgentService(world, app.agents.values())
+        return agent_app.create_app(world, app.agents.values())
     if name == "workflow":
-        from perdure_workflow.service import WorkflowService
+        from perdure_workflow import app as workflow_app
 
-        return WorkflowService(
+        return workflow_app.create_app(
             world, app.workflows.values(), app.actions_for_workflows(), needs_ledger=bool(app.actions)
         )
     if name == "console":
-        from perdure_console.service import ConsoleService
+        from perdure_console.app import ConsoleService
 
         return ConsoleService(world, on_demand=simulated)
-    from perdure_notifier.service import NotifierService
+    from perdure_notifier.app import NotifierService
 
     return NotifierService(world, app.channels, app.schedules.values())
 

@@ -148,11 +148,16 @@ class Checks:
         return most
 
     def _repeats(self) -> Iterator[str]:
-        """All the generations of a run together settle a call no more often than one of them makes it."""
+        """All that stand in one run's place together settle a call no more often than one generation makes it."""
+        made, settled = dict[str, Counter[tuple[str, str]]](), dict[str, Counter[tuple[str, str]]]()
         for run in (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run)):
+            place = str(run.address._replace(id=run.lineage.first_id or run.id))
+            made[place] = made.get(place, Counter()) | self._count_calls(run)
             requests = [it.request for it in run.actions.by_ref.values() if it.settled and not it.late]
-            for action, _ in Counter((it.action, it.input_hash) for it in requests) - self._count_calls(run):
-                yield f"{run.address} repeated {action} after a restart"
+            settled.setdefault(place, Counter()).update((it.action, it.input_hash) for it in requests)
+        for place, calls in settled.items():
+            for action, _ in calls - made[place]:
+                yield f"{place} repeated {action} after a restart"
 
     def _cancels(self) -> Iterator[str]:
         """What was cancelled before it arrived never runs."""

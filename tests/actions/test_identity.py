@@ -1,5 +1,7 @@
 """Every verb and query, as owner, approver, operator, reader and stranger."""
 
+import asyncio
+
 import pytest
 
 from perdure import Agent, App, Step, workflow
@@ -26,6 +28,7 @@ COMMANDS = [
     ("workflow.flow.signal", RUN | {"name": "x"}, CONTROL),
     ("workflow.flow.approve", {"approval": "of the run"}, {"approver"}),
     ("workflow.flow.reject", {"approval": "of the run"}, {"approver"}),
+    ("workflow.flow.settle", {"action": "in doubt in the run", "happened": True}, {"operator"}),
     ("workflow.flow.pause", RUN, CONTROL),
     ("workflow.flow.resume", RUN, CONTROL),
     ("workflow.flow.cancel", RUN, CONTROL),
@@ -41,7 +44,7 @@ COMMANDS = [
     ("agent.bot.notice", CHAT | {"text": "Hi"}, CONTROL | {"notifier"}),
     ("agent.bot.cancel", TURN, CONTROL),
     ("agent.bot.clear", CHAT, CONTROL),
-    *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake")),
+    *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake", "look_again")),
     *((f"agent.bot.{verb}", CHAT, set()) for verb in ("resolve", "count", "wake", "report", "notified", "look_again")),
 ]
 QUERIES = [
@@ -65,12 +68,15 @@ LISTS = [
 
 @workflow(agent="bot")
 async def flow(step: Step, conversation: str | None = None) -> None:
-    await (step.prompt("ask", "Hi", conversation=conversation) if conversation else step.wait_for_approval("go"))
+    if conversation:
+        await step.prompt("ask", "Hi", conversation=conversation)
+    else:
+        await asyncio.gather(step.wait_for_approval("go"), step.act("flaky", flaky))
 
 
 bot = Agent("bot", model=ScriptedModel([[tool_call("gated"), tool_call("flaky")], "Done."]))
 bot.action(name="gated", approval=True)(lambda: None)
-bot.action(name="flaky")(lambda: 1 / 0)
+flaky = bot.action(name="flaky")(lambda: 1 / 0)
 
 
 @pytest.fixture
@@ -82,7 +88,8 @@ async def ids(rig):
     await rig.bare.command("agent.bot.submit", TURN | {"prompt": "Go"}, "owner")
     await rig.bare.sees("agent.>", "idled")
     turn = await reaches(owner.conversation(bot, "c").submission("s"), "waiting")
-    return {"of the run": run.approvals[0].id, "of the turn": turn.approvals[0].id, "in doubt": turn.in_doubt[0].id}
+    approvals = {"of the run": run.approvals[0].id, "of the turn": turn.approvals[0].id}
+    return approvals | {"in doubt": turn.in_doubt[0].id, "in doubt in the run": run.in_doubt[0].id}
 
 
 async def allowed(send, target, body):

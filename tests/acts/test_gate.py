@@ -1,6 +1,7 @@
 """All that holds for an agent's action holds for `step.act`."""
 
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -227,10 +228,19 @@ async def test_an_action_that_the_app_lacks_says_where_to_list_it(office):
     assert not office.payments
 
 
-@pytest.mark.parametrize("as_undo", [False, True])
-async def test_step_do_will_not_run_an_action_past_its_gate(office, as_undo):
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda step, pay: step.do("pay", pay, Payout()),
+        lambda step, pay: step.do("pay", int, undo=pay),
+        lambda step, pay: step.do("pay", partial(pay, Payout(), None)),
+        lambda step, pay: step.do("pay", lambda: pay(Payout(), None)),
+        lambda step, pay: pay(Payout(), None),
+    ],
+)
+async def test_an_action_does_not_run_past_its_gate_by_mistake(office, mistake):
     async def code(step: Step, payout: Payout) -> None:
-        await (step.do("pay", int, undo=office.pay) if as_undo else step.do("pay", office.pay, payout))
+        await mistake(step, office.pay)
 
     office.action(approval=True)
     office.open(code)
@@ -248,3 +258,30 @@ def test_an_app_holds_its_actions_to_the_rules_of_an_agents():
         App(actions=[action(name="pay", permissions=["pay"])(lambda: 1)])
     with pytest.raises(PerdureError, match="not a function with @action"):
         App(actions=[print])
+
+
+async def test_outside_perdure_it_is_the_plain_function(office):
+    assert await office.action(approval=True)(Payout(), None) == Receipt(number=1)
+
+
+async def test_a_laxer_twin_in_the_app_does_not_stand_in_for_the_action_that_is_called(office):
+    strict = action(approval=True)(office.action().fn)
+
+    async def code(step: Step, payout: Payout) -> None:
+        await step.act("pay", strict, payout)
+
+    office.open(code)
+
+    assert await error_of(await office.start()) == ("ActionFailed", "unknown_tool")
+
+
+async def test_a_keyword_that_the_step_and_the_action_both_have_is_refused(office):
+    office.pay = action(name="pay")(lambda key="default": office.payments.append(key))
+
+    async def code(step: Step, payout: Payout) -> None:
+        await step.act("pay", office.pay, key="account 7")
+
+    office.open(code)
+
+    assert "by position" in (await (await office.start()).status()).error.message
+    assert not office.payments

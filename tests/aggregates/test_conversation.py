@@ -274,6 +274,11 @@ def test_the_answer_of_a_sub_agent_is_taken_once():
     assert (view(story).status, view(story).usage) == ("running", SPEND["model"])
 
 
+def test_a_cancel_keeps_the_answer_of_a_sub_agent_that_has_just_come():
+    story = given(*SUB_AGENT, common.Answered(ref=REF, output="yes")).when(decisions.cancel, CANCEL, ANN)
+    story.then(Like(events.ToolReturned, output="yes", error=None), Like(events.Aborted))
+
+
 @pytest.mark.parametrize("decision", [decisions.resolve, decisions.count])
 def test_what_a_recalled_sub_agent_spent_and_did_still_counts(decision):
     story = given(*SUB_AGENT).when(decisions.cancel, CANCEL, ANN)

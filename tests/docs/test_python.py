@@ -161,6 +161,9 @@ async def test_actions_and_identity(simulation):
     assert "paid 150" in (await submission.result()).output
     assert "more than is left" in (await ask("60")).output
     assert list(paid.values()) == [Decimal(150)]
+    first, count = next(iter(paid.values())), len(paid)
+    run_of_the_same_key = await sim.client("ana").start("lost_parcel", {"order_id": "A-1", "amount": first})
+    assert (await run_of_the_same_key.result(), len(paid)) == (f"paid {first}", count)
 
 
 async def test_notices(simulation, monkeypatch):

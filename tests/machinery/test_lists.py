@@ -7,7 +7,7 @@ import pytest
 
 from perdure import Agent, Step, workflow
 from perdure.testing import ScriptedModel
-from perdure_console.service import ConsoleService
+from perdure_console.app import ConsoleService
 from rig.waiting import Gate, reaches, refused
 
 ALL = ["agent", "workflow", "notifier", "console"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from perdure import RunFailed, Step, workflow
-from perdure_shared.errors import Refusal, Unavailable
+from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.limits import MIB
 from rig.services import Tampered
@@ -239,7 +239,7 @@ async def test_a_full_store_refuses_commands_clearly_and_all_goes_on_once_there_
     info = await rig.bare.js.stream_info(rig.bare.stream("LOG"))
     await rig.bare.js.update_stream(info.config, max_bytes=info.state.bytes + 1)
 
-    with pytest.raises(Refusal, match="storage is full"):
+    with pytest.raises(Unavailable, match="storage is full"):
         await run.signal("go", 1)
 
     await rig.bare.js.update_stream(info.config, max_bytes=-1)

@@ -6,11 +6,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from perdure import Agent, App, Budget, Step, workflow
+from perdure import Agent, App, Budget, PerdureError, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.events import EVENTS, common, runs
 from perdure_shared.events.mapper import MAPPERS
 from perdure_shared.store import commits
+from perdure_workflow.run import Run
 from rig.processes import perdure
 from rig.waiting import reaches, refused, until
 
@@ -143,3 +144,21 @@ async def test_a_turn_that_needs_a_ledger_entry_of_a_newer_release_is_handed_on_
 
     await rig.bare.sees("agent.clerk.c", "handed_back", 6)
     assert (await turn.status()).status == "running" and not await rig.bare.events(type="taken_over")
+
+
+async def test_a_fault_in_applying_an_event_is_not_called_corruption_and_loses_nothing(simulation, monkeypatch, caplog):
+    @workflow
+    async def flow(step: Step) -> str:
+        return await step.wait_for_signal("go")
+
+    sim = simulation(App(workflows=[flow]))
+    run = await sim.client().start(flow)
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "on_signalled", lambda *_: 1 / 0)
+        with pytest.raises(PerdureError) as caught:
+            await run.signal("go", "gone")
+
+    assert caught.value.code == "unavailable"
+    assert "this is a bug in Perdure" in caplog.text and "ZeroDivisionError" in caplog.text
+    assert "corrupt" not in caplog.text
+    assert await run.result() == "gone"

@@ -21,7 +21,7 @@ from perdure_shared.usercode import functions
 from perdure_shared.values.codec import Codec
 from perdure_shared.values.json import Packed
 from perdure_workflow import loop, ordering, restarts
-from perdure_workflow.acts import Acts
+from perdure_workflow.earlier import Earlier
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
@@ -235,7 +235,8 @@ async def acting(simulation, **options):
 
 async def a_restart_makes_new_keys(simulation, patch):
     patch.setattr(Run, "first_ref", Run.ref)
-    patch.setattr(Acts, "earlier_key", lambda *_: None)
+    patch.setattr(Earlier, "same_call", lambda *_: None)
+    patch.setattr(Earlier, "has_call_at", lambda *_: False)
     sim, run = await acting(simulation)
     await run.restart()
     return sim, "repeated pay after a restart"

@@ -155,9 +155,9 @@ class Office:
             [{"role": "user", "content": "Hi"}]
         )
         run = await sim.client("temp").start("survey", id="survey", origin=inbox)
-        await self.pause(20)
+        await self.pause(10)
         scopes["temp"] = set()
-        await self.pause(5)
+        await self.pause(40)
         scopes["temp"] = {"perdure:operate"}
         return run
 

@@ -1,11 +1,12 @@
 """Both examples, with a crash before and after every append, effect and acknowledgement."""
 
 import sys
+from contextlib import nullcontext
 from datetime import UTC, datetime
 
 import pytest
 
-from perdure import App, Step, workflow
+from perdure import App, RunFailed, Step, workflow
 from perdure.hosting.loading import load_app
 from perdure.testing import ScriptedModel, crash_everywhere, tool_call
 from rig.processes import ROOT
@@ -58,11 +59,12 @@ async def test_the_refunds_example(monkeypatch, askers):
                 asking = await sim.client("ana").start("lost_parcel", "A-2")
             for approval in await max.approvals():
                 await max.approve(approval)
-            for doubt in await ops.in_doubt():
+            for doubt in (unpaid := await ops.in_doubt()):
                 assert not payments
                 doubts.append(doubt)
                 await ops.settle(doubt, happened=False)
-            await asking.result()
+            with pytest.raises(RunFailed, match="did not happen") if unpaid and asker == "workflow" else nullcontext():
+                await asking.result()
         assert len(payments) == 1
 
     assert await crash_everywhere(app, scenario) > 100 and doubts

@@ -40,7 +40,16 @@ async def test_every_kind_of_fault_fires_and_leaves_its_mark():
 
 
 async def test_features_meet_in_the_fixed_seeds():
-    marks = {"step_reopened", "stalled", "report_dropped", "postponed", "reserved", "unchanged", "approval_withdrawn"}
+    marks = {
+        "step_reopened",
+        "stalled",
+        "report_dropped",
+        "postponed",
+        "reserved",
+        "unchanged",
+        "approval_withdrawn",
+        "undone",
+    }
     for seed in range(1, 41):
         if marks:
             trace = (await simulate(seed)).trace

@@ -4,8 +4,6 @@ A step ends with its call, as a rule. But a cancel, a restart or a lost race aba
 that has begun goes on to its outcome. So the calls are kept apart from the history, which a restart replaces.
 """
 
-from collections.abc import Container
-
 from perdure_shared.actions.call import ActionCall, CallState, Requester
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.events import actions, common
@@ -18,7 +16,6 @@ class Acts:
     def __init__(self) -> None:
         self.calls = ActionCalls()
         self._records: dict[str, StepRecord] = {}  # by ref
-        self._earlier: dict[tuple[str, str], list[str]] = {}  # refs from before a restart, by action and input
 
     def step_of(self, call: ActionCall) -> str:
         return self._records[call.ref].id
@@ -30,20 +27,13 @@ class Acts:
     def may_need_undoing(self, history: History) -> bool:
         return any(record.undoable and call.state is CallState.BEGUN for call, record in self.open_in(history))
 
-    def earlier_key(self, request: actions.ActionRequested, *taken: Container[str]) -> str | None:
-        """The key under which this very call may have happened before a restart, whatever its step was called then."""
-        calls = [self.calls.by_ref[ref] for ref in self._earlier.get((request.action, request.input_hash), ())]
-        keys = [call.request.entry for call in calls if _may_have_happened(call)]
-        keys = [key for key in keys if not any(key in it for it in taken)]
-        return request.entry if request.entry in keys else next(iter(keys), None)
-
     # Events
 
     def add(self, request: actions.ActionRequested, requester: Requester, record: StepRecord, history: History) -> None:
         self.calls.add(request, requester)
         self._records[request.ref] = record
         record.request, record.status = request, "running"
-        history.action_keys.add(request.entry)
+        history.claim(record, request.entry)
 
     def absorb(self, event: Event, history: History) -> bool:
         """False if the event is not about a call."""
@@ -61,19 +51,10 @@ class Acts:
             record.status = "running"
         return True
 
-    def note_restart(self) -> None:
-        self._earlier = {}
-        for ref, call in self.calls.by_ref.items():
-            self._earlier.setdefault((call.request.action, call.request.input_hash), []).append(ref)
-
-
-def _may_have_happened(call: ActionCall) -> bool:
-    return call.state is CallState.BEGUN or (call.end is not None and call.outcome[1] is None)
-
 
 def _result(call: ActionCall) -> Packed:
     assert call.end is not None
-    return Packed(call.outcome[0], None if call.late else call.end.exact)
+    return Packed(call.outcome[0], call.late.exact if call.late else call.end.exact)
 
 
 def _end(record: StepRecord, call: ActionCall, history: History, event: Event) -> None:

@@ -12,16 +12,18 @@ from perdure_shared.actions.work import ActionWork
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
-from perdure_shared.errors import Failure, NonRetryable, Refusal
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Unavailable, Unreadable
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
+from perdure_shared.store.repository import Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import NoticeDraft
+from perdure_workflow.earlier import Earlier
 from perdure_workflow.execution import Execution, Main
 from perdure_workflow.history import History, StepRecord, step_name
 from perdure_workflow.requests import DoRequest
@@ -30,6 +32,8 @@ from perdure_workflow.run import Run
 logger = logging.getLogger("perdure")
 
 CODE = "code"
+
+_LOOK_AGAIN = timedelta(seconds=1), timedelta(minutes=5)
 
 
 def warm_execution(lease: Lease[Run]) -> Execution | None:
@@ -42,6 +46,7 @@ class RunCode(Effect[Work[Run]]):
     """Hands the workflow's code the outcomes that it has not seen. If it is not in memory, that is all of them."""
 
     main: Main
+    repository: Repository[Run]
 
     slot = CODE
     may_start_at_shutdown = True
@@ -51,7 +56,32 @@ class RunCode(Effect[Work[Run]]):
 
     async def perform(self, job: Job[Work[Run]]) -> Execution:
         await job.confirm()
-        lease, run = job.work.lease, job.work.aggregate
+        lease = job.work.lease
+        execution = await self._advance(lease)
+        earlier = execution.earlier
+        is_stale = earlier is None or (earlier.unsure_until is not None and earlier.unsure_until <= lease.now())
+        if is_stale and any(request.needs_earlier for request in execution.unstarted.values()):
+            execution.earlier = await self._read_earlier(lease)
+        return execution
+
+    async def _read_earlier(self, lease: Lease[Run]) -> Earlier:
+        """A predecessor that is still being cancelled may yet undo an action, so it is read again, ever less often."""
+        run, predecessors, is_sure = lease.aggregate, [], True
+        assert run.start is not None
+        for id in run.lineage.replaces or ():
+            with self.repository.open(run.address._replace(id=id)) as cached:
+                try:
+                    await self.repository.refresh(cached)
+                except (Unavailable, Unreadable):
+                    is_sure = False
+                predecessors.append(cached.aggregate)
+        if is_sure and not any(it.live for it in predecessors):
+            return Earlier(run, predecessors)
+        now, (shortest, longest) = lease.now(), _LOOK_AGAIN
+        return Earlier(run, predecessors, now + min(max((now - run.start.timestamp) / 4, shortest), longest))
+
+    async def _advance(self, lease: Lease[Run]) -> Execution:
+        run = lease.aggregate
         warm, is_stalled = warm_execution(lease), run.stall is not None
         if warm is not None and warm.muted == is_stalled and lease.world.settings.cache_size:
             await warm.advance()
@@ -120,7 +150,9 @@ class RunStep(Effect[ActionWork[Run]]):
             run.ref(self.request.id),
             act.request.entry == own_key(act.request.action, run.first_ref(act.id)),
         )
-        settled_in = None if is_own_key else run.address
+        settled_in = (
+            None if is_own_key else [run.address._replace(id=id) for id in (run.id, *(run.lineage.replaces or ()))]
+        )
         by = work.by(run.owner or "")
         appended = await work.ledger.append(key_of(act.request), by, lambda it: it.undo(ref, settled_in))
         return appended.entry.undone_by == ref

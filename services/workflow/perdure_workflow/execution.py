@@ -14,6 +14,7 @@ from typing import Any
 from perdure_shared import limits
 from perdure_shared.errors import Failure, NonRetryable, Refusal
 from perdure_shared.events import runs
+from perdure_workflow.earlier import Earlier
 from perdure_workflow.history import StepRecord, step_id
 from perdure_workflow.loop import RunLoop, Spinning
 from perdure_workflow.requests import ActRequest, ApprovalWait, Ask, DoRequest, Note, Request
@@ -48,6 +49,7 @@ class Execution:
         self.amendment: runs.AnswerChecked | ApprovalWait | None = None
         self.error: Failure | None = None
         self.task: asyncio.Task[Any] | None = None
+        self.earlier: Earlier | None = None  # read when it is first needed
         self.last_step: str | None = None
         self._main = main
         self._occurrences: Counter[tuple[str, str | None]] = Counter()

@@ -1,9 +1,10 @@
 """The steps of one generation of a run, and the order in which their outcomes were recorded."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import NamedTuple
 
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant
@@ -59,6 +60,7 @@ class StepRecord:
     grants: Sequence[Grant] = ()  # the approvals that its outcome stands for
     decided_unattended: bool = False  # while the run was paused or stalled, so perhaps long before any code saw it
     request: ActionRequested | None = None  # of an act
+    claim: Hashable = None  # an act's key, or a child's line and input; no other step of its generation takes it over
     late_result: Packed | None = None  # its action happened, though the step was abandoned or had failed
     position: int | None = None  # among the outcomes
     ended_at: datetime | None = None
@@ -82,6 +84,17 @@ class StepRecord:
         )
 
 
+class Child(NamedTuple):
+    record: StepRecord
+    address: Address
+    first_id: str  # of the first child in its place
+    input_digest: str
+
+    @property
+    def claim(self) -> Hashable:
+        return self.first_id, self.input_digest
+
+
 @dataclass
 class History:
     steps: dict[str, StepRecord] = field(default_factory=dict)
@@ -91,13 +104,17 @@ class History:
     by_ref: dict[str, StepRecord] = field(default_factory=dict)
     to_undo: list[StepRecord] = field(default_factory=list)
     grants: dict[Grant, None] = field(default_factory=dict)  # of all its outcomes
-    action_keys: set[str] = field(default_factory=set)
+    claims: set[Hashable] = field(default_factory=set)
     seen: int = 0  # the outcomes that the code is known to have accepted
 
     def add(self, record: StepRecord) -> StepRecord:
         self.steps[record.id] = self.open[record.id] = record
         self.started.append(record)
         return record
+
+    def claim(self, record: StepRecord, claim: Hashable) -> None:
+        record.claim = claim
+        self.claims.add(claim)
 
     def close(self, record: StepRecord, status: StepState, at: datetime) -> None:
         del self.open[record.id]
@@ -141,7 +158,7 @@ class History:
                 record for record in kept if record.undoable and (record.status == "completed" or record.late_result)
             ],
             grants=_grants_of(kept),
-            action_keys={record.request.entry for record in kept if record.request is not None},
+            claims={record.claim for record in kept},
             seen=len(outcomes),
         )
 

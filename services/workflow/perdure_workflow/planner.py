@@ -144,7 +144,11 @@ class Planner:
 
     def _start(self, requests: list[Request]) -> Plan:
         plan, settled = Plan(), len(requests) < limits.STEPS_PER_COMMIT
+        earlier, put_off = self._commit.earlier, list[datetime]()
         for request in requests:
+            if request.needs_earlier and earlier is not None and earlier.unsure_until is not None:
+                put_off.append(earlier.unsure_until)
+                continue
             if isinstance(request, DoRequest):
                 settled = False
                 if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
@@ -158,7 +162,7 @@ class Planner:
         started = [event.deadline for event in plan.events if isinstance(event, runs.StepStarted)]
         waiting = [record.deadline for record in self._history.open.values() if record.deadline]
         deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._commit.now)]
-        plan.due = min(deadlines, default=None)
+        plan.due = min([*deadlines, *put_off], default=None)
         plan.rests = settled
         return plan
 

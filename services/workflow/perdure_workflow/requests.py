@@ -1,10 +1,11 @@
 """What workflow code can ask for. Each kind says which events start it, and what its record means to the code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
 from perdure_shared.domain.address import Address
@@ -28,11 +29,17 @@ from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.exact.likeness import Likeness
-from perdure_shared.values.json import Json, Packed
+from perdure_shared.values.json import Json, Packed, digest
 from perdure_shared.wire.commands import NoticeDraft
 from perdure_shared.wire.notices import Routing
+from perdure_workflow.earlier import Earlier
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
+
+_OTHER_INPUT = (
+    "before the restart this step was carried out with other input, so nothing was done; "
+    "if this is another effect, give the step a key=, or the action a once_per"
+)
 
 
 @dataclass
@@ -45,14 +52,19 @@ class NextCommit:
     budgets: Sequence[Budget]  # the workflow's own
     routing: Routing
     actions: Mapping[str, Action[..., Any]]  # the app's
-    obstacle: str | None = None  # why this process cannot call them
-    action_keys: set[str] = field(default_factory=set)
+    obstacle: str | None  # why this process cannot call them
+    earlier: Earlier | None  # it has been read, if an act or a child is to start
+    claims: set[Hashable] = field(default_factory=set)
     reports: int = 0
     notice_keys: set[str | None] = field(default_factory=set)
 
     @property
     def principal(self) -> str:
         return self.run.owner or ""
+
+    def __contains__(self, claim: object) -> bool:
+        """Whether a step of this generation has claimed it, here or in an earlier commit."""
+        return claim in self.claims or claim in self.run.history.claims
 
     def after(self, seconds: float | None) -> datetime | None:
         return None if seconds is None else self.now + timedelta(seconds=seconds)
@@ -64,6 +76,10 @@ class Request:
     id: str = ""
     output: Codec[Any] = field(default_factory=lambda: codec(Any))
     timeout: float | None = None
+
+    @property
+    def needs_earlier(self) -> bool:
+        return self.kind in ("act", "child")
 
     def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, deadline=commit.after(self.timeout))]
@@ -105,22 +121,39 @@ class ActRequest(Request):
 
     def start(self, commit: NextCommit) -> list[Event]:
         started = runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)
-        requested, listed = self.requested, commit.actions.get(self.action.name)
-        if listed is None or listed.fn is not self.action.fn:
-            message = f"the App lacks this action, so nothing was done: add {self.action.name} to App(actions=[...])"
-            requested = Failure(code="unknown_tool", message=message)
+        requested = self._with_its_key(commit)
         if isinstance(requested, Failure):
             return [started, runs.StepFailed(step=self.id, error=requested.model_copy(update={"step": self.id}))]
-        run = commit.run
-        if not self.action.has_shared_keys:
-            requested = requested.model_copy(update={"entry": own_key(requested.action, run.first_ref(self.id))})
-        key = run.acts.earlier_key(requested, run.history.action_keys, commit.action_keys) or requested.entry
-        commit.action_keys.add(key)
-        return [started, requested.model_copy(update={"ref": run.ref(self.id), "entry": key})]
+        commit.claims.add(requested.entry)
+        return [started, requested.model_copy(update={"ref": commit.run.ref(self.id)})]
+
+    def _with_its_key(self, commit: NextCommit) -> ActionRequested | Failure:
+        action, requested, run, earlier = self.action, self.requested, commit.run, commit.earlier
+        assert earlier is not None
+        if commit.actions.get(action.name) is not action:
+            message = f"the App lacks this action, so nothing was done: add {action.name} to App(actions=[...])"
+            return Failure(code="unknown_tool", message=message)
+        if isinstance(requested, Failure):
+            return requested
+        if not action.has_shared_keys:
+            requested = requested.model_copy(update={"entry": own_key(action.name, run.first_ref(self.id))})
+        if (same := earlier.same_call(action, requested, commit)) is not None:
+            return same.model_copy(update={"again": True})
+        if action.has_shared_keys:
+            return requested
+        if earlier.has_call_at(action.name, self.id, commit):
+            return Failure(code="conflict", message=_OTHER_INPUT)
+        if requested.entry in commit:  # another step has taken over what this one did
+            return requested.model_copy(update={"entry": own_key(action.name, f"{run.ref(self.id)} afresh")})
+        return requested
 
     def result(self, record: StepRecord) -> Any:
-        """A person may settle an action without giving its result."""
-        return None if record.output == Packed(None) else super().result(record)
+        if record.output == Packed(None):  # a person may settle an action without giving its result
+            return None
+        try:
+            return super().result(record)
+        except Refusal as refusal:
+            raise Refusal("invalid", f"{refusal}; the action did happen, so correct its return annotation") from None
 
     def failure(self, record: StepRecord) -> PerdureError:
         assert record.error is not None
@@ -220,11 +253,10 @@ class Ask(Request):
         left = [budget.less(run.spend) for budget in (*commit.budgets, *(run.lineage.budgets or ()))]
         before = run.spend if run.spent_before_budget is None else run.spent_before_budget
         allowances = run.lineage.allowances_with([it.less(before) for it in commit.budgets], run.address.key)
-        ref, first_ref = run.ref(self.id), run.first_ref(self.id)
-        first_id = first_ref if self.to_kind == "workflow" and first_ref != ref else None
-        lineage = run.lineage.handed_down(
-            budgets=left, allowances=allowances, grants=run.history.grants, first_id=first_id
-        )
+        ref = run.ref(self.id)
+        lineage = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
+        if self.to_kind == "workflow":
+            lineage = lineage.model_copy(update=self._line(commit))
         body = lineage.added_to(self.body)
         to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
@@ -234,6 +266,19 @@ class Ask(Request):
             keep_on_timeout=None if self.cancel_on_timeout else True,
         )
         return [started, common.Asked(ref=ref, to=to, body=body, principal=commit.principal)]
+
+    def _line(self, commit: NextCommit) -> dict[str, Json]:
+        """Which children stood in its place before a restart."""
+        assert commit.earlier is not None
+        run, input_digest = commit.run, digest(self.body.get("input"))
+        line = commit.earlier.line_of(self.to_name, self.id, input_digest, commit)
+        first_id = line.first_id if line else run.first_ref(self.id)
+        if line is None and commit.earlier.has_line(first_id):  # another step has taken over that place
+            first_id = f"{run.ref(self.id)} afresh"
+        commit.claims.add((first_id, input_digest))
+        if first_id == run.ref(self.id):
+            return {}
+        return {"first_id": first_id, "replaces": line.ids[-limits.PREDECESSORS :] if line else None}
 
 
 @dataclass(kw_only=True)

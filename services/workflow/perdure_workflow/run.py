@@ -28,7 +28,7 @@ from perdure_shared.wire.commands import (
 )
 from perdure_shared.wire.replies import RunStatus
 from perdure_workflow.acts import Acts
-from perdure_workflow.history import ATTEMPTED, History, StepRecord
+from perdure_workflow.history import ATTEMPTED, Child, History, StepRecord
 
 
 class Run(Aggregate):
@@ -40,6 +40,7 @@ class Run(Aggregate):
         self.signals_received = 0
         self.asked_once: set[str] = set()
         self.acts = Acts()
+        self.children: list[Child] = []  # of all its generations
         self._outcomes_before_commit = 0
         self._begin_generation(1, History())
 
@@ -254,8 +255,12 @@ class Run(Aggregate):
             return
         record = self._link(event.ref)
         record.asked, record.input = event.to, event.body.get("input")
-        allowances = event.body.get("lineage", {}).get("allowances", ())
-        record.is_budgeted = len(allowances) > len(self.lineage.allowances or ())
+        handed_down = event.body.get("lineage", {})
+        if event.to.kind == "workflow":
+            child = Child(record, event.to, handed_down.get("first_id", event.to.id), digest(record.input))
+            self.children.append(child)
+            self.history.claim(record, child.claim)
+        record.is_budgeted = len(handed_down.get("allowances", ())) > len(self.lineage.allowances or ())
         if self.spent_before_budget is None and record.is_budgeted:
             self.spent_before_budget = self.spend
 
@@ -351,7 +356,6 @@ class Run(Aggregate):
 
     def on_restarted(self, event: runs.Restarted) -> None:
         self._begin_generation(event.generation, self.history.before(event.from_step) if event.from_step else History())
-        self.acts.note_restart()
         self.strikes = 0
 
     def on_unwinding(self, event: runs.Unwinding) -> None:

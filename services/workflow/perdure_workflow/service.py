@@ -1,4 +1,4 @@
-"""The workflow service: the verbs and queries of each workflow."""
+"""The workflow service: the commands and the work of each workflow. Its queries are in app.py."""
 
 import logging
 from collections.abc import Iterable
@@ -12,17 +12,13 @@ from perdure_shared.actions.work import Actions
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.command_loop import Verb
-from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.errors import Refusal
-from perdure_shared.events import runs
 from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
-from perdure_shared.values.json import Note, Packed
+from perdure_shared.values.json import Packed
 from perdure_shared.wire.commands import Settle, Start
-from perdure_shared.wire.queries import Describe, RunQuery
-from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
 from perdure_workflow import decisions
 from perdure_workflow.run import Run
@@ -37,12 +33,6 @@ _NO_LEDGER = (
 )
 
 
-class _WithNote(RunStatus):
-    """For `result()`, which makes a Python value of the output."""
-
-    exact: Note
-
-
 class WorkflowService(AggregateService[Run]):
     def __init__(
         self,
@@ -54,7 +44,7 @@ class WorkflowService(AggregateService[Run]):
     ) -> None:
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
-        self._shared = Shared(actions or {}, Attempts(world))
+        self._shared = Shared(actions or {}, Attempts(world), self.repository)
         self._needs_ledger = needs_ledger
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
@@ -62,11 +52,7 @@ class WorkflowService(AggregateService[Run]):
                 **decisions.VERBS,
                 "settle": settle_verb(partial(self._settle, workflow.name)),
             }
-            queries = {
-                "status": Query(RunQuery, partial(self._status, workflow.name)),
-                "describe": Query(Describe, partial(_describe, workflow)),
-            }
-            self.serve(workflow.name, verbs, queries, partial(RunWork, workflow, self._shared))
+            self.serve(workflow.name, verbs, {}, partial(RunWork, workflow, self._shared))
 
     async def start(self) -> None:
         shared = self._shared
@@ -114,29 +100,9 @@ class WorkflowService(AggregateService[Run]):
                             return principal
         return None
 
-    async def _status(self, name: str, query: RunQuery, caller: Caller) -> RunStatus:
-        address = Address("workflow", name, query.id)
-        if query.at is None:
-            run = await self.load(address, caller, query.wait, lambda run: not run.live)
-        else:
-            run = await self.load_at(address, caller, query.at)
-        if run.start is None and run.end is None:
-            raise Refusal("not_found", f"there is no {run.address}")
-        exact = run.end.exact if isinstance(run.end, runs.Completed) else None
-        status = run.view(query.steps)
-        return status if exact is None else _WithNote(**dict(status), exact=exact)
-
 
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
     if (repeated := decisions.repeated_start(run, command, caller)) is not None:
         return repeated
     input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
     return decisions.begin(run, command, caller, input)
-
-
-async def _describe(workflow: Workflow[Any], query: Describe, caller: Caller) -> Reply:
-    try:
-        schema = workflow.input.schema()
-    except Refusal:
-        schema = {}
-    return {"name": workflow.name, "description": workflow.__doc__, "input_schema": schema}

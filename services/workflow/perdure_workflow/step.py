@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 from uuid import UUID
 
 from perdure_shared import limits
-from perdure_shared.actions.action import Action
+from perdure_shared.actions.action import BARE_CALL, Action
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE
 from perdure_shared.domain.kinds import Kind
@@ -53,8 +53,6 @@ _SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_
 Key = str | int | UUID | None
 
 logger = logging.getLogger("perdure")
-
-_BARE_ACTION = "{} is an action, and here it would run with no permissions, approval or ledger; call it with step.act"
 
 
 class Patched:
@@ -192,9 +190,13 @@ class Step:
         if not isinstance(action, Action):
             raise Refusal("invalid", f"act {name!r}: give a function with @action, not {action!r:.80}")
         if isinstance(undo, Action):
-            raise Refusal("invalid", _BARE_ACTION.format(undo.name))
+            raise Refusal("invalid", BARE_CALL.format(undo.name))
         if undo is not None:
             signature_of(undo)
+        for word, given in (("key", key), ("undo", undo)):
+            if given is not None and action.has_parameter(word):
+                message = f"{word}= could be meant for the step or for {action.name}; pass the action's by position"
+                raise Refusal("invalid", f"act {name!r}: {message}")
         requested: ActionRequested | Failure
         try:
             requested = action.request(action.given(args, kwargs), ref="")
@@ -462,9 +464,9 @@ class Step:
 def _refuse_actions(*given: object) -> None:
     for it in given:
         if isinstance(it, Action) and not it.is_of_an_agent:
-            raise Refusal("invalid", _BARE_ACTION.format(it.name))
+            raise Refusal("invalid", BARE_CALL.format(it.name))
         if isinstance(it, Action):  # programs that were written for release 0.1 do this
-            logger.warning(_BARE_ACTION.format(it.name))
+            logger.warning(BARE_CALL.format(it.name))
 
 
 def _text(value: str, field: str) -> str:

@@ -15,6 +15,7 @@ from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Job, Plan, Results
 from perdure_shared.errors import Failure
 from perdure_shared.events import actions, runs
+from perdure_shared.store.repository import Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, warm_execution
@@ -34,6 +35,7 @@ class Shared:
 
     actions: Actions
     attempts: Attempts
+    repository: Repository[Run]
     obstacle: str | None = None  # why this process cannot call actions
 
 
@@ -54,10 +56,17 @@ class RunWork(ActionWork[Run]):
             return Plan()
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
-            return Plan(effects=[RunCode(self._workflow.main)])
+            return Plan(effects=[RunCode(self._workflow.main, self._shared.repository)])
         world, shared = self.world, self._shared
         commit = NextCommit(
-            run, now, world.entropy, self._workflow.budgets, world.routing, shared.actions, shared.obstacle
+            run,
+            now,
+            world.entropy,
+            self._workflow.budgets,
+            world.routing,
+            shared.actions,
+            shared.obstacle,
+            execution.earlier,
         )
         plan = Planner(execution, commit, results).plan()
         return self._with_actions(plan, results, now, may_begin=run.stall is None)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
+from perdure_shared.usercode.functions import is_inside_perdure
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.json import Packed
@@ -64,6 +65,7 @@ class Workflow(Generic[R]):
         input = Packed(start.input, start.exact)
         omitted = parameter is None or (input == Packed(None) and parameter.default is not inspect.Parameter.empty)
         arguments = [] if omitted else [self.input.unpack(input, "input")]
+        is_inside_perdure.set(True)
         running = self.fn(self._step_class(execution, self.agent), *arguments)
         return self.output.pack(await execution.loop.generators.closed_after(running), "the workflow's result")
 

@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from perdure_shared.actions.keys import fingerprint, own_key
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE, scope_set
-from perdure_shared.errors import Failure, PerdureError, Refusal
+from perdure_shared.errors import Failure, NonRetryable, PerdureError, Refusal
 from perdure_shared.events.actions import ActionRequested
+from perdure_shared.usercode.functions import is_inside_perdure
 from perdure_shared.usercode.options import expect_flag, expect_function, expect_text
 from perdure_shared.usercode.signatures import Function, resolved, signature_of
 from perdure_shared.usercode.tool import FunctionTool
@@ -24,6 +25,8 @@ from perdure_shared.values.json import Json, Packed, dumps, to_json
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+BARE_CALL = "{} is an action, and here it would run with no permissions, approval or ledger; call it with step.act"
 
 _RULES = ("permissions", "once_per", "lock", "approval", "summary")
 
@@ -74,7 +77,7 @@ def _check_options(options: Mapping[str, Any], where: str) -> None:
 
 
 class Action(FunctionTool[P, R]):
-    """What `@action` and `@agent.action` make of a function. To call it directly is to call the bare function."""
+    """What `@action` and `@agent.action` make of a function."""
 
     def __init__(self, fn: Callable[P, R], options: ActionOptions, *, is_of_an_agent: bool = False) -> None:
         self.is_of_an_agent = is_of_an_agent
@@ -90,6 +93,12 @@ class Action(FunctionTool[P, R]):
         self.output: Codec[Any] = codec(resolved(signature_of(fn).returns, where))
         self.checker: Function | None = None
         self.reconciler: Function | None = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The bare function, for a unit test. Programs for release 0.1 may call an agent's action anywhere."""
+        if is_inside_perdure.get() and not self.is_of_an_agent:
+            raise NonRetryable(BARE_CALL.format(self.name), code="invalid")
+        return self.fn(*args, **kwargs)
 
     def check(self, fn: F) -> F:
         """Register a function of the input that may refuse a call of this action, by raising `ActionFailed`.
@@ -122,6 +131,9 @@ class Action(FunctionTool[P, R]):
     def validated(self, input: dict[str, Json]) -> Packed:
         """What is shown, hashed and acted on. The model's input is validated here, and never changed again."""
         return self.input.pack(self.parse(input), "input")
+
+    def has_parameter(self, name: str) -> bool:
+        return any(parameter.name == name for parameter in self._parameters)
 
     def given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Packed:
         """As `validated`, of the arguments that a workflow passes."""

@@ -39,12 +39,14 @@ class ActionCalls:
         if call is None:
             return Verdict()
         if call.state is not CallState.ENDED:
-            woken = actions.ActionWoken(ref=call.ref, late=command.late or None, output=command.output)
+            woken = actions.ActionWoken(
+                ref=call.ref, late=command.late or None, output=command.output, exact=command.exact
+            )
             return Verdict([woken], wakes=True)
         if not command.late:
             return Verdict()
         place = {"submission_id": call.request.submission_id, "ref": call.ref}
-        return Verdict([actions.ActionCorrected(**place, output=command.output)])
+        return Verdict([actions.ActionCorrected(**place, output=command.output, exact=command.exact)])
 
     # Events
 

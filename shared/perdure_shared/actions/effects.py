@@ -43,7 +43,7 @@ class CallEffect(Effect[ActionWork[Any]]):
         return self.call.ref in work.calls.open
 
     async def perform(self, job: CallJob) -> Findings:
-        with job.work.working_on(self.call):
+        with job.work.working_on(job.work.calls.by_ref[self.call.ref]):  # the plan may have had only a draft of it
             return await self.find_out(job)
 
     @abstractmethod
@@ -52,6 +52,8 @@ class CallEffect(Effect[ActionWork[Any]]):
 
 @dataclass
 class ReadLedger(CallEffect):
+    may_retry: bool = False  # without a person or a reconciler
+
     @property
     def may_start_at_shutdown(self) -> bool:
         return self.call.state is CallState.BEGUN
@@ -60,9 +62,13 @@ class ReadLedger(CallEffect):
         call, read = self.call, job.work.ledger.read
         if call.state is not CallState.BEGUN:
             return Findings(call.wakes, await read(key_of(call.request)))
+        if call.doubt is not None and not self.may_retry:  # it may be asking its reconciler for days
+            key, lock = await read(key_of(call.request)), lock_of(call.request)
+            is_over = key.attempts_of(call.ref)[-1].attempt in key.conclusions
+            return Findings(call.wakes, key, await read(lock) if lock and is_over else None)
         addresses = filter(None, [key_of(call.request), HOLD, lock_of(call.request)])
-        key, hold, *lock = await asyncio.gather(*map(read, addresses))
-        return Findings(call.wakes, key, lock[0] if lock else None, hold)
+        key, hold, *locks = await asyncio.gather(*map(read, addresses))
+        return Findings(call.wakes, key, locks[0] if locks else None, hold)
 
 
 @dataclass

@@ -9,7 +9,7 @@ The same aggregate, under another id, is a lock: held by one call at a time, and
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -99,12 +99,12 @@ class LedgerEntry(Aggregate):
             return [late, events.Settled(attempt=attempt, witness="action", **output)]
         return [late]
 
-    def undo(self, ref: str, settled_in: Address | None) -> list[Event]:
-        """Once, and only what was settled in that run, if one is named."""
+    def undo(self, ref: str, settled_in: Container[Address] | None) -> list[Event]:
+        """Once, and only what was settled in one of these runs, if any are named."""
         if self.settlement is None or self.undone_by is not None:
             return []
         owner = self.attempts[self.settlement.attempt - 1].owner
-        return [events.Undone(ref=ref)] if settled_in in (None, owner.address) else []
+        return [events.Undone(ref=ref)] if settled_in is None or owner.address in settled_in else []
 
     def add_waiter(self, waiter: ReplyTo) -> list[Event]:
         is_full = len(self.waiters) >= limits.LEDGER_WAITERS

@@ -62,7 +62,7 @@ def plan_call(call: ActionCall, action: Action[..., Any] | None, findings: Findi
     if events := _follow_decision(call, action, now):
         return Plan(events)
     if findings is None:
-        return _do(effects.ReadLedger(call))
+        return _do(effects.ReadLedger(call, may_retry=action is not None and action.idempotent))
     if attempts := findings.key.attempts_of(call.ref):
         return _AfterAnAttempt(call, action, findings, now).plan(attempts)
     return _BeforeAnAttempt(call, action, findings, now).plan()
@@ -159,6 +159,8 @@ class _BeforeAnAttempt(_Stage):
             return self._stop(Stop("unknown_tool", "the action no longer exists, so nothing was done"))
         if isinstance(self.findings.checked, ScopesUnknown):
             return self._wait_for_scopes()
+        if call.request.again and self.key.state != "free":
+            return self._defer_to_the_key()
         if self.key.state != "free":
             return self._check(action) or self._defer_to_the_key()
         if call.state is CallState.BEGUN:
@@ -228,10 +230,10 @@ class _BeforeAnAttempt(_Stage):
         if attempt.input_hash != self.call.request.input_hash:
             return self._stop(Stop("conflict", "its key was already used with other input, so nothing was done"))
         if key.undone_by is not None:
-            return self._stop(Stop("conflict", "its key was settled and then undone, so nothing was done"))
+            return self._stop(Stop("conflict", "its key was settled, and then its undo was run, so nothing was done"))
         if settlement is not None:
             return self._end(self.call.ended(output=settlement.output, exact=settlement.exact, repeat=True))
-        if self.must_unlock:  # that call may need it
+        if self.findings.lock is not None and self.findings.lock.locked_by == self.call.ref:  # that call may need it
             return self.unlock()
         return self._wait_on("key", "attempt", lambda it: it.state in ("live", "in_doubt"))
 
@@ -287,7 +289,8 @@ class _BeforeAnAttempt(_Stage):
     def _end(self, ended: actions.ActionEnded) -> Plan:
         call = self.call
         self.findings = replace(self.findings, ending=ended)
-        if call.state is CallState.BEGUN and not self.findings.has_withdrawn:
+        may_be_attempted = call.state is CallState.BEGUN and self.key.state == "free"  # by a frozen worker
+        if may_be_attempted and not self.findings.has_withdrawn:
             withdraw = effects.AppendLedger(
                 call,
                 self.findings,
@@ -372,6 +375,8 @@ class _AfterAnAttempt(_Stage):
 
     def _end(self, conclusion: ledger.Concluded) -> Plan:
         request = self.call.request
+        if request.lock is not None and self.findings.lock is None:
+            return _do(effects.ReadLedger(self.call))
         if isinstance(conclusion, ledger.Settled):
             result = {"output": conclusion.output, "exact": conclusion.exact}
             if self.must_unlock:

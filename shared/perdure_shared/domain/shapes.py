@@ -121,7 +121,8 @@ class Lineage(Stored):
     scopes: list[str] | None = None  # the most that `authorize_turn` left
     home: Origin | None = None  # the conversation of the nearest turn above
     grants: list[Grant] | None = None
-    first_id: str | None = None  # of a child that a restart made again: its id before any restart
+    first_id: str | None = None  # of a child that a restart has made again: that of the first in its place
+    replaces: list[str] | None = None  # and the ids of all in its place so far
 
     def limit_on_reports(self, origin: Origin | None) -> list[str] | None:
         """However a turn was narrowed, what it starts may report back to it."""
@@ -135,7 +136,6 @@ class Lineage(Stored):
         grants: Iterable[Grant] = (),
         scopes: list[str] | None = None,
         home: Origin | None = None,
-        first_id: str | None = None,
     ) -> "Lineage":
         """Budgets and allowances are only those given. The rest adds to, or narrows, what was inherited."""
         limit = self.scopes if scopes is None else scopes
@@ -147,7 +147,6 @@ class Lineage(Stored):
             scopes=limit,
             home=None if limit is None else home or self.home,
             grants=list(dict.fromkeys([*(self.grants or ()), *grants])) or None,
-            first_id=first_id,
         )
 
     def added_to(self, body: dict[str, Json]) -> dict[str, Json]:

@@ -52,6 +52,9 @@ class Driver:
         self._reap()
         if self._fault is not None:
             return []
+        if self._leftovers:  # first, since they may change the plan
+            self._plan, self._taken = Plan(), []
+            return self._leftovers
         lease = self._lease
         results = Results(self._running | self._left_to_successor, self._finished, is_shutting_down=lease.closing)
         if (failure := lease.struck_out) is None:
@@ -59,10 +62,9 @@ class Driver:
         else:
             plan = self._work.give_up(failure, lease.now())
         self._plan, self._taken = plan, results.taken
-        events = [*self._leftovers, *plan.events]
         if plan.rests and not plan.effects and not results.running:
-            events += lease.aggregate.rest(plan.due)
-        return events
+            return [*plan.events, *lease.aggregate.rest(plan.due)]
+        return plan.events
 
     def _reap(self) -> None:
         for slot, task in list(self._tasks.items()):

@@ -1,9 +1,10 @@
 """Request and reply: reading a question, and sending its answer only to an inbox."""
 
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -18,6 +19,7 @@ from perdure_shared.world import World
 logger = logging.getLogger("perdure")
 
 Reply = BaseModel | dict[str, Json]
+Handler = TypeVar("Handler", bound=Callable[[Any, Caller], Awaitable[Reply]])
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,22 @@ class Question:
 
 
 class Queries:
-    """The queries under one subject, by verb."""
+    """The queries under one subject, by verb. FastStream subscribes to it, or else the simulator does."""
 
-    def __init__(self, world: World, subject: str, verbs: Mapping[str, Query]) -> None:
+    def __init__(self, world: World, subject: str, verbs: Mapping[str, Query] | None = None) -> None:
         self.subject = subject
-        self.verbs = verbs
+        self.verbs = dict(verbs or {})
         self._world = world
+
+    def subscriber(self, verb: str) -> Callable[[Handler], Handler]:
+        """A query is validated as the type of the handler's first parameter. The second is its caller."""
+
+        def subscribe(handler: Handler) -> Handler:
+            first = next(iter(inspect.signature(handler).parameters.values()))
+            self.verbs[verb] = Query(first.annotation, handler)
+            return handler
+
+        return subscribe
 
     def read(self, message: Message) -> Question:
         envelope = Envelope.of(message.subject)

@@ -54,6 +54,7 @@ class AggregateService(Generic[A]):
         self.kind = kind
         self.repository = Repository(world, aggregate_class)
         self.queries = [Queries(world, world.subjects.query("*", kind, ALL, "names"), self._directory())]
+        self.queries_of: dict[str, Queries] = {}
         self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
         self._suspects = asyncio.Lock()
         self._waiting: dict[asyncio.Event, None] = {}
@@ -86,7 +87,8 @@ class AggregateService(Generic[A]):
             Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue, first_events),
             work_queue,
         )
-        self.queries.append(Queries(world, world.subjects.query("*", self.kind, name, "*"), queries))
+        self.queries_of[name] = Queries(world, world.subjects.query("*", self.kind, name, "*"), queries)
+        self.queries.append(self.queries_of[name])
 
     @property
     def verbs(self) -> dict[tuple[Kind, str], Mapping[str, Verb[Any]]]:

@@ -21,7 +21,10 @@ class ActionEvent(CallEvent):
 
 
 class ActionRequested(ActionEvent):
-    """Fixes the validated input, the ledger entry and the lock, so that no deploy changes them under the call."""
+    """Fixes the validated input, the ledger entry and the lock, so that no deploy changes them under the call.
+
+    With `again`, it is a call from before a restart, which has passed its checks already if its key is settled.
+    """
 
     TOPIC = "action_requested"
     action: str
@@ -30,6 +33,7 @@ class ActionRequested(ActionEvent):
     entry: str
     lock: str | None = None
     exact: Note | None = None
+    again: bool | None = None
 
     @property
     def packed(self) -> Packed:
@@ -73,6 +77,7 @@ class ActionWoken(Event):
     ref: str
     late: bool | None = None
     output: Json = None
+    exact: Note | None = None
 
 
 class ActionInDoubt(ActionEvent, Alerting):
@@ -108,3 +113,4 @@ class ActionCorrected(ActionEvent):
 
     TOPIC = "action_corrected"
     output: Json = None
+    exact: Note | None = None

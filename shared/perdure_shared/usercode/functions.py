@@ -17,6 +17,10 @@ Interceptor = Callable[[Function, str | None, Context | None, Callable[[Function
 interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
+# In a workflow's code, and in every function that Perdure calls.
+is_inside_perdure: ContextVar[bool] = ContextVar("is_inside_perdure", default=False)
+
+
 class Outcome(NamedTuple):
     value: Any = None
     error: BaseException | None = None
@@ -32,6 +36,7 @@ async def call(
     guard: Callable[[], None] | None = None,
 ) -> Any:
     """`guard` may raise to prevent the call. It runs last of all, in the very thread that then calls `fn`."""
+    is_inside_perdure.set(True)
     if (intercept := interceptor.get()) is None:
         return await _call(fn, args, kwargs, context, guard)
     return await intercept(fn, step, context, lambda chosen: _call(chosen, args, kwargs, context, guard))

@@ -251,6 +251,7 @@ class LookAgain(Command):
     ref: str
     late: bool = False
     output: Json = None
+    exact: Note | None = None
 
 
 class MarkNotified(Command):

@@ -223,7 +223,8 @@ class Agenda:
                 ref = f"_{digest(self.address.key, submission.id, number, block['id'])}"
                 calls.append(ToolUse(block["id"], block["name"], block["input"], ref))
                 self.makers[ref] = submission.id
-        step = TurnStep(number, event.content, event.stop_reason, event.usage, tuple(calls))
+        places = {name: place for place, call in enumerate(calls) for name in (call.id, call.ref)}
+        step = TurnStep(number, event.content, event.stop_reason, event.usage, tuple(calls), places)
         self._change(submission.id, turn=turn.with_reply(step, (submission.spend, self.spend)))
 
     def on_model_failed(self, event: events.ModelFailed | events.Compacted) -> None:

@@ -72,6 +72,13 @@ class Conversation(Aggregate):
             step=len(turn.steps),
         )
 
+    def admit_notices(self, submission: Submission) -> list[Event]:
+        """Before a model call, unless that carries on a reply."""
+        steps = submission.begun_turn.steps
+        if not self.words.notices or submission.end is not None or (steps and steps[-1].stop_reason == "pause_turn"):
+            return []
+        return [events.Admitted(submission_id=submission.id)]
+
     def view(self, submission: Submission, now: datetime) -> SubmissionStatus:
         end, submitted = submission.end, submission.submitted
         calls = [it for it in self.actions.open.values() if it.request.submission_id == submission.id]

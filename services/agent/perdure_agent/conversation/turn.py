@@ -11,6 +11,7 @@ only on actions while another turn could run, it is parked. A cancel ends it in 
 `TRANSITIONS` has every move. What to do in each state is decided in turns/planner.py.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, auto
@@ -86,6 +87,7 @@ class TurnStep:
     stop_reason: str
     usage: usage.Usage
     calls: tuple[ToolUse, ...]
+    places: Mapping[str, int]  # among the calls, by id and by ref
 
     @property
     def text(self) -> str:
@@ -123,19 +125,22 @@ class Turn:
         return [call for call in self.calls if call.result is None]
 
     def call(self, call_id: str) -> ToolUse:
-        return next(call for call in self.calls if call.id == call_id)
+        return self.calls[self.steps[-1].places[call_id]]
 
     def is_blocked(self, now: datetime) -> bool:
         if self.retry_at is not None and self.retry_at > now:
             return True
-        calls = self.open_calls
-        return bool(calls) and all(call.is_elsewhere for call in calls)
+        if any(call.result is None and not call.is_elsewhere for call in reversed(self.calls)):
+            return False
+        return bool(self.open_calls)
 
     def with_calls(self, *changed: ToolUse) -> "Turn":
         if not changed:
             return self
-        by_id = {call.id: call for call in changed}
-        last = replace(self.steps[-1], calls=tuple(by_id.get(call.id, call) for call in self.calls))
+        calls = list(self.calls)
+        for call in changed:
+            calls[self.steps[-1].places[call.id]] = call
+        last = replace(self.steps[-1], calls=tuple(calls))
         return replace(self, steps=(*self.steps[:-1], last))
 
     def with_reply(self, step: TurnStep, spent: tuple[usage.Spend, usage.Spend]) -> "Turn":
@@ -202,7 +207,7 @@ class Submission:
             return TurnState.PENDING
         if self.turn.is_parked:
             return TurnState.PARKED
-        if self.turn.open_calls:
+        if any(call.result is None for call in reversed(self.turn.calls)):
             return TurnState.CALLING
         return TurnState.ASKING if self.turn.needs_reply else TurnState.REVIEWING
 
@@ -244,7 +249,7 @@ class Submission:
         return self.turn.started.scopes if self.turn else self.lineage.scopes
 
     def call_by_ref(self, ref: str) -> ToolUse:
-        return next(call for step in reversed(self.begun_turn.steps) for call in step.calls if call.ref == ref)
+        return next(step.calls[step.places[ref]] for step in reversed(self.begun_turn.steps) if ref in step.places)
 
     # Its events
 

@@ -115,7 +115,7 @@ class ChunkWriter:
         self._has_text = False
         if self._sender is not None and not self._sender.done():
             self._hurry.set()
-            await self._sender
+            await asyncio.wait([self._sender])  # which `close` may cancel
 
     async def flush_text(self) -> None:
         """Before a reply is recorded, as nobody would write its words again. Other chunks can wait for their batch."""

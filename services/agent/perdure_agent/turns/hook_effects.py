@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
 from perdure_agent import hooks
-from perdure_agent.conversation import compaction
 from perdure_agent.conversation.agenda import OwedHook
 from perdure_agent.turns.context import TurnContext, enter_turn
 from perdure_agent.turns.work import TurnWork
@@ -28,6 +27,7 @@ TurnJob = Job[TurnWork]
 
 TURN = "turn"  # the slot of all that a turn does one at a time
 OWED = "owed hook"
+FLUSH = "flush"
 
 _LONGEST_PAUSE = 3_600
 
@@ -89,10 +89,6 @@ class Reviewed(NamedTuple):
     stop: str | None  # why the turn stops, if it does
 
 
-class MayAsk:
-    """`before_step` has let the next model call through."""
-
-
 class TurnFailed(NamedTuple):
     error: Failure
     is_of_a_hook: bool = False
@@ -113,6 +109,8 @@ class TurnEffect(Effect[TurnWork]):
         if not self.is_wanted(job.work):
             return None
         context = job.work.context(self.submission_id)
+        if context.submission.turn is not None:
+            context.announce_status("running")
         with context.entered():
             try:
                 return await self.run(job, context)
@@ -163,14 +161,6 @@ class OpenTurn(TurnEffect):
         return sorted(narrowed if limit is None else narrowed & frozenset(limit))
 
 
-class BeforeStep(TurnEffect):
-    async def run(self, job: TurnJob, context: TurnContext) -> MayAsk:
-        turn = context.submission.begun_turn
-        if not compaction.is_due(job.work.aggregate.transcript, turn):
-            await ask_hook(job, "before_step", lambda: hooks.ModelStep(len(turn.steps) + 1, context.info))
-        return MayAsk()
-
-
 class ReviewStep(TurnEffect):
     """`after_step`, and then the stop conditions."""
 
@@ -193,13 +183,14 @@ class ReviewStep(TurnEffect):
         return False
 
 
-class FlushStream(TurnEffect):
-    """Whoever reads a stream stops at its turn's end, so all its chunks are stored before that."""
+class FlushStreams(Effect[TurnWork]):
+    """A reader stops at its turn's end, and passes over chunks of an earlier lease that come late."""
 
+    slot = FLUSH
     may_start_at_shutdown = True
 
-    async def run(self, job: TurnJob, context: TurnContext) -> None:
-        await context.stream.flush()
+    async def perform(self, job: TurnJob) -> None:
+        await job.work.flush()
 
 
 @dataclass
@@ -212,6 +203,10 @@ class AfterToolCall(Effect[TurnWork]):
     @property
     def slot(self) -> str:
         return self.ref
+
+    def is_wanted(self, work: TurnWork) -> bool:
+        submission = work.aggregate.submissions[self.submission_id]
+        return submission.end is None or submission.call_by_ref(self.ref).deferred
 
     async def perform(self, job: TurnJob) -> None:
         conversation = job.work.aggregate

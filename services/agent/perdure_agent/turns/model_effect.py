@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from perdure_agent import hooks
 from perdure_agent.conversation import compaction
 from perdure_agent.conversation.turn import KEPT_REPLIES
 from perdure_agent.models.model import (
@@ -20,7 +21,7 @@ from perdure_agent.turns import spans
 from perdure_agent.turns.accounts import Draw, Exhausted
 from perdure_agent.turns.context import TurnContext
 from perdure_agent.turns.follow_up import FailedCall
-from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, config_of
+from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, ask_hook, config_of
 from perdure_agent.turns.work import TurnWork
 from perdure_shared.domain.usage import Spend, Usage
 from perdure_shared.errors import Failure, Refusal
@@ -35,9 +36,14 @@ _LONGEST_BUDGET_PAUSE = 30
 
 @dataclass
 class CallModel(TurnEffect):
+    follows_a_hook: bool = False  # which a successor would run again
     cost: Spend = field(default_factory=dict)  # so far
     _draw: Draw | None = None
     _sent: str | None = None
+
+    @property
+    def may_start_at_shutdown(self) -> bool:
+        return self.follows_a_hook
 
     def leftovers(self, work: TurnWork) -> list[Event]:
         """A call that was cancelled is paid for all the same."""
@@ -96,6 +102,9 @@ class CallModel(TurnEffect):
         submission, stream = context.submission, context.stream
         turn = submission.begun_turn
         number = len(turn.steps) + 1
+        if "before_step" in job.work.connected.agent.hooks:
+            await ask_hook(job, "before_step", lambda: hooks.ModelStep(number, context.info))
+            await job.record(lambda: job.work.aggregate.admit_notices(context.submission))
         if context.may_have_streamed:
             stream.write("discard", step=number)
         context.may_have_streamed = True

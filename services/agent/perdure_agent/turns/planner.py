@@ -16,7 +16,7 @@ from perdure_agent.conversation.turn import Submission, ToolUse, TurnState
 from perdure_agent.turns import follow_up
 from perdure_agent.turns import hook_effects as effects
 from perdure_agent.turns.connected import ConnectedAgent
-from perdure_agent.turns.hook_effects import OWED, TURN
+from perdure_agent.turns.hook_effects import FLUSH, OWED, TURN
 from perdure_agent.turns.model_effect import CallModel
 from perdure_agent.turns.tool_effect import Cleared, RunTool
 from perdure_agent.turns.work import TurnWork
@@ -36,7 +36,12 @@ _ROUNDS = 16  # in one commit; the rest goes into the next
 
 class ConversationWork(TurnWork):
     def plan(self, results: Results, now: datetime) -> Plan:
-        return Planner(self.aggregate, self.connected, results, now, self.unsent).plan()
+        unsent = self.unsent
+        plan = Planner(self.aggregate, self.connected, results, now, unsent).plan()
+        if plan.rests and unsent and not results.running:
+            results.taken.clear()
+            return Plan(effects=[effects.FlushStreams()])
+        return plan
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
@@ -80,6 +85,7 @@ class Planner:
         self._now = now
         self._unsent = unsent
         self._plan = Plan()
+        self._has_results_to_stream = False  # once they are committed
 
     def plan(self) -> Plan:
         plan = self._plan
@@ -91,7 +97,7 @@ class Planner:
             if len(plan.events) == before:
                 break
         plan.due = self._agenda.next_due(self._now)
-        plan.rests = not plan.effects and not self._agenda.has_work(self._now)
+        plan.rests = not (plan.effects or self._has_results_to_stream or self._agenda.has_work(self._now))
         return plan
 
     def add(self, decided: Sequence[Event]) -> None:
@@ -147,7 +153,7 @@ class Planner:
 
     def _plan_turn(self) -> None:
         effect = self._results.effect_in(TURN)
-        if self._is_busy(TURN):
+        if self._is_busy(TURN) or self._is_busy(FLUSH):
             return
         if isinstance(effect, effects.TurnEffect):
             return self._follow(self._agenda.submissions[effect.submission_id], effect, self._results.take(TURN))
@@ -177,10 +183,8 @@ class Planner:
             case effects.Unauthorized(reason):
                 self.add([actions.Denied(submission_id=submission.id)])
                 self._fail(submission, Failure(code="forbidden", message=reason))
-            case effects.MayAsk():
-                self._call_model(submission)
             case effects.Reviewed(stop):
-                self._conclude(submission, follow_up.after_step(self._agenda, submission, stop))
+                self._conclude(submission, follow_up.after_step(self._agenda, submission, stop), after_a_hook=True)
             case follow_up.FailedCall():
                 self._record_failure(submission, result)
             case effects.TurnFailed(error, is_of_a_hook):
@@ -196,12 +200,10 @@ class Planner:
         self.add(self._agenda.end(current, events.Errored, error, withdrawn=withdrawn or None))
 
     def _end_must_wait(self, submission: Submission) -> bool:
-        """For its stream, which is told of a tool's result once that is committed."""
-        told = [it for it in self._plan.events if isinstance(it, events.ToolReturned)]
-        calls = {it.id: it.name for it in submission.begun_turn.calls}
-        if submission.id not in self._unsent and all(calls.get(it.call_id) == OUTPUT_TOOL for it in told):
+        """For all its chunks to be stored."""
+        if submission.id not in self._unsent and not self._has_results_to_stream:
             return False
-        self._launch(effects.FlushStream(submission.id))
+        self._launch(effects.FlushStreams())
         return True
 
     def _open(self, submission: Submission) -> None:
@@ -220,20 +222,13 @@ class Planner:
             return self._fail(submission, Failure(code=refusal.code, message=refusal.message))
         self.add(starting)
 
-    def _ask(self, submission: Submission) -> None:
+    def _ask(self, submission: Submission, *, after_a_hook: bool = False) -> None:
         for budget in self._connected.budgets_left(submission, self._agenda.spend):
             if objection := budget.objection(submission.begun_turn.model):
                 return None if self._end_must_wait(submission) else self._fail(submission, objection)
-        if "before_step" in self._hooks:
-            return self._launch(effects.BeforeStep(submission.id))
-        return self._call_model(submission)
-
-    def _call_model(self, submission: Submission) -> None:
-        steps = submission.begun_turn.steps
-        is_in_mid_reply = bool(steps) and steps[-1].stop_reason == "pause_turn"
-        if self._conversation.words.notices and not is_in_mid_reply:
-            self.add([events.Admitted(submission_id=submission.id)])
-        self._launch(CallModel(submission.id))
+        if "before_step" not in self._hooks:  # otherwise those that come during the hook are admitted with them
+            self.add(self._conversation.admit_notices(submission))
+        return self._launch(CallModel(submission.id, after_a_hook))
 
     def _record_failure(self, submission: Submission, failed: follow_up.FailedCall) -> None:
         model, fallback = self._connected.fallback, None
@@ -257,34 +252,41 @@ class Planner:
         if not (decided and isinstance(decided[-1], events.SubmissionEnded) and self._end_must_wait(submission)):
             self._conclude(submission, decided)
 
-    def _conclude(self, submission: Submission, decided: list[Event]) -> None:
+    def _conclude(self, submission: Submission, decided: list[Event], *, after_a_hook: bool = False) -> None:
         if decided:
             self.add(decided)
         else:
-            self._ask(submission)
+            self._ask(submission, after_a_hook=after_a_hook)
 
     # Tool calls
 
     def _plan_tool_calls(self, submission: Submission) -> None:
-        calls = submission.begun_turn.open_calls
-        room = limits.TOOLS_AT_ONCE - sum(self._is_busy(call.ref) for call in calls)
+        calls = submission.begun_turn.calls
+        room = limits.TOOLS_AT_ONCE - sum(self._results.effect_in(call.ref) is not None for call in calls)
         for call in calls:
-            if call.is_elsewhere or self._is_busy(call.ref):
+            if call.result is not None or call.is_elsewhere or self._is_busy(call.ref):
                 continue
-            effect = self._results.effect_in(call.ref)
-            result = self._results.take(call.ref) or self._result_without_running(submission, call)
-            if isinstance(result, Event):
-                self.add([result])
-                is_told = isinstance(result, events.ToolReturned) and call.name != OUTPUT_TOOL
-                if is_told and "after_tool_call" in self._hooks:
+            if self._results.effect_in(call.ref) is not None:
+                room += 1
+            elif room <= 0:
+                continue
+            self._plan_tool_call(submission, call)
+            room -= self._is_busy(call.ref)
+
+    def _plan_tool_call(self, submission: Submission, call: ToolUse) -> None:
+        effect = self._results.effect_in(call.ref)
+        result = self._results.take(call.ref) or self._result_without_running(submission, call)
+        if isinstance(result, Event):
+            self.add([result])
+            if isinstance(result, events.ToolReturned) and call.name != OUTPUT_TOOL:
+                self._has_results_to_stream = True
+                if "after_tool_call" in self._hooks:
                     self._launch(effects.AfterToolCall(submission.id, call.ref))
-            elif isinstance(result, Cleared) and isinstance(effect, RunTool) and not self._results.is_shutting_down:
-                self.add([events.ToolBegan(submission_id=submission.id, call_id=call.id)])
-                self._launch(RunTool(submission.id, call, effect.tool, result))
-                room -= 1
-            elif room > 0:
-                self._launch(RunTool(submission.id, call, self._connected.tools[call.name]))
-                room -= 1
+        elif isinstance(result, Cleared) and isinstance(effect, RunTool) and not self._results.is_shutting_down:
+            self.add([events.ToolBegan(submission_id=submission.id, call_id=call.id)])
+            self._launch(RunTool(submission.id, call, effect.tool, result))
+        else:
+            self._launch(RunTool(submission.id, call, self._connected.tools[call.name]))
 
     def _result_without_running(self, submission: Submission, call: ToolUse) -> events.ToolReturned | None:
         def refused(code: str, message: str) -> events.ToolReturned:

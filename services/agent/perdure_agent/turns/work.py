@@ -54,6 +54,10 @@ class TurnWork(ActionWork[Conversation]):
         """The submissions with chunks that are not stored yet."""
         return [id for id, context in self._contexts.items() if context.stream.has_unsent]
 
+    async def flush(self) -> None:
+        for context in list(self._contexts.values()):
+            await context.stream.flush()
+
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
         agenda = self.aggregate.agenda
@@ -63,8 +67,7 @@ class TurnWork(ActionWork[Conversation]):
             context.announce_calls([it for it in active.begun_turn.open_calls if not (it.asked or it.action)])
         try:
             yield
-            for context in list(self._contexts.values()):
-                await context.stream.flush()
+            await self.flush()
         finally:
             for context in self._contexts.values():
                 context.close()
@@ -89,9 +92,10 @@ class TurnWork(ActionWork[Conversation]):
             if id is None or (submission := agenda.submissions[id]).end is not None or submission.turn is None:
                 continue
             context = self.context(id)
-            if isinstance(event, conversations.Replied):
+            if isinstance(event, conversations.Replied) and not self.lease.closing:  # or else the successor will
                 context.announce_calls(submission.turn.calls)
             elif isinstance(event, conversations.ToolReturned):
+                context.announce_status("running")
                 context.announce_result(submission.turn.call(event.call_id))
         for id, context in list(self._contexts.items()):
             context.announce_status(agenda.status_of(context.submission, now))

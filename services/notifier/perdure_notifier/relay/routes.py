@@ -125,7 +125,7 @@ def _waking(source: Address, event: ledger.Waking) -> Iterator[Outgoing]:
 
 def _late_result(source: Address, event: ledger.LateResult) -> Iterator[Outgoing]:
     if (owner := event.owner) is not None:
-        late = commands.LookAgain(id=owner.id, ref=owner.ref, late=True, output=event.output)
+        late = commands.LookAgain(id=owner.id, ref=owner.ref, late=True, output=event.output, exact=event.exact)
         yield Outgoing(owner.address, "look_again", late)
 
 
