@@ -151,7 +151,7 @@ class Checks:
         """All that stand in one run's place together settle a call no more often than one generation makes it."""
         made, settled = dict[str, Counter[tuple[str, str]]](), dict[str, Counter[tuple[str, str]]]()
         for run in (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run)):
-            place = str(run.address._replace(id=run.lineage.first_id or run.id))
+            place = str(run.address._replace(id=run.first_id))
             made[place] = made.get(place, Counter()) | self._count_calls(run)
             requests = [it.request for it in run.actions.by_ref.values() if it.settled and not it.late]
             settled.setdefault(place, Counter()).update((it.action, it.input_hash) for it in requests)

@@ -44,6 +44,8 @@ def paying_each(office, claims, *, in_children):
     [("BA", [2, 1], "AB"), ("CAB", ["conflict", 1, 2], "AB"), ("BBA", [2, 3, 1], "ABB"), ("BCA", [2, 3, 1], "ABC")],
 )
 async def test_a_list_that_has_changed(office, in_children, then, results, paid):
+    if in_children and then == "BBA":  # a sibling's very payment is not made again on a guess
+        results, paid = [2, "conflict", 1], "AB"
     claims = list("AB")
     paying_each(office, claims, in_children=in_children)
     run = await office.start()
@@ -163,3 +165,102 @@ async def test_a_check_that_refuses_what_is_paid_does_not_refuse_the_runs_own_pa
     await run.restart()
 
     assert await run.result() == {"number": 1}
+
+
+@pytest.mark.parametrize("failures", [["", "before"], ["before", "after"]])
+async def test_a_parent_that_retries_its_child_pays_once_wherever_the_children_fail(office, failures):
+    failures = [*failures]
+
+    @workflow
+    async def child(step: Step) -> None:
+        fails = await step.do("luck", lambda: failures.pop(0) if failures else "")
+        assert fails != "before"
+        await step.act("pay", office.pay, Payout())
+        assert fails != "after"
+
+    async def code(step: Step, payout: Payout) -> None:
+        for _ in range(2):
+            with suppress(StepFailed):
+                return await step.child("child", child)
+
+    office.action()
+    office.open(code, workflows=[child])
+    run = await office.start()
+    await run.result()
+    await run.restart()
+    await run.result()
+
+    assert len(office.payments) == 1 and not failures
+
+
+async def test_batches_that_shift_between_children(office):
+    claims = list("ABCD")
+
+    @workflow
+    async def batch(step: Step, some: list[str]) -> None:
+        for claim in some:
+            with suppress(ActionFailed):
+                await step.act("pay", office.pay, Payout(claim=claim), key=claim)
+
+    async def code(step: Step, payout: Payout) -> None:
+        listed = await step.do("list", lambda: claims)
+        for start in range(0, len(listed), 2):
+            await step.child("batch", batch, listed[start : start + 2])
+
+    office.action()
+    office.open(code, workflows=[batch])
+    run = await office.start()
+    await run.result()
+    claims[:] = "BCDE"
+    await run.restart()
+    await run.result()
+
+    assert claims_paid(office) == list("ABCDE")
+
+
+async def test_a_new_sibling_is_not_given_anothers_payment_to_undo(office):
+    orders = ["A"]
+
+    @workflow
+    async def order(step: Step, name: str) -> None:
+        await step.act("deposit", office.pay, Payout(), undo=office.undo)
+        assert name == "A"
+
+    async def code(step: Step, payout: Payout) -> None:
+        for name in await step.do("list", lambda: orders):
+            with suppress(StepFailed):
+                await step.child("order", order, name)
+
+    office.action()
+    office.open(code, workflows=[order])
+    run = await office.start()
+    orders[:] = "CA"
+    await run.restart()
+    await run.result()
+
+    assert len(office.payments) == 1 and not office.undone
+
+
+async def test_a_child_that_calls_no_action_waits_for_no_predecessor(office):
+    waits = []
+
+    @workflow
+    async def grandchild(step: Step) -> None: ...
+
+    @workflow
+    async def child(step: Step) -> None:
+        if await step.do("must wait", lambda: bool(waits and waits.pop())):
+            await step.wait_for_signal("never")
+        await step.child("down", grandchild)
+
+    async def code(step: Step, payout: Payout) -> None:
+        await step.child("down", child)
+
+    office.action()
+    office.open(code, workflows=[child, grandchild])
+    run = await office.start()
+    waits.append(True)
+    await office.ana.get_run(child, (await office.ana.runs(child))[0].id).restart()
+    await run.restart()
+
+    assert (await run.status()).status == "completed"

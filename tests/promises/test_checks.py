@@ -236,7 +236,7 @@ async def acting(simulation, **options):
 async def a_restart_makes_new_keys(simulation, patch):
     patch.setattr(Run, "first_ref", Run.ref)
     patch.setattr(Earlier, "same_call", lambda *_: None)
-    patch.setattr(Earlier, "has_call_at", lambda *_: False)
+    patch.setattr(Earlier, "may_be_a_repeat", lambda *_: False)
     sim, run = await acting(simulation)
     await run.restart()
     return sim, "repeated pay after a restart"

@@ -1,64 +1,49 @@
 """What was done before a restart, so that no action is done again.
 
-A run's predecessors are its own earlier generations and, if it is a child, the runs that stood in its place before a
-run above it was restarted. A step cannot be matched with theirs by its name alone, since a list may now have another
-order and a deploy may have renamed it. Nor by its input alone, which may hold a new id or time. So the input is tried
-first, and then the name.
+A step cannot be matched with an earlier one by its name alone, since a list may now have another order and a deploy may
+have renamed it. Nor by its input alone, which may hold a new id or time. So a call with the same input is taken to be
+that call. Where it is only likely, because the step is the same or a sibling made such a call, nothing is paid.
 """
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
+from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.call import ActionCall, CallState
+from perdure_shared.domain.shapes import Predecessors
 from perdure_shared.errors import Refusal
 from perdure_shared.events.actions import ActionRequested
 from perdure_workflow.history import Child
 from perdure_workflow.run import Run
 
-
-class Line(NamedTuple):
-    """The children that have stood in one place."""
-
-    first_id: str
-    ids: list[str]
+Claimed = Container[Hashable]
 
 
-class Earlier:
-    def __init__(self, run: Run, predecessors: Sequence[Run] = (), unsure_until: datetime | None = None) -> None:
-        """`unsure_until` is when to read the predecessors again, if one may still call or undo an action."""
-        self.unsure_until = unsure_until
-        self._calls: dict[tuple[str, str], list[ActionRequested]] = {}  # by action and step
+class _Calls:
+    """Those of some runs that may have happened."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._by_step: dict[tuple[str, str], list[ActionRequested]] = {}
         self._by_input: dict[str, dict[str, list[ActionRequested]]] = {}  # by action, and then by hash
-        self._children: dict[tuple[str, str], list[Child]] = {}  # by workflow, and by step or input
-        self._lines: dict[str, list[str]] = {}
-        for source in [*predecessors, run] if run.generation > 1 else predecessors:
-            self._add(source)
+        for run in runs:
+            for call in filter(_may_have_happened, run.actions.by_ref.values()):
+                self._by_step.setdefault((call.request.action, run.acts.step_of(call)), []).append(call.request)
 
-    def _add(self, source: Run) -> None:
-        for call in source.actions.by_ref.values():
-            if _may_have_happened(call):
-                self._calls.setdefault((call.request.action, source.acts.step_of(call)), []).append(call.request)
-        for child in source.children:
-            self._lines.setdefault(child.first_id, []).append(child.address.id)
-            for clue in (f"step {child.record.id}", child.input_digest):
-                self._children.setdefault((child.address.name, clue), []).append(child)
+    def at(self, action: str, step: str) -> list[ActionRequested]:
+        return self._by_step.get((action, step), [])
 
-    def same_call(
-        self, action: Action[..., Any], wanted: ActionRequested, claimed: Container[Hashable]
-    ) -> ActionRequested | None:
-        """One with this input, whose key no other step has claimed."""
+    def with_input(self, action: Action[..., Any], input_hash: str) -> list[ActionRequested]:
         if action.name not in self._by_input:
             self._by_input[action.name] = self._index(action)
-        found = [it for it in self._by_input[action.name].get(wanted.input_hash, ()) if it.entry not in claimed]
-        return min(found, key=lambda it: it.entry != wanted.entry, default=None)
+        return self._by_input[action.name].get(input_hash, [])
 
     def _index(self, action: Action[..., Any]) -> dict[str, list[ActionRequested]]:
         """By the input as it is read today, since a deploy may have added a field."""
         index: dict[str, list[ActionRequested]] = {}
-        for (name, _), requests in self._calls.items():
+        for (name, _), requests in self._by_step.items():
             for request in requests if name == action.name else ():
                 input_hash = request.input_hash
                 with suppress(Refusal):
@@ -66,22 +51,73 @@ class Earlier:
                 index.setdefault(input_hash, []).append(request)
         return index
 
-    def has_call_at(self, action: str, step: str, claimed: Container[Hashable]) -> bool:
-        return any(it.entry not in claimed for it in self._calls.get((action, step), ()))
 
-    def has_line(self, first_id: str) -> bool:
-        return first_id in self._lines
+class Earlier:
+    def __init__(
+        self,
+        run: Run,
+        same: Sequence[Run] = (),
+        in_place: Sequence[Run] = (),
+        others: Sequence[Run] = (),
+        unsure_until: datetime | None = None,
+    ) -> None:
+        """The runs are its `Predecessors`. `unsure_until` is when to read them again, if one has not ended."""
+        self.unsure_until = unsure_until
+        own = [*same, run] if run.generation > 1 else list(same)
+        self._own, self._in_place, self._others = _Calls(own), _Calls(in_place), _Calls(others)
+        self._all_children: dict[str, list[Child]] = {}  # by workflow
+        self._by_input: dict[tuple[str, str], list[Child]] = {}
+        self._by_step: dict[tuple[str, str], list[Child]] = {}
+        for child in _children_of(others):
+            self._add(child, is_own=False, is_in_place=False)
+        for child in _children_of(in_place):
+            self._add(child, is_own=False, is_in_place=True)
+        for child in _children_of(own):
+            if run.history.steps.get(child.record.id) is not child.record:  # otherwise it is of this generation
+                self._add(child, is_own=True, is_in_place=True)
 
-    def line_of(self, workflow: str, step: str, input_digest: str, claimed: Container[Hashable]) -> Line | None:
-        """Of children with the same input, one that did not fail comes first: that is the one that has paid."""
-        same = self._children.get((workflow, input_digest), [])
-        in_place = self._children.get((workflow, f"step {step}"), [])
-        found = [it for it in same if it.claim not in claimed]
-        found = found or [it for it in in_place if it.claim not in claimed]
-        if not found:
+    def _add(self, child: Child, *, is_own: bool, is_in_place: bool) -> None:
+        workflow = child.address.name
+        self._all_children.setdefault(workflow, []).append(child)
+        if is_own:
+            self._by_input.setdefault((workflow, child.input_digest), []).append(child)
+        if is_in_place:
+            self._by_step.setdefault((workflow, child.record.id), []).append(child)
+
+    def same_call(self, action: Action[..., Any], wanted: ActionRequested, claimed: Claimed) -> ActionRequested | None:
+        found = [it for it in self._own.with_input(action, wanted.input_hash) if it.entry not in claimed]
+        return min(found, key=lambda it: it.entry != wanted.entry, default=None)
+
+    def may_be_a_repeat(self, action: Action[..., Any], wanted: ActionRequested, step: str, claimed: Claimed) -> bool:
+        at_this_step = [*self._own.at(action.name, step), *self._in_place.at(action.name, step)]
+        if any(it.entry not in claimed for it in at_this_step):
+            return True
+        return any(calls.with_input(action, wanted.input_hash) for calls in (self._in_place, self._others))
+
+    def predecessors(
+        self, workflow: str, step: str, input_digest: str, id: str, claimed: Claimed
+    ) -> Predecessors | None:
+        """For a child that is about to start with this id."""
+        if workflow not in self._all_children:
             return None
-        best = min(found, key=lambda it: (it.record.status == "failed", it.record.id != step))
-        return Line(best.first_id, self._lines[best.first_id])
+        alike = [it for it in self._by_input.get((workflow, input_digest), ()) if it.first_id not in claimed]
+        best = min(alike, key=lambda it: (it.record.status == "failed", it.record.id != step), default=None)
+        first_id = id if best is None else best.first_id
+        same = [it for it in alike if it.first_id == first_id]
+        in_place = [
+            it for it in self._by_step.get((workflow, step), ()) if it not in same and it.first_id not in claimed
+        ]
+        latest = self._all_children[workflow][-limits.PREDECESSORS :]
+        others = [it for it in latest if it not in same and it not in in_place]
+        return Predecessors(first_id=first_id, same=_ids(same), in_place=_ids(in_place), others=_ids(others))
+
+
+def _children_of(runs: Iterable[Run]) -> list[Child]:
+    return [child for run in runs for child in run.children]
+
+
+def _ids(children: list[Child]) -> list[str]:
+    return [child.address.id for child in children[-limits.PREDECESSORS :]]
 
 
 def _may_have_happened(call: ActionCall) -> bool:

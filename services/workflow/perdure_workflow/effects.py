@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from perdure_shared.actions.keys import own_key
 from perdure_shared.actions.ledger import key_of
 from perdure_shared.actions.work import ActionWork
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
-from perdure_shared.errors import Failure, NonRetryable, Refusal, Unavailable, Unreadable
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Unreadable
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
@@ -66,19 +68,24 @@ class RunCode(Effect[Work[Run]]):
 
     async def _read_earlier(self, lease: Lease[Run]) -> Earlier:
         """A predecessor that is still being cancelled may yet undo an action, so it is read again, ever less often."""
-        run, predecessors, is_sure = lease.aggregate, [], True
-        assert run.start is not None
-        for id in run.lineage.replaces or ():
-            with self.repository.open(run.address._replace(id=id)) as cached:
-                try:
-                    await self.repository.refresh(cached)
-                except (Unavailable, Unreadable):
-                    is_sure = False
-                predecessors.append(cached.aggregate)
-        if is_sure and not any(it.live for it in predecessors):
-            return Earlier(run, predecessors)
-        now, (shortest, longest) = lease.now(), _LOOK_AGAIN
-        return Earlier(run, predecessors, now + min(max((now - run.start.timestamp) / 4, shortest), longest))
+        run, ids = lease.aggregate, lease.aggregate.lineage.predecessors
+        if ids is None or run.start is None:
+            return Earlier(run)
+        groups = [
+            [await self._read(run.address._replace(id=id)) for id in it] for it in (ids.same, ids.in_place, ids.others)
+        ]
+        unsure_until = None
+        if any(it is None or it.live for group in groups for it in group):
+            now, (shortest, longest) = lease.now(), _LOOK_AGAIN
+            unsure_until = now + min(max((now - run.start.timestamp) / 4, shortest), longest)
+        same, in_place, others = (list(filter(None, group)) for group in groups)
+        return Earlier(run, same, in_place, others, unsure_until)
+
+    async def _read(self, address: Address) -> Run | None:
+        with self.repository.open(address) as cached, suppress(Unreadable):
+            await self.repository.insist(cached, lambda: None)  # which only reads, through any outage
+            return cached.aggregate
+        return None
 
     async def _advance(self, lease: Lease[Run]) -> Execution:
         run = lease.aggregate
@@ -146,13 +153,10 @@ class RunStep(Effect[ActionWork[Run]]):
         """Not if the step was only given the result of another's call, or another has undone it."""
         assert act.request is not None
         run = work.aggregate
-        ref, is_own_key = (
-            run.ref(self.request.id),
-            act.request.entry == own_key(act.request.action, run.first_ref(act.id)),
-        )
-        settled_in = (
-            None if is_own_key else [run.address._replace(id=id) for id in (run.id, *(run.lineage.replaces or ()))]
-        )
+        ref = run.ref(self.request.id)
+        is_own_key = act.request.entry == own_key(act.request.action, run.first_ref(act.id))
+        same = run.lineage.predecessors.same if run.lineage.predecessors else []
+        settled_in = None if is_own_key else [run.address._replace(id=id) for id in (run.id, *same)]
         by = work.by(run.owner or "")
         appended = await work.ledger.append(key_of(act.request), by, lambda it: it.undo(ref, settled_in))
         return appended.entry.undone_by == ref

@@ -60,7 +60,7 @@ class StepRecord:
     grants: Sequence[Grant] = ()  # the approvals that its outcome stands for
     decided_unattended: bool = False  # while the run was paused or stalled, so perhaps long before any code saw it
     request: ActionRequested | None = None  # of an act
-    claim: Hashable = None  # an act's key, or a child's line and input; no other step of its generation takes it over
+    claim: Hashable = None  # an act's key, or a child's first id; no other step of its generation takes it over
     late_result: Packed | None = None  # its action happened, though the step was abandoned or had failed
     position: int | None = None  # among the outcomes
     ended_at: datetime | None = None
@@ -87,12 +87,8 @@ class StepRecord:
 class Child(NamedTuple):
     record: StepRecord
     address: Address
-    first_id: str  # of the first child in its place
+    first_id: str  # of the first child that it is a repeat of, or else its own
     input_digest: str
-
-    @property
-    def claim(self) -> Hashable:
-        return self.first_id, self.input_digest
 
 
 @dataclass

@@ -146,7 +146,7 @@ class Planner:
         plan, settled = Plan(), len(requests) < limits.STEPS_PER_COMMIT
         earlier, put_off = self._commit.earlier, list[datetime]()
         for request in requests:
-            if request.needs_earlier and earlier is not None and earlier.unsure_until is not None:
+            if isinstance(request, ActRequest) and earlier is not None and earlier.unsure_until is not None:
                 put_off.append(earlier.unsure_until)
                 continue
             if isinstance(request, DoRequest):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.kinds import Kind
+from perdure_shared.domain.shapes import Predecessors
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import (
     ActionFailed,
@@ -36,9 +36,9 @@ from perdure_workflow.earlier import Earlier
 from perdure_workflow.history import StepRecord
 from perdure_workflow.run import Run
 
-_OTHER_INPUT = (
-    "before the restart this step was carried out with other input, so nothing was done; "
-    "if this is another effect, give the step a key=, or the action a once_per"
+_MAY_BE_A_REPEAT = (
+    "this may repeat what was done before a restart, at this step or by another child, so nothing was done; "
+    "if it is another effect, give the action a once_per"
 )
 
 
@@ -141,8 +141,8 @@ class ActRequest(Request):
             return same.model_copy(update={"again": True})
         if action.has_shared_keys:
             return requested
-        if earlier.has_call_at(action.name, self.id, commit):
-            return Failure(code="conflict", message=_OTHER_INPUT)
+        if earlier.may_be_a_repeat(action, requested, self.id, commit):
+            return Failure(code="conflict", message=_MAY_BE_A_REPEAT)
         if requested.entry in commit:  # another step has taken over what this one did
             return requested.model_copy(update={"entry": own_key(action.name, f"{run.ref(self.id)} afresh")})
         return requested
@@ -256,7 +256,7 @@ class Ask(Request):
         ref = run.ref(self.id)
         lineage = run.lineage.handed_down(budgets=left, allowances=allowances, grants=run.history.grants)
         if self.to_kind == "workflow":
-            lineage = lineage.model_copy(update=self._line(commit))
+            lineage = lineage.model_copy(update={"predecessors": self._predecessors(commit)})
         body = lineage.added_to(self.body)
         to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
@@ -267,18 +267,14 @@ class Ask(Request):
         )
         return [started, common.Asked(ref=ref, to=to, body=body, principal=commit.principal)]
 
-    def _line(self, commit: NextCommit) -> dict[str, Json]:
-        """Which children stood in its place before a restart."""
+    def _predecessors(self, commit: NextCommit) -> Predecessors | None:
         assert commit.earlier is not None
-        run, input_digest = commit.run, digest(self.body.get("input"))
-        line = commit.earlier.line_of(self.to_name, self.id, input_digest, commit)
-        first_id = line.first_id if line else run.first_ref(self.id)
-        if line is None and commit.earlier.has_line(first_id):  # another step has taken over that place
-            first_id = f"{run.ref(self.id)} afresh"
-        commit.claims.add((first_id, input_digest))
-        if first_id == run.ref(self.id):
-            return {}
-        return {"first_id": first_id, "replaces": line.ids[-limits.PREDECESSORS :] if line else None}
+        ref, first_ref = commit.run.ref(self.id), commit.run.first_ref(self.id)
+        found = commit.earlier.predecessors(self.to_name, self.id, digest(self.body.get("input")), ref, commit)
+        if found is None and first_ref != ref:  # they were pruned, or are just starting such a child themselves
+            found = Predecessors(first_id=first_ref)
+        commit.claims.add(ref if found is None else found.first_id)
+        return found
 
 
 @dataclass(kw_only=True)

@@ -91,7 +91,12 @@ class Run(Aggregate):
 
     def first_ref(self, step: str) -> str:
         """As `ref`, but the same after a restart of this run, or of any above it."""
-        return f"_{digest(self.address.name, self.lineage.first_id or self.id, 1, step)}"
+        return f"_{digest(self.address.name, self.first_id, 1, step)}"
+
+    @property
+    def first_id(self) -> str:
+        predecessors = self.lineage.predecessors
+        return self.id if predecessors is None else predecessors.first_id
 
     @property
     def lineage(self) -> Lineage:
@@ -257,9 +262,10 @@ class Run(Aggregate):
         record.asked, record.input = event.to, event.body.get("input")
         handed_down = event.body.get("lineage", {})
         if event.to.kind == "workflow":
-            child = Child(record, event.to, handed_down.get("first_id", event.to.id), digest(record.input))
+            first_id = handed_down.get("predecessors", {}).get("first_id", event.to.id)
+            child = Child(record, event.to, first_id, digest(record.input))
             self.children.append(child)
-            self.history.claim(record, child.claim)
+            self.history.claim(record, first_id)
         record.is_budgeted = len(handed_down.get("allowances", ())) > len(self.lineage.allowances or ())
         if self.spent_before_budget is None and record.is_budgeted:
             self.spent_before_budget = self.spend

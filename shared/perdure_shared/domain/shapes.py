@@ -111,6 +111,15 @@ class Allowance(Stored):
     budget: Budget
 
 
+class Predecessors(Stored):
+    """For a child that starts after a restart above it: the ids of runs of its workflow that were started before."""
+
+    first_id: str  # which the keys of its actions derive from
+    same: list[str] = []  # it is these again: they had its input, and no other child has claimed them
+    in_place: list[str] = []  # these were at its step, with other input
+    others: list[str] = []
+
+
 class Lineage(Stored):
     """What a run or turn inherits from those that asked for it."""
 
@@ -121,8 +130,7 @@ class Lineage(Stored):
     scopes: list[str] | None = None  # the most that `authorize_turn` left
     home: Origin | None = None  # the conversation of the nearest turn above
     grants: list[Grant] | None = None
-    first_id: str | None = None  # of a child that a restart has made again: that of the first in its place
-    replaces: list[str] | None = None  # and the ids of all in its place so far
+    predecessors: Predecessors | None = None
 
     def limit_on_reports(self, origin: Origin | None) -> list[str] | None:
         """However a turn was narrowed, what it starts may report back to it."""

@@ -24,7 +24,7 @@ from perdure_agent.turns.follow_up import FailedCall
 from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, ask_hook, config_of
 from perdure_agent.turns.work import TurnWork
 from perdure_shared.domain.usage import Spend, Usage
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.values.json import digest, dumps, to_json
@@ -155,7 +155,7 @@ class CallModel(TurnEffect):
             content = to_json(reply.content, "the model's reply")
             is_well_formed = _has_well_formed_calls(content)
             text_of(content)
-        except (ModelError, Refusal):
+        except (ModelError, Refusal, Unreadable):
             raise
         except Exception as error:
             raise ModelError(str(Failure.of(error)), code="provider_error") from error
