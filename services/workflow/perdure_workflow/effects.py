@@ -22,6 +22,7 @@ from perdure_shared.store.repository import Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.retry import growing_pause
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import NoticeDraft
@@ -35,7 +36,7 @@ logger = logging.getLogger("perdure")
 
 CODE = "code"
 
-_LOOK_AGAIN = timedelta(seconds=1), timedelta(minutes=5)
+_FIRST_LOOK_AGAIN = timedelta(seconds=1)
 
 
 def warm_execution(lease: Lease[Run]) -> Execution | None:
@@ -76,8 +77,8 @@ class RunCode(Effect[Work[Run]]):
         ]
         unsure_until = None
         if any(it is None or it.live for group in groups for it in group):
-            now, (shortest, longest) = lease.now(), _LOOK_AGAIN
-            unsure_until = now + min(max((now - run.start.timestamp) / 4, shortest), longest)
+            now = lease.now()
+            unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
         same, in_place, others = (list(filter(None, group)) for group in groups)
         return Earlier(run, same, in_place, others, unsure_until)
 

@@ -52,13 +52,10 @@ class Gate:
             raise _Stopped("conflict", f"a deploy has changed the action, so nothing was done: {refusal}") from None
 
     async def _check_scopes(self) -> None:
-        """Those that the principal has now, within what `authorize_turn` left, here or above."""
         needed, requester = self._rule("permissions", self._action.permissions), self._call.requester
         if not needed:
             return
-        held = await self._work.world.access.scopes_of(requester.principal) or frozenset()
-        if requester.scope_limit is not None:
-            held &= frozenset(requester.scope_limit)
+        held = await self._work.world.access.scopes_within(requester.principal, requester.scope_limit) or frozenset()
         if missing := sorted(needed - held):
             raise _Stopped("forbidden", f"{requester.principal} lacks {', '.join(missing)}", missing)
 

@@ -27,9 +27,9 @@ from perdure_shared.errors import Failure
 from perdure_shared.events import actions, common, ledger
 from perdure_shared.events.event import Event
 from perdure_shared.store import approvals
+from perdure_shared.usercode.retry import doubling_pause
 from perdure_shared.values.json import Json
 
-_LONGEST_PAUSE = 3_600
 _POLL = timedelta(seconds=30)  # for a call that found no room among the waiters
 _AFTER_A_CRASH_LOOP = timedelta(hours=1)
 
@@ -110,7 +110,7 @@ class _Stage:
 
     @property
     def after_a_pause(self) -> datetime:
-        return self.now + timedelta(seconds=min(2 ** min(self.call.waits_so_far, 20), _LONGEST_PAUSE))
+        return self.now + doubling_pause(self.call.waits_so_far)
 
     @property
     def must_unlock(self) -> bool:

@@ -88,6 +88,11 @@ class Access:
             logger.warning("the app's scopes function failed for %r: %r", principal, error)
             raise ScopesUnavailable(f"the scopes of {principal} could not be looked up") from None
 
+    async def scopes_within(self, principal: str, limit: Collection[str] | None) -> frozenset[str] | None:
+        """Within what `authorize_turn` left, here or above."""
+        held = await self.scopes_of(principal)
+        return held if held is None or limit is None else held & frozenset(limit)
+
     async def caller(self, sender: str, on_behalf_of: str | None, sent_at: datetime, derived_id: str = "") -> Caller:
         principal = on_behalf_of or sender
         if sender == CONSOLE and principal == sender:

@@ -1,7 +1,8 @@
-"""When a failed step is tried again."""
+"""When something is tried again: a failed step, or a look at what Perdure itself waits for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
 from perdure_shared.errors import NonRetryable, Refusal
@@ -45,3 +46,13 @@ class Retry:
         else:
             factor = failures if self.backoff == "linear" else 1
         return min(seconds(self.delay) * factor, max(seconds(self.max_delay), seconds(self.delay)))
+
+
+def doubling_pause(waits_so_far: int) -> timedelta:
+    """From a second to an hour."""
+    return timedelta(seconds=min(2 ** min(waits_so_far, 20), 3_600))
+
+
+def growing_pause(waited: timedelta, shortest: timedelta) -> timedelta:
+    """A quarter of the wait so far, and at most five minutes."""
+    return min(max(waited / 4, shortest), timedelta(minutes=5))

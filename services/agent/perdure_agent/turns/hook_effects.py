@@ -19,6 +19,7 @@ from perdure_shared.engine.plan import Effect, Job
 from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable
 from perdure_shared.events import conversations as events
 from perdure_shared.usercode import functions
+from perdure_shared.usercode.retry import doubling_pause
 from perdure_shared.usercode.signatures import Function
 
 logger = logging.getLogger("perdure")
@@ -28,8 +29,6 @@ TurnJob = Job[TurnWork]
 TURN = "turn"  # the slot of all that a turn does one at a time
 OWED = "owed hook"
 FLUSH = "flush"
-
-_LONGEST_PAUSE = 3_600
 
 
 class HookFailed(PerdureError):
@@ -124,8 +123,8 @@ class TurnEffect(Effect[TurnWork]):
     @abstractmethod
     async def run(self, job: TurnJob, context: TurnContext) -> object: ...
 
-    def postponed(self, job: TurnJob, on: Literal["scopes", "budget"], seconds: float) -> events.Postponed:
-        until = job.work.lease.now() + timedelta(seconds=seconds)
+    def postponed(self, job: TurnJob, on: Literal["scopes", "budget"], pause: timedelta) -> events.Postponed:
+        until = job.work.lease.now() + pause
         return events.Postponed(submission_id=self.submission_id, on=on, until=until)
 
 
@@ -136,7 +135,7 @@ class OpenTurn(TurnEffect):
         try:
             scopes = await self._authorize(job, context)
         except ScopesUnavailable:
-            return self.postponed(job, "scopes", min(2 ** min(context.submission.postponements, 20), _LONGEST_PAUSE))
+            return self.postponed(job, "scopes", doubling_pause(context.submission.postponements))
         if isinstance(scopes, Unauthorized):
             return scopes
         return Opened(await config_of(job, context), scopes)
@@ -146,9 +145,7 @@ class OpenTurn(TurnEffect):
         limit = context.submission.scope_limit
         if "authorize_turn" not in job.work.connected.agent.hooks:
             return limit
-        held = await job.work.world.access.scopes_of(context.submission.principal)
-        if held is not None and limit is not None:
-            held &= frozenset(limit)
+        held = await job.work.world.access.scopes_within(context.submission.principal, limit)
         try:
             verdict = await ask_hook(job, "authorize_turn", lambda: replace(context.info, scopes=held))
             if verdict is None or verdict is True:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any, Literal
 
 from perdure_agent import hooks
@@ -55,7 +56,7 @@ class CallModel(TurnEffect):
         try:
             if not await self._reserve(job, context):
                 pause = _BUDGET_PAUSE * (1 + submission.postponements)
-                return self.postponed(job, "budget", min(pause, _LONGEST_BUDGET_PAUSE))
+                return self.postponed(job, "budget", timedelta(seconds=min(pause, _LONGEST_BUDGET_PAUSE)))
             if compaction.is_due(job.work.aggregate.transcript, turn):
                 return await self._summarize(job, context, model)
             return await self._get_reply(job, context, model)

@@ -48,7 +48,8 @@ class ConversationWork(TurnWork):
         agenda = self.aggregate.agenda
         if (submission := agenda.next_up(now)) is not None:
             return Plan(agenda.end(submission, events.Errored, failure))
-        for call in agenda.actions.awake(now):
+        if awake := agenda.actions.awake(now):
+            call = awake[0]
             if call.is_recalled:
                 return Plan([put_off(call, now)])
             return Plan(agenda.end(agenda.submissions[agenda.makers[call.ref]], events.Errored, failure))
@@ -113,9 +114,6 @@ class Planner:
 
     def _is_busy(self, slot: str) -> bool:
         return slot in self._results.running
-
-    def _has_planned(self, *kinds: type[Event]) -> bool:
-        return any(isinstance(event, kinds) for event in self._plan.events)
 
     # Owed hooks and actions
 
@@ -208,7 +206,8 @@ class Planner:
 
     def _open(self, submission: Submission) -> None:
         """A commit is in the trace of one submission, so the next turn starts in a commit of its own."""
-        if self._results.is_shutting_down or self._has_planned(events.SubmissionEnded):
+        has_ended_one = any(isinstance(event, events.SubmissionEnded) for event in self._plan.events)
+        if self._results.is_shutting_down or has_ended_one:
             return
         if "authorize_turn" in self._hooks or "before_turn" in self._hooks:
             self._launch(effects.OpenTurn(submission.id))
