@@ -31,7 +31,7 @@ _VERBS: dict[str, Mapping[str, Verb[Any]]] = {
         **run_decisions.VERBS,
         "start": Verb(commands.Start, lambda *given: run_decisions.repeated_start(*given) or Verdict(wakes=True)),
     },
-    "agent": {word: it for word, it in decisions.verbs(Routing(), frozenset()).items() if word != "submit"},
+    "agent": decisions.verbs(Routing(), frozenset()),
     "schedule": {
         "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=lambda: NEVER)),
         "count": Verb(commands.Count, lambda *_: Verdict()),

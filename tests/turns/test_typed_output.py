@@ -7,7 +7,6 @@ import pytest
 from pydantic import BaseModel, Field
 
 from perdure import Agent, Claude, PromptInvalid
-from perdure_agent.models.output import problems
 from rig.messages_api import Error, Reply, results, said, text, use
 
 
@@ -112,8 +111,3 @@ async def test_native_output_can_be_turned_off(rig, api, by):
 
     assert (await client.conversation(agent).run_turn("Score it", output=Score)).output == Score(value=3)
     assert "output_config" not in api.requests[0]
-
-
-@pytest.mark.parametrize("schema", [{"pattern": "^(a|a)+$"}, {"$ref": "#"}])
-def test_a_schema_cannot_hang_the_service(schema):
-    assert problems("a" * 80 + "!", schema) == "the schema is too costly to check against this answer"

@@ -10,6 +10,7 @@ from perdure_agent.agent import Agent
 from perdure_agent.conversation import decisions
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.models.clients import Clients
+from perdure_agent.models.schemas import Schemas
 from perdure_agent.turns.accounts import Accounts
 from perdure_agent.turns.chunks import Chunks
 from perdure_agent.turns.connected import ConnectedAgent
@@ -20,6 +21,7 @@ from perdure_shared.actions.settle import settle, settle_verb
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
+from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.errors import Unavailable
 from perdure_shared.store.aggregate import Verdict
@@ -37,14 +39,17 @@ class AgentService(AggregateService[Conversation]):
         self.chunks = Chunks(world)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = cache(Clients)
-        self._shared = Shared(self.chunks, Attempts(world), Accounts(world))
+        self._shared = Shared(self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()
         self.agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
         for name, connected in self.agents.items():
             report_hooks = frozenset(hook for hook in connected.agent.hooks if hook.startswith("on_workflow"))
-            verbs = decisions.verbs(world.routing, report_hooks)
-            verbs["settle"] = settle_verb(partial(self._settle, connected))
+            verbs: dict[str, Verb[Conversation]] = {
+                "submit": Verb(commands.Submit, decisions.submit, prepare=self._check_schema),
+                **decisions.verbs(world.routing, report_hooks),
+                "settle": settle_verb(partial(self._settle, connected)),
+            }
             work = partial(ConversationWork, connected, self._shared)
             self.serve(name, verbs, {}, work, partial(first_events, connected))
 
@@ -81,10 +86,16 @@ class AgentService(AggregateService[Conversation]):
         await super().stop()
         await self._shared.attempts.stop()
         await self._shared.accounts.stop()
+        await self._shared.schemas.close()
         if self._stop_hearing is not None:
             await self._stop_hearing()
         for connected in self.agents.values():
             await connected.stop()
+
+    async def _check_schema(self, command: commands.Submit, caller: Caller) -> commands.Submit:
+        if command.output_schema is not None:
+            await self._shared.schemas.check(command.output_schema)
+        return command
 
     async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
         conversation = await self.load(Address("agent", connected.agent.name, command.aggregate_id()), caller)

@@ -1,13 +1,19 @@
-"""What a process can say about itself: its consumers' health, its commits, and what a log line is about."""
+"""What a process can say about itself: its health, its commits, and what a log line is about."""
 
+import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from perdure_shared.domain.address import Address
 from perdure_shared.events.event import Event
+
+logger = logging.getLogger("perdure")
+
+TROUBLE_SECONDS = 30
 
 log_fields: ContextVar[Mapping[str, str]] = ContextVar("log_fields", default=MappingProxyType({}))
 
@@ -24,8 +30,35 @@ class Watched(Protocol):
     def is_ready(self) -> bool: ...
 
 
+class Trouble(NamedTuple):
+    """Why a service cannot get on."""
+
+    topic: str
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.message}: {self.remedy}"
+
+
 @dataclass
 class Monitor:
     consumers: list[Watched] = field(default_factory=list)
     on_commit: list[Callable[[Address, Sequence[Event]], None]] = field(default_factory=list)
     met_newer_at: float | None = None  # when it last reported the work of a newer release
+    _troubles: dict[str, tuple[Trouble, float]] = field(default_factory=dict)  # by topic, with when it was last met
+
+    @property
+    def troubles(self) -> list[Trouble]:
+        """What is no longer met lapses, since nothing may try again to find it mended."""
+        since = time.monotonic() - TROUBLE_SECONDS
+        return [trouble for trouble, met_at in self._troubles.values() if met_at > since]
+
+    def note(self, trouble: Trouble) -> None:
+        if all(known.topic != trouble.topic for known in self.troubles):
+            logger.error("%s", trouble)
+        self._troubles[trouble.topic] = trouble, time.monotonic()
+
+    def clear(self, topic: str) -> None:
+        if (known := self._troubles.pop(topic, None)) is not None:
+            logger.info("no longer so: %s", known[0].message)

@@ -22,6 +22,7 @@ _UNITS = {
     }.items()
     for spelling in spellings.split()
 }
+_LONGEST_TEXT = 1_000
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)(?:,?\s+and\s+|,?\s*)")
 
@@ -31,7 +32,8 @@ def seconds(duration: Duration, field: str = "duration") -> float:
     if isinstance(duration, timedelta):
         length = duration.total_seconds()
     elif isinstance(duration, str):
-        length = _parse(duration.strip().lower())
+        text = duration.strip().lower()
+        length = _parse(text) if len(text) <= _LONGEST_TEXT else None
     elif isinstance(duration, int | float) and not isinstance(duration, bool):
         length = duration
     if length is None:

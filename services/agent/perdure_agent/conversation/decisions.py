@@ -5,7 +5,6 @@ from functools import partial
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.transcript import blocks_of, check_messages
 from perdure_agent.conversation.turn import Submission
-from perdure_agent.models import output
 from perdure_shared import limits
 from perdure_shared.domain.identity import NOTIFY, OPERATE, Caller
 from perdure_shared.domain.shapes import ChatMessage
@@ -31,8 +30,6 @@ def submit(conversation: Conversation, command: commands.Submit, caller: Caller)
     _check_messages(conversation, given, "messages" if command.messages else "prompt", caller)
     if given[-1].role != "user":
         raise Refusal("invalid", "messages: the last must be the user's")
-    if command.output_schema is not None:
-        output.check_schema(command.output_schema)
     if len(conversation.agenda.pending) >= limits.PENDING_SUBMISSIONS:
         raise Refusal(
             "too_large", f"{conversation.address} already has {limits.PENDING_SUBMISSIONS:,} pending submissions"
@@ -181,9 +178,8 @@ def report(conversation: Conversation, command: commands.Report, caller: Caller,
 
 
 def verbs(routing: notices.Routing, report_hooks: frozenset[str]) -> dict[str, Verb[Conversation]]:
-    """The service adds `settle`, which writes to the ledger."""
+    """The service adds those that need I/O: `submit`, whose schema is checked first, and `settle`."""
     return {
-        "submit": Verb(commands.Submit, submit),
         "cancel": Verb(commands.CancelSubmission, cancel),
         "clear": Verb(commands.Clear, clear),
         "add_messages": Verb(commands.AddMessages, add_messages),

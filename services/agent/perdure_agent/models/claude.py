@@ -7,7 +7,9 @@ from typing import Any
 
 from perdure_agent.models.clients import Clients
 from perdure_agent.models.model import Emit, ModelError, ModelReply, ModelRequest
-from perdure_agent.models.output import Schema, subschemas
+from perdure_agent.models.output import Schema
+from perdure_agent.models.schema_helper import subschemas
+from perdure_shared import limits
 from perdure_shared.domain.usage import Usage
 from perdure_shared.usercode.options import expect, expect_flag, expect_text
 from perdure_shared.values.durations import Duration, retry_after, seconds
@@ -143,20 +145,24 @@ class Claude:
 def _is_closed(part: Json, root: Schema, within: tuple[str, ...], visits: list[int]) -> bool:
     """Native output has no recursion, open objects or untyped values. Bounds are described to it, and checked here."""
     for inner in subschemas({key: value for key, value in part.items() if key != "$defs"}):
-        visits[0] -= 1
+        visits[0] -= _cost_of_visit(inner)
         if inner is False:
             continue
         if inner is True or visits[0] < 0 or not _NOT_NATIVE.isdisjoint(inner):
             return False
         if (reference := inner.get("$ref")) is not None:
             target = root.get("$defs", {}).get(reference.removeprefix("#/$defs/"))
-            if reference in within or not isinstance(target, dict):
+            if reference in within or len(within) == limits.VALUE_DEPTH or not isinstance(target, dict):
                 return False
             if not _is_closed(target, root, (*within, reference), visits):
                 return False
         elif not _is_plain(inner):
             return False
     return True
+
+
+def _cost_of_visit(part: Json) -> int:
+    return 1 + (len(part) + len(part.get("enum", ()))) // 16 if isinstance(part, dict) else 1
 
 
 def _is_plain(part: Schema) -> bool:

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from perdure_agent.models import output
 from perdure_shared.errors import Failure, PerdureError, Refusal, Unavailable
 from perdure_shared.usercode.options import expect, expect_list, expect_text
 from perdure_shared.usercode.tool import Invocation, Tool
@@ -155,11 +154,9 @@ class MCPTool(Tool):
 
     @property
     def definition(self) -> dict[str, Json]:
-        """The API allows no union at the top. `bind` still holds the input to the whole schema."""
+        """The API allows no union at the top. The input is still held to the whole schema before the call."""
         schema = {key: value for key, value in self.schema.items() if key not in ("anyOf", "oneOf", "allOf")}
         return super().definition | {"input_schema": schema | {"type": "object"}}
 
     def bind(self, input: dict[str, Json]) -> Invocation:
-        if problem := output.problems(input, self.schema):
-            raise Refusal("invalid", f"input: {problem}")
         return lambda context: self.server.call(self.remote_name, input)

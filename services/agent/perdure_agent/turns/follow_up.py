@@ -7,8 +7,10 @@ from perdure_agent.conversation.agenda import Agenda
 from perdure_agent.conversation.turn import Submission, ToolUse, Turn
 from perdure_agent.models import output
 from perdure_agent.models.model import ModelError
+from perdure_agent.turns import answers
+from perdure_agent.turns.answers import Checked, Reading
 from perdure_shared import limits
-from perdure_shared.errors import OWN_PROMPT_CODES, Failure, Refusal
+from perdure_shared.errors import OWN_PROMPT_CODES, Failure
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.usercode.tool import OUTPUT_TOOL
@@ -26,8 +28,8 @@ class FailedCall(NamedTuple):
     sent: str | None
 
 
-def after_step(agenda: Agenda, submission: Submission, stop: str | None) -> list[Event]:
-    """`stop` names the stop condition that matched, if any did."""
+def after_step(agenda: Agenda, submission: Submission, stop: str | None, checked: Checked | None) -> list[Event]:
+    """`stop` names the stop condition that matched, if any did. Only a turn with a schema has its answers `checked`."""
     turn = submission.begun_turn
     step, schema = turn.steps[-1], submission.schema
     steps_left = len(turn.steps) < turn.settings.max_steps
@@ -40,16 +42,17 @@ def after_step(agenda: Agenda, submission: Submission, stop: str | None) -> list
 
     if step.stop_reason not in ("end_turn", "stop_sequence", "tool_use", "pause_turn"):
         return _after_spoilt_reply(agenda, submission, turn)
-    goes_on = step.stop_reason == "pause_turn" or (step.stop_reason == "tool_use" and bool(step.calls))
+    goes_on = answers.goes_on(step.stop_reason, has_calls=bool(step.calls))
     if schema is None:
         if not goes_on:
             return complete(step.text, step.stop_reason)
         return complete(step.text, stop or "max_steps") if stop or not steps_left else []
 
-    answer, problem = _answer(turn, schema, in_text=not goes_on)
-    if answer is not None:
-        return complete(answer[0], "end_turn")
-    if problem is not None:
+    assert checked is not None
+    if (reading := _last_answer(turn, schema, checked)) is not None:
+        answer, problem = reading
+        if problem is None:
+            return complete(answer, "end_turn")
         corrections = turn.corrections - bool(goes_on)  # a failed call of the output tool is already counted
         if corrections >= limits.CORRECTIONS or turn.stopping or not steps_left:
             return fail("invalid_output", f"the answer does not fit the schema: {problem}")
@@ -71,24 +74,15 @@ def after_step(agenda: Agenda, submission: Submission, stop: str | None) -> list
     return []
 
 
-def _answer(turn: Turn, schema: output.Schema, *, in_text: bool) -> tuple[tuple[Json] | None, str | None]:
-    """The valid answer in the last step (boxed, as it may be null), or else what is wrong with the one there."""
-    step, problem = turn.steps[-1], None
-    for call in step.calls:
+def _last_answer(turn: Turn, schema: output.Schema, checked: Checked) -> Reading | None:
+    """The valid answer in the last step, or else one that is wrong, if it has any."""
+    wrong = None
+    for call in turn.steps[-1].calls:
         if call.name == OUTPUT_TOOL and call.result is not None:
             if call.result.error is None:
-                return (output.from_tool_input(call.input, schema),), None
-            problem = call.result.error.message
-    return _read(step.text, schema) if in_text else (None, problem)
-
-
-def _read(text: str, schema: output.Schema) -> tuple[tuple[Json] | None, str | None]:
-    try:
-        answer = output.from_text(text)
-    except Refusal as refusal:
-        return None, refusal.message
-    problem = output.problems(answer, schema)
-    return ((answer,), None) if problem is None else (None, problem)
+                return Reading(output.from_tool_input(call.input, schema), None)
+            wrong = Reading(None, call.result.error.message)
+    return checked.in_text or wrong
 
 
 def _how(turn: Turn, schema: output.Schema) -> str:
@@ -97,9 +91,7 @@ def _how(turn: Turn, schema: output.Schema) -> str:
     return f"{way} JSON that fits this JSON Schema:\n{dumps(schema).decode()}"
 
 
-def check_output_call(submission: Submission, call: ToolUse) -> events.ToolReturned:
-    assert submission.schema is not None
-    problem = output.problems(output.from_tool_input(call.input, submission.schema), submission.schema)
+def output_call_result(submission: Submission, call: ToolUse, problem: str | None) -> events.ToolReturned:
     error = None if problem is None else Failure(code="invalid_output", message=problem)
     return events.ToolReturned(
         submission_id=submission.id, call_id=call.id, output=None if error else "Accepted.", error=error

@@ -35,6 +35,15 @@ _BUDGET_PAUSE = 5
 _LONGEST_BUDGET_PAUSE = 30
 
 
+class CheckAnswers(TurnEffect):
+    """Those in a reply that an earlier holder recorded."""
+
+    async def run(self, job: TurnJob, context: TurnContext) -> None:
+        submission = context.submission
+        step = submission.begun_turn.steps[-1]
+        await job.work.answers.check(job.work.schemas, submission, step.number, step.content, step.stop_reason)
+
+
 @dataclass
 class CallModel(TurnEffect):
     follows_a_hook: bool = False  # which a successor would run again
@@ -113,6 +122,8 @@ class CallModel(TurnEffect):
         context.may_have_streamed = False
         if reply.stop_reason not in KEPT_REPLIES:
             stream.write("discard", step=number)
+        else:  # now, so that the turn can end in the commit of its reply
+            await job.work.answers.check(job.work.schemas, submission, number, reply.content, reply.stop_reason)
         await (stream.flush_text() if reply.stop_reason == "tool_use" else stream.flush())
         return events.Replied(submission_id=submission.id, model=turn.model, sent=self._sent, **vars(reply))
 

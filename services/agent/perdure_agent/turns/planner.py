@@ -12,12 +12,13 @@ from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.conversation.turn import Submission, ToolUse, TurnState
+from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, TurnState
 from perdure_agent.turns import follow_up
 from perdure_agent.turns import hook_effects as effects
+from perdure_agent.turns.answers import Answers
 from perdure_agent.turns.connected import ConnectedAgent
 from perdure_agent.turns.hook_effects import FLUSH, OWED, TURN
-from perdure_agent.turns.model_effect import CallModel
+from perdure_agent.turns.model_effect import CallModel, CheckAnswers
 from perdure_agent.turns.tool_effect import Cleared, RunTool
 from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
@@ -37,7 +38,7 @@ _ROUNDS = 16  # in one commit; the rest goes into the next
 class ConversationWork(TurnWork):
     def plan(self, results: Results, now: datetime) -> Plan:
         unsent = self.unsent
-        plan = Planner(self.aggregate, self.connected, results, now, unsent).plan()
+        plan = Planner(self.aggregate, self.connected, results, now, unsent, self.answers).plan()
         if plan.rests and unsent and not results.running:
             results.taken.clear()
             return Plan(effects=[effects.FlushStreams()])
@@ -62,7 +63,7 @@ def first_events(
     connected: ConnectedAgent, conversation: Conversation, decided: Sequence[Event], now: datetime
 ) -> list[Event]:
     """What the holder would commit first, up to the end of a call: a stream and a hook must be told of that."""
-    planner = Planner(conversation, connected, Results(), now, ())
+    planner = Planner(conversation, connected, Results(), now, (), Answers())
     planner.add(decided)
     planned = planner.plan().events[len(decided) :]
     return list(takewhile(lambda it: not isinstance(it, events.ToolReturned | actions.ActionEnded), planned))
@@ -76,6 +77,7 @@ class Planner:
         results: Results,
         now: datetime,
         unsent: Container[str],
+        answers: Answers,
     ) -> None:
         """`unsent` are the submissions whose streams have chunks that are not stored yet."""
         self._conversation = conversation
@@ -85,6 +87,7 @@ class Planner:
         self._results = results
         self._now = now
         self._unsent = unsent
+        self._answers = answers
         self._plan = Plan()
         self._has_results_to_stream = False  # once they are committed
 
@@ -169,10 +172,19 @@ class Planner:
                 self.add([events.TurnResumed(submission_id=submission.id)])
             case TurnState.ASKING:
                 self._ask(submission)
+            case TurnState.CALLING | TurnState.REVIEWING if self._has_unchecked_answers(submission):
+                self._launch(CheckAnswers(submission.id))
             case TurnState.CALLING:
                 self._plan_tool_calls(submission)
             case TurnState.REVIEWING:
                 self._review(submission)
+
+    def _has_unchecked_answers(self, submission: Submission) -> bool:
+        is_kept = submission.begun_turn.steps[-1].stop_reason in KEPT_REPLIES
+        return is_kept and submission.schema is not None and self._answers.of(submission) is None
+
+    def _after_step(self, submission: Submission, stop: str | None) -> list[Event]:
+        return follow_up.after_step(self._agenda, submission, stop, self._answers.of(submission))
 
     def _follow(self, submission: Submission, effect: effects.TurnEffect, result: object) -> None:
         match result:
@@ -182,7 +194,7 @@ class Planner:
                 self.add([actions.Denied(submission_id=submission.id)])
                 self._fail(submission, Failure(code="forbidden", message=reason))
             case effects.Reviewed(stop):
-                self._conclude(submission, follow_up.after_step(self._agenda, submission, stop), after_a_hook=True)
+                self._conclude(submission, self._after_step(submission, stop), after_a_hook=True)
             case follow_up.FailedCall():
                 self._record_failure(submission, result)
             case effects.TurnFailed(error, is_of_a_hook):
@@ -247,7 +259,7 @@ class Planner:
         if "after_step" in self._hooks or (turn.calls and (has_functions or turn.started.hook_code)):
             return self._launch(effects.ReviewStep(submission.id))
         stop = "stop_condition" if turn.calls and hooks.meets_a_named_condition(turn) else None
-        decided = follow_up.after_step(self._agenda, submission, stop)
+        decided = self._after_step(submission, stop)
         if not (decided and isinstance(decided[-1], events.SubmissionEnded) and self._end_must_wait(submission)):
             self._conclude(submission, decided)
 
@@ -293,7 +305,9 @@ class Planner:
 
         turn = submission.begun_turn
         if call.name == OUTPUT_TOOL and turn.output_mode == "tool":
-            return follow_up.check_output_call(submission, call)
+            checked = self._answers.of(submission)
+            assert checked is not None
+            return follow_up.output_call_result(submission, call, checked.problems[call.id])
         if (result := self._agenda.result_from_elsewhere(submission, call)) is not None:
             return result
         if call.began:

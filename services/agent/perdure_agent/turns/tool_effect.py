@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from perdure_agent import hooks
 from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_agent.tools.agent_tool import AgentTool
+from perdure_agent.tools.mcp import MCPTool
 from perdure_agent.turns import spans
 from perdure_agent.turns.context import TurnContext, TurnSource
 from perdure_agent.turns.hook_effects import HookFailed, TurnEffect, TurnJob, ask_hook
@@ -75,6 +76,9 @@ class RunTool(TurnEffect):
             return tool.request(tool.validated(self._input), self.call.ref, submission.id)
         if isinstance(tool, AgentTool):
             return self._delegation(job, submission, tool)
+        is_unchecked = isinstance(tool, MCPTool) and self.cleared is None
+        if is_unchecked and (problem := await job.work.schemas.problems(self._input, tool.schema)):
+            raise Refusal("invalid", f"input: {problem}")
         if not tool.repeatable and self.cleared is None:
             tool.bind(self._input)  # input that does not fit begins nothing
             return Cleared(self._input)

@@ -7,8 +7,10 @@ from typing import Any
 
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.turn import Submission
+from perdure_agent.models.schemas import Schemas
 from perdure_agent.turns import spans
 from perdure_agent.turns.accounts import Accounts
+from perdure_agent.turns.answers import Answers
 from perdure_agent.turns.chunks import Chunks, ChunkWriter
 from perdure_agent.turns.connected import ConnectedAgent
 from perdure_agent.turns.context import TurnContext, TurnSource, enter_turn
@@ -30,6 +32,7 @@ class Shared:
     chunks: Chunks
     attempts: Attempts
     accounts: Accounts
+    schemas: Schemas
 
 
 class TurnWork(ActionWork[Conversation]):
@@ -39,6 +42,8 @@ class TurnWork(ActionWork[Conversation]):
         super().__init__(lease, shared.attempts)
         self.connected = connected
         self.accounts = shared.accounts
+        self.schemas = shared.schemas
+        self.answers = Answers()
         self._chunks = shared.chunks
         self._contexts: dict[str, TurnContext] = {}
 
@@ -101,6 +106,7 @@ class TurnWork(ActionWork[Conversation]):
             context.announce_status(agenda.status_of(context.submission, now))
             if context.submission.end is not None:
                 self._contexts.pop(id).close()
+                self.answers.forget(id)
 
     # For the effects of actions
 
