@@ -40,10 +40,11 @@ services:
       - ./deploy/nats.conf:/etc/nats/nats.conf:ro
       - ./deploy/sync.conf:/etc/nats/sync.conf:ro
       - ./deploy/cluster.conf:/etc/nats/cluster.conf:ro
+      - ./deploy/nats-health.sh:/etc/nats/health.sh:ro
       - ./deploy/secrets/auth.conf:/etc/nats/secrets/auth.conf:ro
       - nats:/var/tmp # a new volume gets this folder's mode, so the server can write it without being root
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+      test: [CMD, sh, /etc/nats/health.sh, "127.0.0.1:8222", /var/tmp, "1"]
       interval: 10s
       timeout: 5s
       start_period: 30s

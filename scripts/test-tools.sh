@@ -11,6 +11,9 @@ if [ ! -d "$tools/node_modules/@asyncapi/specs" ]; then
     npm install --silent --no-audit --no-fund --no-save --ignore-scripts --prefix "$tools" \
         @nats-io/transport-node@3.5.0 @asyncapi/specs@6.11.1 || echo "Could not install the npm packages." >&2 &
 fi
+if [ ! -x "$tools/bin/busybox" ] && [ ! -x "$tools/usr/bin/busybox" ]; then # the NATS image has no other tools
+    sh scripts/debian-package.sh busybox || echo "Could not install BusyBox." >&2 &
+fi
 sh scripts/nats-server.sh oldest >/dev/null &
 if ! command -v chromium >/dev/null; then
     [ "$(id -u)" = 0 ] || as_root="sudo -n"

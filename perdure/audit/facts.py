@@ -18,7 +18,7 @@ from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.events import actions, runs
 from perdure_shared.events.common import Tombstone, Unchanged
 from perdure_shared.events.event import NEVER
-from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.store.aggregate import Aggregate, Verdict, refusal_id
 from perdure_shared.values.json import to_json
 from perdure_shared.wire import commands
 from perdure_shared.wire.notices import Routing
@@ -93,7 +93,9 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
             elif isinstance(event, runs.Started) and event.origin is not None:
                 facts.origin = Address("agent", event.origin.agent, event.origin.conversation).key
         for request_id, outgoing in relays(aggregate.address, commit, events):
-            to, taken = outgoing.to, log_copy.has_taken(request_id)
+            to = outgoing.to
+            refusal = to._replace(id=refusal_id(NOTIFIER, request_id))  # which shows even once it is pruned
+            taken = log_copy.has_taken(request_id) or log_copy.has(refusal.key)
             if outgoing.verb in ("resolve", "report"):
                 facts.told.add(to.key)
             elif outgoing.verb in ("start", "submit", "deliver"):

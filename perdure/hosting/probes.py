@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -21,6 +21,11 @@ from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.host import Host
+from perdure_shared.jetstream.writes import LOOK_AT_NATS
+from perdure_shared.telemetry.monitor import Trouble
+from perdure_shared.values.json import dumps
+
+_ANSWERS_AT_ONCE = 20
 
 
 def routes(host: Host, access: Access) -> list[Route]:
@@ -35,9 +40,12 @@ def routes(host: Host, access: Access) -> list[Route]:
         return verdict(problems + [f"nothing reads {'.'.join(it.place)}" for it in consumers if not it.is_alive])
 
     async def ready(request: Request) -> Response:
-        if not (host.is_serving and host.connection.is_up):
-            return verdict(["not connected to NATS" if host.is_serving else "starting or stopping"])
-        return verdict([f"cannot read {'.'.join(it.place)}" for it in consumers if not it.is_ready])
+        if not host.is_serving:
+            return verdict(["starting or stopping"])
+        if not host.connection.is_up:
+            return verdict(["not connected to NATS: see that it runs, and that PERDURE_NATS_URL reaches it"])
+        unread = [f"cannot read {'.'.join(it.place)}: {LOOK_AT_NATS}" for it in consumers if not it.is_ready]
+        return verdict([*map(str, host.world.monitor.troubles), *unread])
 
     async def scrape(request: Request) -> Response:
         if (person := getattr(request.state, "person", None)) is not None:  # on the console's port
@@ -80,9 +88,26 @@ class _Server(uvicorn.Server):
         yield  # they are the service's
 
 
+class Port:
+    def __init__(self, listener: socket.socket) -> None:
+        self.number: int = listener.getsockname()[1]
+        self._listener = listener
+
+    def answer_in_its_place(self, trouble: Trouble) -> None:
+        """From another thread, while the event loop is blocked. Whatever was asked, this is the answer."""
+        body = dumps({"ok": False, "problems": [str(trouble)]})
+        head = "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nConnection: close\r\n"
+        with suppress(OSError):
+            for _ in range(_ANSWERS_AT_ONCE):
+                with self._listener.accept()[0] as asker:
+                    asker.settimeout(0.05)
+                    asker.recv(65_536)
+                    asker.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+
+
 @asynccontextmanager
-async def listening(application: ASGIApp, address: str, port: int) -> AsyncIterator[int]:
-    """Gives the port, which is any free one for 0."""
+async def listening(application: ASGIApp, address: str, port: int) -> AsyncIterator[Port]:
+    """Port 0 is any free one."""
     try:
         listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -98,9 +123,12 @@ async def listening(application: ASGIApp, address: str, port: int) -> AsyncItera
         timeout_graceful_shutdown=1,
     )
     server = _Server(config)
+    twin = listener.dup()
+    twin.setblocking(False)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield listener.getsockname()[1]
+        yield Port(twin)
     finally:
+        twin.close()
         server.should_exit = True
         await serving

@@ -44,6 +44,7 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
 
 
 def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", port: int | None = None) -> None:
+    from perdure.hosting.watchdog import Watchdog
     from perdure_shared.jetstream.host import Host
 
     telemetry.set_up_logging(name, settings)
@@ -61,12 +62,15 @@ def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", p
         host = Host(name, settings, lambda world: build_service(name, app, world), ready)
         host.world.monitor.on_commit.append(telemetry.log_commit)
         async with AsyncExitStack() as stack:
+            probes = None
             if port is not None:
                 from perdure.hosting.probes import application, listening
 
                 web = await stack.enter_async_context(application(name, host, Access(app.scopes)))
-                where += f", and at http://{address}:{await stack.enter_async_context(listening(web, address, port))}"
-            await host.run()
+                probes = await stack.enter_async_context(listening(web, address, port))
+                where += f", and at http://{address}:{probes.number}"
+            with Watchdog(host, probes.answer_in_its_place if probes else None).watching():
+                await host.run()
 
     with telemetry.exporting_traces(f"perdure-{name}"):
         run_loop(run())

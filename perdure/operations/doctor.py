@@ -1,11 +1,13 @@
 """`perdure doctor`: what is wrong with a deployment, each with its remedy. It only reads."""
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal, NamedTuple
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 from pydantic_core import from_json
@@ -14,18 +16,20 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
 from perdure_shared.aio.threads import in_thread
-from perdure_shared.domain.address import Address, escape
+from perdure_shared.domain.address import ALL, Address, escape
 from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import Corrupt, Newer, NoResponders, NotApplied, Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin, queue_state
 from perdure_shared.jetstream.connection import ApiError
 from perdure_shared.jetstream.streams import RESTORING, stream_names
+from perdure_shared.jetstream.writes import LOOK_AT_NATS, MAKE_ROOM
 from perdure_shared.store import commits
-from perdure_shared.store.aside import NEWER_REPORT_SECONDS
+from perdure_shared.store.aside import NEWER_REPORT_SECONDS, Incident
 from perdure_shared.values.json import Json
 
 _LAG_SECONDS = 30
 _NAMED = 5
+_INCIDENTS = 20
 _UNSERVED = 100
 
 
@@ -39,21 +43,54 @@ class Finding(NamedTuple):
 async def examine(admin: Admin, monitor_url: str | None) -> list[Finding]:
     log = await admin.log_info()
     version = tuple(map(int, re.findall(r"[0-9]+", admin.connection.nats._server_info["version"])[:3]))
-    server = None if monitor_url is None else await in_thread(lambda: _monitored(monitor_url))
-    findings = [check_version(version, log), check_sync(version, server), await _replicas(admin, log)]
+    server = None if monitor_url is None else await in_thread(lambda: _monitored(monitor_url, "jsz"))
+    findings = [check_version(version, log), await _health(monitor_url), check_sync(version, server)]
+    findings.append(await _replicas(admin, log))
     findings.append(check_storage(await admin.connection.api("INFO"), server, log))
     if log["config"].get("description") == RESTORING:
         findings.append(Finding("problem", "restore", "a restore is unfinished", "run `perdure audit restore` again"))
     findings += [it async for it in _unserved(admin)] or [Finding("ok", "services", "no command waits for one")]
+    findings += await _troubles(admin)
     return [*findings, await _notifier(admin), *await _set_aside(admin), *await _needing_a_person(admin)]
 
 
-def _monitored(url: str) -> dict[str, Json]:
+def _monitored(url: str, page: str) -> dict[str, Json]:
     try:
-        with build_opener(ProxyHandler({})).open(f"{url.rstrip('/')}/jsz", timeout=5) as response:
+        try:
+            response = build_opener(ProxyHandler({})).open(f"{url.rstrip('/')}/{page}", timeout=5)
+        except HTTPError as error:
+            if error.code < 500:
+                raise
+            response = error  # that is how /healthz says what is wrong
+        with response:
             return dict(from_json(response.read(1_000_000)))
     except (OSError, ValueError, TypeError) as error:
         raise Refusal("invalid", f"--monitor: not a NATS monitoring port: {error}") from None
+
+
+async def _health(monitor_url: str | None) -> Finding:
+    if monitor_url is None:
+        return Finding("unknown", "server", "a client cannot see its health", "give --monitor with its HTTP port")
+    health = await in_thread(lambda: _monitored(monitor_url, "healthz"))
+    if health.get("status") == "ok":
+        return Finding("ok", "server", "it finds itself healthy")
+    return Finding("problem", "server", f"{health.get('error')!s:.500}", LOOK_AT_NATS)
+
+
+async def _troubles(admin: Admin) -> list[Finding]:
+    """What one replica of each service says of itself."""
+    world = admin.world
+
+    async def ask(kind: str) -> list[Finding]:
+        with suppress(Unavailable):
+            subject = world.subjects.query(escape(world.settings.sender), kind, ALL, "names")
+            troubles = from_json(await world.bus.request(subject, b"{}", 2)).get("troubles", ())
+            who = f"the {service_of(kind)} service"
+            return [Finding("problem", "progress", f"{who}: {it['message']}", it["remedy"]) for it in troubles]
+        return []
+
+    found = await asyncio.gather(*map(ask, ("agent", "workflow", "channel")))
+    return [it for findings in found for it in findings] or [Finding("ok", "progress", "no service reports trouble")]
 
 
 def _is_cluster(log: dict[str, Json]) -> bool:
@@ -108,9 +145,7 @@ def check_storage(account: dict[str, Json], server: dict[str, Json] | None, log:
     message = f"{used / 1e6:,.0f} MB of {limit / 1e6:,.0f} MB are used ({share:.0%})"
     if share < 0.8:
         return Finding("ok", "storage", message)
-    return Finding(
-        "warning" if share < 0.95 else "problem", "storage", message, "add room, or run `perdure audit prune`"
-    )
+    return Finding("warning" if share < 0.95 else "problem", "storage", message, MAKE_ROOM)
 
 
 async def _unserved(admin: Admin) -> AsyncIterator[Finding]:
@@ -155,10 +190,14 @@ async def _answers(admin: Admin) -> bool:
 async def _set_aside(admin: Admin) -> list[Finding]:
     """A report stays after its aggregate is mended, or its replica upgraded, so each is looked into again."""
     corrupt, newer, not_applied = list[str](), list[str](), list[str]()
+    incidents: list[Finding] = []
     with suppress(ApiError):
         async for record in admin.queued("ASIDE"):
             key = record.subject.split(".", 2)[2]
             if set(key) & set("*>"):
+                continue
+            if key.startswith("_"):
+                incidents += _incident(record.data, admin.world.clock.now())
                 continue
             if (reason := _recently_left_to_newer(record.data, admin.world.clock.now())) is not None:
                 newer.append(reason)
@@ -178,7 +217,15 @@ async def _set_aside(admin: Admin) -> list[Finding]:
         _listed(
             "not applied", not_applied, "run `perdure audit verify`; if it finds no fault, report a bug in Perdure"
         ),
+        *sorted(incidents, key=lambda it: it.level == "problem")[-_INCIDENTS:],
     ]
+
+
+def _incident(data: bytes, now: datetime) -> list[Finding]:
+    with suppress(ValueError, KeyError, TypeError):
+        if (incident := Incident.model_validate(from_json(data)["incident"])).until > now:
+            return [Finding(incident.level, "incident", incident.message, incident.remedy)]
+    return []
 
 
 def _recently_left_to_newer(data: bytes, now: datetime) -> str | None:

@@ -20,6 +20,7 @@ from perdure_shared.events import ledger
 from perdure_shared.events.common import Tombstone
 from perdure_shared.events.event import Event
 from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.payloads import upload_prefix
 from perdure_shared.store import commits
 from perdure_shared.store.commits import By, Cause, Change
 from perdure_shared.values.json import Json
@@ -40,7 +41,7 @@ async def prune(admin: Admin, before: datetime, archive: str | None, progress: P
     related: set[str] = set()
     links: dict[str, Json] = {}
     for key in log_copy.aggregates():
-        if key.startswith("ledger.") or "._refused-" in key:
+        if key.startswith("ledger."):
             continue
         try:
             facts = await facts_of(log_copy, key)
@@ -192,3 +193,7 @@ async def _sweep(admin: Admin) -> None:
     for name in [name async for name in admin.payloads.names()]:
         if (key := name.rpartition("/")[0]) in needed and name not in needed[key]:
             await admin.payloads.delete(name)
+    gone = tuple(upload_prefix(key) for key in needed if not key.startswith("ledger."))  # the ledger lives on
+    for nuid in await admin.payloads.unlisted():
+        if nuid.startswith(gone):
+            await admin.payloads.remove_chunks(nuid)

@@ -175,6 +175,8 @@ class SimulatedWire(Wire):
                 if answer["status"] == "stalled" and self._waits_in_vain(Address("workflow", name, body["id"])):
                     problem = answer["error"]["message"]
                     raise PerdureError(f"the run is stalled, so it will have no result: {problem}", code="stuck")
+                if answer["status"] == "stalled":
+                    self._server.stalls.watchers.append(stored.set)
                 await stored.wait()
 
     def _waits_in_vain(self, run: Address) -> bool:

@@ -176,7 +176,11 @@ class Checks:
         streams, subjects = self._server.streams, self._world.subjects
         timers = {from_json(it.data)["aggregate"] for it, _ in streams[subjects.stream("TIMERS")].records.values()}
         for record, _ in streams[subjects.stream("ASIDE")].records.values():
-            yield f"set aside: {from_json(record.data)['reason']}"
+            if reason := from_json(record.data).get("reason"):
+                yield f"set aside: {reason}"
+        for record, _ in streams[subjects.stream("CMD")].records.values():
+            if record.subject.endswith(".wake"):  # one that was put off is still its run's timer
+                timers.add(Address("workflow", record.subject.split(".")[4], from_json(record.data)["id"]).key)
         for key, facts in self.facts.items():
             aggregate = facts.aggregate
             for _, outgoing in facts.owed:

@@ -25,9 +25,11 @@ _MAX_PAYLOAD = 8 * limits.MIB
 
 def world_of(process: Process, settings: Settings) -> World:
     streams, subjects = process.server.streams, Subjects(settings.namespace)
-    log, chunks = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS"))
+    log, chunks, aside = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS", "ASIDE"))
     entropy = Entropy(random.Random(process.faults.random.getrandbits(64)))
-    return World(settings, MemoryBus(process), log, MemoryPayloads(process), chunks, clock=process, entropy=entropy)
+    return World(
+        settings, MemoryBus(process), log, MemoryPayloads(process), chunks, aside, clock=process, entropy=entropy
+    )
 
 
 def idle_world(settings: Settings) -> World:
@@ -140,7 +142,7 @@ class MemoryDelivery:
             self._pending.deliveries = [
                 it for it in self._pending.deliveries if it.last_beat() == self.process.loop.now
             ]
-            self._consumer.postpone(self._pending, delay)
+            self._consumer.nak(self._pending, delay)
 
         self._until = -math.inf
         self.process.send(arrive)

@@ -1,6 +1,7 @@
 """What Perdure uses of NATS and JetStream, in memory. It answers at once; delays and losses are the link's."""
 
 import contextvars
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
@@ -38,6 +39,7 @@ class Pending:
     count: int = 0
     due: float | None = None  # None while it waits for a pull
     deliveries: list[Beating] = field(default_factory=list)
+    is_put_off: bool = False  # the timer of a stalled run, which is no work that is left
 
 
 @dataclass(eq=False)
@@ -97,7 +99,7 @@ class Consumer:
 
     @property
     def is_drained(self) -> bool:
-        return not (self._new or self.unacknowledged)
+        return not self._new and all(it.is_put_off for it in self.unacknowledged.values())
 
     def offer(self, record: Record, stored_at: float) -> None:
         if matches(self.queue.subject, record.subject):
@@ -138,6 +140,14 @@ class Consumer:
                 pending.deliveries.clear()
                 self.postpone(pending, 0)
 
+    def nak(self, pending: Pending, delay: float) -> None:
+        stalls, (subject, _, _, data) = self._server.stalls, pending.record
+        pending.is_put_off = stalls.run_woken_by(subject, data) is not None
+        if stalls.holds_back(subject, data, lambda: self.postpone(pending, 0)):
+            pending.due = math.inf
+        else:
+            self.postpone(pending, delay)
+
     def postpone(self, pending: Pending, delay: float) -> None:
         pending.due = due = self._loop.now + delay
         self._loop.call_at(due, self._expire, pending, due, context=_NOBODY)
@@ -147,7 +157,7 @@ class Consumer:
             renewed = max((it.last_beat() for it in pending.deliveries), default=0) + self._server.lease
             if pending.deliveries and renewed > self._loop.now + 1e-6:
                 return self.postpone(pending, renewed - self._loop.now)
-            pending.due = None
+            pending.due, pending.is_put_off = None, False
             self._again.append(pending)
             self.dispatch()
 

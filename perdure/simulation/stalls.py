@@ -24,6 +24,7 @@ class Stalls:
         self._tries: Counter[str] = Counter()
         self._held: list[Callable[[], object]] = []
         self._waiting = 0
+        self.watchers: list[Callable[[], None]] = []  # told once, when a run has tried often enough
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -45,17 +46,23 @@ class Stalls:
                 self._stalled.discard(key)
                 self._tries.pop(key, None)
 
-    def holds_back(self, subject: str, data: bytes, store: Callable[[], object]) -> bool:
-        if not (self._waiting and self._stalled and subject.endswith(".wake")):
-            return False
+    def run_woken_by(self, subject: str, data: bytes) -> Address | None:
+        """If this is the `wake` of a stalled run."""
+        if not (self._stalled and subject.endswith(".wake")):
+            return None
         _, _, sender, kind, name, _ = subject.split(".")
         if sender != NOTIFIER or kind != "workflow":
-            return False
+            return None
         run = Address("workflow", name, from_json(data)["id"])
-        if run.key not in self._stalled:
+        return run if run.key in self._stalled else None
+
+    def holds_back(self, subject: str, data: bytes, store: Callable[[], object]) -> bool:
+        if not self._waiting or (run := self.run_woken_by(subject, data)) is None:
             return False
         if self.is_hopeless(run):
             self._held.append(store)
+            while self.watchers:
+                self.watchers.pop()()
             return True
         self._tries[run.key] += 1
         return False

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 from perdure_shared import limits
 
-RefusalCode = Literal["invalid", "not_found", "conflict", "forbidden", "too_large", "corrupt", "unavailable"]
+RefusalCode = Literal[
+    "invalid", "not_found", "conflict", "forbidden", "too_large", "corrupt", "crash_loop", "unavailable"
+]
 
 _OURS = ("perdure_shared.", "perdure_agent.", "perdure_workflow.", "perdure_notifier.")
 
@@ -173,6 +175,12 @@ class ActionFailed(PerdureError):
 
 class NotBegun(ActionFailed):
     """The attempt's deadline passed before its function could be called."""
+
+
+class Spinning(PerdureError):
+    """Code ran on without ever yielding."""
+
+    code = "spinning"
 
 
 class WaitTimeout(PerdureError):

@@ -15,17 +15,26 @@ DURATION_DAYS = 36_500
 INLINE_COMMIT_BYTES = 512 * 1024
 HEADER_ROOM = 8 * 1024  # the server counts headers toward its payload limit; nats-py does not
 
+LARGE_BYTES = 8 * MIB  # of an aggregate in memory; from here on, it shares a budget with the other large ones
+
 FORBIDDEN_KEPT = 100
 SCHEDULE_RECEIPTS = 20
 
 COMMANDS_IN_FLIGHT = 256
+COMMAND_BYTES_IN_FLIGHT = 96 * MIB
+COMMANDS_IN_LINE = 2_000  # for one aggregate, behind the one that is being carried out
+PAYLOAD_BYTES_IN_FLIGHT = 64 * MIB
 QUERIES_IN_FLIGHT = 10_000
 RELAYS_IN_FLIGHT = 256
 QUERY_WAIT_SECONDS = 30
 PAGE_ITEMS = 1_000
 THREADS = 1_024
+THREADS_OF_ITS_OWN = 16  # that a function gets even when others have all the rest
+
+LEFTOVER_SECONDS = 600  # between looks for uploads that were cut off
 
 TAKEOVERS = 5
+WATCHDOG_SECONDS = 10  # or the lease, if that is longer; what code may block the event loop for is counted in these
 UNATTENDED_SECONDS = 600  # how long a lease outside user code is kept alive for a blocked event loop
 
 STEPS_PER_RUN = 100_000

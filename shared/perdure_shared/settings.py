@@ -67,6 +67,10 @@ class Settings(BaseSettings):
             raise Refusal("invalid", f"PERDURE_{str(problem['loc'][0]).upper()}: {message}") from None
 
     @property
+    def watchdog_seconds(self) -> float:
+        return max(self.lease, limits.WATCHDOG_SECONDS)
+
+    @property
     def servers(self) -> list[str]:
         return [url.strip() for url in self.nats_url.split(",")]
 

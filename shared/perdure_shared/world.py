@@ -18,6 +18,7 @@ class World:
     log: Log
     payloads: Payloads
     chunks: Log  # streamed replies, kept briefly
+    aside: Log  # the latest report on each thing that went wrong
     access: Access = field(default_factory=Access)
     routing: Routing = field(default_factory=Routing)
     monitor: Monitor = field(default_factory=Monitor)

@@ -32,7 +32,8 @@ class Console:
             "console", Settings(**self.rig.settings), lambda it: build_service("console", app, it), lambda: None
         )
         web = await self.stack.enter_async_context(application("console", host, Access(app.scopes)))
-        self.url = f"http://127.0.0.1:{await self.stack.enter_async_context(listening(web, '127.0.0.1', 0))}"
+        port = await self.stack.enter_async_context(listening(web, "127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{port.number}"
         await self.stack.enter_async_context(host.running())
         return self
 

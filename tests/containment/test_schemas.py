@@ -11,7 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure import Agent, Claude, PromptInvalid
 from perdure.testing import ScriptedModel
@@ -148,7 +148,7 @@ async def test_a_costly_schema_fails_only_its_own_submission(rig, monkeypatch):
 @pytest.mark.parametrize("amount", ["1.50", "much"])
 async def test_a_successor_checks_the_answer_that_another_recorded(rig, amount):
     class Price(BaseModel):
-        amount: Decimal  # its pattern looks ahead
+        amount: Decimal = Field(json_schema_extra={"pattern": r"^(?!\.)[\d.]+$"})  # it looks ahead
 
     gate = Gate()
     agent = Agent("shop", model=ScriptedModel(lambda it: json.dumps({"amount": amount})))

@@ -62,16 +62,6 @@ async def test_a_step_that_blocks_the_event_loop_keeps_its_lease(cluster):
     assert cluster.effects()["block"] == 1
 
 
-async def test_heartbeats_stop_for_a_blocked_step_that_is_past_its_timeout(cluster):
-    cluster.hold("block")
-    await cluster.serve("hazards", TWO)
-    await cluster.bare.post("workflow.blocker.start", {"id": "r", "input": 0.5})
-
-    await cluster.reached("block", 2)
-
-    assert len({pid for _, pid, _ in cluster.entries()}) == 2
-
-
 async def test_a_step_that_kills_its_process_errors_its_own_run_and_not_its_neighbours(cluster):
     cluster.hold("x")
     await cluster.serve("hazards", ["workflow"], PERDURE_LEASE="1")

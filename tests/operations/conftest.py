@@ -30,6 +30,7 @@ class Composed:
         self.output = []
         self.deployment = LocalDeployment(folder, {}, lambda name, line: self.output.append(f"{name} | {line}"))
         self.ports = {}
+        self.servers = {}
         shutil.copy(ROOT / "compose.yaml", folder)
         shutil.copytree(ROOT / "deploy", folder / "deploy", ignore=shutil.ignore_patterns("secrets"))
         self.services = yaml.safe_load((folder / "compose.yaml").read_text())["services"]
@@ -67,15 +68,14 @@ class Composed:
     async def start_nats(self, name="nats"):
         for volume in self.services[name]["volumes"]:
             source, target = volume.split(":")[:2] if isinstance(volume, str) else (volume["source"], volume["target"])
-            if source.endswith(".conf"):
+            if source.endswith((".conf", ".sh")):
                 (path := self.folder / name / target[1:]).parent.mkdir(parents=True, exist_ok=True)
                 omitted = source.endswith("sync.conf") and not can_sync(nats_server())
                 path.write_text("" if omitted else self.localized((self.folder / source).read_text(), name))
         argv = [nats_server(), *(self.localized(it, name) for it in self.services[name]["command"][1:])]
         self.url = f"nats://127.0.0.1:{self.port('nats', 4222)}"
-        return await (
-            await self.deployment.spawn("nats-server", argv, "Server is ready", self.environment(name))
-        ).wait_until_ready()
+        self.servers[name] = await self.deployment.spawn("nats-server", argv, "Server is ready", self.environment(name))
+        return await self.servers[name].wait_until_ready()
 
     async def start(self, name, app_folder, **env):
         args = [
@@ -94,11 +94,20 @@ class Composed:
 
     async def is_healthy(self, name):
         _, program, *args = self.services[name]["healthcheck"]["test"]
-        program = sys.executable if program == "python" else needed(shutil.which(program), program)
-        check = await asyncio.create_subprocess_exec(
-            program, *(self.localized(it, name) for it in args), stderr=subprocess.DEVNULL
-        )
+        argv, env = [sys.executable, *(self.localized(it, name) for it in args)], None
+        if program == "sh":  # in its container, the server is process 1
+            tools = self._busybox()
+            argv, env = [tools / "sh", *argv[1:-1], str(self.servers[name].process.pid)], {"PATH": str(tools)}
+        check = await asyncio.create_subprocess_exec(*argv, env=env, stderr=subprocess.DEVNULL)
         return await check.wait() == 0
+
+    def _busybox(self):
+        """A folder of the programs that the NATS image has."""
+        found = needed(shutil.which("busybox", path=f"{ROOT}/.tools/bin:{ROOT}/.tools/usr/bin:/bin"), "BusyBox")
+        if not (folder := self.folder / "busybox").exists():
+            folder.mkdir()
+            subprocess.run([found, "--install", "-s", folder], check=True)
+        return folder
 
     def env_of(self, user):
         return variables(self.folder / "deploy" / "secrets" / f"{user}.env") | {"PERDURE_NATS_URL": self.url}

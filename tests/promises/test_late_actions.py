@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import threading
 
 import pytest
 
 from perdure import Agent, App
 from perdure.testing import ScriptedModel, tool_call
-from perdure_shared.aio import threads
+from perdure_shared import limits
 from rig.processes import perdure
 from rig.waiting import Gate, until
 
@@ -21,13 +20,14 @@ def paying(pay, **options):
 
 async def test_an_action_that_waits_for_a_thread_past_its_deadline_never_begins(rig, monkeypatch):
     paid = []
-    monkeypatch.setattr(threads, "_threads", none_free := threading.Semaphore(0))
+    monkeypatch.setattr(limits, "THREADS", 0)
+    monkeypatch.setattr(limits, "THREADS_OF_ITS_OWN", 0)
     client = await rig.serve(app=paying(lambda: paid.append(1)))
 
     result = await (await client.conversation("clerk").run_turn("Pay", "submit")).result(timeout=10)
 
     assert not result.actions and "did not begin" in (await rig.bare.events("ledger.>", "freed"))[0]["reason"]
-    none_free.release()
+    monkeypatch.setattr(limits, "THREADS", 1)
     assert len((await client.conversation("clerk").run_turn("Pay")).actions) == 1 == len(paid)
 
 

@@ -14,7 +14,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
-from perdure_shared.errors import Failure, NonRetryable, Refusal, Unreadable
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning, Unreadable
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
@@ -181,7 +181,9 @@ class RunStep(Effect[ActionWork[Run]]):
         return outcome
 
     def _failed(self, lease: Lease[Run], error: BaseException) -> Event:
-        step = self.request.id
+        step, earlier = self.request.id, self.history.steps[self.request.id].error
+        if isinstance(error, Spinning) and earlier is not None and earlier.code == error.code:
+            return runs.StepFailed(step=step, error=Failure.of(error))  # or it would block each replica in turn
         try:
             pause = self.request.retry.pause_after(self.history.steps[step].failures + 1, error, lease.world.entropy)
         except Exception:

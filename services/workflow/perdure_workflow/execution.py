@@ -12,14 +12,15 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from perdure_shared import limits
-from perdure_shared.errors import Failure, NonRetryable, Refusal
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning
 from perdure_shared.events import runs
 from perdure_workflow.earlier import Earlier
 from perdure_workflow.history import StepRecord, step_id
-from perdure_workflow.loop import RunLoop, Spinning
+from perdure_workflow.loop import RunLoop
 from perdure_workflow.requests import ActRequest, ApprovalWait, Ask, DoRequest, Note, Request
 from perdure_workflow.run import Run
 
+_OUTCOMES_AT_ONCE = 100  # and then the service gets a turn
 _OPTIONAL = ("patch", "report", "undo")  # the code may stop asking for these
 _REMEDY = "Deploy the old code again, guard the change with step.patched(), or restart the run"
 
@@ -61,13 +62,21 @@ class Execution:
         self._furthest = 0  # past the latest outcome of a step that the code was handed
         self._records_matched = 0
         self._dropped = False
+        self._has_spun = False
+        self._is_under_way = False
 
     @property
     def current(self) -> bool:
         """The code has seen all that the run's history holds."""
-        return self.history is self.run.history and self._outcomes_known == len(self.history.outcomes)
+        knows_all = self.history is self.run.history and self._outcomes_known == len(self.history.outcomes)
+        return knows_all and not self._is_under_way
 
     async def advance(self) -> None:
+        await self._advance_a_little()
+        while self._is_under_way:
+            await self._advance_a_little()
+
+    async def _advance_a_little(self) -> None:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def outside_any_task() -> None:
@@ -158,9 +167,11 @@ class Execution:
     # Replay
 
     def _advance(self) -> None:
-        if self._dropped:
-            return
+        self._is_under_way = False
         outcomes = self.history.outcomes
+        if self._dropped or self._has_spun:
+            self._outcomes_known = len(outcomes)
+            return
         for record in outcomes[self._outcomes_known :]:
             if record.id in self.waiting and record.position is not None:
                 heapq.heappush(self._ready, record.position)
@@ -169,13 +180,18 @@ class Execution:
             self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
         try:
             self._settle(0)
+            handed_over = 0
             while self._ready and self.nondeterminism is None:
+                if (handed_over := handed_over + 1) > _OUTCOMES_AT_ONCE:
+                    self._is_under_way = True
+                    return
                 position = self._ready[0]
                 if not self._hand_over(outcomes[position]):
                     break
                 self._settle(position + 1)
         except Spinning as error:
-            self.error = Failure.of(error)
+            self.error, self._has_spun = Failure.of(error), True
+            return  # and not a stall, which would run it again and again
         if self.amendment is None and self.nondeterminism is None:
             self._check_fit()
 

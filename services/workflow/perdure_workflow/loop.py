@@ -14,18 +14,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from perdure_shared.aio.allowance import Section
 from perdure_shared.aio.bare_loop import BareLoop
-from perdure_shared.errors import PerdureError
+from perdure_shared.errors import PerdureError, Spinning
 from perdure_workflow.generators import Generators
 from perdure_workflow.ordering import Birth, OrderedFuture, OrderedTask
 from perdure_workflow.quiet import silence
 
 _CALLBACKS_PER_SETTLE = 1_000_000
 _ANYTHING = suppress(BaseException)
-
-
-class Spinning(PerdureError):
-    code = "spinning"
 
 
 class RunLoop(BareLoop):
@@ -56,7 +53,7 @@ class RunLoop(BareLoop):
 
     def settle(self, *, quietly: bool) -> None:
         """Run until all the code is blocked."""
-        with self.entered(), self.generators.watching(), silence(quietly):
+        with self.entered(), self.generators.watching(), silence(quietly), Section() as section:
             for _ in range(_CALLBACKS_PER_SETTLE):
                 if not self._ready:
                     return
@@ -64,6 +61,9 @@ class RunLoop(BareLoop):
                 if not handle.cancelled():
                     with _ANYTHING:  # a task has already taken it as its result
                         context.run(callback, *args)
+                if section.overrun is not None:
+                    self._ready.clear()
+                    raise section.overrun
         self._ready.clear()
         raise Spinning("the workflow's code keeps running without ever waiting for a step")
 
@@ -77,7 +77,7 @@ class RunLoop(BareLoop):
             with suppress(Spinning):
                 self.settle(quietly=True)
         self._has_survivors = bool(self._tasks)
-        with self.entered(), silence(True):
+        with self.entered(), silence(True), Section():
             for task in list(self._tasks):
                 with suppress(BaseException):
                     task.get_coro().close()

@@ -5,23 +5,23 @@ a signal.
 """
 
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from perdure_shared import limits
 from perdure_shared.engine.plan import Plan, Results
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
-from perdure_shared.usercode.retry import Retry, growing_pause
+from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Packed
+from perdure_workflow import stalls
 from perdure_workflow.effects import RunStep
 from perdure_workflow.execution import Execution, nondeterminism
 from perdure_workflow.history import ATTEMPTED, StepRecord, undo_id
 from perdure_workflow.requests import ActRequest, ApprovalWait, DoRequest, NextCommit, Note, Request, SignalWait
 
 _UNDO_SECONDS = 600  # for that of an act; a `do` gives its own timeout to its undo
-_FIRST_STALL_RETRY = timedelta(seconds=2)
 
 
 class Planner:
@@ -205,5 +205,4 @@ class Planner:
         events: list[Event] = [] if stall and stall.error.step == error.step else [runs.Stalled(error=error)]
         if self._running:
             return Plan(events)
-        pause = growing_pause(now - stall.timestamp, _FIRST_STALL_RETRY) if stall else _FIRST_STALL_RETRY
-        return Plan(events, due=now + pause, rests=True)
+        return Plan(events, due=now + stalls.pause_of(self._run, now), rests=True)

@@ -18,10 +18,11 @@ from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Packed
-from perdure_shared.wire.commands import Settle, Start
+from perdure_shared.wire.commands import Settle, Start, Wake
 from perdure_shared.world import World
 from perdure_workflow import decisions
 from perdure_workflow.run import Run
+from perdure_workflow.stalls import Stalls
 from perdure_workflow.work import RunWork, Shared
 from perdure_workflow.workflow import Workflow
 
@@ -44,12 +45,13 @@ class WorkflowService(AggregateService[Run]):
     ) -> None:
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
-        self._shared = Shared(actions or {}, Attempts(world), self.repository)
+        self._shared = Shared(actions or {}, Attempts(world), self.repository, Stalls(world.clock))
         self._needs_ledger = needs_ledger
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
                 "start": Verb(Start, partial(_start, workflow), prepare=self._check_origin),
                 **decisions.VERBS,
+                "wake": Verb(Wake, self._shared.stalls.wake, internal=True),
                 "settle": settle_verb(partial(self._settle, workflow.name)),
             }
             self.serve(workflow.name, verbs, {}, partial(RunWork, workflow, self._shared))

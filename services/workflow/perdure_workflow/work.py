@@ -24,6 +24,7 @@ from perdure_workflow.history import step_name
 from perdure_workflow.planner import Planner
 from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
+from perdure_workflow.stalls import Stalls
 from perdure_workflow.workflow import Workflow
 
 _BEAR_ON_CALLS = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded)
@@ -36,6 +37,7 @@ class Shared:
     actions: Actions
     attempts: Attempts
     repository: Repository[Run]
+    stalls: Stalls
     obstacle: str | None = None  # why this process cannot call actions
 
 
@@ -112,6 +114,8 @@ class RunWork(ActionWork[Run]):
                 yield
             finally:
                 self.end_spans()
+                if self.lease.idled and not run.paused:
+                    self._shared.stalls.note_tried(run)
                 if self.lease.cached.aggregate.holder is None and (not run.live or run.stall):
                     self.lease.cached.cool()
             if run.end is not None and run.end.error is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.ledger import Ledger, LedgerEntry
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.aio.tasks import Tasks, wait_for_event
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import ActionFailed, Failure, NotBegun
@@ -63,7 +64,7 @@ class Attempts:
         self, action: Action[..., Any], key: Address, attempt: events.Attempted, context: Context, by: By
     ) -> None:
         number, accounted = attempt.attempt, self._running[key]
-        task = functions.start(self._call(action, attempt, context))
+        task = functions.start(self._call(action, attempt, context), Allowance(action.timeout))
         try:
             await asyncio.wait([task], timeout=action.timeout)
             if not task.done():  # cancelling it would not stop its thread or request, only lose their result

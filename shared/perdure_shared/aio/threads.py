@@ -3,24 +3,89 @@
 import asyncio
 import contextvars
 import threading
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.aio.allowance import own_allowance
 from perdure_shared.aio.bare_loop import BareLoop
 
-_threads = threading.BoundedSemaphore(limits.THREADS)
+_LONGEST_PAUSE = 0.5
 
 
-async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | None = None) -> Any:
-    """`while_waiting` may raise, in order to give up the wait for a free thread."""
+@dataclass(eq=False)
+class _Call:
+    name: str  # of its function
+    is_abandoned: bool = False  # it timed out or was cancelled, and runs on
+    has_ended: bool = False
+
+
+class Threads:
+    """Who has them. An abandoned thread counts only against its own function."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = Counter[str]()
+        self._abandoned = Counter[str]()
+        self._awaited = 0
+        self.system_has_none = False
+
+    @property
+    def abandoned(self) -> Counter[str]:
+        with self._lock:
+            return self._abandoned.copy()
+
+    def start(self, call: _Call, thread: threading.Thread) -> bool:
+        with self._lock:
+            has_few = self._running[call.name] < limits.THREADS_OF_ITS_OWN
+            if not has_few and self._awaited + self._abandoned[call.name] >= limits.THREADS:
+                return False
+            self._running[call.name] += 1
+            self._awaited += 1
+        try:
+            thread.start()
+            self.system_has_none = False
+        except RuntimeError:
+            self.end(_Call(call.name))
+            self.system_has_none = True
+        return not self.system_has_none
+
+    def abandon(self, call: _Call) -> None:
+        with self._lock:
+            if not call.has_ended:
+                call.is_abandoned = True
+                self._abandoned[call.name] += 1
+                self._awaited -= 1
+
+    def end(self, call: _Call) -> None:
+        with self._lock:
+            call.has_ended = True
+            _count_down(self._running, call.name)
+            if call.is_abandoned:
+                _count_down(self._abandoned, call.name)
+            else:
+                self._awaited -= 1
+
+
+def _count_down(counts: Counter[str], name: str) -> None:
+    counts[name] -= 1
+    if not counts[name]:
+        del counts[name]
+
+
+threads = Threads()
+
+
+async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | None = None, owner: Any = None) -> Any:
+    """`while_waiting` may raise, to give up the wait for a free thread. `owner` is the function that `fn` calls."""
     if isinstance(loop := asyncio.get_running_loop(), BareLoop):  # simulated time cannot wait for a thread
         return await loop.run_in_executor(None, fn)
-    while not _threads.acquire(blocking=False):
-        if while_waiting is not None:
-            while_waiting()
-        await asyncio.sleep(0.05)
+    call = _Call(_name_of(fn if owner is None else owner))
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
     def finish(value: Any, error: BaseException | None) -> None:
@@ -33,12 +98,50 @@ async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | N
             value = fn()
         except BaseException as raised:
             error = raised
-        _threads.release()
+        threads.end(call)
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(finish, value, error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    value, error = await done
+    pause = 0.02
+    while not threads.start(call, threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)):
+        if while_waiting is not None:
+            while_waiting()
+        await _wait_uncounted(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    try:
+        value, error = await done
+    finally:
+        threads.abandon(call)
     if error is not None:
         raise error
     return value
+
+
+async def _wait_uncounted(seconds: float) -> None:
+    if (allowance := own_allowance()) is None:
+        return await asyncio.sleep(seconds)
+    loop = asyncio.get_running_loop()
+    began = loop.time()
+    allowance.waited += seconds  # beforehand, or its timeout could come during the pause
+    await asyncio.sleep(seconds)
+    allowance.waited += max(0, loop.time() - began - seconds)
+
+
+def _name_of(fn: Any) -> str:
+    while isinstance(fn, partial):  # `asyncio.to_thread` wraps its function in `Context.run`
+        is_wrapped = isinstance(getattr(fn.func, "__self__", None), contextvars.Context) and fn.args
+        fn = fn.args[0] if is_wrapped else fn.func
+    return f"{getattr(fn, '__module__', None)}.{getattr(fn, '__qualname__', type(fn).__qualname__)}"
+
+
+class Executor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. Python's own has a handful of threads, which as many hung calls would use up."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        async def call() -> Any:
+            try:
+                return await in_thread(partial(fn, *args, **kwargs))
+            except (SystemExit, KeyboardInterrupt) as error:  # out of a task, these would end the event loop
+                raise RuntimeError(repr(error)) from error
+
+        return asyncio.run_coroutine_threadsafe(call(), asyncio.get_running_loop())

@@ -12,6 +12,7 @@ from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, escape
 from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import Denied, NoResponders, NotServed, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.jetstream.writes import LOOK_AT_NATS
 from perdure_shared.ports import PROBE_HEADER, Bus, Clock, Entropy, Message
 from perdure_shared.settings import Settings
 from perdure_shared.telemetry import tracing
@@ -22,6 +23,7 @@ from perdure_shared.wire.subjects import Subjects
 T = TypeVar("T")
 
 LONG_POLL_SECONDS = 5
+_QUICK_TRIES = 15
 
 
 class Wire:
@@ -84,6 +86,8 @@ class Wire:
             return _accepted(receipts[0])
         if stored:
             problem = f"{await self.nobody_serves(kind, name)}. The command is queued, and runs once a service takes it"
+        elif problem.startswith("no answer"):
+            problem = f"NATS did not store it ({problem}); {LOOK_AT_NATS}"
         raise Unavailable(f"no receipt for {verb} within {self._timeout:g} s: {problem}")
 
     def _on_receipt(self, request_id: str, receipt: bytes) -> None:
@@ -94,7 +98,7 @@ class Wire:
     ) -> dict[str, Json]:
         """Asks again while no service answers. A timeout of `math.inf` outlasts any outage."""
         data, subject = self._encode(body), self._subjects.query(self._sender, kind, name, verb)
-        wait, patience = body.get("wait") or 0, 2.0
+        wait, patience, quick_tries = body.get("wait") or 0, 2.0, _QUICK_TRIES if body.get("wait") else 0
         deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
         while True:
             self._check_open()
@@ -110,7 +114,10 @@ class Wire:
                     if is_silence and isinstance(why := await self.nobody_serves(kind, name), NotServed):
                         raise why from None
                     raise
-            if self.clock.monotonic() - asked_at > wait + patience / 2:  # it may be slow, rather than absent
+            was_silent = self.clock.monotonic() - asked_at > wait + patience / 2
+            if was_silent and quick_tries:  # until a cluster misses a frozen server, it sends some queries there
+                data, wait, quick_tries = self._encode({**body, "wait": 0}), 0, quick_tries - 1
+            elif was_silent:  # it may be slow, rather than absent
                 patience = min(patience * 2, 60)
             await asyncio.sleep(0.1)
 

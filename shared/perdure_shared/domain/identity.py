@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from perdure_shared.aio.threads import in_thread
@@ -82,7 +83,7 @@ class Access:
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 is_async = inspect.iscoroutinefunction(source)
-                found = source(principal) if is_async else await in_thread(lambda: source(principal))
+                found = source(principal) if is_async else await in_thread(partial(source, principal))
                 return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
         except Exception as error:
             logger.warning("the app's scopes function failed for %r: %r", principal, error)

@@ -9,7 +9,7 @@ that is not committed, say because the store is full, is sent only once its comm
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -18,11 +18,15 @@ from typing import Any, Generic, NamedTuple
 from pydantic import ValidationError
 
 from perdure_shared import limits
+from perdure_shared.aio.allowance import Allowance
+from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.domain.kinds import Kind
-from perdure_shared.engine.consumer import Consumer, SpareSlot
+from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
+from perdure_shared.engine.lines import LineIsFull, Lines
+from perdure_shared.engine.suspects import Suspects
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
     Corrupt,
@@ -34,6 +38,7 @@ from perdure_shared.errors import (
     PerdureError,
     Refusal,
     ScopesUnavailable,
+    Spinning,
     StoreFull,
     Unavailable,
     Unreadable,
@@ -42,10 +47,11 @@ from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
 from perdure_shared.ports import PART_HEADER, Delivery, Queue
 from perdure_shared.store import commits
-from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.store.aggregate import Aggregate, Verdict, refusal_id
 from perdure_shared.store.aside import leave_to_newer, pause_for_newer
+from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
-from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.store.repository import A, Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.values.json import Json, digest, dumps
@@ -81,6 +87,7 @@ class Verb(Generic[A]):
 class _Decided(NamedTuple):
     change: Change | None
     receipt: dict[str, Json]
+    put_off: float | None = None
 
 
 def _refuse_with(refusal: PerdureError, aggregate: object) -> Verdict:
@@ -96,6 +103,16 @@ def _is_worth_keeping(refusal: Refusal, aggregate: Aggregate) -> bool:
     return True
 
 
+class Shares:
+    """What the command loops of one service share."""
+
+    def __init__(self, world: World) -> None:
+        self.intake = Intake(limits.COMMAND_BYTES_IN_FLIGHT)
+        self.lines = Lines(world.clock)
+        self.suspects = Suspects(world, self.lines)
+        self.stored_bodies = Room(limits.PAYLOAD_BYTES_IN_FLIGHT)
+
+
 class Commands(Generic[A]):
     def __init__(
         self,
@@ -106,7 +123,9 @@ class Commands(Generic[A]):
         verbs: Mapping[str, Verb[A]],
         work: WorkQueue[A],
         first_events: FirstEvents[A] | None,
+        shares: Shares,
     ) -> None:
+        self._shares = shares
         self._first_events = first_events
         self._world = world
         self._repository = repository
@@ -116,7 +135,7 @@ class Commands(Generic[A]):
         self._public = [word for word, verb in verbs.items() if not verb.internal]
         self._work = work
         queue = Queue(world.subjects.stream("CMD"), f"{kind}_{name}", world.subjects.command("*", kind, name, "*"))
-        self.consumer = Consumer(world, queue, limits.COMMANDS_IN_FLIGHT, self._handle)
+        self.consumer = Consumer(world, queue, limits.COMMANDS_IN_FLIGHT, self._handle, shares.intake)
 
     async def _handle(self, delivery: Delivery) -> None:
         if PART_HEADER in delivery.headers:  # a piece of an answer, aimed here in another's name by its reply subject
@@ -124,7 +143,14 @@ class Commands(Generic[A]):
         envelope = Envelope.of(delivery.subject)
         verb = envelope.verb if envelope.verb in self.verbs else "unknown"
         with tracing.span(f"process {verb} {self._name}", delivery.headers.get(tracing.HEADER), kind="CONSUMER"):
-            await self._carry_out(*await self._process(Incoming(delivery, envelope)))
+            await self._shares.suspects.handle(self.consumer, delivery, partial(self._deal_with, delivery, envelope))
+
+    async def _deal_with(self, delivery: Delivery, envelope: Envelope, is_killer: bool) -> Outcome:
+        is_stored = envelope.from_service and commits.PAYLOAD_HEADER in delivery.headers
+        async with self._shares.stored_bodies.taken(limits.VALUE_BYTES) if is_stored else nullcontext():
+            incoming, outcome = await self._process(Incoming(delivery, envelope, is_killer=is_killer))
+        await self._carry_out(incoming, outcome)
+        return outcome
 
     async def _carry_out(self, incoming: Incoming, outcome: Outcome) -> None:
         """All that is said to the sender and to the queue."""
@@ -154,7 +180,7 @@ class Commands(Generic[A]):
             try:
                 data = await self._body_of(incoming)
                 try:
-                    incoming = replace(incoming, fields=incoming.envelope.fields(data))
+                    incoming = replace(incoming, fields=incoming.envelope.fields(data), size=len(data))
                 except Refusal:
                     incoming = replace(incoming, fields={"request_id": salvage_request_id(data)})
                     raise
@@ -174,9 +200,19 @@ class Commands(Generic[A]):
         return incoming.delivery.data
 
     async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
-        envelope, derived_id = incoming.envelope, digest(*incoming.identity)
+        derived_id = digest(*incoming.identity)
         address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
         log_fields.set(address.fields)
+        async with self._shares.lines.turn(address, self.consumer, incoming.delivery, incoming.size):
+            return await self._execute_in_turn(incoming, verb, command, address, derived_id)
+
+    async def _execute_in_turn(
+        self, incoming: Incoming, verb: Verb[A], command: Command, address: Address, derived_id: str
+    ) -> Outcome:
+        envelope = incoming.envelope
+        if incoming.is_killer:
+            killer = Refusal("crash_loop", "the service died each time that it took up this command")
+            return await self._apply(incoming, address, envelope.sender, partial(_refuse_with, killer))
         if verb.prepare_acts:
             earlier = await self._apply(incoming, address, envelope.sender, lambda _: None)
             if earlier != Ack() or incoming.is_probe:
@@ -195,7 +231,11 @@ class Commands(Generic[A]):
         def decide(aggregate: A) -> Verdict:
             if verb.scope is not None:
                 caller.check_access(aggregate.owner, verb.scope, address)
-            return verb.decide(aggregate, prepared, caller)
+            try:
+                with Allowance():  # for users' validators
+                    return verb.decide(aggregate, prepared, caller)
+            except Spinning as error:
+                raise Refusal("invalid", error.message) from None
 
         return await self._apply(incoming, address, caller.principal, decide)
 
@@ -231,6 +271,8 @@ class Commands(Generic[A]):
                     await self._pass_on(cached, appended=appended)
                 except Exception as error:
                     return Leave() if is_lease else _after_fault(incoming, error, may_give_up=False)
+        if decided.put_off is not None:
+            return Retry(decided.put_off)
         return Lease(decided.receipt) if is_lease else Ack(decided.receipt)
 
     async def _pass_on(self, cached: Cached[A], *, appended: bool) -> None:
@@ -260,9 +302,9 @@ class Commands(Generic[A]):
             return _Decided(None, {})
         receipt, events = {"ok": True, **verdict.receipt}, list(verdict.events)
         if not events:
-            return _Decided(None, receipt)
+            return _Decided(None, receipt, verdict.put_off)
         if verdict.wakes and not aggregate.awake:
-            is_lease = self._may_lease(delivery) and slot.borrow()
+            is_lease = self._may_lease(delivery) and self._repository.cache.may_work_on(cached) and slot.borrow()
             events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
         message = delivery.id if incoming.request_id is None else None
         cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)
@@ -365,11 +407,15 @@ class Commands(Generic[A]):
             or not isinstance(target, str)
             or len(target) > limits.ID_LENGTH
         ):
-            target = f"_refused-{digest(*incoming.identity)}"
+            target = refusal_id(*incoming.identity)
         verdict = Verdict([event], refusal_body(refusal))
-        return await self._apply(
-            incoming, Address(self._kind, self._name, target), incoming.envelope.sender, lambda _: verdict
-        )
+        address = Address(self._kind, self._name, target)
+        try:
+            return await self._apply(incoming, address, incoming.envelope.sender, lambda _: verdict)
+        except Gone as gone:
+            if target == refusal_id(*incoming.identity):  # its refusal was kept, and has since been pruned
+                return Ack()
+            return await self._commit_refusal(incoming, gone)
 
 
 def _turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:
@@ -390,4 +436,4 @@ def _after_fault(incoming: Incoming, error: Exception, *, may_give_up: bool) -> 
             return _turn_down(incoming, Unavailable("the service failed on this command; its log says why"))
     elif may_give_up and isinstance(error, StoreFull) and (delivery.count == 1 or incoming.is_probe):
         return _turn_down(incoming, error)
-    return Leave() if delivery.count > 1 else Retry(0.2)
+    return Leave() if delivery.count > 1 or isinstance(error, LineIsFull) else Retry(0.2)

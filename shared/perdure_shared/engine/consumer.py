@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +17,25 @@ logger = logging.getLogger("perdure")
 Handler = Callable[[Delivery], Coroutine[Any, Any, None]]
 
 
+class Intake:
+    """The bytes of the messages that some consumers have in hand. Past its limit, none of them asks for more."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.has_room = asyncio.Event()
+        self._left = limit
+        self.add(0)
+
+    def add(self, size: int) -> None:
+        self._left -= size
+        if self._left > 0:
+            self.has_room.set()
+        else:
+            self.has_room.clear()
+
+
 class Consumer:
-    def __init__(self, world: World, queue: Queue, slots: int, handle: Handler) -> None:
+    def __init__(self, world: World, queue: Queue, slots: int, handle: Handler, intake: Intake | None = None) -> None:
+        self._intake = intake or Intake()
         self._world = world
         self._queue = queue
         self._handle = handle
@@ -66,7 +84,7 @@ class Consumer:
 
     def borrow_slot(self) -> bool:
         """For work that did not come through the queue. The queue has first call."""
-        if self._free == 0 or self._starved or self._stopping:
+        if self._free <= 0 or self._starved or self._stopping:
             return False
         self._free -= 1
         return True
@@ -75,13 +93,23 @@ class Consumer:
         self._free += 1
         self._freed.set()
 
+    @contextmanager
+    def slot_lent(self) -> Iterator[None]:
+        """For a handler that only waits. It takes the slot back at once, even if none is free."""
+        self.return_slot()
+        try:
+            yield
+        finally:
+            self._free -= 1
+
     def occupy(self, work: Coroutine[Any, Any, None]) -> None:
         """Run in a slot that was already taken."""
         self._handlers.spawn(work)
 
     async def _pull_for_ever(self) -> None:
         while True:
-            while self._free == 0:
+            await self._intake.has_room.wait()
+            while self._free <= 0:
                 self._starved = True
                 self._freed.clear()
                 await self._freed.wait()
@@ -103,7 +131,14 @@ class Consumer:
     def _receive(self, delivery: Delivery) -> None:
         if self._promised > 0:  # otherwise it is from a pull that we gave up on, and will come again
             self._promised -= 1
-            self.occupy(delivery.nak() if self._stopping else self._handle(delivery))
+            self.occupy(delivery.nak() if self._stopping else self._handle_in_hand(delivery))
+
+    async def _handle_in_hand(self, delivery: Delivery) -> None:
+        self._intake.add(len(delivery.data))
+        try:
+            await self._handle(delivery)
+        finally:
+            self._intake.add(-len(delivery.data))
 
 
 class SpareSlot:

@@ -63,7 +63,7 @@ class Driver:
             plan = self._work.give_up(failure, lease.now())
         self._plan, self._taken = plan, results.taken
         if plan.rests and not plan.effects and not results.running:
-            return [*plan.events, *lease.aggregate.rest(plan.due)]
+            return [*plan.events, *lease.aggregate.rest(plan.due, lease.now())]
         return plan.events
 
     def _reap(self) -> None:

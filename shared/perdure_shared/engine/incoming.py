@@ -16,6 +16,8 @@ class Incoming:
     envelope: Envelope
     fields: dict[str, Json] = field(default_factory=dict)
     scope_limit: list[str] | None = None
+    size: int = 0  # of its body
+    is_killer: bool = False
 
     @property
     def request_id(self) -> str | None:

@@ -7,17 +7,22 @@ was replaced while frozen finds out at its next one, and records nothing.
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
-from typing import Generic
+from typing import Any, Generic
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.errors import Failure, Unavailable
+from perdure_shared.events.common import HandedBack
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Delivery
+from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
-from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.store.repository import A, Repository
 from perdure_shared.world import World
+
+_WATCHDOG_ACTS_WITHIN = 8  # of its units
 
 
 class Fenced(Exception):
@@ -51,7 +56,7 @@ class Lease(Generic[A]):
     def struck_out(self) -> Failure | None:
         if self.aggregate.strikes < limits.TAKEOVERS:
             return None
-        return Failure(
+        return self.aggregate.blocked_with or Failure(
             code="crash_loop",
             message=f"taken over {limits.TAKEOVERS} times with no progress: this work may be killing its process",
         )
@@ -91,7 +96,7 @@ class Lease(Generic[A]):
 
     @contextmanager
     def timing(self, seconds: float) -> Iterator[None]:
-        """Heartbeats stop once user code is past its timeout, even if it has blocked the event loop."""
+        """If the event loop is blocked, heartbeats stop soon after user code is past its timeout."""
         deadline = self.world.clock.monotonic() + seconds
         self._deadlines.append(deadline)
         self.renew()
@@ -103,5 +108,23 @@ class Lease(Generic[A]):
 
     def renew(self) -> None:
         if self.held:
-            unattended = self.world.clock.monotonic() + limits.UNATTENDED_SECONDS
-            self.delivery.keep_alive(min(self._deadlines, default=unattended))
+            now = self.world.clock.monotonic()
+            deadline = max(now, min(self._deadlines, default=now + limits.UNATTENDED_SECONDS))
+            self.delivery.keep_alive(deadline + _WATCHDOG_ACTS_WITHIN * self.world.settings.watchdog_seconds)
+
+    async def hand_back_through(self, world: World, error: Failure | None) -> None:
+        """From another thread, with other ports, while the event loop is blocked. So it reads the log for itself."""
+        repository = Repository(world, type(self.aggregate))
+        cached = repository.acquire(self.aggregate.address)
+
+        def change() -> Change | None:
+            aggregate = cached.aggregate
+            if aggregate.holder is None or aggregate.holder.since != self.since:
+                return None
+            has_moved_on = aggregate.progressed_in > self.aggregate.commits  # say by a cancel, which must still unwind
+            return Change([HandedBack(error=None if has_moved_on else error)], aggregate.by_service, self._cause)
+
+        await repository.commit(cached, change)
+
+
+current_lease: ContextVar[Lease[Any] | None] = ContextVar("current_lease", default=None)

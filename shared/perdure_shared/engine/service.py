@@ -14,7 +14,7 @@ from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import Kind
-from perdure_shared.engine.command_loop import Commands, FirstEvents, Verb
+from perdure_shared.engine.command_loop import Commands, FirstEvents, Shares, Verb
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Work
 from perdure_shared.engine.query_server import Queries, Query, Reply
@@ -22,7 +22,8 @@ from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.store import approvals, commits
 from perdure_shared.store.aggregate import Aggregate
-from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.store.cache import Cached
+from perdure_shared.store.repository import A, Repository
 from perdure_shared.values.json import Json, abridged, dumps
 from perdure_shared.wire.commands import Decide, Wake, owner_of
 from perdure_shared.wire.queries import ApprovalQuery, ConversationPage, Describe, PageQuery, RunPage
@@ -57,6 +58,7 @@ class AggregateService(Generic[A]):
         self.queries_of: dict[str, Queries] = {}
         self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
         self._suspects = asyncio.Lock()
+        self._shares = Shares(world)
         self._waiting: dict[asyncio.Event, None] = {}
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
         self.stopping = False
@@ -84,7 +86,9 @@ class AggregateService(Generic[A]):
         world = self.world
         work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
         self._served[name] = (
-            Commands(world, self.repository, self.kind, name, {**common, **verbs}, work_queue, first_events),
+            Commands(
+                world, self.repository, self.kind, name, {**common, **verbs}, work_queue, first_events, self._shares
+            ),
             work_queue,
         )
         self.queries_of[name] = Queries(world, world.subjects.query("*", self.kind, name, "*"), queries)
@@ -146,6 +150,15 @@ class AggregateService(Generic[A]):
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
     ) -> A:
         """The aggregate as soon as `until` holds, or after `wait` seconds."""
+        while (aggregate := await self._load_unless_crowded(address, caller, wait, until)) is None:
+            await asyncio.sleep(wait)
+            wait = 0
+        return aggregate
+
+    async def _load_unless_crowded(
+        self, address: Address, caller: Caller, wait: float, until: Callable[[A], bool]
+    ) -> A | None:
+        """None if it is too large to be kept in memory for the wait."""
         asked_at = self.world.clock.monotonic()
 
         def will_wait(cached: Cached[A]) -> bool:
@@ -166,6 +179,8 @@ class AggregateService(Generic[A]):
                     if wait:  # an announcement may have been lost
                         await self.repository.refresh(cached)
                     break
+                if not self.repository.cache.may_wait_on(cached):
+                    return None
                 changed.clear()
                 await wait_for_event(changed, left)
             return cached.aggregate.blank(address) if cached.aggregate.is_hidden_from(caller) else cached.aggregate
@@ -229,6 +244,6 @@ class AggregateService(Generic[A]):
 
     def _directory(self) -> dict[str, Query]:
         async def names(query: Describe, caller: Caller) -> Reply:
-            return {"names": sorted(self._served)}
+            return {"names": sorted(self._served), "troubles": [it._asdict() for it in self.world.monitor.troubles]}
 
         return {"names": Query(Describe, names)}

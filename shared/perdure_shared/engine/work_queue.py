@@ -9,20 +9,22 @@ from typing import Generic
 from pydantic import BaseModel, ValidationError
 
 from perdure_shared import limits
+from perdure_shared.aio.recent import Recent
 from perdure_shared.aio.tasks import ends_within
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.shapes import Id
 from perdure_shared.engine.consumer import Consumer
 from perdure_shared.engine.driver import Driver
-from perdure_shared.engine.lease import Fenced, Lease
+from perdure_shared.engine.lease import Fenced, Lease, current_lease
 from perdure_shared.engine.plan import Work
 from perdure_shared.errors import Corrupt, NeedsAnotherRelease, PerdureError, Unavailable, Unreadable
 from perdure_shared.events.common import HandedBack
 from perdure_shared.ports import Delivery, Queue
 from perdure_shared.store.aside import pause_for_newer
+from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
-from perdure_shared.store.repository import A, Cached, Repository
+from perdure_shared.store.repository import A, Repository
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.values.json import dumps
 from perdure_shared.world import World
@@ -31,6 +33,7 @@ logger = logging.getLogger("perdure")
 
 CORRUPT_RETRY_SECONDS = 60
 _SUSPECT_STRIKES = 2
+_WEIGHTS_KNOWN = 10_000
 
 
 class WorkMessage(BaseModel):
@@ -61,6 +64,7 @@ class WorkQueue(Generic[A]):
         self._work = work
         self._suspects = suspects
         self._leases: dict[str, Lease[A]] = {}
+        self._waiting_for_memory: Recent[str, int] = Recent(_WEIGHTS_KNOWN)  # by message, so as not to load it again
         self._stopping = False
         queue = Queue(world.subjects.stream("WORK"), f"{kind}_{name}", world.subjects.work(kind, name))
         self.consumer = Consumer(world, queue, world.settings.concurrency, self._take)
@@ -90,6 +94,8 @@ class WorkQueue(Generic[A]):
     def _grant(self, cached: Cached[A], delivery: Delivery) -> Lease[A]:
         self._repository.acquire(cached.aggregate.address)
         lease = self._leases[delivery.id] = Lease(self._world, self._repository, cached, delivery)
+        self._world.monitor.leases[lease] = None
+        cached.workers += 1
         lease.closing = self._stopping
         lease.renew()
         return lease
@@ -100,6 +106,8 @@ class WorkQueue(Generic[A]):
         except ValidationError:
             logger.warning("dropped a message on %s that is not a work message", delivery.subject)
             return await delivery.ack()
+        if (weight := self._waiting_for_memory.get(delivery.id)) and not self._repository.cache.has_room_for(weight):
+            return  # it comes again after a lease, perhaps to another replica
         delivery.keep_alive(self._world.clock.monotonic() + limits.UNATTENDED_SECONDS)  # loading can be slow
         try:
             with self._repository.open(Address(self._kind, self._name, message.id)) as cached:
@@ -118,6 +126,9 @@ class WorkQueue(Generic[A]):
             aggregate = cached.aggregate
             if aggregate.woken_by != message.version or self.holds(cached):
                 return None
+            if not self._repository.cache.may_work_on(cached):
+                self._waiting_for_memory[delivery.id] = cached.weight
+                raise Unavailable("too many large aggregates are being worked on")
             events = aggregate.claim(delivery.id, delivery.count, after_outage=self._after_outage())
             return Change(events, aggregate.by_service, Cause(message=delivery.id)) if events else None
 
@@ -155,6 +166,7 @@ class WorkQueue(Generic[A]):
     async def _hold(self, lease: Lease[A], *, alone: bool = False) -> None:
         assert self._work is not None
         log_fields.set(lease.aggregate.address.fields)
+        current_lease.set(lease)
         work = asyncio.create_task(Driver(self._work(lease)).run())
 
         def stop_being_alone() -> None:
@@ -187,6 +199,8 @@ class WorkQueue(Generic[A]):
                 lease.delivery.let_go()
                 if self._leases.get(lease.delivery.id) is lease:
                     del self._leases[lease.delivery.id]
+                del self._world.monitor.leases[lease]
+                lease.cached.workers -= 1
                 self._repository.release(lease.cached)
                 stop_being_alone()
                 if probation is not None:

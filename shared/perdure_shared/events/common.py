@@ -32,9 +32,10 @@ class TakenOver(Leased):
 
 
 class HandedBack(Event):
-    """The holder shut down cleanly with work left."""
+    """The holder shut down with work left. With `error`, this very work blocked its process, and is to be given up."""
 
     TOPIC = "handed_back"
+    error: Failure | None = None
 
 
 class Idled(Event):

@@ -40,7 +40,8 @@ class Admin:
         self.connection = connection
         self.log, self.chunks = (NatsLog(connection, connection.subjects.stream(it)) for it in ("LOG", "CHUNKS"))
         self.payloads = NatsPayloads(connection)
-        self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks)
+        aside = NatsLog(connection, connection.subjects.stream("ASIDE"))
+        self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks, aside)
         self._log_name = connection.subjects.stream("LOG")
 
     @classmethod

@@ -77,7 +77,7 @@ class NatsBus:
 
     async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
         try:
-            await self._connection.call(subject, data, headers)
+            await self._connection.write(subject, data, headers)
         except NoResponders:
             namespace = self._connection.subjects.namespace
             if not subject.startswith(f"{namespace}."):
@@ -141,6 +141,7 @@ class NatsBus:
             f"{queue.stream}.{queue.name}",
             count,
             min(connection.settings.lease / 2, 5),
+            connection.nats.max_payload + limits.HEADER_ROOM,
             lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats)),
         )
         self._in_doubt.discard(queue)

@@ -18,6 +18,7 @@ from pydantic_core import from_json
 from perdure_shared import limits
 from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, StoreFull, Unavailable
 from perdure_shared.jetstream.security import security_options
+from perdure_shared.jetstream.writes import Writes
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
 from perdure_shared.values.json import Json, dumps
@@ -27,6 +28,8 @@ logger = logging.getLogger("perdure")
 
 _SUBJECT_BYTES = 3_500  # the server's limit is 4 KiB for a line that also holds the reply subject
 _API_SECONDS = 5
+_GETS_AT_ONCE = 48  # of up to 700 KB each
+_SCANS_AT_ONCE = 6  # of up to 2 MiB each
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"')
 LINK_ERRORS = (OSError, RuntimeError, nats.errors.Error)  # uvloop raises RuntimeError on a socket that has just closed
 _NO_ROOM = {10002, 10023, 10047, 10077}
@@ -52,6 +55,10 @@ class Connection:
         self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes], str]] = {}
         self._numbers = itertools.count()
         self.closing = False
+        self.writes = Writes(settings.namespace)
+        # NATS cuts off a client that is 64 MiB behind. These bound what reads can have on their way here.
+        self.gets = asyncio.Semaphore(_GETS_AT_ONCE)
+        self.scans = asyncio.Semaphore(_SCANS_AT_ONCE)
         self.security = security_options(settings, sender_token)
 
     def options(self) -> dict[str, Any]:
@@ -65,6 +72,7 @@ class Connection:
             "reconnect_time_wait": 0.2,
             "ping_interval": 5,
             "max_outstanding_pings": 3,
+            "flusher_queue_size": 0,  # were it full, the pings that find a dead link would wait behind it
             "error_cb": self._on_error,
             "disconnected_cb": self._on_disconnected,
             "reconnected_cb": self._on_reconnected,
@@ -82,6 +90,7 @@ class Connection:
             if "authoriz" in reason.lower() or isinstance(cause, ssl.SSLError):
                 advice = "check PERDURE_SENDER, and the PERDURE_NATS_* credentials and certificates"
             raise Unavailable(f"cannot reach NATS at {self.settings.printable_url} ({reason}); {advice}") from None
+        self._abort_when_lost()
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         self._up.set()
@@ -93,8 +102,28 @@ class Connection:
                 if self.nats.is_connected:
                     await self.nats.flush(timeout=1)
         finally:  # after a cancel too, or nats-py would go on reconnecting and keep the process alive
+            impatience = asyncio.get_running_loop().call_later(2, self._abort)
             with suppress(*LINK_ERRORS):
                 await self.nats.close()
+            impatience.cancel()
+
+    def _abort_when_lost(self) -> None:
+        """nats-py closes a lost link politely, and so waits for its unsent bytes to go: on a dead link, for ever."""
+        transport: Any = self.nats._transport
+        close_politely = transport.close
+
+        def close() -> None:
+            if self.nats.is_reconnecting:
+                self._abort()
+            close_politely()
+
+        transport.close = close
+
+    def _abort(self) -> None:
+        """What is unsent is dropped, and not sent to the next server: a late ack can hit another's delivery."""
+        self.nats._pending, self.nats._pending_data_size = [], 0
+        if (writer := getattr(self.nats._transport, "_io_writer", None)) is not None:
+            writer.transport.abort()
 
     @property
     def is_up(self) -> bool:
@@ -135,6 +164,8 @@ class Connection:
         self._requests[inbox] = answer, [], subject
         try:
             await self.send(subject, data, headers, inbox)
+            if not self._up.is_set():  # it waited to be sent, on a link that has since been lost
+                raise self._lost()
             await self.wait_for(answer, timeout)
             return answer.result()
         finally:
@@ -158,6 +189,23 @@ class Connection:
             if answer["error"].get("err_code") in _NO_ROOM:
                 raise StoreFull(f"JetStream's storage is full ({answer['error'].get('description')})")
             raise ApiError(answer["error"])
+        return answer
+
+    async def write(self, subject: str, data: bytes, headers: Headers | None = None) -> dict[str, Json]:
+        """A publish to a stream."""
+        try:
+            answer = await self.call(subject, data, headers)
+        except StoreFull as error:
+            self.writes.found_no_room(subject, error)
+            raise
+        except ApiError:
+            self.writes.were_answered(subject)
+            raise
+        except Unavailable as error:
+            if self.is_up:
+                self.writes.failed(subject, error)
+            raise
+        self.writes.were_answered(subject)
         return answer
 
     async def api(self, endpoint: str, body: Json = None) -> dict[str, Json]:
@@ -203,6 +251,7 @@ class Connection:
 
     async def _on_reconnected(self) -> None:
         logger.info("connected to NATS again")
+        self._abort_when_lost()
         self.reconnected_at = time.monotonic()
         self._up.set()
 

@@ -17,17 +17,20 @@ from perdure_shared.engine.service import Service
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import provision
 from perdure_shared.ports import Message
 from perdure_shared.settings import Settings
+from perdure_shared.store.aside import Incident, report_incident
+from perdure_shared.telemetry.monitor import Trouble
 from perdure_shared.world import World
 
 
 def world_on(connection: Connection, bus: NatsBus) -> World:
-    log, chunks = (NatsLog(connection, connection.subjects.stream(name)) for name in ("LOG", "CHUNKS"))
-    return World(connection.settings, bus, log, NatsPayloads(connection), chunks)
+    log, chunks, aside = (NatsLog(connection, connection.subjects.stream(name)) for name in ("LOG", "CHUNKS", "ASIDE"))
+    return World(connection.settings, bus, log, NatsPayloads(connection), chunks, aside)
 
 
 def _security(options: dict[str, Any]) -> security.NatsSecurity:
@@ -48,16 +51,19 @@ class Host:
     """
 
     def __init__(self, name: str, settings: Settings, build: Callable[[World], Service], ready: Callable[[], None]):
+        self.name = name
         self.connection = Connection(settings, f"_{name}")
         self._bus = NatsBus(self.connection, f"_{name}")
         self.world = world_on(self.connection, self._bus)
+        self.connection.writes.monitor = self.world.monitor
         self.service = build(self.world)
+        self.has_started = False
         self.is_serving = False
         self.before_serving: list[Awaitable[None]] = []
         self._ready = ready
         self._tasks = Tasks()
         self._answering = Tasks()
-        self._lost = False
+        self._must_restart: str | None = None  # and why
         try:
             self._broker = NatsBroker(
                 **self.connection.options(),
@@ -84,8 +90,19 @@ class Host:
         connecting.result()
         with suppress(nats.errors.Error):  # FastStream drains the connection, which fails during an outage
             await self.app.run()
-        if self._lost:
-            raise Unavailable("NATS closed the connection for good; see its log")
+        if self._must_restart is not None:
+            raise Unavailable(self._must_restart)
+
+    def exit_for_restart(self, reason: str) -> None:
+        """It hands its work back, as at SIGTERM, and then `run` raises."""
+        self._must_restart = reason
+        self.app.exit()
+
+    def report(self, trouble: Trouble) -> None:
+        """For `doctor`, which cannot ask a process that has ended."""
+        message = f"in the {self.name} service, {trouble.message}"
+        incident = Incident.lately(message, trouble.remedy, self.world.clock.now())
+        self._answering.spawn(report_incident(self.world, f"{self.name} {trouble.topic}", incident))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -142,7 +159,9 @@ class Host:
             raise
         await self.connection.nats.flush()
         self._tasks.spawn(self._exit_if_closed())
-        self.is_serving = True
+        if self.name == "notifier":
+            self._tasks.spawn(remove_leftovers_for_ever(NatsPayloads(self.connection)))
+        self.has_started = self.is_serving = True
         self._ready()
 
     async def _stop(self) -> None:
@@ -154,5 +173,4 @@ class Host:
 
     async def _exit_if_closed(self) -> None:
         await self.connection.closed.wait()
-        self._lost = True
-        self.app.exit()
+        self.exit_for_restart("NATS closed the connection for good; see its log")

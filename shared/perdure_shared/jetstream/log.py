@@ -2,11 +2,12 @@
 
 import asyncio
 from base64 import b64decode
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from nats.aio.msg import Msg
 
+from perdure_shared import limits
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
@@ -18,6 +19,8 @@ from perdure_shared.values.json import Json
 _NO_MESSAGE = 10037
 _SLOT_CONTESTED = {10071, 10158, 10164}
 _GETS_AT_ONCE = 50
+_SCAN_BYTES = 2 * limits.MIB
+_TURN_SECONDS = 30
 _WORTH_A_CONSUMER = 16  # records; fewer are quicker to fetch one by one
 
 
@@ -34,7 +37,7 @@ class NatsLog(Appending):
         # Clusters before 2.9.21 let several racers pass the sequence check, but only one pass the id check.
         headers = {**headers, "Nats-Expected-Last-Subject-Sequence": str(after), "Nats-Msg-Id": f"{subject}:{after}"}
         try:
-            ack = await self._connection.call(subject, data, headers)
+            ack = await self._connection.write(subject, data, headers)
         except ApiError as error:
             if error.number in _SLOT_CONTESTED:
                 return None
@@ -70,10 +73,35 @@ class NatsLog(Appending):
             after = record.sequence
             yield record
 
+    async def subjects(self, wanted: str) -> dict[str, int]:
+        """How many messages each holds."""
+        found: dict[str, int] = {}
+        while True:
+            request = {"subjects_filter": wanted, "offset": len(found)}
+            info = await self._connection.api(f"STREAM.INFO.{self._stream}", request)
+            known = len(found)
+            found |= info["state"].get("subjects") or {}
+            if len(found) == known or len(found) >= info.get("total", 0):
+                return found
+
+    @asynccontextmanager
+    async def _turn(self, turns: asyncio.Semaphore) -> AsyncIterator[None]:
+        await self._connection.wait_until_up(5)  # first, or in an outage each would wait for all those ahead of it
+        try:
+            async with asyncio.timeout(_TURN_SECONDS if turns.locked() else None):
+                await turns.acquire()
+        except TimeoutError:
+            raise Unavailable("too many reads are waiting for NATS") from None
+        try:
+            yield
+        finally:
+            turns.release()
+
     async def _get(self, request: dict[str, Json]) -> Record | None:
         """Not a direct get: on a cluster those can be stale."""
         try:
-            message = (await self._connection.api(f"STREAM.MSG.GET.{self._stream}", request))["message"]
+            async with self._turn(self._connection.gets):
+                message = (await self._connection.api(f"STREAM.MSG.GET.{self._stream}", request))["message"]
         except ApiError as error:
             if error.number == _NO_MESSAGE:
                 return None
@@ -99,7 +127,8 @@ class NatsLog(Appending):
         try:
             while after < until and left > 0:
                 batch: list[Msg] = []
-                await pull(self._connection, consumer, min(left, 2_000), 0, batch.append)
+                async with self._turn(self._connection.scans):
+                    await pull(self._connection, consumer, min(left, 2_000), 0, _SCAN_BYTES, batch.append)
                 left = left - len(batch) if batch else 0
                 for message in batch:
                     _, sequence, number, _ = delivery_numbers(message)

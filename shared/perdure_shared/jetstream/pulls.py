@@ -6,13 +6,10 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from perdure_shared import limits
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import LINK_ERRORS, Connection
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.values.json import dumps
-
-_BYTES = 32 * limits.MIB  # half of what the server lets a client fall behind
 
 
 def delivery_numbers(message: Msg) -> list[str]:
@@ -21,7 +18,9 @@ def delivery_numbers(message: Msg) -> list[str]:
     return tokens[4:8] if len(tokens) == 9 else tokens[6:10]
 
 
-async def pull(connection: Connection, consumer: str, count: int, wait: float, receive: Callable[[Msg], None]) -> None:
+async def pull(
+    connection: Connection, consumer: str, count: int, wait: float, max_bytes: int, receive: Callable[[Msg], None]
+) -> None:
     """Hand over up to `count` messages that are there, or come within `wait`. `consumer` is `stream.name`."""
     await connection.wait_until_up(5)
     over: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -36,7 +35,7 @@ async def pull(connection: Connection, consumer: str, count: int, wait: float, r
             headers = {} if message.reply else message.headers or {}
             over.set_result(f"{headers.get('Status', '200')} {headers.get('Description', '')}")
 
-    request = {"batch": count, "max_bytes": max(_BYTES, connection.nats.max_payload + limits.HEADER_ROOM)}
+    request = {"batch": count, "max_bytes": max_bytes}
     request |= {"expires": int(wait * SECOND)} if wait else {"no_wait": True}
     inbox = connection.nats.new_inbox()
     try:

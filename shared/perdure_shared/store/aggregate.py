@@ -12,16 +12,17 @@ from typing import ClassVar, NamedTuple, Self
 
 from eventsourcing.domain import BaseAggregate
 
+from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import service_of
-from perdure_shared.errors import Corrupt, Gone, NotApplied, Refusal, RefusalCode
+from perdure_shared.errors import Corrupt, Failure, Gone, NotApplied, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store import approvals
 from perdure_shared.store.commits import By, Commit, by
 from perdure_shared.telemetry import tracing
-from perdure_shared.values.json import Json
+from perdure_shared.values.json import Json, digest
 from perdure_shared.wire import notices
 from perdure_shared.wire.commands import Decide, NoticeDraft, Receipt, Wake
 from perdure_shared.wire.replies import HistoryMessage
@@ -34,6 +35,7 @@ class Verdict:
     events: Sequence[Event] = ()
     receipt: Receipt = field(default_factory=Receipt)
     wakes: bool = False
+    put_off: float | None = None  # it has no events, and its command comes again after so many seconds
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Aggregate(BaseAggregate[str]):
         self.holder: Holder | None = None
         self.last_idled: int | None = None
         self.strikes = 0
+        self.blocked_with: Failure | None = None  # if that is why it has all its strikes
+        self.progressed_in = 0  # the commit
         self.timer: datetime | None = None
         self.idle_until: datetime | None = None
         self.time_reached = NEVER
@@ -96,6 +100,8 @@ class Aggregate(BaseAggregate[str]):
             )
         for event in events:
             event.mutate(self)
+            if event.PROGRESS:
+                self.progressed_in, self.blocked_with = self.commits, None
 
     @property
     def exists(self) -> bool:
@@ -165,9 +171,9 @@ class Aggregate(BaseAggregate[str]):
             return [common.Leased(message=message, delivery=delivery)]
         return [common.TakenOver(message=message, delivery=delivery, strike=not after_outage)]
 
-    def rest(self, until: datetime | None) -> list[Event]:
-        """An earlier timer that is still out will do: when it fires, it is set again."""
-        if until is not None and (self.timer is None or until < self.timer):
+    def rest(self, until: datetime | None, now: datetime) -> list[Event]:
+        """An earlier timer that is still out will do: when it fires, it is set again. A late one may be put off."""
+        if until is not None and (self.timer is None or until < self.timer or self.timer <= now):
             return [common.TimerSet(due=until), common.Idled(until=until)]
         return [common.Idled(until=until)]
 
@@ -213,11 +219,14 @@ class Aggregate(BaseAggregate[str]):
     def on_handed_back(self, event: common.HandedBack) -> None:
         assert self.holder is not None
         self.holder = replace(self.holder, handed_back=True)
+        if event.error is not None:
+            self.strikes, self.blocked_with = limits.TAKEOVERS, event.error
 
     def on_idled(self, event: common.Idled) -> None:
         assert self.holder is not None
         self.last_idled, self.holder, self.woken_by = self.holder.since, None, None
         self.idle_until = event.until
+        self.time_reached = NEVER  # or a clock that was ahead would delay all its later timers
         if event.until is None:
             self.timer = None
 
@@ -263,6 +272,11 @@ class Aggregate(BaseAggregate[str]):
 
 def command_identity(sender: str, request_id: str | None, message: str | None) -> tuple[str, str]:
     return (sender, request_id) if request_id is not None else ("", message or "")
+
+
+def refusal_id(sender: str, request_id: str) -> str:
+    """Of the aggregate that keeps the refusal of a relayed command, where its own cannot."""
+    return f"_refused-{digest(sender, request_id)}"
 
 
 def apply_commit(aggregate: Aggregate, commit: Commit, events: Sequence[Event]) -> None:

@@ -1,16 +1,39 @@
-"""Reports on aggregates that this process cannot read, kept where an operator and `doctor` will find them."""
+"""Reports on aggregates that this process cannot read, and on incidents, kept where `doctor` finds them."""
 
 import logging
 from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel
 
 from perdure_shared.errors import Corrupt, Newer, NotApplied, PerdureError
-from perdure_shared.values.json import dumps
+from perdure_shared.values.json import digest, dumps
 from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
 NEWER_REPORT_SECONDS = 60
 _NEWER_RETRY_SECONDS = 0.1, 30
+
+
+class Incident(BaseModel):
+    """Something that killed or blocked a process. `doctor` shows it until this time."""
+
+    level: Literal["warning", "problem"] = "warning"
+    message: str
+    remedy: str
+    until: AwareDatetime
+
+    @classmethod
+    def lately(cls, message: str, remedy: str, now: datetime) -> "Incident":
+        return cls(message=f"{now:%Y-%m-%dT%H:%M:%SZ}: {message}", remedy=remedy, until=now + timedelta(days=1))
+
+
+async def report_incident(world: World, name: str, incident: Incident) -> None:
+    """It replaces the last of that name."""
+    with suppress(PerdureError):
+        await world.bus.store(world.subjects.aside(f"_incident.{digest(name)}"), dumps({"incident": incident}))
 
 
 async def set_aside(world: World, key: str, reason: str) -> Corrupt:

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
+from typing import Generic, TypeVar
 
+from perdure_shared import limits
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import (
@@ -19,80 +20,37 @@ from perdure_shared.errors import (
     Unavailable,
 )
 from perdure_shared.events.event import Ended
-from perdure_shared.ports import Message
+from perdure_shared.ports import Message, Record
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.aside import leave_to_newer, report_own_fault, set_aside
+from perdure_shared.store.cache import Cache, Cached
 from perdure_shared.store.commits import Change
 from perdure_shared.telemetry import tracing
 from perdure_shared.world import World
 
 A = TypeVar("A", bound=Aggregate)
 _RACES = 200
+_LARGE_LOADS = 2
+_COMMITS_AT_ONCE = 100
 _WORTH_SKIPPING = 100  # commits
-
-
-class Warm(Protocol):
-    """Something costly to rebuild that lives as long as its aggregate is cached."""
-
-    def drop(self) -> None: ...
-
-
-class Cached(Generic[A]):
-    def __init__(self, aggregate: A) -> None:
-        self.aggregate = aggregate
-        self.key = aggregate.address.key
-        self.sequence = 0  # of the subject's last record, which may be a stray
-        self.hash: str | None = None
-        self.weight = 0
-        self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
-        self.heard_at = -math.inf  # when another replica last announced a commit
-        self.lock = asyncio.Lock()
-        self.listeners: dict[Callable[[], None], None] = {}
-        self.warm: Warm | None = None
-        self.pins = 0
-        self.rumoured = False
-
-    @contextmanager
-    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        self.listeners[listener] = None
-        try:
-            yield
-        finally:
-            del self.listeners[listener]
-
-    def tell_listeners(self) -> None:
-        for listener in list(self.listeners):
-            listener()
-
-    def cool(self) -> None:
-        if self.warm is not None:
-            self.warm.drop()
-            self.warm = None
 
 
 class Repository(Generic[A]):
     def __init__(self, world: World, aggregate_class: type[A]) -> None:
         self._world = world
         self._class = aggregate_class
-        self._cache: dict[Address, Cached[A]] = {}
-        self._unused: OrderedDict[Address, Cached[A]] = OrderedDict()
-        self._weight = 0
+        self.cache = Cache[A](world.settings)
+        self._large_loads = asyncio.Semaphore(_LARGE_LOADS)
         self._tasks = Tasks()
 
     def acquire(self, address: Address) -> Cached[A]:
-        cached = self._cache.get(address)
-        if cached is None:
-            cached = self._cache[address] = Cached(self._class.blank(address))
-        self._unused.pop(address, None)
-        cached.pins += 1
+        cached = self.cache.entries.get(address) or Cached(self._class.blank(address))
+        self.cache.pin(cached)
         return cached
 
     def release(self, cached: Cached[A]) -> None:
-        cached.pins -= 1
-        if cached.pins == 0:
-            self._unused[cached.aggregate.address] = cached
-            self._evict()
+        self.cache.unpin(cached)
 
     @contextmanager
     def open(self, address: Address) -> Iterator[Cached[A]]:
@@ -137,17 +95,10 @@ class Repository(Generic[A]):
 
     async def read_afresh(self, address: Address, version: int | None = None) -> A:
         """From the log alone, up to this version, whatever is cached."""
-        scratch, world = Repository(self._world, self._class), self._world
-        cached, subject = scratch.acquire(address), world.subjects.log(address.key)
+        world, cached = self._world, Cached(self._class.blank(address))
+        subject = world.subjects.log(address.key)
         if (tail := await world.log.last(subject)) is not None:
-            expected = version or 1_000
-            async with aclosing(world.log.read(subject, 0, tail.sequence, expected)) as records:
-                async for record in records:
-                    if cached.aggregate.commits == version:
-                        break
-                    if not commits.is_stray(record):
-                        await scratch._absorb(cached, record.data, {})
-                    cached.sequence = record.sequence
+            await self._absorb_all(cached, world.log.read(subject, 0, tail.sequence, version or 1_000), version)
         return cached.aggregate
 
     async def announce(self, address: Address) -> None:
@@ -156,7 +107,7 @@ class Repository(Generic[A]):
 
     def hear(self, message: Message) -> None:
         with suppress(ValueError):
-            cached = self._cache.get(Address.parse(message.data.decode()))
+            cached = self.cache.entries.get(Address.parse(message.data.decode()))
             if cached is None:
                 return
             cached.heard_at = self._world.clock.monotonic()
@@ -166,7 +117,7 @@ class Repository(Generic[A]):
 
     async def close(self) -> None:
         await self._tasks.stop()
-        for cached in self._cache.values():
+        for cached in self.cache.entries.values():
             cached.cool()
 
     async def _look(self, cached: Cached[A]) -> None:
@@ -219,16 +170,31 @@ class Repository(Generic[A]):
             is_tombstone = tail.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone")
             leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
             if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
-                async for record in world.log.read(subject, cached.sequence, tail.sequence - 1, missing):
-                    if not commits.is_stray(record):
-                        await self._absorb(cached, record.data, {})
-                    cached.sequence = record.sequence
+                await self._absorb_all(cached, world.log.read(subject, cached.sequence, tail.sequence - 1, missing))
             if not commits.is_stray(tail):
                 await self._absorb(cached, tail.data, {}, leap=leap)
             cached.sequence = tail.sequence
         cached.confirmed_at = requested_at
         if cached.sequence != before:
             cached.tell_listeners()
+
+    async def _absorb_all(
+        self, cached: Cached[A], records: AsyncGenerator[Record, None], version: int | None = None
+    ) -> None:
+        """Up to this version. It lets other work through, and only a few large ones load at once."""
+        becomes_large_at = cached.weight + limits.LARGE_BYTES
+        async with aclosing(records), AsyncExitStack() as turn:
+            async for record in records:
+                if cached.aggregate.commits == version:
+                    break
+                if not commits.is_stray(record):
+                    await self._absorb(cached, record.data, {})
+                cached.sequence = record.sequence
+                if cached.weight >= becomes_large_at:
+                    becomes_large_at = sys.maxsize
+                    await turn.enter_async_context(self._large_loads)
+                elif cached.aggregate.commits % _COMMITS_AT_ONCE == 0:
+                    await asyncio.sleep(0)
 
     async def _absorb(self, cached: Cached[A], data: bytes, at_hand: dict[str, bytes], *, leap: bool = False) -> None:
         """With `leap`, or from a tombstone, the history begins at this commit. What precedes is left to the audit."""
@@ -256,8 +222,8 @@ class Repository(Generic[A]):
             if isinstance(unknown, NotApplied):
                 raise await report_own_fault(self._world, cached.key, reason, unknown) from None
             raise await leave_to_newer(self._world, cached.key, reason) from None
-        weight = commits.weight(commit, data)
-        cached.hash, cached.weight, self._weight = commits.sha256(data), cached.weight + weight, self._weight + weight
+        cached.hash = commits.sha256(data)
+        cached.weight += commits.weight(commit, data)
 
     async def _was_edited(self, key: str, after: int, data: bytes) -> bool:
         log, has_passed = self._world.log, False
@@ -269,19 +235,7 @@ class Repository(Generic[A]):
         return False
 
     def _forget(self, cached: Cached[A]) -> None:
-        self._weight -= cached.weight
         cached.cool()
         cached.aggregate = self._class.blank(cached.aggregate.address)
         cached.sequence, cached.hash, cached.weight, cached.confirmed_at = 0, None, 0, -math.inf
         cached.tell_listeners()
-
-    def _evict(self) -> None:
-        """The latest stays whatever it weighs, or a long run would be loaded again at each step."""
-        settings = self._world.settings
-        while len(self._unused) > settings.cache_size or (
-            self._weight > settings.cache_bytes and len(self._unused) > 1
-        ):
-            address, cached = self._unused.popitem(last=False)
-            del self._cache[address]
-            self._weight -= cached.weight
-            cached.cool()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from perdure_shared.domain.address import Address
 from perdure_shared.events.event import Event
@@ -44,6 +44,7 @@ class Trouble(NamedTuple):
 @dataclass
 class Monitor:
     consumers: list[Watched] = field(default_factory=list)
+    leases: dict[Any, None] = field(default_factory=dict)  # each is an engine's `Lease`
     on_commit: list[Callable[[Address, Sequence[Event]], None]] = field(default_factory=list)
     met_newer_at: float | None = None  # when it last reported the work of a newer release
     _troubles: dict[str, tuple[Trouble, float]] = field(default_factory=dict)  # by topic, with when it was last met

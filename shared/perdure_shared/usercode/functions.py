@@ -4,8 +4,10 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any, NamedTuple
 
+from perdure_shared.aio.allowance import Allowance, own_allowance
 from perdure_shared.aio.tasks import ends_within
 from perdure_shared.aio.threads import in_thread
 from perdure_shared.usercode.context import Context
@@ -59,22 +61,25 @@ async def _call(
     def begin() -> Any:
         if guard is not None:
             guard()
+        elif context is not None and (allowance := own_allowance()) is not None and allowance.waited:
+            context.deadline += timedelta(seconds=allowance.waited)
         return fn(*positional, **named)
 
-    result = begin() if signature.is_async else await in_thread(begin, guard)
+    result = begin() if signature.is_async else await in_thread(begin, guard, fn)
     return await result if inspect.isawaitable(result) else result
 
 
-def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Outcome]:
+def start(work: Coroutine[Any, Any, Any], allowance: Allowance) -> asyncio.Task[Outcome]:
     """Whatever the code raises is its outcome."""
 
     async def guarded() -> Outcome:
         try:
-            return Outcome(await work)
+            with allowance:
+                return Outcome(await work)
         except GeneratorExit:
             raise
         except BaseException as error:  # SystemExit too: one bad function must not stop the service
-            return Outcome(error=error)
+            return Outcome(error=error, timed_out=error is allowance.overrun)
 
     task = asyncio.create_task(guarded())
     task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
@@ -83,10 +88,14 @@ def start(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Outcome]:
 
 async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
     """Past the timeout the code is cancelled, and not waited for."""
-    task = start(work)
+    allowance = Allowance(seconds)
+    task, left, made_up_for = start(work, allowance), seconds, 0.0
     try:
-        await ends_within(task, seconds)
+        while not await ends_within(task, left) and allowance.waited > made_up_for:
+            left, made_up_for = allowance.waited - made_up_for, allowance.waited
     finally:
         finished = task.done()
         task.cancel()
-    return task.result() if finished else Outcome(None, TimeoutError(f"timed out after {seconds:g} s"), True)
+    if finished:
+        return task.result()
+    return Outcome(None, allowance.overrun or TimeoutError(f"timed out after {seconds:g} s"), True)

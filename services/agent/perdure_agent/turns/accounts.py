@@ -22,8 +22,9 @@ from perdure_shared.engine.lease import Lease
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import By, Cause, Change
-from perdure_shared.store.repository import Cached, Repository
+from perdure_shared.store.repository import Repository
 from perdure_shared.world import World
 
 ACCOUNTS = "_budget"  # in place of an action's name

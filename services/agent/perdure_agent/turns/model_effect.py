@@ -24,6 +24,8 @@ from perdure_agent.turns.context import TurnContext
 from perdure_agent.turns.follow_up import FailedCall
 from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, ask_hook, config_of
 from perdure_agent.turns.work import TurnWork
+from perdure_shared import limits
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.usage import Spend, Usage
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import conversations as events
@@ -159,7 +161,7 @@ class CallModel(TurnEffect):
         await job.confirm()
         try:
             self._sent = digest_sent(as_sent(model, request))
-            with spans.chat(model, request) as span:
+            with spans.chat(model, request) as span, Allowance(limits.UNATTENDED_SECONDS):
                 reply = await model.reply(safe_for(model, request), emit)
                 spans.describe_reply(span, request, reply)
             self.cost = {request.model: reply.usage}

@@ -25,6 +25,7 @@ _STATUSES = {
     "conflict": 409,
     "length_required": 411,
     "too_large": 413,
+    "crash_loop": 500,
     "wrong_host": 421,
     "unavailable": 503,
 }

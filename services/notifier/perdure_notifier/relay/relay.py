@@ -1,10 +1,12 @@
 """Reads the log, and acknowledges each commit only once the commands that follow from it are stored."""
 
 import logging
+from contextlib import nullcontext
 
 from perdure_notifier.relay.routes import RELAYED, Outgoing, relays
 from perdure_notifier.relay.timers import Timers
 from perdure_shared import limits
+from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.engine.consumer import Consumer
 from perdure_shared.errors import Corrupt, Newer, Unavailable
@@ -24,6 +26,7 @@ class Relay:
     def __init__(self, world: World, timers: Timers) -> None:
         self._world = world
         self._timers = timers
+        self._room = Room(limits.PAYLOAD_BYTES_IN_FLIGHT)
         queue = Queue(world.subjects.stream("LOG"), "notifier", world.subjects.log(">"))
         self.consumer = Consumer(world, queue, limits.RELAYS_IN_FLIGHT, self._handle)
 
@@ -50,6 +53,11 @@ class Relay:
         source = Address.parse(commit.aggregate)
         if delivery.subject != self._world.subjects.log(commit.aggregate):
             raise Corrupt(f"it belongs to {commit.aggregate}")
+        stored = commits.weight(commit, b"")
+        async with self._room.taken(stored) if stored else nullcontext():
+            await self._send_what_follows(source, commit)
+
+    async def _send_what_follows(self, source: Address, commit: commits.Commit) -> None:
         events = await commits.events_of(commit, source, self._world.payloads)
         for request_id, outgoing in relays(source, commit, events):
             with tracing.span(f"send {outgoing.verb} {outgoing.to.name}", commit.cause.trace, kind="PRODUCER"):

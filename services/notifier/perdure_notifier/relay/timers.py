@@ -8,6 +8,7 @@ The nearest holds it until it is due. No replica owns a shelf, and none has to s
 import asyncio
 import logging
 from datetime import datetime, timedelta
+from functools import partial
 
 from pydantic import AwareDatetime, BaseModel
 
@@ -22,6 +23,7 @@ logger = logging.getLogger("perdure")
 
 STAYS = (0, *(4**power for power in range(10)))  # seconds: none, then 1 s to 3 days
 _IN_FLIGHT = 256
+_SKEW_SECONDS = 1
 
 
 class Timer(BaseModel):
@@ -38,7 +40,7 @@ class Timers:
                 world,
                 Queue(world.subjects.stream("TIMERS"), f"shelf_{stay}", world.subjects.timer(stay), _IN_FLIGHT),
                 _IN_FLIGHT,
-                self._handle,
+                partial(self._handle, stay),
             )
             for stay in STAYS
         ]
@@ -53,7 +55,7 @@ class Timers:
         timer = Timer(aggregate=address.key, due=due, leaves=now + timedelta(seconds=stay or left))
         await world.bus.store(world.subjects.timer(stay), dumps(timer))
 
-    async def _handle(self, delivery: Delivery) -> None:
+    async def _handle(self, stay: int, delivery: Delivery) -> None:
         try:
             timer = Timer.model_validate_json(delivery.data)
             address = Address.parse(timer.aggregate)
@@ -61,6 +63,8 @@ class Timers:
             logger.warning("dropped a message on %s that is not a timer", delivery.subject)
             return await delivery.ack()
         left = (timer.leaves - self._world.clock.now()).total_seconds()
+        if left > max(stay, 1) + _SKEW_SECONDS:  # the clock has stepped back, and it would hold up those behind it
+            left = 0
         if left > 2:  # a delayed NAK is only good to a second, so the last stretch is slept here
             return await delivery.nak(left - 1)
         try:

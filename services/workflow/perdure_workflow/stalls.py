@@ -1,0 +1,45 @@
+"""Only other code can mend a stalled run. So a process that has tried one puts off its timer, and writes nothing.
+
+The `wake` command goes back to its queue, again and again, until it reaches a process that has not: one of a deploy.
+"""
+
+from datetime import datetime, timedelta
+
+from perdure_shared.aio.recent import Recent
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import Caller
+from perdure_shared.ports import Clock
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.usercode.retry import growing_pause
+from perdure_shared.wire.commands import Wake
+from perdure_workflow.run import Run
+
+_FIRST_LOOK_AGAIN = timedelta(seconds=2)
+_TRY_AGAIN_SECONDS = 3_600  # all the same: the code may depend on something besides the deploy
+_RUNS_KNOWN = 50_000
+
+
+def pause_of(run: Run, now: datetime) -> timedelta:
+    return growing_pause(now - run.stall.timestamp, _FIRST_LOOK_AGAIN) if run.stall else _FIRST_LOOK_AGAIN
+
+
+class Stalls:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._tried: Recent[Address, tuple[datetime, float]] = Recent(_RUNS_KNOWN)  # which stall, and when
+
+    def note_tried(self, run: Run) -> None:
+        if run.stall is not None:
+            self._tried[run.address] = run.stall.timestamp, self._clock.monotonic()
+
+    def wake(self, run: Run, command: Wake, caller: Caller) -> Verdict:
+        verdict = run.wake(command, caller)
+        if verdict.wakes and self._is_in_vain(run):
+            return Verdict(put_off=pause_of(run, self._clock.now()).total_seconds())
+        return verdict
+
+    def _is_in_vain(self, run: Run) -> bool:
+        if run.stall is None or run.awake or run.actions.open or not run.live:
+            return False
+        stall, tried_at = self._tried.get(run.address) or (None, 0)
+        return stall == run.stall.timestamp and self._clock.monotonic() - tried_at < _TRY_AGAIN_SECONDS

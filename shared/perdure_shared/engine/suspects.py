@@ -1,0 +1,132 @@
+"""Finds a command that kills its process.
+
+A command also comes again for harmless reasons, so its count of deliveries proves nothing. Instead, one that comes
+again leaves a mark before it is handled, and takes it back if it lives. A mark that is still there is a strike. After
+a strike, suspects go one at a time, so that those which only died beside the killer get no second.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from pydantic import AwareDatetime, BaseModel
+
+from perdure_shared.aio.recent import Recent
+from perdure_shared.engine.consumer import Consumer
+from perdure_shared.engine.incoming import Leave, Outcome, Retry
+from perdure_shared.engine.lines import LineIsFull, Lines
+from perdure_shared.errors import Denied, Unavailable
+from perdure_shared.ports import Delivery
+from perdure_shared.store.aside import Incident
+from perdure_shared.values.json import digest, dumps
+from perdure_shared.wire.inbound import Envelope
+from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
+
+STRIKES = 2  # with its first delivery, three deaths: fewer than would end the work that dies beside it
+
+_SURVIVORS = 50_000
+_FIRST_REST, _LONGEST_REST = timedelta(hours=1), timedelta(days=1)
+_LOOK_SECONDS = 600
+_REMEDY = "find the cause in the service's log, or give the service more memory"
+
+Handle = Callable[[bool], Awaitable[Outcome]]  # told whether to refuse it
+
+
+class _Mark(BaseModel):
+    strikes: int
+    at: AwareDatetime
+    incident: Incident | None = None
+
+
+class Suspects:
+    def __init__(self, world: World, lines: Lines) -> None:
+        self._world = world
+        self._lines = lines
+        self._survived: Recent[str, bool] = Recent(_SURVIVORS)
+        self._may_read_marks = True
+
+    async def handle(self, consumer: Consumer, delivery: Delivery, handle: Handle) -> None:
+        mark = await self._mark_of(delivery) if self._may_have_killed(delivery) else None
+        if mark is None:
+            self._note_if_it_stays(delivery, await handle(False))
+        elif mark.strikes == 0:
+            await self._try(delivery, mark, handle)
+        elif (left := (self._rests_until(delivery, mark) - self._world.clock.now()).total_seconds()) > 0:
+            await self._let_rest(delivery, mark, left)
+        else:
+            with suppress(LineIsFull):
+                async with self._lines.turn(self, consumer, delivery, len(delivery.data)):
+                    await self._try(delivery, mark, handle)
+
+    def _may_have_killed(self, delivery: Delivery) -> bool:
+        if delivery.count == 1 or self._survived.get(delivery.id) or not self._may_read_marks:
+            return False
+        age = (self._world.clock.now() - delivery.stored_at).total_seconds()
+        return abs(age) > self._world.settings.lease / 2  # a death shows only after a lease
+
+    async def _try(self, delivery: Delivery, mark: _Mark, handle: Handle) -> None:
+        now, must_refuse = self._world.clock.now(), mark.strikes >= STRIKES and _can_be_refused(delivery)
+        await self._put(delivery, _Mark(strikes=mark.strikes + 1, at=now))
+        outcome = await handle(must_refuse)
+        if must_refuse:
+            incident = self._incident(delivery, "it is refused, unless it was accepted before")
+            await self._put(delivery, _Mark(strikes=STRIKES, at=now, incident=incident))
+        elif self._note_if_it_stays(delivery, outcome) or mark.strikes:
+            await self._put(delivery, _Mark(strikes=0, at=now))
+
+    def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> bool:
+        if stays := isinstance(outcome, Retry | Leave):
+            self._survived[delivery.id] = True
+        return stays
+
+    def _rests_until(self, delivery: Delivery, mark: _Mark) -> datetime:
+        """What cannot be refused, or kills even then, must not be lost. It is tried ever less often."""
+        beyond = mark.strikes - STRIKES - _can_be_refused(delivery)
+        if beyond < 0:
+            return self._world.clock.now() - _LONGEST_REST
+        rest: timedelta = min(_FIRST_REST * 2 ** min(beyond, 10), _LONGEST_REST)
+        return mark.at + rest
+
+    async def _let_rest(self, delivery: Delivery, mark: _Mark, seconds: float) -> None:
+        until = self._rests_until(delivery, mark)
+        fate = f"it stays queued, and is tried again at {until:%Y-%m-%dT%H:%M:%SZ}"
+        if mark.incident is None:
+            incident = self._incident(delivery, fate).model_copy(update={"level": "problem", "until": until})
+            await self._put(delivery, mark.model_copy(update={"incident": incident}))
+        await delivery.nak(min(seconds, _LOOK_SECONDS))
+
+    def _incident(self, delivery: Delivery, fate: str) -> Incident:
+        sequence = delivery.id.partition("@")[0]
+        message = f"command {sequence}, on {delivery.subject:.200}, keeps killing its process: {fate}"
+        logger.error("%s", message)
+        return Incident.lately(message, _REMEDY, self._world.clock.now())
+
+    async def _mark_of(self, delivery: Delivery) -> _Mark | None:
+        """None if that cannot be known. The command then goes unguarded, rather than not at all."""
+        try:
+            record = await self._world.aside.last(self._subject(delivery))
+        except Denied:
+            self._may_read_marks = False
+            logger.warning("a command that kills its process cannot be found: run `perdure secure APP` again")
+            return None
+        except Unavailable:
+            return None
+        with suppress(ValueError):
+            return _Mark.model_validate_json(record.data if record else b"")
+        return _Mark(strikes=0, at=self._world.clock.now())
+
+    async def _put(self, delivery: Delivery, mark: _Mark) -> None:
+        with suppress(Unavailable):
+            await self._world.bus.store(self._subject(delivery), dumps(mark))
+
+    def _subject(self, delivery: Delivery) -> str:
+        return self._world.subjects.aside(f"_command.{digest(delivery.id)}")
+
+
+def _can_be_refused(delivery: Delivery) -> bool:
+    """Somebody hears of that. An answer, a timer or a cancel that a service relays would only be lost."""
+    envelope = Envelope.of(delivery.subject)
+    return not envelope.from_service or envelope.verb in ("start", "submit")
