@@ -78,6 +78,7 @@ class Watchdog:
         thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._beat()
         if "pydevd" not in sys.modules:  # that debugger stops every thread
+            self._put_off_the_last_resort()
             thread.start()
         try:
             yield
@@ -125,11 +126,11 @@ class Watchdog:
         return time.monotonic() - self._beat_at > 2 * _TICK_SECONDS
 
     def _watch(self) -> None:
-        looked_at = armed_at = -float("inf")
+        looked_at = armed_at = time.monotonic()
         while not self._stopped.wait(_TICK_SECONDS):
             now = time.monotonic()
             if now - armed_at > self._unit:
-                faulthandler.dump_traceback_later(_EXIT_WITHOUT_PYTHON_AFTER * self._unit, exit=True, file=2)
+                self._put_off_the_last_resort()
                 armed_at = now
             try:
                 self._look(min(now - looked_at, 4 * _TICK_SECONDS))  # a freeze of the whole process is nobody's fault
@@ -137,6 +138,9 @@ class Watchdog:
                 logger.exception("the watchdog failed, and goes on")
             looked_at = now
         faulthandler.cancel_dump_traceback_later()
+
+    def _put_off_the_last_resort(self) -> None:
+        faulthandler.dump_traceback_later(_EXIT_WITHOUT_PYTHON_AFTER * self._unit, exit=True, file=2)
 
     def _look(self, elapsed: float) -> None:
         frame = sys._current_frames()[self._loop_thread]

@@ -17,6 +17,10 @@ HEADER_ROOM = 8 * 1024  # the server counts headers toward its payload limit; na
 
 LARGE_BYTES = 8 * MIB  # of an aggregate in memory; from here on, it shares a budget with the other large ones
 
+RECEIPTS_IN_MEMORY = 1_000  # the latest of one aggregate, at least; older ones are read from the log
+SUBMISSIONS_IN_MEMORY = 200  # likewise, of those that have ended, and only within this much of the log:
+SUBMISSION_BYTES_IN_MEMORY = 4 * MIB
+
 FORBIDDEN_KEPT = 100
 SCHEDULE_RECEIPTS = 20
 

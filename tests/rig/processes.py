@@ -2,14 +2,17 @@
 
 import asyncio
 import functools
+import json
 import os
 import re
 import subprocess
 import sys
 from collections import Counter
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx2
 import pytest
 
 from perdure import Client
@@ -82,6 +85,26 @@ class Cluster:
             return await self.start_nats()
         return await self.deployment.start_service(service, self.app, self.env)
 
+    @asynccontextmanager
+    async def supervising(self, service):
+        """Starts it again whenever it has ended."""
+
+        async def supervise():
+            while True:
+                await until(lambda: not self.alive(service), 120)
+                await asyncio.gather(self.start(service), return_exceptions=True)
+
+        supervisor = asyncio.create_task(supervise())
+        try:
+            yield
+        finally:
+            supervisor.cancel()
+
+    async def doctor(self, *args):
+        """Its findings that are not `ok`, by check."""
+        finished = await perdure("doctor", "--json", *args, env={"PERDURE_NATS_URL": self.url})
+        return {it["check"]: it for it in json.loads(finished.out)["findings"] if it["level"] != "ok"}
+
     def alive(self, service):
         return [it for it in self.deployment.children if it.name == service and it.process.returncode is None]
 
@@ -110,6 +133,14 @@ class Cluster:
         await until(lambda: self.effects()[name] >= times, 60)
         pid = [int(pid) for effect, pid, _ in self.entries() if effect == name][-1]
         return next((child for child in self.deployment.children if child.process.pid == pid), None)
+
+
+async def probe(service, path="readyz"):
+    """The status and the problems, from a service that was given `--port`."""
+    address = re.search(r"http://[\d.:]+", "\n".join(service.lines))[0]
+    async with httpx2.AsyncClient(trust_env=False, timeout=30) as http:
+        answer = await http.get(f"{address}/{path}")
+    return answer.status_code, " ".join(answer.json()["problems"])
 
 
 class Finished(NamedTuple):

@@ -35,6 +35,7 @@ from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared import limits
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
+from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
 
 WORKFLOWS = 15
@@ -64,6 +65,7 @@ class Shop:
         self.recalls = set()
         self.scopes = dict(SCOPES)
         self.office = Office(self)
+        self.neighbours = Neighbours(self)
 
     def build(self):
         chance = self.chance
@@ -178,9 +180,10 @@ class Shop:
 
         schedules = [Schedule("tick", "90s", workflow=errand, input="tick", principal="ana")]
         agents, workflows = self.office.parts()
+        more_agents, more_workflows = self.neighbours.parts()
         self.app = App(
-            agents=[clerk, front, *agents],
-            workflows=[errand, refunding, paying, fanning, hasty, *workflows],
+            agents=[clerk, front, *agents, *more_agents],
+            workflows=[errand, refunding, paying, fanning, hasty, *workflows, *more_workflows],
             actions=[post_letter],
             schedules=schedules,
             channels={"ops": lambda it: None},
@@ -240,11 +243,12 @@ class Shop:
                 raise AssertionError(f"a bad {verb} was accepted")
 
     async def day(self):
-        others = self.people(6), self.vandal(), self.office.day()
-        *runs, _, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others)
+        others = self.people(6), self.vandal(), self.office.day(), self.neighbours.day()
+        *runs, _, _, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others)
         await self.sim.heal()
         ops = self.sim.client("ops")
         await ops.schedule("tick").pause()
+        await self.neighbours.wind_up()
         office_runs = await self.office.wind_up()
         for _ in range(100):
             statuses = [await run.status() for run in (*runs, *office_runs)]
@@ -275,7 +279,9 @@ class Shop:
         assert len({run for _, run in self.letters}) == len(self.letters), f"a restart posted again: {self.letters}"
         undone = [it for it in records if "undone" in it.headers["Perdure-Events"].split(",")]
         assert len(self.recalls) <= len(undone) <= len(self.letters), "something was undone twice, or never done"
-        await self.office.judge([json.loads(it.data) for it in records])
+        commits = [json.loads(it.data) for it in records]
+        await self.office.judge(commits)
+        self.neighbours.judge(commits)
         for status in statuses:
             expected = ["rejected", "cancelled", "overloaded", "aborted"]
             if status.error and self.holders_lost(f"workflow.{status.workflow}.{status.id}") >= limits.TAKEOVERS:
@@ -287,6 +293,11 @@ class Shop:
 
 async def simulate(seed):
     """The simulation, once it has passed. A failure has the seed and the end of the trace."""
+    with with_little_memory(seed):
+        return await _simulate(seed)
+
+
+async def _simulate(seed):
     shop = Shop(random.Random(seed))
     async with Simulation(shop.build(), seed=seed, replicas=2, faults=True) as sim:
         shop.sim = sim

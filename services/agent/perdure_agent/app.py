@@ -44,7 +44,10 @@ def _subscribe(service: AgentService, name: str) -> None:
     @subscriber("history")
     async def history(page: queries.HistoryPage, caller: Caller) -> Reply:
         conversation = await service.load_at(Address("agent", name, page.conversation), caller, page.at)
-        return _page_of(conversation.history, page)
+        items = conversation.history
+        if (max(0, len(items) - page.limit) if page.latest else page.after) < conversation.transcript.forgotten:
+            items = await service.old_history.whole(conversation)
+        return _page_of(items, page)
 
     @subscriber("state")
     async def state(query: queries.ConversationQuery, caller: Caller) -> ConversationStatus:
@@ -70,7 +73,7 @@ async def _next_chunks(service: AgentService, address: Address, query: queries.S
             while True:
                 changed.clear()
                 # The end is looked at first: all chunks are stored before it, so none can be missed.
-                submission = _find(cached.aggregate, query.submission_id)
+                submission = await service.repository.look(cached, lambda it: _find(it, query.submission_id))
                 status = cached.aggregate.agenda.status_of(submission, clock.now())
                 ended = submission.end is not None
                 chunks = await service.chunks.read(subject, query.cursor)

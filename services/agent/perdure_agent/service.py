@@ -11,13 +11,14 @@ from perdure_agent.conversation import decisions
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.models.clients import Clients
 from perdure_agent.models.schemas import Schemas
+from perdure_agent.old_history import OldHistory
 from perdure_agent.turns.accounts import Accounts
 from perdure_agent.turns.chunks import Chunks
 from perdure_agent.turns.connected import ConnectedAgent
 from perdure_agent.turns.planner import ConversationWork, first_events
 from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
-from perdure_shared.actions.settle import settle, settle_verb
+from perdure_shared.actions.settle import call_named, settle, settle_verb
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
@@ -37,6 +38,7 @@ class AgentService(AggregateService[Conversation]):
     def __init__(self, world: World, agents: Iterable[Agent]) -> None:
         super().__init__(world, "agent", Conversation)
         self.chunks = Chunks(world)
+        self.old_history = OldHistory(self.repository)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = cache(Clients)
         self._shared = Shared(self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor))
@@ -98,5 +100,6 @@ class AgentService(AggregateService[Conversation]):
         return command
 
     async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
-        conversation = await self.load(Address("agent", connected.agent.name, command.aggregate_id()), caller)
+        address = Address("agent", connected.agent.name, command.aggregate_id())
+        conversation = await self.load(address, caller, until=lambda it: call_named(it.actions, command) is not None)
         return await settle(self._shared.attempts.ledger, connected.actions, conversation.actions, command, caller)

@@ -6,6 +6,7 @@ The notifier then wakes the call, as it does whoever else waits on the key.
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.actions.ledger import Ledger, LedgerEntry, as_output, key_of
 from perdure_shared.actions.work import Actions
@@ -20,11 +21,14 @@ from perdure_shared.values.json import Packed
 from perdure_shared.wire.commands import Settle, owner_of
 
 
+def call_named(calls: ActionCalls, command: Settle) -> ActionCall | None:
+    return calls.by_ref.get("_" + command.action.rpartition(".")[2].partition("-")[0])
+
+
 async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Settle, caller: Caller) -> Verdict:
     caller.require(OPERATE, "settle an action")
     not_found = Refusal("not_found", f"{owner_of(command.action, 'action')} has no such action")
-    ref, _, number = command.action.rpartition(".")[2].partition("-")
-    call = calls.by_ref.get(f"_{ref}")
+    call, number = call_named(calls, command), command.action.rpartition(".")[2].partition("-")[2]
     if call is None or not (number.isascii() and number.isdecimal() and len(number) < 9):
         raise not_found
     attempt, result, action = int(number), Packed(command.result), known.get(call.request.action)

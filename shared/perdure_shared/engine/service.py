@@ -23,6 +23,7 @@ from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.store import approvals, commits
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.cache import Cached
+from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.store.repository import A, Repository
 from perdure_shared.values.json import Json, abridged, dumps
 from perdure_shared.wire.commands import Decide, Wake, owner_of
@@ -149,7 +150,7 @@ class AggregateService(Generic[A]):
     async def load(
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
     ) -> A:
-        """The aggregate as soon as `until` holds, or after `wait` seconds."""
+        """The aggregate as soon as `until` holds, or after `wait` seconds. It has all that `until` looks up."""
         while (aggregate := await self._load_unless_crowded(address, caller, wait, until)) is None:
             await asyncio.sleep(wait)
             wait = 0
@@ -163,7 +164,7 @@ class AggregateService(Generic[A]):
 
         def will_wait(cached: Cached[A]) -> bool:
             """Then the commit that ends the wait confirms the answer, and the tail need not be read first."""
-            with suppress(Refusal):
+            with suppress(Refusal, Forgotten):
                 is_recent = cached.confirmed_at > max(asked_at - _RECENT_SECONDS, cached.heard_at)
                 return (
                     wait > 0
@@ -174,10 +175,11 @@ class AggregateService(Generic[A]):
             return False
 
         async with self.watch(address, caller, will_wait) as (cached, changed):
-            while not until(cached.aggregate):
+            while not await self.repository.look(cached, until):
                 if (left := asked_at + wait - self.world.clock.monotonic()) <= 0 or self.stopping:
                     if wait:  # an announcement may have been lost
                         await self.repository.refresh(cached)
+                        await self.repository.look(cached, until)
                     break
                 if not self.repository.cache.may_wait_on(cached):
                     return None
@@ -198,7 +200,7 @@ class AggregateService(Generic[A]):
         if aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
         known = aggregate.commits
-        if (stored := (await self.repository.read_afresh(address)).commits) < known:
+        if (stored := (await self.repository.read_afresh(address, keep=set())).commits) < known:
             raise Corrupt(f"{address} had {known} commits, and the log now has {stored}")
         return {"commits": stored}
 
@@ -206,8 +208,9 @@ class AggregateService(Generic[A]):
         address = Address(self.kind, name, owner_of(query.approval, "approval").id)
         with self.repository.open(address) as cached:
             await self.repository.refresh(cached)
+            request = await self.repository.look(cached, lambda it: it.approvals.requests.get(query.approval))
             aggregate = cached.aggregate
-        if (request := aggregate.approvals.requests.get(query.approval)) is None:
+        if request is None:
             raise Refusal("not_found", f"{address} has no such approval")
         if not caller.has(request.scope):
             caller.check_access(aggregate.owner, READ, address)

@@ -24,6 +24,7 @@ from perdure_shared.ports import Delivery, Queue
 from perdure_shared.store.aside import pause_for_newer
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
+from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.store.repository import A, Repository
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.values.json import dumps
@@ -220,10 +221,10 @@ class WorkQueue(Generic[A]):
         error = work.exception() if work.done() and not work.cancelled() else None
         if lease.idled:
             await lease.delivery.ack()
-        elif error is not None and not isinstance(error, NeedsAnotherRelease):
+        elif error is not None and not isinstance(error, NeedsAnotherRelease | Forgotten):
             if not isinstance(error, Fenced | Corrupt):
                 logger.error("work on %s failed, and will be taken over", lease.aggregate.address, exc_info=error)
-        elif lease.held:  # it is shutting down, or needs a ledger entry that a newer release has written to
+        elif lease.held:  # it is shutting down, or a successor will do better
             with suppress(Fenced, Unreadable, TimeoutError):
                 async with asyncio.timeout(2):
                     await lease.commit(lambda: [HandedBack()])

@@ -51,8 +51,9 @@ class NatsPayloads:
     async def put(self, name: str, data: bytes) -> None:
         record = await self._listed(name) or await self._upload_if_it_may_fit(name, data)
         listing = from_json(record.data)
-        if listing.get("chunks") and not await self._stream.subjects(self._chunks(listing["nuid"])):
+        if sum((await self._stream.subjects(self._chunks(listing["nuid"]))).values()) < listing["chunks"]:
             await self._stream.purge(self._listing(name), record.sequence + 1)
+            await self._connection.write(self._listing(name), b"")  # or NATS would drop the next listing as a repeat
             raise Unavailable("the upload of a payload took so long that it was cleared away")
 
     async def _upload_if_it_may_fit(self, name: str, data: bytes) -> Record:

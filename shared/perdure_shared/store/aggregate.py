@@ -5,10 +5,10 @@ come back from the log, each to its `on_<type>` method. So a cached aggregate is
 costs only catching up, and the first run sees exactly what a replay will.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from eventsourcing.domain import BaseAggregate
 
@@ -21,6 +21,7 @@ from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store import approvals
 from perdure_shared.store.commits import By, Commit, by
+from perdure_shared.store.forgetting import Table
 from perdure_shared.telemetry import tracing
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire import notices
@@ -61,10 +62,11 @@ class Aggregate(BaseAggregate[str]):
         self.owner: str | None = None
         self.begun_by: str | None = None  # who told a conversation something before it had an owner
         self.commits = 0
-        self.answers: dict[tuple[str, str], KeptReceipt] = {}
+        self.log_bytes = 0  # counted only by a repository
+        self.answers: Table[tuple[str, str], KeptReceipt] = Table()
         self.unchanged = 0  # commits that only keep a receipt
         self.forbidden = 0  # of those
-        self.keys: dict[tuple[str, str], str | None] = {}  # idempotency keys by verb, each with its payload's digest
+        self.keys: Table[tuple[str, str], str | None] = Table()  # idempotency keys by verb, with payloads' digests
         self.woken_by: int | None = None
         self.holder: Holder | None = None
         self.last_idled: int | None = None
@@ -138,6 +140,29 @@ class Aggregate(BaseAggregate[str]):
     def context_of(self, request: common.ApprovalRequested) -> list[HistoryMessage]:
         """What its approver is shown of how it came about."""
         return []
+
+    # Forgetting: see forgetting.py
+
+    @property
+    def weight(self) -> int:
+        """About how many of the log's bytes it has in memory."""
+        return self.log_bytes
+
+    @property
+    def tables(self) -> list[Table[Any, Any]]:
+        return [self.answers, self.keys]
+
+    def forget_old(self, keep: Container[object]) -> None:
+        self.answers.forget_oldest(keep)
+        self.keys.forget_oldest(keep)
+
+    def check_remembered(self, events: Sequence[Event], /) -> None:
+        """Raises `Forgotten` now, rather than when they are half applied."""
+
+    def recall_from(self, other: Self) -> None:
+        """The other is at the same version."""
+        for mine, theirs in zip(self.tables, other.tables, strict=True):
+            mine.fill_from(theirs)
 
     # Decisions
 

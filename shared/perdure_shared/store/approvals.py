@@ -6,6 +6,7 @@ from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn, Decided
 from perdure_shared.events.event import Event
+from perdure_shared.store.forgetting import Table
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire import replies
 from perdure_shared.wire.commands import Decide
@@ -35,9 +36,9 @@ def check_approver(grant: Grant, caller: Caller) -> None:
 class Approvals:
     def __init__(self, owner: Address) -> None:
         self._owner = owner
-        self.requests: dict[str, ApprovalRequested] = {}
+        self.requests: Table[str, ApprovalRequested] = Table()
         self.pending: dict[str, ApprovalRequested] = {}
-        self.outcomes: dict[str, Decided | ApprovalWithdrawn] = {}
+        self.outcomes: Table[str, Decided | ApprovalWithdrawn] = Table()
 
     def decide(self, decision: type[Decided], command: Decide, caller: Caller) -> list[Event]:
         request = self.requests.get(command.approval)

@@ -30,7 +30,7 @@ class Cached(Generic[A]):
         self.key = aggregate.address.key
         self.sequence = 0  # of the subject's last record, which may be a stray
         self.hash: str | None = None
-        self.weight = 0  # the bytes of the log that it holds
+        self.keep: set[object] | None = set()  # the names that it must not forget; None for all
         self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
         self.heard_at = -math.inf  # when another replica last announced a commit
         self.lock = asyncio.Lock()
@@ -39,6 +39,10 @@ class Cached(Generic[A]):
         self.pins = 0
         self.workers = 0  # of those, the leases
         self.rumoured = False
+
+    @property
+    def weight(self) -> int:
+        return self.aggregate.weight
 
     @contextmanager
     def listening(self, listener: Callable[[], None]) -> Iterator[None]:

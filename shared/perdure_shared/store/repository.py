@@ -3,8 +3,9 @@
 import asyncio
 import math
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 from perdure_shared import limits
@@ -19,21 +20,25 @@ from perdure_shared.errors import (
     ScopesUnavailable,
     Unavailable,
 )
-from perdure_shared.events.event import Ended
+from perdure_shared.events.event import Ended, Event
 from perdure_shared.ports import Message, Record
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.aside import leave_to_newer, report_own_fault, set_aside
 from perdure_shared.store.cache import Cache, Cached
 from perdure_shared.store.commits import Change
+from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.telemetry import tracing
 from perdure_shared.world import World
 
 A = TypeVar("A", bound=Aggregate)
+T = TypeVar("T")
 _RACES = 200
 _LARGE_LOADS = 2
 _COMMITS_AT_ONCE = 100
 _WORTH_SKIPPING = 100  # commits
+
+_is_loading = ContextVar("is_loading", default=False)  # a large one, so that a recall within it needs no second turn
 
 
 class Repository(Generic[A]):
@@ -77,6 +82,9 @@ class Repository(Generic[A]):
                     if not confirm:
                         raise
                     change = None
+                except Forgotten as forgotten:
+                    await self._recall(cached, forgotten.name)
+                    continue
                 if change is None and not confirm:
                     return False
                 if change is not None and await self._append(cached, change):
@@ -93,9 +101,29 @@ class Repository(Generic[A]):
             except Unavailable:
                 await asyncio.sleep(0.25)
 
-    async def read_afresh(self, address: Address, version: int | None = None) -> A:
-        """From the log alone, up to this version, whatever is cached."""
+    async def look(self, cached: Cached[A], look: Callable[[A], T]) -> T:
+        """What it finds in the aggregate, even if that had forgotten it."""
+        with suppress(Forgotten):
+            return look(cached.aggregate)
+        async with cached.lock:
+            while True:
+                try:
+                    return look(cached.aggregate)
+                except Forgotten as forgotten:
+                    await self._recall(cached, forgotten.name)
+
+    async def _recall(self, cached: Cached[A], name: object) -> None:
+        aggregate = cached.aggregate
+        afresh = await self.read_afresh(aggregate.address, aggregate.commits, {name, *(cached.keep or ())})
+        if afresh.commits != aggregate.commits:
+            self._forget(cached)
+            raise Unavailable(f"the history of {aggregate.address} was removed while it was being read")
+        aggregate.recall_from(afresh)
+
+    async def read_afresh(self, address: Address, version: int | None = None, keep: set[object] | None = None) -> A:
+        """From the log alone, up to this version, whatever is cached. With `keep`, it may forget all but those."""
         world, cached = self._world, Cached(self._class.blank(address))
+        cached.keep = keep
         subject = world.subjects.log(address.key)
         if (tail := await world.log.last(subject)) is not None:
             await self._absorb_all(cached, world.log.read(subject, 0, tail.sequence, version or 1_000), version)
@@ -182,7 +210,7 @@ class Repository(Generic[A]):
         self, cached: Cached[A], records: AsyncGenerator[Record, None], version: int | None = None
     ) -> None:
         """Up to this version. It lets other work through, and only a few large ones load at once."""
-        becomes_large_at = cached.weight + limits.LARGE_BYTES
+        becomes_large_at = sys.maxsize if _is_loading.get() else cached.weight + limits.LARGE_BYTES
         async with aclosing(records), AsyncExitStack() as turn:
             async for record in records:
                 if cached.aggregate.commits == version:
@@ -193,6 +221,7 @@ class Repository(Generic[A]):
                 if cached.weight >= becomes_large_at:
                     becomes_large_at = sys.maxsize
                     await turn.enter_async_context(self._large_loads)
+                    turn.callback(_is_loading.reset, _is_loading.set(True))
                 elif cached.aggregate.commits % _COMMITS_AT_ONCE == 0:
                     await asyncio.sleep(0)
 
@@ -209,6 +238,8 @@ class Repository(Generic[A]):
             events = await commits.events_of(
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
             )
+            await self._remember_for(cached, events)
+            aggregate.log_bytes += commits.weight(commit, data)
             apply_commit(aggregate, commit, events)
         except Corrupt as fault:
             self._forget(cached)
@@ -223,7 +254,16 @@ class Repository(Generic[A]):
                 raise await report_own_fault(self._world, cached.key, reason, unknown) from None
             raise await leave_to_newer(self._world, cached.key, reason) from None
         cached.hash = commits.sha256(data)
-        cached.weight += commits.weight(commit, data)
+        if cached.keep is not None:
+            aggregate.forget_old(cached.keep)
+
+    async def _remember_for(self, cached: Cached[A], events: Sequence[Event]) -> None:
+        while cached.keep is not None:
+            try:
+                return cached.aggregate.check_remembered(events)
+            except Forgotten as forgotten:
+                cached.keep.add(forgotten.name)  # for good, or each reading of the log would stop here to read it again
+                await self._recall(cached, forgotten.name)
 
     async def _was_edited(self, key: str, after: int, data: bytes) -> bool:
         log, has_passed = self._world.log, False
@@ -237,5 +277,5 @@ class Repository(Generic[A]):
     def _forget(self, cached: Cached[A]) -> None:
         cached.cool()
         cached.aggregate = self._class.blank(cached.aggregate.address)
-        cached.sequence, cached.hash, cached.weight, cached.confirmed_at = 0, None, 0, -math.inf
+        cached.sequence, cached.hash, cached.confirmed_at = 0, None, -math.inf
         cached.tell_listeners()

@@ -3,11 +3,13 @@
 Commands are decided in decisions.py. A submission's states are in turn.py.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
+from typing import Any, Self
 
 from perdure_agent.conversation.agenda import Agenda, OwedHook
 from perdure_agent.conversation.history import History
+from perdure_agent.conversation.past import Past
 from perdure_agent.conversation.reports import Reports
 from perdure_agent.conversation.transcript import HistoryItem, Transcript, sent_notice
 from perdure_agent.conversation.turn import Submission
@@ -23,6 +25,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.store import approvals
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import Commit
+from perdure_shared.store.forgetting import Fingerprints, Table
 from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionStatus, describe_doubt
 
 _CONTEXT_MESSAGES = 12
@@ -34,8 +37,9 @@ class Conversation(Aggregate):
         self.agenda = Agenda(address)
         self.words = History(self.agenda)
         self.reports = Reports()
-        self.by_key: dict[str, str] = {}  # for each idempotency key, its submission
-        self.asked_once: set[str] = set()
+        self.past = Past(self.agenda, self.approvals)
+        self.by_key = self.past.by_key
+        self.asked_once = Fingerprints()
 
     @property
     def submissions(self) -> Mapping[str, Submission]:
@@ -116,6 +120,31 @@ class Conversation(Aggregate):
             in_doubt=self.actions.doubts(),
         )
 
+    # Forgetting
+
+    @property
+    def weight(self) -> int:
+        return self.log_bytes - self.past.bytes_forgotten
+
+    @property
+    def tables(self) -> list[Table[Any, Any]]:
+        return [*super().tables, *self.past.tables, self.reports.lines]
+
+    def forget_old(self, keep: Container[object]) -> None:
+        super().forget_old(keep)
+        self.past.forget_old(self.transcript, self.log_bytes, keep)
+        self.reports.lines.forget_oldest(keep, lambda line: not line.early)
+
+    def check_remembered(self, absorbed: Sequence[Event], /) -> None:
+        self.past.check_remembered(absorbed)
+        for event in absorbed:
+            if isinstance(event, events.Report):
+                self.reports.lines.check((event.workflow, event.run_id))
+
+    def recall_from(self, other: Self) -> None:
+        super().recall_from(other)
+        self.past.note_recalled(self.log_bytes)
+
     # Events
 
     def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
@@ -127,6 +156,7 @@ class Conversation(Aggregate):
             handler(event)
         self.agenda.absorb(event)
         self.words.absorb(event)
+        self.past.absorb(event, self.log_bytes)
 
     def _claim(self, event: Event) -> None:
         self.owner = self.owner or events.claimant(event)

@@ -23,6 +23,7 @@ from perdure_agent.models.model import Block
 from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.store.forgetting import Fingerprints
 from perdure_shared.values.json import dumps
 
 _SHOWN_CHARACTERS = 10_000
@@ -32,7 +33,7 @@ class History:
     def __init__(self, agenda: Agenda) -> None:
         self.transcript = Transcript()
         self.notices: list[HistoryItem] = []  # that came during a turn
-        self.call_ids: set[str] = set()
+        self.call_ids = Fingerprints()
         self._agenda = agenda
         self._held_back: list[HistoryItem] = []  # added during a turn
         self._prefix: object = None
@@ -67,7 +68,7 @@ class History:
     # Events
 
     def on_submitted(self, event: events.Submitted) -> None:
-        self.call_ids |= call_ids(event.messages)
+        self.call_ids.update(call_ids(event.messages))
 
     def on_turn_started(self, event: events.TurnStarted) -> None:
         submission = self._submission(event)
@@ -82,7 +83,7 @@ class History:
 
     def on_replied(self, event: events.Replied) -> None:
         if event.stop_reason in KEPT_REPLIES:
-            self.call_ids |= {call.id for call in self._submission(event).begun_turn.calls}
+            self.call_ids.update(call.id for call in self._submission(event).begun_turn.calls)
             reply = HistoryItem("assistant", event.content, "model", event.timestamp, event.submission_id)
             self.transcript.add_reply(reply, event.usage)
 
@@ -164,7 +165,7 @@ class History:
         self.on_completed(event)
 
     def on_messages_added(self, event: events.MessagesAdded) -> None:
-        self.call_ids |= call_ids(event.messages)
+        self.call_ids.update(call_ids(event.messages))
         items = self._held_back if self._agenda.active_id else self.transcript.entries
         items += [HistoryItem(message.role, blocks_of(message), "added", event.timestamp) for message in event.messages]
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from perdure_shared.events.conversations import Report, ReportReceived
+from perdure_shared.store.forgetting import Table
 from perdure_shared.values.json import Json
 from perdure_shared.wire import commands
 
@@ -17,15 +18,15 @@ class _Line:
 class Reports:
     def __init__(self) -> None:
         self.state: dict[str, Json] = {}  # replaced, never changed, so a hook can be shown it as it was
-        self._lines: dict[tuple[str, str], _Line] = {}
+        self.lines: Table[tuple[str, str], _Line] = Table()
 
     @property
     def held_up(self) -> int:
         """How many wait for an earlier one."""
-        return sum(len(line.early) for line in self._lines.values())
+        return sum(len(line.early) for line in self.lines.values())
 
     def is_news(self, report: commands.Report) -> bool:
-        line = self._lines.get((report.workflow, report.run_id))
+        line = self.lines.get((report.workflow, report.run_id))
         if line is None or report.generation == 0 or report.generation > line.generation:
             return True
         return report.generation == line.generation and report.number >= line.next and report.number not in line.early
@@ -34,9 +35,9 @@ class Reports:
         """The reports that are now in order, each with the state that it leaves."""
         if report.generation == 0:
             return [(report, self.state)] if isinstance(report, ReportReceived) else []
-        line = self._lines.get((report.workflow, report.run_id))
+        line = self.lines.get((report.workflow, report.run_id))
         if line is None or report.generation > line.generation:
-            line = self._lines[report.workflow, report.run_id] = _Line(report.generation)
+            line = self.lines[report.workflow, report.run_id] = _Line(report.generation)
         line.early[report.number] = report
         released = []
         while (due := line.early.pop(line.next, None)) is not None:

@@ -10,6 +10,7 @@ from perdure_agent.models.model import Block
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure, Refusal
+from perdure_shared.events.event import NEVER
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire.replies import HistoryMessage
 
@@ -72,12 +73,16 @@ class HistoryItem:
         )
 
 
+FORGOTTEN = HistoryItem("user", [], "forgotten", NEVER, hidden=True)  # keeps the place of one that is only in the log
+
+
 @dataclass
 class Transcript:
     entries: list[HistoryItem] = field(default_factory=list)
     inputs: dict[str, list[HistoryItem]] = field(default_factory=dict)  # among the entries, by unfinished submission
     summary: str | None = None
     summarized: int = 0
+    forgotten: int = 0
     kept: list[HistoryItem] = field(default_factory=list)  # shown word for word, though the summary covers them
     thinking_from: int = 0
     tokens: int = 0  # the size of the context when `measured` entries were in it
@@ -105,6 +110,11 @@ class Transcript:
         self.summary, self.summarized, self.kept = summary, upto, kept
         self.tokens, self.measured = 0, len(self.entries)
         self.prefix_changed()
+
+    def forget_summarized(self, until: datetime) -> None:
+        while self.forgotten < self.summarized and self.entries[self.forgotten].at <= until:
+            self.entries[self.forgotten] = FORGOTTEN
+            self.forgotten += 1
 
     def estimated_tokens(self) -> int:
         """What the last reply reported, and a cautious guess for the text that has come since."""

@@ -1,0 +1,131 @@
+"""Code that will not yield, threads that never return, and validators that kill their process."""
+
+import asyncio
+import ctypes
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from effects import effect, note
+from pydantic import BaseModel, field_validator
+
+from perdure import Agent, App, Retry, Step, workflow
+from perdure.testing import ScriptedModel, tool_call
+from perdure_shared import limits
+
+limits.WATCHDOG_SECONDS = 1  # so the lease is its unit
+limits.THREADS = 8
+
+
+def asleep():
+    time.sleep(10**6)
+
+
+def in_a_pattern():
+    re.match(r"^(\w+\s?)+$", "the quick brown fox jumps over the lazy dog again and again and again!")
+
+
+def stubborn():
+    while True:
+        with suppress(BaseException):
+            time.sleep(10**6)
+
+
+def in_c():
+    """It keeps the interpreter's lock, and heeds no signal."""
+    lock, libc = ctypes.create_string_buffer(128), ctypes.PyDLL(None)
+    libc.pthread_mutex_lock(lock)
+    libc.pthread_mutex_lock(lock)
+
+
+async def block(how: str) -> None:
+    note("block")
+    globals()[how]()
+
+
+async def block_in_a_task(how: str) -> None:
+    async with asyncio.TaskGroup() as group:
+        group.create_task(block(how))
+
+
+async def held(name: str) -> str:
+    await effect(name)
+    return name
+
+
+@workflow
+async def in_a_step(step: Step, how: str) -> None:
+    await step.do("hold", held, "done first", undo=lambda: note("undone"))
+    await step.do("block", block_in_a_task, how, timeout=0.5, retry=Retry(retries=9, delay=0))
+
+
+@workflow
+async def patient(step: Step) -> None:
+    await step.do("block", block, "asleep", timeout="10 min")
+
+
+@workflow
+async def in_its_code(step: Step, how: str) -> None:
+    with suppress(Exception):
+        await block(how)
+
+
+@workflow
+async def neighbour(step: Step, name: str) -> str:
+    return await step.do("hold", held, name, timeout="10 min")
+
+
+class Order(BaseModel):
+    kind: str
+
+    @field_validator("kind")
+    @classmethod
+    def look_at(cls, kind: str) -> str:
+        note(f"validating {kind}")
+        if kind == "deadly":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if kind == "endless":
+            asleep()
+        return kind
+
+
+@workflow
+async def order(step: Step, order: Order) -> str:
+    return order.kind
+
+
+def hang() -> None:
+    threading.Event().wait()
+
+
+async def hang_aside() -> None:
+    await asyncio.to_thread(hang)
+
+
+async def aside() -> int:
+    return await asyncio.to_thread(os.getpid)
+
+
+@workflow
+async def leak(step: Step, by: str) -> None:
+    once = {"timeout": 0.1, "retry": Retry(retries=0)}
+    await asyncio.gather(*(step.do("hang", globals()[by], **once) for _ in range(16)), return_exceptions=True)
+
+
+@workflow
+async def threaded(step: Step) -> list[int]:
+    return [await step.do("plain", lambda: os.getpid()), await step.do("aside", aside)]
+
+
+clerk = Agent("clerk", model=ScriptedModel(lambda it: "Done." if it.step else tool_call("look")))
+
+
+@clerk.tool(timeout=0.5)
+async def look() -> None:
+    await block("asleep")
+
+
+app = App(agents=[clerk], workflows=[in_a_step, patient, in_its_code, neighbour, order, leak, threaded])

@@ -1,0 +1,166 @@
+"""A command that kills its process, and a flood of commands for one aggregate."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+
+from perdure import App, Step, workflow
+from perdure.testing import Simulation
+from perdure_shared import limits
+from perdure_shared.engine import lines
+from perdure_shared.engine.command_loop import Commands
+from perdure_shared.store.aggregate import refusal_id
+from rig.processes import perdure
+from rig.services import Tampered
+from rig.waiting import Gate, reaches, refused
+from simulation.neighbours import kill_this_process
+
+
+async def test_a_command_that_keeps_killing_its_process_is_refused_and_its_neighbours_live(cluster):
+    cluster.hold("x")
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+    neighbour = await cluster.client.start("neighbour", "x")
+    await cluster.reached("x")
+
+    async with cluster.supervising("workflow"):
+        receipts = await asyncio.gather(
+            *(
+                cluster.bare.command("workflow.order.start", {"id": kind, "input": {"kind": kind}})
+                for kind in ("before", "deadly", "after")
+            )
+        )
+        cluster.release()
+        assert await neighbour.result() == "x"
+
+    assert [it.get("error", {}).get("code") for it in receipts] == [None, "crash_loop", None]
+    assert cluster.effects()["validating deadly"] == 3
+    await cluster.bare.drained()
+    assert "workflow.order.start, keeps killing its process" in (await cluster.doctor())["incident"]["message"]
+
+
+@pytest.mark.parametrize("verb", ["resolve", "signal"])
+async def test_a_killer_that_cannot_be_refused_is_kept_and_tried_ever_less_often(monkeypatch, verb):
+    """Nobody would hear that an answer was refused. The signal kills even on the way to its refusal."""
+    deaths, real = [], Commands._process
+
+    async def process(self, incoming):
+        if incoming.envelope.verb == verb and not incoming.is_probe and deaths[-1:] != ["mended"]:
+            deaths.append(verb)
+            kill_this_process()
+            await asyncio.sleep(0)
+        return await real(self, incoming)
+
+    @workflow
+    async def child(step: Step) -> int:
+        return 7
+
+    @workflow
+    async def parent(step: Step) -> int:
+        return await (step.child("ask", child) if verb == "resolve" else step.wait_for_signal("go"))
+
+    monkeypatch.setattr(Commands, "_process", process)
+    async with Simulation(App(workflows=[parent, child])) as sim:
+        run = await sim.client().start(parent, id="r")
+        if verb == "signal":
+            sim._server.store("perdure.cmd.local.workflow.parent.signal", b'{"id":"r","name":"go"}', {})
+        await sim.advance("30 min")
+        at_first = len(deaths)
+        await sim.advance("6 h")
+        assert (at_first, len(deaths)) == ((3, 5) if verb == "resolve" else (4, 6))
+
+        deaths.append("mended")
+        await sim.advance("2 h")
+        assert (await run.status()).status == ("completed" if verb == "resolve" else "waiting")
+        await sim.check()
+
+
+@workflow
+async def listener(step: Step) -> None:
+    await step.wait_for_signal("never")
+
+
+async def hot_and_cold(rig, **settings):
+    """Commits to the hot run wait at the gate."""
+    gate, is_shut = Gate(), False
+
+    async def append(real, subject, *rest):
+        if is_shut and subject.endswith(".hot"):
+            await gate.wait()
+        return await real(subject, *rest)
+
+    await rig.serve(listener, services=[], **settings)
+    await rig.start("workflow", lambda it: replace(it, log=Tampered(it.log, append=append)))
+    hot, cold = [await rig.client.start(listener, id=id) for id in ("hot", "cold")]
+    await reaches(hot, "waiting")
+    is_shut = True
+    return gate, cold
+
+
+async def flood(rig, count, padding=""):
+    for number in range(count):
+        await rig.bare.post("workflow.listener.signal", {"id": "hot", "name": "x", "payload": [number, padding]})
+
+
+async def test_a_flood_for_one_run_holds_up_no_other_and_keeps_its_order(rig):
+    gate, cold = await hot_and_cold(rig)
+    await flood(rig, limits.COMMANDS_IN_FLIGHT + 50)
+
+    await cold.cancel()
+
+    gate.open()
+    await rig.bare.drained()
+    signals = await rig.bare.events("workflow.listener.hot", "signalled")
+    assert [it["payload"][0] for it in signals] == list(range(limits.COMMANDS_IN_FLIGHT + 50))
+
+
+@pytest.mark.parametrize("by", ["count", "bytes"])
+async def test_what_overflows_its_line_stays_queued_and_is_carried_out_once(rig, monkeypatch, by):
+    monkeypatch.setattr(limits, "COMMANDS_IN_FLIGHT", 16)
+    monkeypatch.setattr(limits, "COMMAND_BYTES_IN_FLIGHT", 20_000)
+    monkeypatch.setattr(*((limits, "COMMANDS_IN_LINE", 5) if by == "count" else (lines, "_BYTES", 6_000)))
+    gate, cold = await hot_and_cold(rig, lease=1)
+    await flood(rig, 25, "x" * 1_000)
+
+    await cold.cancel()
+
+    gate.open()
+    await rig.bare.drained()
+    signals = await rig.bare.events("workflow.listener.hot", "signalled")
+    assert sorted(it["payload"][0] for it in signals) == list(range(25))
+
+
+async def test_a_service_takes_no_more_commands_than_it_has_room_for(rig, monkeypatch):
+    monkeypatch.setattr(limits, "COMMAND_BYTES_IN_FLIGHT", 10_000_000)
+    gate = Gate()
+
+    async def scopes(name):
+        await gate.wait()
+
+    await rig.serve(app=App(workflows=[listener], scopes=scopes), services=["workflow"])
+    for number in range(8):
+        await rig.bare.post("workflow.listener.signal", {"id": f"r{number}", "name": "x", "payload": "x" * 5_000_000})
+
+    await gate.reached(2)
+    assert (await rig.bare.js.consumer_info(rig.bare.stream("CMD"), "workflow_listener")).num_pending > 0
+    gate.open()
+    await gate.reached(8)
+
+
+async def test_the_refusal_of_a_relayed_command_is_pruned_and_stays_refused(rig, tmp_path):
+    client = await rig.serve(listener)
+    body = {"request_id": "_relayed", "id": "r", "name": 7}
+    key = f"workflow.listener.{refusal_id('_notifier', '_relayed')}"
+    await rig.bare.post("workflow.listener.signal", body, sender="_notifier")
+    await rig.bare.sees(key, "refused")
+    env = {"PERDURE_NATS_URL": rig.url, "PERDURE_NAMESPACE": rig.namespace}
+
+    pruned = await perdure("audit", "prune", "--before", "0s", "--yes", "--json", env=env, cwd=tmp_path)
+
+    assert key in json.dumps(json.loads(pruned.out)), pruned
+    await rig.bare.post("workflow.listener.signal", body, sender="_notifier")
+    await rig.bare.drained()
+    assert await rig.bare.types(key) == ["tombstone"]
+    assert (await perdure("audit", "verify", env=env)).status == 0
+    await refused(client.get_run(listener, "r").status(), "not_found")
