@@ -15,7 +15,7 @@ from perdure_shared.store.aggregate import refusal_id
 from rig.processes import perdure
 from rig.services import Tampered
 from rig.waiting import Gate, reaches, refused
-from simulation.neighbours import kill_this_process
+from simulation.neighbours import Neighbours, kill_this_process
 
 
 async def test_a_command_that_keeps_killing_its_process_is_refused_and_its_neighbours_live(cluster):
@@ -35,9 +35,18 @@ async def test_a_command_that_keeps_killing_its_process_is_refused_and_its_neigh
         assert await neighbour.result() == "x"
 
     assert [it.get("error", {}).get("code") for it in receipts] == [None, "crash_loop", None]
-    assert cluster.effects()["validating deadly"] == 3
+    assert cluster.effects()["validating deadly"] == 4
     await cluster.bare.drained()
     assert "workflow.order.start, keeps killing its process" in (await cluster.doctor())["incident"]["message"]
+
+
+async def test_a_client_that_asks_after_a_killer_causes_no_more_deaths():
+    neighbours = Neighbours(None)
+    async with Simulation(App(workflows=neighbours.parts()[1])) as sim:
+        await refused(sim.client().start("sorting", {"is_bomb": True}), "crash_loop")
+
+        await sim.advance("10 min")
+        assert neighbours.deaths == 4
 
 
 @pytest.mark.parametrize("verb", ["resolve", "signal"])
@@ -68,7 +77,7 @@ async def test_a_killer_that_cannot_be_refused_is_kept_and_tried_ever_less_often
         await sim.advance("30 min")
         at_first = len(deaths)
         await sim.advance("6 h")
-        assert (at_first, len(deaths)) == ((3, 5) if verb == "resolve" else (4, 6))
+        assert (at_first, len(deaths)) == ((4, 6) if verb == "resolve" else (5, 7))
 
         deaths.append("mended")
         await sim.advance("2 h")

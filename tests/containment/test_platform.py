@@ -231,6 +231,15 @@ async def test_after_the_clock_steps_new_timers_are_on_time_and_no_old_one_is_lo
         assert {(await run.status()).status for run in old} == {"completed"}
 
 
+async def test_notifiers_whose_clocks_differ_do_not_pass_a_timer_to_and_fro():
+    async with Simulation(App(workflows=[nap]), replicas=2) as sim:
+        next(it for it in sim._processes if it.name.startswith("notifier")).skew = -20
+
+        await (await sim.client().start(nap, 15)).result()
+
+        assert sim.trace.count("stores perdure.timer.") < 50
+
+
 async def test_a_run_that_woke_while_the_clock_was_ahead_sleeps_no_longer_for_that():
     @workflow
     async def twice(step: Step) -> None:

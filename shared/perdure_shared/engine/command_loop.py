@@ -25,7 +25,8 @@ from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
-from perdure_shared.engine.lines import LineIsFull, Lines
+from perdure_shared.engine.lines import Lines
+from perdure_shared.engine.refusals import LASTING, after_fault, is_early, is_worth_keeping, turn_down
 from perdure_shared.engine.suspects import Suspects
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
@@ -39,7 +40,6 @@ from perdure_shared.errors import (
     Refusal,
     ScopesUnavailable,
     Spinning,
-    StoreFull,
     Unavailable,
     Unreadable,
 )
@@ -47,7 +47,7 @@ from perdure_shared.events.common import Leased, Refused, Woken
 from perdure_shared.events.event import Event
 from perdure_shared.ports import PART_HEADER, Delivery, Queue
 from perdure_shared.store import commits
-from perdure_shared.store.aggregate import Aggregate, Verdict, refusal_id
+from perdure_shared.store.aggregate import Verdict, refusal_id
 from perdure_shared.store.aside import leave_to_newer, pause_for_newer
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
@@ -62,11 +62,6 @@ from perdure_shared.world import World
 logger = logging.getLogger("perdure")
 
 _LEASE_BYTES = 64 * 1024  # a larger command leaves its queue at once, rather than serve as the lease
-_EARLY_SECONDS = 2  # how long a command waits for a run that another replica may be starting
-_EARLY_DELIVERIES_AT_LEAST = 5
-_EARLY_DELIVERIES_AT_MOST = 40
-_FAULT_DELIVERIES = 3
-_LASTING = ("invalid", "too_large", "conflict")  # of refusals that the log does not keep, those that time will not mend
 
 
 # What its holder would commit first after these events. That rides along if the command becomes the lease.
@@ -92,15 +87,6 @@ class _Decided(NamedTuple):
 
 def _refuse_with(refusal: PerdureError, aggregate: object) -> Verdict:
     raise refusal
-
-
-def _is_worth_keeping(refusal: Refusal, aggregate: Aggregate) -> bool:
-    """Bad input must not create aggregates, nor a stranger fill another's history."""
-    if refusal.code == "invalid":
-        return aggregate.exists
-    if refusal.code == "forbidden":
-        return aggregate.forbidden < limits.FORBIDDEN_KEPT
-    return True
 
 
 class Shares:
@@ -164,7 +150,7 @@ class Commands(Generic[A]):
                 with suppress(Unavailable):
                     await incoming.delivery.ack_for_certain()
                     may_have_come_again = self._age(incoming.delivery) >= self._world.settings.lease
-                    if refusal.code in _LASTING or not may_have_come_again:
+                    if refusal.code in LASTING or not may_have_come_again:
                         await self._send_receipt(incoming, refusal_body(refusal))
             case Retry(delay):
                 await incoming.delivery.nak(delay)
@@ -191,7 +177,7 @@ class Commands(Generic[A]):
             except (Refusal, Unreadable, ScopesUnavailable) as refusal:
                 return incoming, await self._refuse(incoming, refusal)
         except Exception as error:
-            return incoming, _after_fault(incoming, error, may_give_up=not incoming.envelope.from_service)
+            return incoming, after_fault(incoming, error, may_give_up=not incoming.envelope.from_service)
 
     async def _body_of(self, incoming: Incoming) -> bytes:
         stored = incoming.delivery.headers.get(commits.PAYLOAD_HEADER)
@@ -213,10 +199,17 @@ class Commands(Generic[A]):
         if incoming.is_killer:
             killer = Refusal("crash_loop", "the service died each time that it took up this command")
             return await self._apply(incoming, address, envelope.sender, partial(_refuse_with, killer))
-        if verb.prepare_acts:
+        if verb.prepare_acts or incoming.is_probe:
             earlier = await self._apply(incoming, address, envelope.sender, lambda _: None)
-            if earlier != Ack() or incoming.is_probe:
+            if earlier != Ack() or (verb.prepare_acts and incoming.is_probe):
                 return earlier
+        afresh = partial(self._execute_afresh, incoming, verb, command, address, derived_id)
+        return await (self._shares.suspects.try_probe(incoming.delivery, afresh) if incoming.is_probe else afresh())
+
+    async def _execute_afresh(
+        self, incoming: Incoming, verb: Verb[A], command: Command, address: Address, derived_id: str
+    ) -> Outcome:
+        envelope = incoming.envelope
         try:
             sent_at = incoming.delivery.stored_at
             caller = await self._world.access.caller(envelope.sender, command.on_behalf_of, sent_at, derived_id)
@@ -266,11 +259,11 @@ class Commands(Generic[A]):
             if is_lease and appended:
                 slot.keep()
                 self._work.serve_as_lease(cached, delivery)
-            elif incoming.identity in cached.aggregate.answers:
+            elif cached.aggregate.answers.ever_had(incoming.identity):
                 try:
                     await self._pass_on(cached, appended=appended)
                 except Exception as error:
-                    return Leave() if is_lease else _after_fault(incoming, error, may_give_up=False)
+                    return Leave() if is_lease else after_fault(incoming, error, may_give_up=False)
         if decided.put_off is not None:
             return Retry(decided.put_off)
         return Lease(decided.receipt) if is_lease else Ack(decided.receipt)
@@ -325,8 +318,8 @@ class Commands(Generic[A]):
         except Refusal as refusal:
             if (
                 not incoming.gets_receipt
-                or self._is_early(incoming, refusal)
-                or not _is_worth_keeping(refusal, aggregate)
+                or is_early(incoming, refusal, now)
+                or not is_worth_keeping(refusal, aggregate)
             ):
                 raise
             return Verdict(aggregate.leave_unchanged(word, refusal.code, now), refusal_body(refusal))
@@ -336,14 +329,6 @@ class Commands(Generic[A]):
         if stays_a_duplicate or not incoming.gets_receipt:
             return verdict
         return Verdict(aggregate.leave_unchanged(word, None, now), verdict.receipt)
-
-    def _is_early(self, incoming: Incoming, refusal: PerdureError) -> bool:
-        """Another replica may be about to create what it is for."""
-        delivery = incoming.delivery
-        if not isinstance(refusal, NotYet) or delivery.count >= _EARLY_DELIVERIES_AT_MOST:
-            return False
-        age = (self._world.clock.now() - delivery.stored_at).total_seconds()
-        return delivery.count < _EARLY_DELIVERIES_AT_LEAST or age < _EARLY_SECONDS
 
     def _age(self, delivery: Delivery) -> float:
         return self._world.clock.monotonic() - delivery.requested_at
@@ -375,11 +360,11 @@ class Commands(Generic[A]):
             return Retry(CORRUPT_RETRY_SECONDS)
         if isinstance(refusal, ScopesUnavailable) and came_before:
             return Retry(self._world.settings.lease)
-        if self._is_early(incoming, refusal) and not incoming.is_probe:
+        if is_early(incoming, refusal, self._world.clock.now()) and not incoming.is_probe:
             return Retry(0.25)
         if not incoming.gets_receipt:
             logger.warning("refused %s, with nobody to tell: %s", delivery.subject[:200], refusal)
-        return _turn_down(incoming, refusal)
+        return turn_down(incoming, refusal)
 
     async def _commit_refusal(self, incoming: Incoming, refusal: PerdureError) -> Outcome | None:
         """So that whoever waits hears of it, and so that `recover` knows that it is not owed."""
@@ -416,24 +401,3 @@ class Commands(Generic[A]):
             if target == refusal_id(*incoming.identity):  # its refusal was kept, and has since been pruned
                 return Ack()
             return await self._commit_refusal(incoming, gone)
-
-
-def _turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:
-    """With a refusal that the log does not keep."""
-    if not incoming.gets_receipt:
-        return Ack()
-    if incoming.is_probe:  # the real command may still be queued, so it says only what will be as true of that
-        return Ack(dict(refusal_body(refusal))) if refusal.code in _LASTING else Ack()
-    return Drop(refusal)
-
-
-def _after_fault(incoming: Incoming, error: Exception, *, may_give_up: bool) -> Outcome:
-    """What a service sent, or what is in the log already, is tried for as long as it takes."""
-    delivery = incoming.delivery
-    if not isinstance(error, Unavailable):
-        logger.error("command %s failed", delivery.subject, exc_info=error)
-        if may_give_up and delivery.count >= _FAULT_DELIVERIES:
-            return _turn_down(incoming, Unavailable("the service failed on this command; its log says why"))
-    elif may_give_up and isinstance(error, StoreFull) and (delivery.count == 1 or incoming.is_probe):
-        return _turn_down(incoming, error)
-    return Leave() if delivery.count > 1 or isinstance(error, LineIsFull) else Retry(0.2)

@@ -2,9 +2,11 @@
 
 A command also comes again for harmless reasons, so its count of deliveries proves nothing. Instead, one that comes
 again leaves a mark before it is handled, and takes it back if it lives. A mark that is still there is a strike. After
-a strike, suspects go one at a time, so that those which only died beside the killer get no second.
+a strike, suspects go one at a time, so that those which only died beside the killer get no second. The probes by
+which a client asks after its command share that command's mark.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,22 +16,24 @@ from pydantic import AwareDatetime, BaseModel
 
 from perdure_shared.aio.recent import Recent
 from perdure_shared.engine.consumer import Consumer
-from perdure_shared.engine.incoming import Leave, Outcome, Retry
+from perdure_shared.engine.incoming import Ack, Leave, Outcome, Retry
 from perdure_shared.engine.lines import LineIsFull, Lines
-from perdure_shared.errors import Denied, Unavailable
-from perdure_shared.ports import Delivery
+from perdure_shared.errors import Declined, Denied, Unavailable
+from perdure_shared.ports import PROBE_HEADER, Delivery
 from perdure_shared.store.aside import Incident
+from perdure_shared.store.commits import sha256
 from perdure_shared.values.json import digest, dumps
-from perdure_shared.wire.inbound import Envelope
+from perdure_shared.wire.inbound import Envelope, salvage_request_id
 from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
-STRIKES = 2  # with its first delivery, three deaths: fewer than would end the work that dies beside it
+STRIKES = 3  # with its first delivery, four deaths: fewer than would end the work that dies beside it
 
 _SURVIVORS = 50_000
 _FIRST_REST, _LONGEST_REST = timedelta(hours=1), timedelta(days=1)
 _LOOK_SECONDS = 600
+_TAKE_BACK_TRIES = 100
 _REMEDY = "find the cause in the service's log, or give the service more memory"
 
 Handle = Callable[[bool], Awaitable[Outcome]]  # told whether to refuse it
@@ -49,7 +53,12 @@ class Suspects:
         self._may_read_marks = True
 
     async def handle(self, consumer: Consumer, delivery: Delivery, handle: Handle) -> None:
-        mark = await self._mark_of(delivery) if self._may_have_killed(delivery) else None
+        may_have_killed = self._may_have_killed(delivery)
+        if may_have_killed and PROBE_HEADER in delivery.headers:  # its client has sent another since
+            return await delivery.ack()
+        mark = await self._mark_of(delivery) if may_have_killed else None
+        if mark is not None and mark.strikes and mark.incident is None:
+            mark = await self._second_look(delivery)
         if mark is None:
             self._note_if_it_stays(delivery, await handle(False))
         elif mark.strikes == 0:
@@ -60,6 +69,32 @@ class Suspects:
             with suppress(LineIsFull):
                 async with self._lines.turn(self, consumer, delivery, len(delivery.data)):
                     await self._try(delivery, mark, handle)
+
+    async def try_probe(self, delivery: Delivery, decide: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """It runs the same code as its command, which may have killed a process a moment ago."""
+        mark = await self._mark_of(delivery) if self._may_read_marks else None
+        if mark is None:
+            return await decide()
+        if mark.strikes:
+            return Ack()
+        await self._put(delivery, _Mark(strikes=1, at=self._world.clock.now()))
+        try:
+            outcome = await decide()
+        except Exception:
+            await self._take_back(delivery)
+            raise
+        await self._take_back(delivery)
+        return outcome
+
+    async def _second_look(self, delivery: Delivery) -> _Mark | None:
+        """Whoever left the mark may yet take it back. And the true killer may come again at this very moment."""
+        clock, lease = self._world.clock, self._world.settings.lease
+        delivery.keep_alive(clock.monotonic() + lease)
+        try:
+            await asyncio.sleep(lease / 2)
+            return await self._mark_of(delivery)
+        finally:
+            delivery.let_go()
 
     def _may_have_killed(self, delivery: Delivery) -> bool:
         if delivery.count == 1 or self._survived.get(delivery.id) or not self._may_read_marks:
@@ -74,13 +109,13 @@ class Suspects:
         if must_refuse:
             incident = self._incident(delivery, "it is refused, unless it was accepted before")
             await self._put(delivery, _Mark(strikes=STRIKES, at=now, incident=incident))
-        elif self._note_if_it_stays(delivery, outcome) or mark.strikes:
-            await self._put(delivery, _Mark(strikes=0, at=now))
+        else:
+            self._note_if_it_stays(delivery, outcome)
+            await self._take_back(delivery)
 
-    def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> bool:
-        if stays := isinstance(outcome, Retry | Leave):
+    def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> None:
+        if isinstance(outcome, Retry | Leave):
             self._survived[delivery.id] = True
-        return stays
 
     def _rests_until(self, delivery: Delivery, mark: _Mark) -> datetime:
         """What cannot be refused, or kills even then, must not be lost. It is tried ever less often."""
@@ -122,8 +157,21 @@ class Suspects:
         with suppress(Unavailable):
             await self._world.bus.store(self._subject(delivery), dumps(mark))
 
+    async def _take_back(self, delivery: Delivery) -> None:
+        """It outlasts an outage, which would otherwise pass for a death."""
+        cleared = dumps(_Mark(strikes=0, at=self._world.clock.now()))
+        for _ in range(_TAKE_BACK_TRIES):
+            try:
+                return await self._world.bus.store(self._subject(delivery), cleared)
+            except Declined:
+                return
+            except Unavailable:
+                await asyncio.sleep(0.25)
+
     def _subject(self, delivery: Delivery) -> str:
-        return self._world.subjects.aside(f"_command.{digest(delivery.id)}")
+        """Without a request id, two commands with the same body are still two."""
+        which = sha256(delivery.data) if salvage_request_id(delivery.data) else delivery.id
+        return self._world.subjects.aside(f"_command.{digest(delivery.subject, which)}")
 
 
 def _can_be_refused(delivery: Delivery) -> bool:

@@ -64,6 +64,9 @@ class Table(dict[K, V]):
         self.check(name)
         return super().get(name, default)
 
+    def ever_had(self, name: K) -> bool:
+        return super().__contains__(name) or (self._forgotten is not None and name in self._forgotten)
+
     def check(self, name: Any) -> None:
         if self._forgotten is not None and not super().__contains__(name) and name in self._forgotten:
             raise Forgotten(name)

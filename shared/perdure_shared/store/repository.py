@@ -118,6 +118,7 @@ class Repository(Generic[A]):
         if afresh.commits != aggregate.commits:
             self._forget(cached)
             raise Unavailable(f"the history of {aggregate.address} was removed while it was being read")
+        aggregate.forget_old(cached.keep or ())  # or queries alone could bring all of it back
         aggregate.recall_from(afresh)
 
     async def read_afresh(self, address: Address, version: int | None = None, keep: set[object] | None = None) -> A:

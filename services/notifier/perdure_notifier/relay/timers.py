@@ -30,6 +30,7 @@ class Timer(BaseModel):
     aggregate: str
     due: AwareDatetime
     leaves: AwareDatetime
+    was_ahead: bool = False  # of the clock of a replica that took it
 
 
 class Timers:
@@ -45,14 +46,15 @@ class Timers:
             for stay in STAYS
         ]
 
-    async def file(self, address: Address, due: datetime) -> None:
+    async def file(self, address: Address, due: datetime, *, was_ahead: bool = False) -> None:
         world, now = self._world, self._world.clock.now()
         left = (due - now).total_seconds()
         if left <= 0:
             subject = world.subjects.command(NOTIFIER, address.kind, address.name, "wake")
             return await world.bus.store(subject, dumps({"id": address.id, "due": due}))
         stay = max(stay for stay in STAYS if stay <= left)
-        timer = Timer(aggregate=address.key, due=due, leaves=now + timedelta(seconds=stay or left))
+        leaves = now + timedelta(seconds=stay or left)
+        timer = Timer(aggregate=address.key, due=due, leaves=leaves, was_ahead=was_ahead)
         await world.bus.store(world.subjects.timer(stay), dumps(timer))
 
     async def _handle(self, stay: int, delivery: Delivery) -> None:
@@ -63,15 +65,16 @@ class Timers:
             logger.warning("dropped a message on %s that is not a timer", delivery.subject)
             return await delivery.ack()
         left = (timer.leaves - self._world.clock.now()).total_seconds()
-        if left > max(stay, 1) + _SKEW_SECONDS:  # the clock has stepped back, and it would hold up those behind it
-            left = 0
+        is_ahead = left > max(stay, 1) + _SKEW_SECONDS  # the clock has stepped back, and it would hold up its shelf
+        if is_ahead:
+            left = 1 if timer.was_ahead else 0  # or replicas whose clocks differ would pass it to and fro at once
         if left > 2:  # a delayed NAK is only good to a second, so the last stretch is slept here
             return await delivery.nak(left - 1)
         try:
             if left > 0:
                 delivery.keep_alive(self._world.clock.monotonic() + left)
                 await asyncio.sleep(left + 0.001)
-            await self.file(address, timer.due)
+            await self.file(address, timer.due, was_ahead=is_ahead or timer.was_ahead)
         except Unavailable:
             return await delivery.nak(0.5)
         except asyncio.CancelledError:

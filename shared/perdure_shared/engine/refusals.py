@@ -1,0 +1,58 @@
+"""Which refusals are kept, which are put off, and what becomes of a command that met a fault."""
+
+import logging
+from datetime import datetime
+
+from perdure_shared import limits
+from perdure_shared.engine.incoming import Ack, Drop, Incoming, Leave, Outcome, Retry
+from perdure_shared.engine.lines import LineIsFull
+from perdure_shared.errors import NotYet, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.wire.commands import refusal_body
+
+logger = logging.getLogger("perdure")
+
+_EARLY_SECONDS = 2  # how long a command waits for a run that another replica may be starting
+_EARLY_DELIVERIES_AT_LEAST = 5
+_EARLY_DELIVERIES_AT_MOST = 40
+_FAULT_DELIVERIES = 3
+LASTING = ("invalid", "too_large", "conflict")  # of refusals that the log does not keep, those that time will not mend
+
+
+def is_worth_keeping(refusal: Refusal, aggregate: Aggregate) -> bool:
+    """Bad input must not create aggregates, nor a stranger fill another's history."""
+    if refusal.code == "invalid":
+        return aggregate.exists
+    if refusal.code == "forbidden":
+        return aggregate.forbidden < limits.FORBIDDEN_KEPT
+    return True
+
+
+def is_early(incoming: Incoming, refusal: PerdureError, now: datetime) -> bool:
+    """Another replica may be about to create what it is for."""
+    delivery = incoming.delivery
+    if not isinstance(refusal, NotYet) or delivery.count >= _EARLY_DELIVERIES_AT_MOST:
+        return False
+    age = (now - delivery.stored_at).total_seconds()
+    return delivery.count < _EARLY_DELIVERIES_AT_LEAST or age < _EARLY_SECONDS
+
+
+def turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:
+    """With a refusal that the log does not keep."""
+    if not incoming.gets_receipt:
+        return Ack()
+    if incoming.is_probe:  # the real command may still be queued, so it says only what will be as true of that
+        return Ack(dict(refusal_body(refusal))) if refusal.code in LASTING else Ack()
+    return Drop(refusal)
+
+
+def after_fault(incoming: Incoming, error: Exception, *, may_give_up: bool) -> Outcome:
+    """What a service sent, or what is in the log already, is tried for as long as it takes."""
+    delivery = incoming.delivery
+    if not isinstance(error, Unavailable):
+        logger.error("command %s failed", delivery.subject, exc_info=error)
+        if may_give_up and delivery.count >= _FAULT_DELIVERIES:
+            return turn_down(incoming, Unavailable("the service failed on this command; its log says why"))
+    elif may_give_up and isinstance(error, StoreFull) and (delivery.count == 1 or incoming.is_probe):
+        return turn_down(incoming, error)
+    return Leave() if delivery.count > 1 or isinstance(error, LineIsFull) else Retry(0.2)
