@@ -15,7 +15,9 @@ DURATION_DAYS = 36_500
 INLINE_COMMIT_BYTES = 512 * 1024
 HEADER_ROOM = 8 * 1024  # the server counts headers toward its payload limit; nats-py does not
 
-LARGE_BYTES = 8 * MIB  # of an aggregate in memory; from here on, it shares a budget with the other large ones
+SMALL_BYTES = 64 * 1024  # of an aggregate in memory; up to here, it never waits for room
+LARGE_BYTES = 8 * MIB  # from here on, it shares a budget with the other large ones
+WAITED_ON_BYTES = 256 * MIB  # of those between, that queries keep in memory
 
 RECEIPTS_IN_MEMORY = 1_000  # the latest of one aggregate, at least; older ones are read from the log
 SUBMISSIONS_IN_MEMORY = 200  # likewise, of those that have ended, and only within this much of the log:

@@ -12,6 +12,9 @@ from perdure_agent.service import AgentService
 from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.usage import Usage
+from perdure_shared.jetstream.payloads import NatsPayloads
+from perdure_shared.store import repository
+from perdure_shared.store.cache import Cache
 from perdure_shared.store.repository import Repository
 from perdure_workflow.run import Run
 from rig.waiting import Gate, reaches, refused, until
@@ -86,6 +89,38 @@ async def test_however_many_read_at_once_only_so_many_bytes_are_on_their_way(rig
     watching.cancel()
 
     assert all(found) and connection.reconnected_at is None and max(waiting) < 70
+
+
+async def test_however_many_are_asked_for_at_once_only_so_many_load_and_so_many_are_kept_for_a_wait(rig, monkeypatch):
+    monkeypatch.setattr(limits, "WAITED_ON_BYTES", 3 * MIB)
+    gate, real = Gate(), NatsPayloads.get
+
+    async def get(payloads, name):
+        await gate.wait()
+        return await real(payloads, name)
+
+    @workflow
+    async def holder(step: Step, text: str) -> None:
+        await step.wait_for_signal("go")
+
+    client = await rig.serve(holder, services=["workflow"])
+    runs = [await client.start(holder, "x" * 600_000) for _ in range(40)]
+    await asyncio.gather(*(reaches(run, "waiting") for run in runs))
+    await rig.stop()
+    caches = []
+    monkeypatch.setattr(repository, "Cache", lambda settings: caches.append(Cache(settings)) or caches[-1])
+    await rig.start("workflow")
+    monkeypatch.setattr(NatsPayloads, "get", get)
+    results = asyncio.gather(*(run.result() for run in runs))
+
+    await gate.reached(32)
+    await reaches(await client.start(holder, "small"), "waiting")
+    assert gate.arrivals == 32
+    gate.open()
+    await gate.reached(40)
+    await until(lambda: sum(it.pins > 0 for it in caches[0].entries.values()) == 5)
+    await asyncio.gather(*(run.signal("go") for run in runs))
+    await results
 
 
 async def test_a_stalled_run_writes_next_to_nothing_and_goes_on_after_a_deploy():
@@ -234,3 +269,34 @@ async def test_an_action_of_a_forgotten_turn_keeps_its_decision_and_takes_its_la
     await rig.deploy(agent)
     assert [it.output for it in (await turn.status()).actions] == ["paid"]
     assert "paid" in "".join(it.text for it in await chat.history())
+
+
+@pytest.mark.parametrize("during", ["model", "tool", "hook"])
+async def test_a_clear_that_ends_more_than_is_remembered_stops_the_running_turn_cleanly(rig, little, during):
+    gate = Gate()
+
+    class Slow(ScriptedModel):
+        async def reply(self, request, *rest):
+            if during == "model":
+                await gate.wait()
+            return await super().reply(request, *rest)
+
+    agent = Agent("chat", model=Slow([tool_call("look"), "Done."]))
+    agent.tool(name="look")(gate.wait)
+    if during == "hook":
+
+        @agent.before_turn
+        async def hold(ctx) -> None:
+            await gate.wait()
+
+    chat = (await rig.serve(agent, services=["agent"])).conversation(agent, "c")
+    first, *_ = [await chat.run_turn("Hi", "submit") for _ in range(30)]
+    await gate.reached()
+
+    await chat.clear()
+
+    await until(lambda: gate.interrupted)
+    gate.open()
+    assert (await chat.run_turn("Hi")).output == "Done."
+    assert (await first.status()).status == ("skipped" if during == "hook" else "aborted")
+    assert "handed_back" not in await rig.bare.types()

@@ -15,7 +15,9 @@ from perdure.simulation.faults import RATES
 from perdure.simulation.server import Server
 from perdure_agent.conversation import decisions
 from perdure_shared.actions.ledger import Appended, Ledger
+from perdure_shared.engine.suspects import Suspects
 from perdure_shared.store.aggregate import Aggregate, Verdict
+from perdure_shared.store.forgetting import Table
 from rig.processes import ROOT
 from simulation.seeded import simulate
 
@@ -120,6 +122,14 @@ def acknowledging_before_relaying(patch):
     patch.setattr(ports.MemoryBus, "pull", pull)
 
 
+def no_marks_on_commands(patch):
+    patch.setattr(Suspects, "_may_have_killed", lambda *_: False)
+
+
+def no_trace_of_what_is_forgotten(patch):
+    patch.setattr(Table, "check", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("breakage", "says"),
     [
@@ -128,6 +138,8 @@ def acknowledging_before_relaying(patch):
         (no_attempt_before_the_effect, "no attempt of its own|paid twice"),
         (no_record_of_an_early_cancel, "though its cancel had been dealt with"),
         (acknowledging_before_relaying, "never reached|has no timer"),
+        (no_marks_on_commands, "it killed|no receipt"),
+        (no_trace_of_what_is_forgotten, "taken for a new one|has no submission"),
     ],
 )
 async def test_the_simulation_catches(breakage, says, monkeypatch):

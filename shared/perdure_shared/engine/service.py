@@ -184,7 +184,8 @@ class AggregateService(Generic[A]):
                 if not self.repository.cache.may_wait_on(cached):
                     return None
                 changed.clear()
-                await wait_for_event(changed, left)
+                with self.repository.cache.waiting_on(cached):
+                    await wait_for_event(changed, left)
             return cached.aggregate.blank(address) if cached.aggregate.is_hidden_from(caller) else cached.aggregate
 
     async def load_at(self, address: Address, caller: Caller, version: int | None) -> A:

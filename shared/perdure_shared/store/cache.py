@@ -38,6 +38,8 @@ class Cached(Generic[A]):
         self.warm: Warm | None = None
         self.pins = 0
         self.workers = 0  # of those, the leases
+        self.waiters = 0  # and the queries that wait for a change
+        self.weight_waited_on = 0
         self.rumoured = False
 
     @property
@@ -84,6 +86,7 @@ class Cache(Generic[A]):
         self._settings = settings
         self._small = _Idle[A]()
         self._large = _Idle[A]()
+        self._waited_on_weight = 0
 
     def pin(self, cached: Cached[A]) -> None:
         address = cached.aggregate.address
@@ -120,7 +123,24 @@ class Cache(Generic[A]):
 
     def may_wait_on(self, cached: Cached[A]) -> bool:
         """Whether a query may keep it in memory until it changes."""
-        return cached.workers > 0 or self._fits(cached.weight, lambda it: it is not cached and bool(it.listeners))
+        if cached.workers > 0 or cached.waiters > 0 or cached.weight < limits.SMALL_BYTES:
+            return True
+        if cached.weight < limits.LARGE_BYTES:
+            return self._waited_on_weight + cached.weight <= limits.WAITED_ON_BYTES
+        return self._fits(cached.weight, lambda it: it.waiters > 0)
+
+    @contextmanager
+    def waiting_on(self, cached: Cached[A]) -> Iterator[None]:
+        if cached.waiters == 0:
+            cached.weight_waited_on = cached.weight if cached.weight < limits.LARGE_BYTES else 0
+            self._waited_on_weight += cached.weight_waited_on
+        cached.waiters += 1
+        try:
+            yield
+        finally:
+            cached.waiters -= 1
+            if cached.waiters == 0:
+                self._waited_on_weight -= cached.weight_waited_on
 
     def _fits(self, weight: int, counts: Callable[[Cached[A]], bool]) -> bool:
         if weight < limits.LARGE_BYTES:

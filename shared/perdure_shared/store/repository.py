@@ -2,13 +2,10 @@
 
 import asyncio
 import math
-import sys
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import aclosing, contextmanager, suppress
 from typing import Generic, TypeVar
 
-from perdure_shared import limits
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import (
@@ -28,17 +25,15 @@ from perdure_shared.store.aside import leave_to_newer, report_own_fault, set_asi
 from perdure_shared.store.cache import Cache, Cached
 from perdure_shared.store.commits import Change
 from perdure_shared.store.forgetting import Forgotten
+from perdure_shared.store.loads import Load, Loads
 from perdure_shared.telemetry import tracing
 from perdure_shared.world import World
 
 A = TypeVar("A", bound=Aggregate)
 T = TypeVar("T")
 _RACES = 200
-_LARGE_LOADS = 2
 _COMMITS_AT_ONCE = 100
 _WORTH_SKIPPING = 100  # commits
-
-_is_loading = ContextVar("is_loading", default=False)  # a large one, so that a recall within it needs no second turn
 
 
 class Repository(Generic[A]):
@@ -46,7 +41,7 @@ class Repository(Generic[A]):
         self._world = world
         self._class = aggregate_class
         self.cache = Cache[A](world.settings)
-        self._large_loads = asyncio.Semaphore(_LARGE_LOADS)
+        self._loads = Loads()
         self._tasks = Tasks()
 
     def acquire(self, address: Address) -> Cached[A]:
@@ -127,7 +122,9 @@ class Repository(Generic[A]):
         cached.keep = keep
         subject = world.subjects.log(address.key)
         if (tail := await world.log.last(subject)) is not None:
-            await self._absorb_all(cached, world.log.read(subject, 0, tail.sequence, version or 1_000), version)
+            records = world.log.read(subject, 0, tail.sequence, version or 1_000)
+            with self._loads.begin(0) as load:
+                await self._absorb_all(cached, records, load, version)
         return cached.aggregate
 
     async def announce(self, address: Address) -> None:
@@ -198,35 +195,34 @@ class Repository(Generic[A]):
             missing = int(version) - cached.aggregate.commits - 1 if version.isdecimal() else 1_000
             is_tombstone = tail.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone")
             leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
-            if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
-                await self._absorb_all(cached, world.log.read(subject, cached.sequence, tail.sequence - 1, missing))
-            if not commits.is_stray(tail):
-                await self._absorb(cached, tail.data, {}, leap=leap)
+            with self._loads.begin(cached.weight) as load:
+                if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
+                    records = world.log.read(subject, cached.sequence, tail.sequence - 1, missing)
+                    await self._absorb_all(cached, records, load)
+                if not commits.is_stray(tail):
+                    await self._absorb(cached, tail.data, {}, load, leap=leap)
             cached.sequence = tail.sequence
         cached.confirmed_at = requested_at
         if cached.sequence != before:
             cached.tell_listeners()
 
     async def _absorb_all(
-        self, cached: Cached[A], records: AsyncGenerator[Record, None], version: int | None = None
+        self, cached: Cached[A], records: AsyncGenerator[Record, None], load: Load, version: int | None = None
     ) -> None:
-        """Up to this version. It lets other work through, and only a few large ones load at once."""
-        becomes_large_at = sys.maxsize if _is_loading.get() else cached.weight + limits.LARGE_BYTES
-        async with aclosing(records), AsyncExitStack() as turn:
+        """Up to this version. It lets other work through."""
+        async with aclosing(records):
             async for record in records:
                 if cached.aggregate.commits == version:
                     break
                 if not commits.is_stray(record):
-                    await self._absorb(cached, record.data, {})
+                    await self._absorb(cached, record.data, {}, load)
                 cached.sequence = record.sequence
-                if cached.weight >= becomes_large_at:
-                    becomes_large_at = sys.maxsize
-                    await turn.enter_async_context(self._large_loads)
-                    turn.callback(_is_loading.reset, _is_loading.set(True))
-                elif cached.aggregate.commits % _COMMITS_AT_ONCE == 0:
+                if cached.aggregate.commits % _COMMITS_AT_ONCE == 0:
                     await asyncio.sleep(0)
 
-    async def _absorb(self, cached: Cached[A], data: bytes, at_hand: dict[str, bytes], *, leap: bool = False) -> None:
+    async def _absorb(
+        self, cached: Cached[A], data: bytes, at_hand: dict[str, bytes], load: Load | None = None, *, leap: bool = False
+    ) -> None:
         """With `leap`, or from a tombstone, the history begins at this commit. What precedes is left to the audit."""
         aggregate = cached.aggregate
         try:
@@ -236,11 +232,14 @@ class Repository(Generic[A]):
                 aggregate = cached.aggregate
                 aggregate.commits, cached.hash = commit.version - 1, commit.prev
             commits.check_link(commit, cached.key, aggregate.commits, cached.hash)
+            weight = commits.weight(commit, data)
+            if load is not None:
+                await load.grow_to(cached.weight + weight)
             events = await commits.events_of(
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
             )
             await self._remember_for(cached, events)
-            aggregate.log_bytes += commits.weight(commit, data)
+            aggregate.log_bytes += weight
             apply_commit(aggregate, commit, events)
         except Corrupt as fault:
             self._forget(cached)
