@@ -108,7 +108,16 @@ async def test_however_many_are_asked_for_at_once_only_so_many_load_and_so_many_
     await asyncio.gather(*(reaches(run, "waiting") for run in runs))
     await rig.stop()
     caches = []
-    monkeypatch.setattr(repository, "Cache", lambda settings: caches.append(Cache(settings)) or caches[-1])
+
+    class Watched(Cache):
+        def __init__(self, settings):
+            super().__init__(settings)
+            caches.append(self)
+
+        def __class_getitem__(cls, _):
+            return cls
+
+    monkeypatch.setattr(repository, "Cache", Watched)
     await rig.start("workflow")
     monkeypatch.setattr(NatsPayloads, "get", get)
     results = asyncio.gather(*(run.result() for run in runs))

@@ -17,6 +17,7 @@ from simulation.office import refusal_of
 
 SIGNALS = 12
 TURNS = 4
+MOST_DEATHS = 10  # a bomb that nothing stops must not go on for ever
 
 
 def kill_this_process():
@@ -47,7 +48,7 @@ class Neighbours:
             @field_validator("is_bomb")
             @classmethod
             def open(cls, is_bomb):
-                if is_bomb:
+                if is_bomb and neighbours.deaths < MOST_DEATHS:
                     neighbours.deaths += 1
                     kill_this_process()
                 return is_bomb

@@ -39,6 +39,7 @@ from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
 
 WORKFLOWS = 15
+LONGEST_DAY = 3600  # virtual seconds. Most take three minutes.
 SCOPES = {
     "ana": {"pay"},
     "max": {"perdure:approve"},
@@ -243,6 +244,13 @@ class Shop:
                 raise AssertionError(f"a bad {verb} was accepted")
 
     async def day(self):
+        """Virtual time is free, so somebody who waits in vain would otherwise hang the test."""
+        day = asyncio.create_task(self._day())
+        await asyncio.wait([day], timeout=LONGEST_DAY)
+        assert day.done(), "somebody waits for ever"
+        return day.result()
+
+    async def _day(self):
         others = self.people(6), self.vandal(), self.office.day(), self.neighbours.day()
         *runs, _, _, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others)
         await self.sim.heal()

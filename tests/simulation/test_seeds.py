@@ -139,7 +139,7 @@ def no_trace_of_what_is_forgotten(patch):
         (no_record_of_an_early_cancel, "though its cancel had been dealt with"),
         (acknowledging_before_relaying, "never reached|has no timer"),
         (no_marks_on_commands, "it killed|no receipt"),
-        (no_trace_of_what_is_forgotten, "taken for a new one|has no submission"),
+        (no_trace_of_what_is_forgotten, "taken for a new one|has no submission|waits for ever"),
     ],
 )
 async def test_the_simulation_catches(breakage, says, monkeypatch):
