@@ -60,11 +60,11 @@ class ReadLedger(CallEffect):
 
     async def find_out(self, job: CallJob) -> Findings:
         call, read = self.call, job.work.ledger.read
-        if call.state is not CallState.BEGUN:
-            return Findings(call.wakes, await read(key_of(call.request)))
-        if call.doubt is not None and not self.may_retry:  # it may be asking its reconciler for days
+        is_only_asking = call.doubt is not None and not self.may_retry  # its reconciler, perhaps for days
+        if call.state is not CallState.BEGUN or is_only_asking:
             key, lock = await read(key_of(call.request)), lock_of(call.request)
-            is_over = key.attempts_of(call.ref)[-1].attempt in key.conclusions
+            attempts = key.attempts_of(call.ref)
+            is_over = bool(attempts) and attempts[-1].attempt in key.conclusions
             return Findings(call.wakes, key, await read(lock) if lock and is_over else None)
         addresses = filter(None, [key_of(call.request), HOLD, lock_of(call.request)])
         key, hold, *locks = await asyncio.gather(*map(read, addresses))
