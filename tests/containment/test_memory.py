@@ -14,7 +14,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.usage import Usage
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.store import repository
-from perdure_shared.store.cache import Cache
+from perdure_shared.store.cache import A, Cache
 from perdure_shared.store.repository import Repository
 from perdure_workflow.run import Run
 from rig.waiting import Gate, reaches, refused, until
@@ -109,13 +109,10 @@ async def test_however_many_are_asked_for_at_once_only_so_many_load_and_so_many_
     await rig.stop()
     caches = []
 
-    class Watched(Cache):
+    class Watched(Cache[A]):
         def __init__(self, settings):
             super().__init__(settings)
             caches.append(self)
-
-        def __class_getitem__(cls, _):
-            return cls
 
     monkeypatch.setattr(repository, "Cache", Watched)
     await rig.start("workflow")
