@@ -154,3 +154,24 @@ async def test_the_console_shows_it_in_the_inbox_and_the_timeline(rig, tmp_path)
         assert await run.result() == "by hand"
         page = (await ops.get("/runs/payout/r")).text
         assert all(it in page for it in ("input of pay", "approved by max", "in doubt", "by hand"))
+
+
+async def test_a_run_that_lost_its_tail_finds_in_the_ledger_that_it_has_paid(audited):
+    audited.app = lambda: payouts(audited.paid, approval=True, lock=lambda it: it.to)
+    await audited.rig.stop()
+    await audited.open()
+    run, bare = await audited.ana.start("payout", "bob", id="r"), audited.rig.bare
+    await audited.max.approve((await until(audited.max.approvals))[0])
+    await run.result()
+    await bare.drained()
+    await audited.rig.stop()
+    log, subject = f"{bare.namespace.upper()}_LOG", f"{bare.namespace}.log.workflow.payout.r"
+    while b"action_requested" not in (last := await bare.js.get_last_msg(log, subject)).data:
+        await bare.js.delete_msg(log, last.seq)
+    await bare.js.update_stream((await bare.js.stream_info(log)).config, duplicate_window=0.1)  # or it remembers them
+
+    await audited.cli("recover")
+    await audited.open()
+
+    assert await audited.ana.get_run("payout", "r").result() == "paid bob"
+    assert audited.paid == ["bob"]
