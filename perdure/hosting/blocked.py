@@ -6,12 +6,13 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from datetime import timedelta
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from perdure_shared import limits
-from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.lease import current_lease, current_slot
 from perdure_shared.errors import Failure, PerdureError, Spinning
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
@@ -62,9 +63,11 @@ class Voice:
         """As a problem for so long, or else as something that has happened."""
         self._with_ports(lambda world: self._report(world, blocked, for_seconds), _REPORT_SECONDS)
 
-    def hand_back_and_exit(self, blocked: Blocked, culprit: Lease[Any] | None) -> NoReturn:
+    def hand_back_and_exit(self, blocked: Blocked, context: Context | None) -> NoReturn:
+        """Without the code's context any of the work may be to blame, so all of it is left to be taken over."""
         logger.error("%s, and cannot be stopped, so this process ends\n%s", blocked.message, blocked.stack)
-        leases = list(self._host.world.monitor.leases)
+        leases = [] if context is None else list(self._host.world.monitor.leases)
+        culprit, slot = (None, None) if context is None else (context.get(current_lease), context.get(current_slot))
         error = Failure(
             code=Spinning.code, message=blocked.message, traceback=blocked.stack[-limits.ERROR_CHARACTERS :]
         )
@@ -72,8 +75,8 @@ class Voice:
         async def hand_back(world: World) -> None:
             await self._report(world, blocked, None)
             if culprit in leases and culprit is not None:  # first, in case the time runs out
-                await asyncio.gather(culprit.hand_back_through(world, error), return_exceptions=True)
-            others = (it.hand_back_through(world, None) for it in leases if it is not culprit)
+                await asyncio.gather(culprit.hand_back_through(world, error, slot), return_exceptions=True)
+            others = (it.hand_back_through(world) for it in leases if it is not culprit)
             await asyncio.gather(*others, return_exceptions=True)
 
         try:

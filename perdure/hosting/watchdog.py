@@ -25,7 +25,6 @@ from perdure_shared import limits
 from perdure_shared.aio import allowance
 from perdure_shared.aio.allowance import Allowance, Interrupted
 from perdure_shared.aio.threads import Executor, threads
-from perdure_shared.engine.lease import current_lease
 from perdure_shared.errors import Spinning
 from perdure_shared.jetstream.host import Host
 from perdure_shared.telemetry.monitor import Trouble, log_fields
@@ -42,6 +41,9 @@ _EXIT_AFTER_INTERRUPTING = 0.5
 _EXIT_AFTER = 6  # for code that has no allowance, and so might be Perdure's own, which is not safe to interrupt
 _EXIT_WITHOUT_PYTHON_AFTER = 12  # for a C function that keeps even this thread from running
 _HUNG_FOR = 3
+_EXIT_AFTER_STOPPING = 2  # Python waits for other libraries' threads, and for tasks that will not be cancelled
+
+_BUSY = 0.25  # of a core
 
 
 @dataclass
@@ -50,7 +52,6 @@ class _Stretch:
 
     beat: float
     allowance: Allowance | None
-    context: contextvars.Context
     seconds: float = 0
     interrupted_after: float | None = None
 
@@ -66,13 +67,16 @@ class Watchdog:
         self._beat_at = time.monotonic()
         self._stopped = threading.Event()
         self._condemned: tuple[Allowance, str] | None = None
+        self._seen_by_a_signal: contextvars.Context | None = None
         self._threads_hung_since: float | None = None
+        self._threads_looked_at = self._beat_at
         self._blocked_seconds = 0.0
         self._stretch: _Stretch | None = None
         self._said: tuple[Blocked, float] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Soon afterwards the process is made to end, if it has not."""
         self._loop.set_default_executor(Executor())
         earlier = signal.signal(_SIGNAL, self._on_signal)
         thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -84,6 +88,9 @@ class Watchdog:
             yield
         finally:
             self._stopped.set()
+            if thread.is_alive():
+                thread.join()
+                faulthandler.dump_traceback_later(_EXIT_AFTER_STOPPING * self._unit, exit=True, file=2)
             self._next_beat.cancel()
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.signal(_SIGNAL, signal.SIG_IGN if earlier == signal.SIG_DFL else earlier)
@@ -91,7 +98,7 @@ class Watchdog:
     # In the event loop's thread
 
     def _beat(self) -> None:
-        self._beat_at = time.monotonic()
+        self._beat_at, self._seen_by_a_signal = time.monotonic(), None
         self._next_beat = self._loop.call_later(_TICK_SECONDS, self._beat)
         # A regular expression lets no other thread run, but it does heed signals.
         signal.setitimer(signal.ITIMER_VIRTUAL, 4 * _TICK_SECONDS, 0.02)
@@ -104,15 +111,16 @@ class Watchdog:
             culprit.overrun = culprit.overrun or Spinning(message)
             raise Interrupted(message)
         if self._is_blocked:
+            self._seen_by_a_signal = contextvars.copy_context()
             time.sleep(0.002)  # the other threads' turn
 
     def _look_at_threads(self) -> None:
-        hung, now = threads.abandoned, time.monotonic()
-        if hung.total() < (1 if threads.system_has_none else limits.THREADS // 2):
+        now = time.monotonic()
+        trouble = _trouble_with_threads(now - self._threads_looked_at)
+        self._threads_looked_at = now
+        if trouble is None:
             self._threads_hung_since = None
             return
-        message = f"{hung.total():,} threads have not returned, most of them in {hung.most_common(1)[0][0]}"
-        trouble = Trouble("threads", message, "give the calls in that function a timeout of their own")
         self._host.world.monitor.note(trouble)
         self._threads_hung_since = self._threads_hung_since or now
         if now - self._threads_hung_since > _HUNG_FOR * self._unit and self._host.is_serving:
@@ -137,7 +145,6 @@ class Watchdog:
             except Exception:
                 logger.exception("the watchdog failed, and goes on")
             looked_at = now
-        faulthandler.cancel_dump_traceback_later()
 
     def _put_off_the_last_resort(self) -> None:
         faulthandler.dump_traceback_later(_EXIT_WITHOUT_PYTHON_AFTER * self._unit, exit=True, file=2)
@@ -148,22 +155,29 @@ class Watchdog:
             self._note_that_it_runs_again()
         if not (self._is_blocked and self._host.has_started) or _is_in_a_debugger(frame):
             return
-        running, context = allowance.running_on(self._loop)
+        of_a_task = allowance.context_on(self._loop)
+        context = self._context_of_a_callback() if of_a_task is None else of_a_task
+        running = allowance.running_in(context)
         if self._stretch is None or self._stretch.allowance is not running:
-            self._stretch = _Stretch(self._beat_at, running, context)
+            self._stretch = _Stretch(self._beat_at, running)
         stretch = self._stretch
         stretch.seconds += elapsed
-        stretch.context = context
         self._blocked_seconds += elapsed
-        log_fields.set(context.get(log_fields, {}))
+        log_fields.set({} if context is None else context.get(log_fields, {}))
         blocked = Blocked.at(frame, stretch.seconds)
         self._say(blocked)
         if self._is_hopeless(stretch):
-            self._voice.hand_back_and_exit(blocked, context.get(current_lease))
+            self._voice.hand_back_and_exit(blocked, of_a_task)  # a callback's may be of whoever opened its socket
         if running is not None and self._has_overrun(running, stretch):
             stretch.interrupted_after = stretch.interrupted_after or stretch.seconds
             self._condemned = running, blocked.message
             signal.pthread_kill(self._loop_thread, _SIGNAL)
+
+    def _context_of_a_callback(self) -> contextvars.Context | None:
+        """Only the loop's own thread can see it, so a signal asks. The answer is there at the next look."""
+        context, self._seen_by_a_signal = self._seen_by_a_signal, None
+        signal.pthread_kill(self._loop_thread, _SIGNAL)
+        return context
 
     def _has_overrun(self, running: Allowance, stretch: _Stretch) -> bool:
         return stretch.seconds >= running.stretch * self._unit and time.monotonic() >= running.deadline
@@ -188,6 +202,17 @@ class Watchdog:
         said, self._said, self._stretch, self._blocked_seconds = self._said, None, None, 0
         if said is not None:
             self._voice.report(said[0])
+
+
+def _trouble_with_threads(seconds_since_last_look: float) -> Trouble | None:
+    hung, burnt = threads.abandoned, threads.burnt_since_last_asked()
+    if hung.total() >= (1 if threads.system_has_none else limits.THREADS // 2):
+        message = f"{hung.total():,} threads have not returned, most of them in {hung.most_common(1)[0][0]}"
+        return Trouble("threads", message, "give the calls in that function a timeout of their own")
+    if burnt and sum(burnt.values()) > _BUSY * seconds_since_last_look:  # even one slows every other thread
+        message = f"{max(burnt, key=burnt.__getitem__)} keeps the processor busy, though nothing waits for it any more"
+        return Trouble("threads", message, "have that function end by its `Context.deadline`")
+    return None
 
 
 def _is_in_a_debugger(frame: FrameType | None) -> bool:

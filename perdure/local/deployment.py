@@ -75,14 +75,20 @@ class Child:
         with suppress(ProcessLookupError):
             self.process.send_signal(number)
 
+    async def ended(self) -> None:
+        """`Process.wait` also waits for any process of its own that has inherited its output."""
+        while self.process.returncode is None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.process.wait(), 1)
+
     async def stop(self, grace: float) -> None:
         """With no grace, by SIGKILL alone."""
         if grace:
             self.send(signal.SIGTERM)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.process.wait(), grace)
+                await asyncio.wait_for(self.ended(), grace)
         self.send(signal.SIGKILL)
-        await self.process.wait()
+        await self.ended()
 
 
 class LocalDeployment:

@@ -79,7 +79,7 @@ def _local_port(settings: Settings) -> int:
 async def _supervise(deployment: LocalDeployment, app: str) -> None:
     restarts: deque[float] = deque(maxlen=_RESTARTS_A_MINUTE)
     while True:
-        watched = {asyncio.create_task(child.process.wait()): child for child in deployment.children}
+        watched = {asyncio.create_task(child.ended()): child for child in deployment.children}
         done, pending = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
         for waiter in pending:
             waiter.cancel()

@@ -45,7 +45,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
     def owning(service: str) -> list[str]:
         own = [f"{ns}.log.{kind}.>" for kind, it in KINDS.items() if service in it.writers]
         own += [f"{ns}.{token}.{kind}.>" for kind in commanded(service) for token in ("work", "changed")]
-        own += api("STREAM.MSG.GET.{}", subjects.stream("ASIDE")) + api("STREAM.PURGE.{}", payloads)
+        own += api("STREAM.MSG.GET.{} STREAM.PURGE.{}", subjects.stream("ASIDE")) + api("STREAM.PURGE.{}", payloads)
         return [*own, f"{ns}.reply.>", f"{ns}.aside.>", f"$O.{bucket}.>", *consuming("CMD", "WORK")]
 
     def hearing(service: str) -> list[str]:

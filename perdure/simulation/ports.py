@@ -75,6 +75,12 @@ class MemoryLog(Appending):
     async def next(self, subject: str, after: int) -> Record | None:
         return next(iter(await self._ask(subject, after, 2**62)), None)
 
+    async def purge(self, subject: str) -> None:
+        await self._process.hop()
+        self._stream.purge(subject)
+        self._process.faults.note(self._process.name, "purges", subject)
+        await self._process.hop_back()
+
     async def end(self) -> int:
         await self._process.hop()
         return self._stream.end

@@ -74,6 +74,10 @@ class Stream:
             self.watchers.pop(0)()
         return self.end
 
+    def purge(self, subject: str) -> None:
+        for record in self._by_subject.pop(subject, ()):
+            del self.records[record.sequence]
+
     def last(self, subject: str) -> Record | None:
         return self._by_subject[subject][-1] if subject in self._by_subject else None
 

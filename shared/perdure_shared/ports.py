@@ -106,6 +106,8 @@ class Log(Protocol):
     def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
         """The records in (`after`, `until`], of which there are about `expected`."""
 
+    async def purge(self, subject: str) -> None: ...
+
 
 class Payloads(Protocol):
     async def put(self, name: str, data: bytes) -> None: ...

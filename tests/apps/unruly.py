@@ -7,17 +7,19 @@ import re
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from effects import effect, note
 from pydantic import BaseModel, field_validator
 
-from perdure import Agent, App, Retry, Step, workflow
+from perdure import Agent, App, Retry, Step, action, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared import limits
 
 limits.WATCHDOG_SECONDS = 1  # so the lease is its unit
 limits.THREADS = 8
+limits.HOOK_SECONDS = 1
 
 
 def asleep():
@@ -51,6 +53,12 @@ async def block_in_a_task(how: str) -> None:
         group.create_task(block(how))
 
 
+async def block_in_a_callback(how: str) -> None:
+    note("block")
+    asyncio.get_running_loop().call_soon(globals()[how])
+    await asyncio.sleep(10**6)
+
+
 async def held(name: str) -> str:
     await effect(name)
     return name
@@ -60,6 +68,21 @@ async def held(name: str) -> str:
 async def in_a_step(step: Step, how: str) -> None:
     await step.do("hold", held, "done first", undo=lambda: note("undone"))
     await step.do("block", block_in_a_task, how, timeout=0.5, retry=Retry(retries=9, delay=0))
+
+
+@workflow
+async def in_a_callback(step: Step, how: str) -> None:
+    await step.do("block", block_in_a_callback, how, timeout=0.5, retry=Retry(retries=0))
+
+
+@workflow
+async def in_an_undo(step: Step, how: str) -> None:
+    async def undo() -> None:
+        await block(how)
+
+    await step.do("one", held, "one", undo=lambda: note("undone"))
+    await step.do("two", held, "two", undo=undo, timeout=0.5)
+    raise ValueError("changed its mind")
 
 
 @workflow
@@ -97,6 +120,61 @@ async def order(step: Step, order: Order) -> str:
     return order.kind
 
 
+@workflow
+async def awaiting(step: Step) -> str:
+    return (await step.wait_for_signal("order", output=Order)).kind
+
+
+def endless_rule(_) -> bool:
+    asleep()
+
+
+@action(approval=endless_rule)
+def ruled(to: str) -> None:
+    note("paid")
+
+
+@action(timeout=0.5)
+def unsure(to: str) -> None:
+    raise ConnectionResetError
+
+
+@unsure.reconcile
+async def ask_the_bank(call) -> None:
+    await block("asleep")
+
+
+@workflow
+async def acting(step: Step, name: str) -> None:
+    await step.act("pay", globals()[name], "bob")
+
+
+def burn() -> None:
+    while True:
+        pass
+
+
+def hang_in_a_pool() -> None:
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hang).result()
+
+
+@workflow
+async def busy(step: Step) -> None:
+    await step.do("burn", burn, timeout=0.1, retry=Retry(retries=0))
+
+
+async def deaf() -> None:
+    while True:
+        with suppress(BaseException):
+            await asyncio.sleep(10**6)
+
+
+@workflow
+async def deafened(step: Step) -> None:
+    await step.do("poll", deaf, timeout=0.1, retry=Retry(retries=0))
+
+
 def hang() -> None:
     threading.Event().wait()
 
@@ -128,4 +206,31 @@ async def look() -> None:
     await block("asleep")
 
 
-app = App(agents=[clerk], workflows=[in_a_step, patient, in_its_code, neighbour, order, leak, threaded])
+host = Agent("host", model=ScriptedModel(lambda it: "Done."))
+
+
+@host.on_turn_end
+async def afterwards(end) -> None:
+    if end.turn.submission_id == "first":
+        await block("stubborn")
+
+
+app = App(
+    agents=[clerk, host],
+    workflows=[
+        in_a_step,
+        in_a_callback,
+        in_an_undo,
+        patient,
+        in_its_code,
+        neighbour,
+        order,
+        awaiting,
+        acting,
+        leak,
+        busy,
+        deafened,
+        threaded,
+    ],
+    actions=[ruled, unsure],
+)

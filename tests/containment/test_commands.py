@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import tracemalloc
 from dataclasses import replace
 
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
 from perdure import App, Step, workflow
 from perdure.testing import Simulation
@@ -12,9 +14,11 @@ from perdure_shared import limits
 from perdure_shared.engine import lines
 from perdure_shared.engine.command_loop import Commands
 from perdure_shared.store.aggregate import refusal_id
+from perdure_shared.values.json import explain
+from perdure_shared.wire.commands import Submit
 from rig.processes import perdure
 from rig.services import Tampered
-from rig.waiting import Gate, reaches, refused
+from rig.waiting import Gate, reaches, refused, until
 from simulation.neighbours import Neighbours, kill_this_process
 
 
@@ -138,6 +142,59 @@ async def test_what_overflows_its_line_stays_queued_and_is_carried_out_once(rig,
     await rig.bare.drained()
     signals = await rig.bare.events("workflow.listener.hot", "signalled")
     assert sorted(it["payload"][0] for it in signals) == list(range(25))
+
+    async def has_no_marks():
+        return (await rig.bare.js.stream_info(rig.bare.stream("ASIDE"))).state.messages == 0
+
+    await until(has_no_marks)  # which would crowd out the reports
+
+
+async def test_a_service_that_stops_with_a_marked_command_in_hand_leaves_no_strike(rig):
+    gate = Gate()
+
+    async def scopes(name):
+        await gate.wait()
+
+    async def strikes():
+        mark = await rig.bare.js.get_last_msg(rig.bare.stream("ASIDE"), f"{rig.namespace}.aside.>")
+        return json.loads(mark.data)["strikes"]
+
+    await rig.serve(app=App(workflows=[listener], scopes=scopes), services=["workflow"], lease=1)
+    await rig.bare.post("workflow.listener.start", {"id": "r"})
+    await gate.reached(1)
+    await rig.stop()
+    await rig.start("workflow", lease=1)
+    await gate.reached(2)
+    assert await strikes() == 1
+
+    await rig.stop()
+
+    assert await strikes() == 0
+
+
+@pytest.mark.parametrize(
+    ("message", "count"), [({}, 100_000), ({"role": "user", "content": [1] * 100_000}, 1)], ids=["messages", "blocks"]
+)
+def test_validating_a_command_stops_at_the_first_of_very_many_faults(message, count):
+    with pytest.raises(ValidationError) as caught:
+        Submit.model_validate({"conversation": "c", "messages": [message] * count})
+
+    assert caught.value.error_count() == 2
+
+
+def test_very_many_faults_are_explained_without_an_object_for_each():
+    with pytest.raises(ValidationError) as caught:
+        TypeAdapter(list[int]).validate_python(["x"] * 50_000)
+
+    tracemalloc.start()
+    try:
+        explanation = explain(caught.value, "input")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert explanation.startswith("input.0: Input should be a valid integer") and explanation.count("; ") == 9
+    assert peak < 50_000 * 200
 
 
 async def test_a_service_takes_no_more_commands_than_it_has_room_for(rig, monkeypatch):

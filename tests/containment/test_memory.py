@@ -306,3 +306,17 @@ async def test_a_clear_that_ends_more_than_is_remembered_stops_the_running_turn_
     assert (await chat.run_turn("Hi")).output == "Done."
     assert (await first.status()).status == ("skipped" if during == "hook" else "aborted")
     assert "handed_back" not in await rig.bare.types()
+
+
+async def test_a_value_that_is_dense_with_lists_weighs_what_it_takes(rig):
+    @workflow
+    async def holding(step: Step, value: object) -> None:
+        await step.wait_for_signal("go")
+
+    client = await rig.serve(holding, services=["workflow"])
+    repository, weights = Repository(await rig.world(), Run), {}
+    for id, value in {"text": "x" * 1_200_000, "lists": [[]] * 400_000, "few": [[]] * 4_000}.items():
+        await client.start(holding, value, id=id)
+        weights[id] = (await repository.read_afresh(Address("workflow", "holding", id))).weight
+
+    assert weights["text"] < 1_300_000 and weights["lists"] > 12_000_000 and weights["few"] > 120_000

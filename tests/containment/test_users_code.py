@@ -1,15 +1,18 @@
 """Code that never yields, and threads that never return, on real processes."""
 
 import asyncio
+import os
+import signal
 import sys
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from perdure import Context, Retry, RunFailed, Step, workflow
 from perdure_shared import limits
 from rig.processes import probe
-from rig.waiting import reaches, until
+from rig.waiting import reaches, refused, until
 
 
 async def failure_of(cluster, name, input=None):
@@ -31,6 +34,52 @@ async def test_a_step_that_never_yields_fails_at_its_line_and_the_process_goes_o
     assert len({pid for _, pid, _ in cluster.entries()}) == 1 == len(cluster.alive("workflow"))
 
 
+async def test_so_does_one_that_blocks_in_a_callback(cluster):
+    await cluster.serve("unruly", ["workflow"])
+
+    failure = await failure_of(cluster, "in_a_callback", "asleep")
+
+    assert failure.code == "spinning" and "in asleep," in failure.message
+    assert cluster.effects() == {"block": 1} and len(cluster.alive("workflow")) == 1
+
+
+async def test_a_callback_that_will_not_be_stopped_counts_as_a_crash(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+
+    async with cluster.supervising("workflow"):
+        await cluster.bare.post("workflow.in_a_callback.start", {"id": "r", "input": "stubborn"})
+        takeovers = await cluster.bare.sees("workflow.in_a_callback.r", "taken_over")
+
+    assert takeovers[0]["strike"]
+
+
+async def test_an_undo_that_will_not_be_stopped_fails_and_the_others_still_run(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+
+    async with cluster.supervising("workflow"):
+        failure = await failure_of(cluster, "in_an_undo", "stubborn")
+
+    assert "changed its mind" in failure.message
+    assert cluster.effects() == {"one": 1, "two": 1, "block": 1, "undone": 1}
+    (failed,) = await cluster.bare.events("workflow.in_an_undo.r", "step_failed")
+    assert failed["error"]["code"] == "spinning"
+
+
+async def test_a_hook_that_will_not_be_stopped_is_given_up_and_no_turn_is_blamed_for_it(cluster):
+    await cluster.serve("unruly", ["agent"], PERDURE_LEASE="1")
+    await cluster.kill("agent")
+    names = ["first", "second", "third"]
+    for name in names:
+        await cluster.bare.post("agent.host.submit", {"conversation": "c", "prompt": "Hi", "submission_id": name})
+    await cluster.start("agent")
+
+    async with cluster.supervising("agent"):
+        ran = await cluster.bare.sees("agent.host.c", "hook_ran", 3)
+
+    assert [it.get("error", {}).get("code") for it in ran] == ["spinning", None, None]
+    assert len(await cluster.bare.events("agent.host.c", "completed")) == 3 and cluster.effects() == {"block": 1}
+
+
 async def test_workflow_code_that_never_yields_errors_its_run(cluster):
     await cluster.serve("unruly", ["workflow", "workflow"])
 
@@ -50,11 +99,49 @@ async def test_a_tool_that_never_yields_is_an_error_that_the_model_reads(cluster
 
 
 async def test_a_validator_that_never_yields_refuses_its_command(cluster):
-    await cluster.serve("unruly", ["workflow"])
+    await cluster.serve("unruly", ["workflow", "workflow"])
 
     receipt = await cluster.bare.command("workflow.order.start", {"input": {"kind": "endless"}})
 
     assert receipt["error"]["code"] == "invalid" and "in asleep," in receipt["error"]["message"]
+    assert cluster.effects() == {"validating endless": 1}  # on one replica, and once
+
+
+async def test_a_client_that_asks_after_such_a_command_blocks_at_most_one_more_replica_once(cluster):
+    await cluster.serve("unruly", ["workflow", "workflow"], PERDURE_LEASE="3")
+
+    await refused(cluster.client.start("order", {"kind": "endless"}), "invalid")
+
+    await cluster.bare.drained()
+    assert cluster.effects()["validating endless"] <= 2
+
+
+async def test_a_signal_whose_validator_never_yields_is_rejected_and_the_wait_goes_on(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+    run = await cluster.client.start("awaiting", id="r")
+
+    await run.signal("order", {"kind": "endless"})
+    (rejected,) = await cluster.bare.sees("workflow.awaiting.r", "signal_rejected")
+    await run.signal("order", {"kind": "plain"})
+
+    assert await run.result() == "plain" and "in asleep," in rejected["reason"]
+
+
+async def test_an_actions_rule_that_never_yields_fails_the_call(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+
+    failure = await failure_of(cluster, "acting", "ruled")
+
+    assert failure.code == "rule_failed" and "in asleep," in failure.message and not cluster.effects()
+
+
+async def test_a_reconciler_that_never_yields_is_asked_again_only_after_an_hour(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+    await cluster.bare.post("workflow.acting.start", {"id": "r", "input": "unsure"})
+
+    (timer,) = await cluster.bare.sees("workflow.acting.r", "timer_set")
+
+    assert datetime.fromisoformat(timer["due"]) - datetime.now(UTC) > timedelta(minutes=50)
 
 
 async def test_while_code_blocks_within_its_timeout_the_probes_the_log_and_doctor_say_where(cluster):
@@ -101,7 +188,7 @@ async def test_a_c_function_that_stops_every_thread_ends_the_process_with_its_st
     await until(lambda: any("in in_c" in line for line in service.lines))
 
 
-@pytest.mark.parametrize("by", ["hang", "hang_aside"])
+@pytest.mark.parametrize("by", ["hang", "hang_aside", "hang_in_a_pool"])
 async def test_hung_threads_starve_nobody_else_and_in_the_end_the_process_makes_way(cluster, by):
     cluster.deployment.options["workflow"] = ["--port", "0"]
     await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="3")
@@ -112,9 +199,40 @@ async def test_hung_threads_starve_nobody_else_and_in_the_end_the_process_makes_
 
     await until(lambda: any("16 threads have not returned" in line for line in service.lines))
     status, problems = await probe(service)
-    assert status == 503 and "unruly.hang: give the calls" in problems
+    assert status == 503 and "unruly.hang" in problems and ": give the calls" in problems
     assert await service.process.wait() == 1
     assert "unruly.hang" in (await cluster.doctor())["incident"]["message"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there has each thread a clock")
+async def test_one_thread_that_computes_for_ever_is_named_and_the_process_makes_way(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+    (service,) = cluster.alive("workflow")
+
+    await failure_of(cluster, "busy")
+
+    assert await service.process.wait() == 1
+    assert "unruly.burn keeps the processor busy" in (await cluster.doctor())["incident"]["message"]
+
+
+async def test_a_task_that_will_not_be_cancelled_does_not_keep_a_process_from_ending(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="1")
+    (service,) = cluster.alive("workflow")
+    await failure_of(cluster, "deafened")
+
+    service.send(signal.SIGTERM)
+
+    assert await service.process.wait() == 1
+
+
+async def test_a_supervisor_sees_the_end_of_a_service_whose_own_child_lives_on(cluster):
+    lives_on = "import subprocess as s, sys; s.Popen([sys.executable, '-c', 'import time; time.sleep(20)'])"
+    child = await cluster.deployment.spawn("parent", [sys.executable, "-c", lives_on], "ready")
+    try:
+        await child.ended()
+        assert not child.process.stdout.at_eof()
+    finally:
+        os.killpg(child.process.pid, signal.SIGKILL)
 
 
 async def test_waiting_for_a_thread_is_no_attempt_and_uses_none_of_the_timeout(rig, monkeypatch):

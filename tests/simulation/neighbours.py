@@ -1,7 +1,7 @@
 """Bad neighbours for the seeded simulation: a command that kills its process, a flood, and a very long chat."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from unittest import mock
 
@@ -13,6 +13,7 @@ from perdure.testing import ScriptedModel
 from perdure_agent.service import AgentService
 from perdure_shared import limits
 from perdure_shared.engine import suspects
+from perdure_shared.errors import Refusal
 from simulation.office import refusal_of
 
 SIGNALS = 12
@@ -69,7 +70,16 @@ class Neighbours:
 
     async def _flood(self):
         run = await self.shop.sim.client("ana").start("sorting", {"is_bomb": False})
-        await asyncio.gather(*(run.signal("next", number) for number in range(SIGNALS)))
+
+        async def send(number):
+            try:
+                await run.signal("next", number)
+            except Refusal as refusal:  # `judge` asks whether it deserved that
+                if refusal.code != "crash_loop":
+                    raise
+                await run.signal("next", number)
+
+        await asyncio.gather(*map(send, range(SIGNALS)))
         self.flooded = run
 
     async def _chat(self):
@@ -89,11 +99,24 @@ class Neighbours:
         if self.flooded is not None and (await self.flooded.status()).status != "errored":
             assert sorted(await self.flooded.result()) == list(range(SIGNALS)), "a signal was lost, or came twice"
 
+    def _holders_lost(self):
+        """For each command, how often a process died, froze or was cut off while it had that command marked."""
+        marked, lost = defaultdict(set), Counter()
+        for it in self.shop.sim._faults.trace:
+            if it.what == "stores" and ".aside._command." in it.subject:
+                marked[it.process].add(it.subject)
+            elif it.what == "purges":
+                marked[it.process].discard(it.subject)
+            elif it.what in ("is killed", "FAULT freeze", "FAULT outage"):
+                lost.update(marked.pop(it.process, ()))
+        return lost
+
     def judge(self, commits):
         refused = Counter(
             event.get("code") for commit in commits for event in commit["events"] if event["type"] == "unchanged"
         )
-        assert refused["crash_loop"] == self.has_bomb, "an innocent command was taken for a killer"
+        killers = sum(count >= suspects.STRIKES for count in self._holders_lost().values())
+        assert self.has_bomb <= refused["crash_loop"] <= killers, "an innocent command was taken for a killer"
         for service in self.shop.sim._services:
             for cached in service.repository.cache.entries.values() if isinstance(service, AgentService) else ():
                 if cached.aggregate.id == "long":

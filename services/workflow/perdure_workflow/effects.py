@@ -39,6 +39,10 @@ CODE = "code"
 _FIRST_LOOK_AGAIN = timedelta(seconds=1)
 
 
+def step_slot(step: str) -> str:
+    return f"step {step}"
+
+
 def warm_execution(lease: Lease[Run]) -> Execution | None:
     warm = lease.cached.warm
     return warm if isinstance(warm, Execution) and warm.history is lease.aggregate.history else None
@@ -113,7 +117,7 @@ class RunStep(Effect[ActionWork[Run]]):
 
     @property
     def slot(self) -> str:
-        return f"step {self.request.id}"
+        return step_slot(self.request.id)
 
     @property
     def may_start_at_shutdown(self) -> bool:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from perdure_shared import limits
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.engine.plan import Plan, Results
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.errors import Failure, Refusal, Spinning
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
 from perdure_shared.usercode.retry import Retry
@@ -105,8 +106,9 @@ class Planner:
         assert record.signal is not None
         signal, wait = self._run.unread[record.signal][number], self._execution.waiting[record.id][0]
         try:
-            output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
-        except Refusal as refusal:
+            with Allowance():  # for users' validators
+                output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
+        except (Refusal, Spinning) as refusal:
             return [runs.SignalRejected(name=record.signal, signal=number, reason=refusal.message)]
         if output == Packed(signal.payload):
             return [runs.StepCompleted(step=record.id, signal=number)]

@@ -18,7 +18,7 @@ from perdure_shared.events import actions, runs
 from perdure_shared.store.repository import Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
-from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, warm_execution
+from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, step_slot, warm_execution
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import step_name
 from perdure_workflow.planner import Planner
@@ -101,9 +101,12 @@ class RunWork(ActionWork[Run]):
         if not run.live:
             awake = self.calls.awake(now)
             return Plan([put_off(call, now) for call in awake]) if awake else self.plan(Results(), now)
-        if run.unwinding is not None:
-            return Plan(run.finish(run.unwinding.status, run.unwinding.error))
-        return Plan(run.halt("errored", failure))
+        if run.unwinding is None:
+            return Plan(run.halt("errored", failure))
+        for record in run.history.open.values():  # it fails alone, and the other compensations still run
+            if run.blocked_slot == step_slot(record.id) or (run.blocked_slot is None and record.kind == "undo"):
+                return Plan([runs.StepFailed(step=record.id, error=failure)])
+        return Plan(run.finish(run.unwinding.status, run.unwinding.error))
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from pydantic import BaseModel
 
 from perdure_shared.actions.keys import fingerprint, own_key
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE, scope_set
 from perdure_shared.errors import Failure, NonRetryable, PerdureError, Refusal
@@ -168,7 +169,8 @@ class Action(FunctionTool[P, R]):
 
     def rule(self, name: str, input: Packed) -> Any:
         given: Any = self.options.get(name)
-        result = given(self.value(input)) if callable(given) else given
+        with Allowance():
+            result = given(self.value(input)) if callable(given) else given
         if inspect.iscoroutine(result):  # it would count as true, or as a key that never repeats
             result.close()
             raise TypeError(f"{name} must not be async")

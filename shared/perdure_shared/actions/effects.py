@@ -15,7 +15,7 @@ from perdure_shared.actions.gate import Gate
 from perdure_shared.actions.ledger import HOLD, Decide, LedgerEntry, key_of, lock_of
 from perdure_shared.actions.work import ActionWork
 from perdure_shared.engine.plan import Effect, Job
-from perdure_shared.errors import ActionFailed, Failure, Refusal
+from perdure_shared.errors import ActionFailed, Failure, Refusal, Spinning
 from perdure_shared.events.event import Event
 from perdure_shared.events.ledger import Attempted
 from perdure_shared.usercode import functions
@@ -144,7 +144,7 @@ class Reconcile(CallEffect):
         if isinstance(error, ActionFailed):
             return Reconciled(number, denial=Failure.of(error).message if is_over else None)
         logger.warning("reconciling %s failed, and will be tried again: %s", action.name, Failure.of(error))
-        return Reconciled(number, has_failed=True)
+        return Reconciled(number, has_failed=True, has_spun=isinstance(error, Spinning))
 
 
 @dataclass

@@ -51,6 +51,7 @@ class Reconciled(NamedTuple):
     result: Packed | None = None
     denial: str | None = None
     has_failed: bool = False
+    has_spun: bool = False  # it blocked the event loop
 
 
 @dataclass(frozen=True)

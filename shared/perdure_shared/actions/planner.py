@@ -110,6 +110,8 @@ class _Stage:
 
     @property
     def after_a_pause(self) -> datetime:
+        if self.findings.reconciled is not None and self.findings.reconciled.has_spun:
+            return self.now + _AFTER_A_CRASH_LOOP
         return self.now + doubling_pause(self.call.waits_so_far)
 
     @property

@@ -10,9 +10,10 @@ from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.actions.ledger import Ledger, LedgerEntry, as_output, key_of
 from perdure_shared.actions.work import Actions
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.command_loop import Verb
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import Refusal, Spinning
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.aggregate import Verdict
@@ -33,7 +34,11 @@ async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Se
         raise not_found
     attempt, result, action = int(number), Packed(command.result), known.get(call.request.action)
     if command.happened and command.result is not None and action is not None:
-        result = action.output.accept(Packed(command.result, command.exact), "result", trusted=False)
+        try:
+            with Allowance():  # for users' validators
+                result = action.output.accept(Packed(command.result, command.exact), "result", trusted=False)
+        except Spinning as error:
+            raise Refusal("invalid", error.message) from None
 
     def decide(entry: LedgerEntry) -> list[Event]:
         if not any(it.attempt == attempt for it in entry.attempts_of(call.ref)):

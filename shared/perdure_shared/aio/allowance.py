@@ -70,10 +70,13 @@ def running_here() -> Allowance | None:
     return Section.current or _of_task.get()
 
 
-def running_on(loop: asyncio.AbstractEventLoop) -> tuple[Allowance | None, contextvars.Context]:
-    """From another thread: whose code the loop is in, and that code's context."""
+def running_in(context: contextvars.Context | None) -> Allowance | None:
+    return Section.current or (None if context is None else context.get(_of_task))
+
+
+def context_on(loop: asyncio.AbstractEventLoop) -> contextvars.Context | None:
+    """From another thread: that of the code which the loop is in. None for a callback, which has no task."""
     if (section := Section.current) is not None:
-        return section, section.context
+        return section.context
     parts = gc.get_referents(asyncio.current_task(loop))  # a task has `get_context` only from Python 3.12
-    context = next((it for it in parts if isinstance(it, contextvars.Context)), contextvars.Context())
-    return context.get(_of_task), context
+    return next((it for it in parts if isinstance(it, contextvars.Context)), None)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +25,8 @@ class _Call:
     name: str  # of its function
     is_abandoned: bool = False  # it timed out or was cancelled, and runs on
     has_ended: bool = False
+    clock: int | None = None  # of its thread's time on the processor
+    burnt: float | None = None  # that clock, when it was last read
 
 
 class Threads:
@@ -32,6 +36,7 @@ class Threads:
         self._lock = threading.Lock()
         self._running = Counter[str]()
         self._abandoned = Counter[str]()
+        self._running_on: set[_Call] = set()  # the abandoned ones
         self._awaited = 0
         self.system_has_none = False
 
@@ -39,6 +44,17 @@ class Threads:
     def abandoned(self) -> Counter[str]:
         with self._lock:
             return self._abandoned.copy()
+
+    def burnt_since_last_asked(self) -> dict[str, float]:
+        """The abandoned threads' seconds on the processor, by function."""
+        burnt: dict[str, float] = {}
+        with self._lock:  # so none of them ends meanwhile
+            for call in self._running_on:
+                if call.clock is not None:
+                    earlier, call.burnt = call.burnt, time.clock_gettime(call.clock)
+                    if earlier is not None:
+                        burnt[call.name] = burnt.get(call.name, 0) + call.burnt - earlier
+        return burnt
 
     def start(self, call: _Call, thread: threading.Thread) -> bool:
         with self._lock:
@@ -59,6 +75,7 @@ class Threads:
         with self._lock:
             if not call.has_ended:
                 call.is_abandoned = True
+                self._running_on.add(call)
                 self._abandoned[call.name] += 1
                 self._awaited -= 1
 
@@ -67,6 +84,7 @@ class Threads:
             call.has_ended = True
             _count_down(self._running, call.name)
             if call.is_abandoned:
+                self._running_on.remove(call)
                 _count_down(self._abandoned, call.name)
             else:
                 self._awaited -= 1
@@ -93,6 +111,8 @@ async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | N
             done.set_result((value, error))
 
     def run() -> None:
+        if sys.platform == "linux":
+            call.clock = time.pthread_getcpuclockid(threading.get_ident())
         value, error = None, None
         try:
             value = fn()

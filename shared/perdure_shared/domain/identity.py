@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.aio.threads import in_thread
 from perdure_shared.domain.address import CONSOLE, is_service
 from perdure_shared.errors import Refusal, ScopesUnavailable
@@ -83,8 +84,9 @@ class Access:
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 is_async = inspect.iscoroutinefunction(source)
-                found = source(principal) if is_async else await in_thread(partial(source, principal))
-                return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
+                with Allowance():
+                    found = source(principal) if is_async else await in_thread(partial(source, principal))
+                    return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
         except Exception as error:
             logger.warning("the app's scopes function failed for %r: %r", principal, error)
             raise ScopesUnavailable(f"the scopes of {principal} could not be looked up") from None

@@ -93,7 +93,7 @@ class ChatMessage(Stored):
     """One message of a conversation. Content blocks are those of the Anthropic Messages API."""
 
     role: Literal["user", "assistant"]
-    content: str | list[dict[str, Json]]
+    content: str | Annotated[list[dict[str, Json]], Field(fail_fast=True)]
 
 
 class Grant(Stored):

@@ -8,8 +8,8 @@ that is not committed, say because the store is full, is sent only once its comm
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple
 from pydantic import ValidationError
 
 from perdure_shared import limits
-from perdure_shared.aio.allowance import Allowance
+from perdure_shared.aio.allowance import WITHOUT_A_TIMEOUT, Allowance
 from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
@@ -224,13 +224,27 @@ class Commands(Generic[A]):
         def decide(aggregate: A) -> Verdict:
             if verb.scope is not None:
                 caller.check_access(aggregate.owner, verb.scope, address)
-            try:
-                with Allowance():  # for users' validators
-                    return verb.decide(aggregate, prepared, caller)
-            except Spinning as error:
-                raise Refusal("invalid", error.message) from None
+            with self._validating(incoming):
+                return verb.decide(aggregate, prepared, caller)
 
-        return await self._apply(incoming, address, caller.principal, decide)
+        try:
+            return await self._apply(incoming, address, caller.principal, decide)
+        except Spinning as error:
+            if incoming.is_probe:
+                raise
+            refuse = partial(_refuse_with, Refusal("invalid", error.message))
+        return await self._apply(incoming, address, caller.principal, refuse)
+
+    @contextmanager
+    def _validating(self, incoming: Incoming) -> Iterator[None]:
+        """A user's validator may block. Its command must not go on to block the other replicas."""
+        longest = (WITHOUT_A_TIMEOUT + 1) * self._world.settings.watchdog_seconds
+        incoming.delivery.keep_alive(self._world.clock.monotonic() + longest)
+        try:
+            with Allowance(0 if incoming.is_probe else None):
+                yield
+        finally:
+            incoming.delivery.let_go()
 
     async def _read(self, incoming: Incoming) -> tuple[Verb[A], Command]:
         envelope = incoming.envelope

@@ -8,6 +8,7 @@ It knows nothing of steps or turns. What they mean is up to the planner: see pla
 import asyncio
 from typing import Any
 
+from perdure_shared.engine.lease import current_slot
 from perdure_shared.engine.plan import Effect, Finished, Job, Plan, Results, Unwanted, Work
 from perdure_shared.events.event import Event
 
@@ -112,6 +113,7 @@ class Driver:
         self._tasks[effect.slot] = task
 
     async def _perform(self, effect: Effect[Any]) -> object:
+        current_slot.set(effect.slot)
         try:
             return await effect.perform(Job(self._work, effect))
         except Unwanted:

@@ -56,7 +56,9 @@ class Lease(Generic[A]):
     def struck_out(self) -> Failure | None:
         if self.aggregate.strikes < limits.TAKEOVERS:
             return None
-        return self.aggregate.blocked_with or Failure(
+        if self.aggregate.blocked is not None:
+            return self.aggregate.blocked.error
+        return Failure(
             code="crash_loop",
             message=f"taken over {limits.TAKEOVERS} times with no progress: this work may be killing its process",
         )
@@ -112,7 +114,7 @@ class Lease(Generic[A]):
             deadline = max(now, min(self._deadlines, default=now + limits.UNATTENDED_SECONDS))
             self.delivery.keep_alive(deadline + _WATCHDOG_ACTS_WITHIN * self.world.settings.watchdog_seconds)
 
-    async def hand_back_through(self, world: World, error: Failure | None) -> None:
+    async def hand_back_through(self, world: World, error: Failure | None = None, slot: str | None = None) -> None:
         """From another thread, with other ports, while the event loop is blocked. So it reads the log for itself."""
         repository = Repository(world, type(self.aggregate))
         cached = repository.acquire(self.aggregate.address)
@@ -121,10 +123,12 @@ class Lease(Generic[A]):
             aggregate = cached.aggregate
             if aggregate.holder is None or aggregate.holder.since != self.since:
                 return None
-            has_moved_on = aggregate.progressed_in > self.aggregate.commits  # say by a cancel, which must still unwind
-            return Change([HandedBack(error=None if has_moved_on else error)], aggregate.by_service, self._cause)
+            has_moved_on = aggregate.moved_on_in > self.aggregate.commits  # say by a cancel, which must still unwind
+            handed_back = HandedBack() if has_moved_on else HandedBack(error=error, slot=slot)
+            return Change([handed_back], aggregate.by_service, self._cause)
 
         await repository.commit(cached, change)
 
 
 current_lease: ContextVar[Lease[Any] | None] = ContextVar("current_lease", default=None)
+current_slot: ContextVar[str | None] = ContextVar("current_slot", default=None)  # of the effect

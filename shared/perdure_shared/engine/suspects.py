@@ -8,8 +8,8 @@ which a client asks after its command share that command's mark.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
 
 from pydantic import AwareDatetime, BaseModel
@@ -18,7 +18,7 @@ from perdure_shared.aio.recent import Recent
 from perdure_shared.engine.consumer import Consumer
 from perdure_shared.engine.incoming import Ack, Leave, Outcome, Retry
 from perdure_shared.engine.lines import LineIsFull, Lines
-from perdure_shared.errors import Declined, Denied, Unavailable
+from perdure_shared.errors import Declined, Denied, Spinning, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Delivery
 from perdure_shared.store.aside import Incident
 from perdure_shared.store.commits import sha256
@@ -77,9 +77,11 @@ class Suspects:
             return await decide()
         if mark.strikes:
             return Ack()
-        await self._put(delivery, _Mark(strikes=1, at=self._world.clock.now()))
         try:
-            outcome = await decide()
+            async with self._marked(delivery, mark):
+                outcome = await decide()
+        except Spinning:  # the mark stays, and keeps further probes away
+            return Ack()
         except Exception:
             await self._take_back(delivery)
             raise
@@ -104,14 +106,25 @@ class Suspects:
 
     async def _try(self, delivery: Delivery, mark: _Mark, handle: Handle) -> None:
         now, must_refuse = self._world.clock.now(), mark.strikes >= STRIKES and _can_be_refused(delivery)
-        await self._put(delivery, _Mark(strikes=mark.strikes + 1, at=now))
-        outcome = await handle(must_refuse)
+        async with self._marked(delivery, mark):
+            outcome = await handle(must_refuse)
         if must_refuse:
             incident = self._incident(delivery, "it is refused, unless it was accepted before")
             await self._put(delivery, _Mark(strikes=STRIKES, at=now, incident=incident))
         else:
             self._note_if_it_stays(delivery, outcome)
             await self._take_back(delivery)
+
+    @asynccontextmanager
+    async def _marked(self, delivery: Delivery, earlier: _Mark) -> AsyncIterator[None]:
+        await self._put(delivery, _Mark(strikes=earlier.strikes + 1, at=self._world.clock.now()))
+        try:
+            yield
+        except asyncio.CancelledError:  # the service is stopping, which is no death
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._put(delivery, earlier)
+            raise
 
     def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> None:
         if isinstance(outcome, Retry | Leave):
@@ -158,11 +171,10 @@ class Suspects:
             await self._world.bus.store(self._subject(delivery), dumps(mark))
 
     async def _take_back(self, delivery: Delivery) -> None:
-        """It outlasts an outage, which would otherwise pass for a death."""
-        cleared = dumps(_Mark(strikes=0, at=self._world.clock.now()))
+        """It outlasts an outage, which would otherwise pass for a death. Nothing stays to crowd out the reports."""
         for _ in range(_TAKE_BACK_TRIES):
             try:
-                return await self._world.bus.store(self._subject(delivery), cleared)
+                return await self._world.aside.purge(self._subject(delivery))
             except Declined:
                 return
             except Unavailable:

@@ -36,6 +36,7 @@ class HandedBack(Event):
 
     TOPIC = "handed_back"
     error: Failure | None = None
+    slot: str | None = None  # of the effect that did, if it was one
 
 
 class Idled(Event):

@@ -16,7 +16,7 @@ from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import service_of
-from perdure_shared.errors import Corrupt, Failure, Gone, NotApplied, Refusal, RefusalCode
+from perdure_shared.errors import Corrupt, Gone, NotApplied, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store import approvals
@@ -71,8 +71,8 @@ class Aggregate(BaseAggregate[str]):
         self.holder: Holder | None = None
         self.last_idled: int | None = None
         self.strikes = 0
-        self.blocked_with: Failure | None = None  # if that is why it has all its strikes
-        self.progressed_in = 0  # the commit
+        self.blocked: common.HandedBack | None = None  # if that is why it has all its strikes
+        self.moved_on_in = 0  # the latest commit in which a command, and not its holder, made progress
         self.timer: datetime | None = None
         self.idle_until: datetime | None = None
         self.time_reached = NEVER
@@ -103,7 +103,9 @@ class Aggregate(BaseAggregate[str]):
         for event in events:
             event.mutate(self)
             if event.PROGRESS:
-                self.progressed_in, self.blocked_with = self.commits, None
+                self.blocked = None
+                if cause.lease is None:
+                    self.moved_on_in = self.commits
 
     @property
     def exists(self) -> bool:
@@ -127,6 +129,11 @@ class Aggregate(BaseAggregate[str]):
     @property
     def awake(self) -> bool:
         return self.woken_by is not None
+
+    @property
+    def blocked_slot(self) -> str | None:
+        """Of the effect that would not let its process go on, if that is known."""
+        return None if self.blocked is None else self.blocked.slot
 
     @property
     def unclaimed(self) -> bool:
@@ -245,7 +252,7 @@ class Aggregate(BaseAggregate[str]):
         assert self.holder is not None
         self.holder = replace(self.holder, handed_back=True)
         if event.error is not None:
-            self.strikes, self.blocked_with = limits.TAKEOVERS, event.error
+            self.strikes, self.blocked = limits.TAKEOVERS, event
 
     def on_idled(self, event: common.Idled) -> None:
         assert self.holder is not None

@@ -1,7 +1,7 @@
 """Format 1 of the log: a commit as bytes, and back."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -169,17 +169,18 @@ async def load_payload(payloads: Payloads, key: str, checksum: str) -> bytes:
 
 
 async def events_of(
-    commit: Commit, address: Address, payloads: Payloads, after: int = 0, at_hand: Mapping[str, bytes] | None = None
+    commit: Commit, address: Address, payloads: Payloads, after: int = 0, at_hand: dict[str, bytes] | None = None
 ) -> list[Event]:
-    """The commit's events, numbered on from `after`, with their payloads fetched."""
+    """The commit's events, numbered on from `after`, with their payloads fetched. Those are added to `at_hand`."""
+    at_hand = {} if at_hand is None else at_hand
     events: list[Event] = []
     mapper = MAPPERS[address.kind]
     for number, fields in enumerate(commit.events, after + 1):
         try:
             if "stored" in fields:
                 checksum = fields["stored"]["sha256"]
-                state = (at_hand or {}).get(payload_name(commit.aggregate, checksum))
-                state = state or await load_payload(payloads, commit.aggregate, checksum)
+                name = payload_name(commit.aggregate, checksum)
+                state = at_hand[name] = at_hand.get(name) or await load_payload(payloads, commit.aggregate, checksum)
                 event = mapper.to_domain_event(StoredEvent(address.id, number, fields["type"], state))
                 events.append(event.model_copy(update={"timestamp": commit.at}))
             else:
@@ -191,3 +192,8 @@ async def events_of(
 
 def weight(commit: Commit, data: bytes) -> int:
     return len(data) + sum(fields["stored"]["size"] for fields in commit.events if "stored" in fields)
+
+
+def surcharge(data: bytes) -> int:
+    """JSON that is dense with lists and objects takes far more memory than its size suggests."""
+    return max(0, 32 * (data.count(b"[") + data.count(b"{")) - len(data))

@@ -239,7 +239,7 @@ class Repository(Generic[A]):
                 commit, aggregate.address, self._world.payloads, aggregate.version, at_hand
             )
             await self._remember_for(cached, events)
-            aggregate.log_bytes += weight
+            aggregate.log_bytes += weight + sum(map(commits.surcharge, [data, *at_hand.values()]))
             apply_commit(aggregate, commit, events)
         except Corrupt as fault:
             self._forget(cached)

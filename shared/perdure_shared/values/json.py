@@ -82,12 +82,20 @@ def digest(*parts: Json) -> str:
 def explain(error: ValidationError, root: str = "") -> str:
     """One line that names each field at fault, without quoting values, which may be huge or secret."""
     problems = []
-    for problem in error.errors(include_input=False, include_url=False)[:10]:
+    for problem in _first_problems(error):
         path = ".".join(str(part)[:80] for part in (root, *problem["loc"]) if part != "")
         message = "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"]
         message = message.removeprefix("Value error, ")[:500]
         problems.append(f"{path}: {message}" if path else message)
     return "; ".join(problems)
+
+
+def _first_problems(error: ValidationError) -> list[Json]:
+    """There may be millions, which as Python's objects would take gigabytes."""
+    if error.error_count() <= 1_000:
+        return error.errors(include_input=False, include_url=False)[:10]
+    start = error.json(include_input=False, include_url=False, include_context=False)[:100_000]
+    return [it for it in pydantic_core.from_json(start, allow_partial=True) if "msg" in it][:10]
 
 
 def validation_refusal(error: Exception, what: str) -> Refusal:

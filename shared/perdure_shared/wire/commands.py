@@ -156,7 +156,7 @@ def owner_of(id: str, field: str) -> Address:
 class Submit(Relayable):
     conversation: Id
     prompt: str | None = None
-    messages: Annotated[list[SentMessage], Field(min_length=1)] | None = None
+    messages: Annotated[list[SentMessage], Field(min_length=1, fail_fast=True)] | None = None
     submission_id: Id | None = None
     idempotency_key: Id | None = None
     output_schema: dict[str, Json] | None = None
@@ -177,7 +177,7 @@ class CancelSubmission(Command):
 
 class AddMessages(Command):
     conversation: Id
-    messages: Annotated[list[SentMessage], Field(min_length=1)]
+    messages: Annotated[list[SentMessage], Field(min_length=1, fail_fast=True)]
     idempotency_key: Id | None = None
 
 

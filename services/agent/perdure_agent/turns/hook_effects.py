@@ -16,7 +16,7 @@ from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
 from perdure_shared.domain.identity import scope_set
 from perdure_shared.engine.plan import Effect, Job
-from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable
+from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable, Spinning
 from perdure_shared.events import conversations as events
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.retry import doubling_pause
@@ -38,6 +38,7 @@ class HookFailed(PerdureError):
         cause = Failure.of(error)
         super().__init__(f"{name}: {cause.message}")
         self.failure = cause.model_copy(update={"code": self.code, "message": self.message})
+        self.has_spun = isinstance(error, Spinning)
 
 
 async def run_hook(job: TurnJob, name: str, fn: Function, argument: object) -> Any:
@@ -230,6 +231,8 @@ class RunOwedHook(Effect[TurnWork]):
                 return events.HookRan(hook=name)
             except HookFailed as failed:
                 failure = failed.failure
+                if failed.has_spun:
+                    break
         assert failure is not None
         logger.error("%s: gave up on %s\n%s", job.work.aggregate.address, failure.message, failure.traceback)
         return events.HookRan(hook=name, error=failure)

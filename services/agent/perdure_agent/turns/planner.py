@@ -46,11 +46,15 @@ class ConversationWork(TurnWork):
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
-        agenda = self.aggregate.agenda
-        if (submission := agenda.next_up(now)) is not None:
+        agenda, slot = self.aggregate.agenda, self.aggregate.blocked_slot
+        if agenda.owed_hooks and slot in (OWED, None):  # first, or it could outlive every turn that is pending
+            return Plan([events.HookRan(hook=agenda.owed_hooks[0].name, error=failure)])
+        awake = agenda.actions.awake(now)
+        blocking = [call for call in awake if slot_of(call.ref) == slot]
+        if not blocking and (submission := agenda.next_up(now)) is not None:
             return Plan(agenda.end(submission, events.Errored, failure))
-        if awake := agenda.actions.awake(now):
-            call = awake[0]
+        if awake:
+            call = (blocking or awake)[0]
             if call.is_recalled:
                 return Plan([put_off(call, now)])
             return Plan(agenda.end(agenda.submissions[agenda.makers[call.ref]], events.Errored, failure))

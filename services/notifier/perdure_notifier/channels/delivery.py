@@ -20,7 +20,7 @@ from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Plan, Results, Work
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import AggregateService
-from perdure_shared.errors import Failure, Refusal
+from perdure_shared.errors import Failure, Refusal, Spinning
 from perdure_shared.events import deliveries as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.aggregate import Aggregate, Verdict
@@ -137,7 +137,8 @@ class Deliver(Effect[DeliveryWork]):
         if error is None:
             return events.Delivered()
         failure = Failure.of(error).model_copy(update={"traceback": None})
-        if (pause := channel.retry.pause_after(delivery.failures + 1, error, world.entropy)) is None:
+        pause = channel.retry.pause_after(delivery.failures + 1, error, world.entropy)
+        if pause is None or (isinstance(error, Spinning) and delivery.failures):  # or it blocks each replica in turn
             logger.error("gave up on %s: %s", delivery.address, failure)
             return events.DeliveryFailed(error=failure)
         if isinstance(error, Undelivered):
