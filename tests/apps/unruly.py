@@ -15,6 +15,7 @@ from pydantic import BaseModel, field_validator
 
 from perdure import Agent, App, Retry, Step, action, workflow
 from perdure.testing import ScriptedModel, tool_call
+from perdure_notifier.channels.channel import Channel
 from perdure_shared import limits
 
 limits.WATCHDOG_SECONDS = 1  # so the lease is its unit
@@ -139,6 +140,11 @@ def unsure(to: str) -> None:
     raise ConnectionResetError
 
 
+@action
+def ordering(to: str) -> Order:
+    raise ConnectionResetError
+
+
 @unsure.reconcile
 async def ask_the_bank(call) -> None:
     await block("asleep")
@@ -213,6 +219,24 @@ host = Agent("host", model=ScriptedModel(lambda it: "Done."))
 async def afterwards(end) -> None:
     if end.turn.submission_id == "first":
         await block("stubborn")
+    if end.turn.submission_id == "sleepy":
+        await block("asleep")
+
+
+class Pager(Channel):
+    async def send(self, notice, world) -> None:
+        await block("asleep")
+
+
+@workflow
+async def paging(step: Step) -> None:
+    await step.notice("Wake up", channel="pager")
+
+
+async def scopes(principal: str) -> list[str]:
+    if principal == "sleepy":
+        await block("asleep")
+    return ["perdure:operate"]
 
 
 app = App(
@@ -231,6 +255,9 @@ app = App(
         busy,
         deafened,
         threaded,
+        paging,
     ],
-    actions=[ruled, unsure],
+    actions=[ruled, unsure, ordering],
+    channels={"pager": Pager(Retry(retries=9, delay=0), timeout=0.5)},
+    scopes=scopes,
 )

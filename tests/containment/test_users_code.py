@@ -144,6 +144,46 @@ async def test_a_reconciler_that_never_yields_is_asked_again_only_after_an_hour(
     assert datetime.fromisoformat(timer["due"]) - datetime.now(UTC) > timedelta(minutes=50)
 
 
+async def test_a_hook_that_never_yields_is_not_tried_again(cluster):
+    await cluster.serve("unruly", ["agent"], PERDURE_LEASE="1")
+    await cluster.bare.post("agent.host.submit", {"conversation": "c", "prompt": "Hi", "submission_id": "sleepy"})
+
+    (ran,) = await cluster.bare.sees("agent.host.c", "hook_ran")
+
+    assert "in asleep," in ran["error"]["message"] and cluster.effects() == {"block": 1}
+
+
+async def test_a_channel_that_never_yields_is_tried_only_once_more(cluster):
+    await cluster.serve("unruly", ["workflow", "notifier"], PERDURE_LEASE="1")
+    await cluster.client.start("paging")
+
+    first, last = await cluster.bare.sees("channel.pager.>", "delivery_failed", 2)
+
+    assert first["error"]["code"] == "spinning" and "retry_at" in first and "retry_at" not in last
+
+
+async def test_a_settled_result_whose_validator_never_yields_is_refused_and_the_doubt_stays(cluster):
+    await cluster.serve("unruly", ["workflow", "workflow"], PERDURE_LEASE="1")
+    run = await cluster.client.start("acting", "ordering")
+    await reaches(run, "waiting")
+    (doubt,) = (await run.status()).in_doubt
+
+    await refused(cluster.client.settle(doubt, happened=True, result={"kind": "endless"}), "invalid", "in asleep,")
+
+    assert (await run.status()).in_doubt == [doubt] and cluster.effects() == {"validating endless": 1}
+
+
+async def test_a_scopes_function_that_never_yields_has_failed_and_is_not_asked_again_at_once(cluster):
+    await cluster.serve("unruly", ["workflow"], PERDURE_LEASE="10")  # `unavailable` is said only within a lease
+
+    for _ in range(2):
+        receipt = await cluster.bare.command("workflow.order.start", {"input": {"kind": "plain"}}, "sleepy")
+        assert receipt["error"]["code"] == "unavailable"
+
+    assert cluster.effects() == {"block": 1}
+    assert await (await cluster.client.start("order", {"kind": "plain"})).result() == "plain"
+
+
 async def test_while_code_blocks_within_its_timeout_the_probes_the_log_and_doctor_say_where(cluster):
     cluster.deployment.options["workflow"] = ["--port", "0"]
     await cluster.serve("unruly", ["workflow"])

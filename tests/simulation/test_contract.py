@@ -94,6 +94,18 @@ async def test_a_read_gives_a_range_in_order_however_many_are_expected(one, othe
 
 
 @contract
+async def test_a_purge_takes_one_subject_and_leaves_the_others(one, other):
+    gone, kept = one.subjects.aside("a.gone"), one.subjects.aside("a.kept")
+    for subject in (gone, kept):
+        await one.bus.store(subject, b"mark")
+
+    for _ in range(2):
+        await one.aside.purge(gone)
+
+    assert await other.aside.last(gone) is None and (await other.aside.last(kept)).data == b"mark"
+
+
+@contract
 async def test_payloads_are_written_once(one, other):
     await one.payloads.put("a/b", b"x" * 600_000)
     await one.payloads.put("a/b", b"y")

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from perdure_shared.aio.allowance import Allowance
+from perdure_shared.aio.recent import Recent
 from perdure_shared.aio.threads import in_thread
 from perdure_shared.domain.address import CONSOLE, is_service
-from perdure_shared.errors import Refusal, ScopesUnavailable
+from perdure_shared.errors import Refusal, ScopesUnavailable, Spinning
 
 logger = logging.getLogger("perdure")
 
@@ -25,6 +27,8 @@ DELEGATE = "perdure:delegate"
 ScopeSource = Mapping[str, Collection[str]] | Callable[[str], Any]
 
 _LOOKUP_SECONDS = 5
+_REST_SECONDS = 60  # after a lookup has blocked the event loop, since every retry would block it again
+_RESTING = 1_000
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ def scope_set(scopes: Iterable[str] | None, field: str) -> frozenset[str]:
 class Access:
     def __init__(self, source: ScopeSource | None = None) -> None:
         self._source = source
+        self._rests_until: Recent[str, float] = Recent(_RESTING)
 
     async def scopes_of(self, principal: str) -> frozenset[str] | None:
         """Looked up afresh each time, so that a scope that is taken away stops counting at once."""
@@ -81,15 +86,20 @@ class Access:
             return None
         if isinstance(source, Mapping):
             return scope_set(source.get(principal), "scopes")
+        unavailable = ScopesUnavailable(f"the scopes of {principal} could not be looked up")
+        if time.monotonic() < (self._rests_until.get(principal) or 0):
+            raise unavailable
         try:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 is_async = inspect.iscoroutinefunction(source)
-                with Allowance():
+                with Allowance(_LOOKUP_SECONDS):
                     found = source(principal) if is_async else await in_thread(partial(source, principal))
                     return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
         except Exception as error:
             logger.warning("the app's scopes function failed for %r: %r", principal, error)
-            raise ScopesUnavailable(f"the scopes of {principal} could not be looked up") from None
+            if isinstance(error, Spinning):
+                self._rests_until[principal] = time.monotonic() + _REST_SECONDS
+            raise unavailable from None
 
     async def scopes_within(self, principal: str, limit: Collection[str] | None) -> frozenset[str] | None:
         """Within what `authorize_turn` left, here or above."""

@@ -212,9 +212,10 @@ class Commands(Generic[A]):
         envelope = incoming.envelope
         try:
             sent_at = incoming.delivery.stored_at
-            caller = await self._world.access.caller(envelope.sender, command.on_behalf_of, sent_at, derived_id)
-            caller = caller.within(incoming.scope_limit)
-            prepared = await verb.prepare(command, caller) if verb.prepare else command
+            with self._kept_here(incoming):
+                caller = await self._world.access.caller(envelope.sender, command.on_behalf_of, sent_at, derived_id)
+                caller = caller.within(incoming.scope_limit)
+                prepared = await verb.prepare(command, caller) if verb.prepare else command
         except (Refusal, ScopesUnavailable) as refusal:
             if isinstance(refusal, ScopesUnavailable) and envelope.from_service:
                 raise Unavailable(refusal.message) from None
@@ -224,7 +225,7 @@ class Commands(Generic[A]):
         def decide(aggregate: A) -> Verdict:
             if verb.scope is not None:
                 caller.check_access(aggregate.owner, verb.scope, address)
-            with self._validating(incoming):
+            with self._kept_here(incoming), Allowance(0 if incoming.is_probe else None):
                 return verb.decide(aggregate, prepared, caller)
 
         try:
@@ -236,13 +237,12 @@ class Commands(Generic[A]):
         return await self._apply(incoming, address, caller.principal, refuse)
 
     @contextmanager
-    def _validating(self, incoming: Incoming) -> Iterator[None]:
-        """A user's validator may block. Its command must not go on to block the other replicas."""
+    def _kept_here(self, incoming: Incoming) -> Iterator[None]:
+        """A user's validator or scopes function may block. Its command must not go on to block the other replicas."""
         longest = (WITHOUT_A_TIMEOUT + 1) * self._world.settings.watchdog_seconds
         incoming.delivery.keep_alive(self._world.clock.monotonic() + longest)
         try:
-            with Allowance(0 if incoming.is_probe else None):
-                yield
+            yield
         finally:
             incoming.delivery.let_go()
 
