@@ -1,6 +1,7 @@
 """Bad neighbours for the seeded simulation: a command that kills its process, a flood, and a very long chat."""
 
 import asyncio
+import json
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from unittest import mock
@@ -31,6 +32,10 @@ def with_little_memory(seed):
     """In every other seed, an aggregate forgets whatever it can, and a line of commands is short."""
     little = {"SUBMISSIONS_IN_MEMORY": 1, "RECEIPTS_IN_MEMORY": 2, "COMMANDS_IN_LINE": 3}
     return mock.patch.multiple(limits, **little) if seed % 2 else nullcontext()
+
+
+def _is_a_mark(entry):
+    return entry.what == "stores" and ".aside._command." in entry.subject
 
 
 class Neighbours:
@@ -103,7 +108,7 @@ class Neighbours:
         """For each command, how often a process died, froze or was cut off while it had that command marked."""
         marked, lost = defaultdict(set), Counter()
         for it in self.shop.sim._faults.trace:
-            if it.what == "stores" and ".aside._command." in it.subject:
+            if _is_a_mark(it) and not json.loads(it.data)["incident"]:
                 marked[it.process].add(it.subject)
             elif it.what == "purges":
                 marked[it.process].discard(it.subject)
@@ -115,8 +120,11 @@ class Neighbours:
         refused = Counter(
             event.get("code") for commit in commits for event in commit["events"] if event["type"] == "unchanged"
         )
-        killers = sum(count >= suspects.STRIKES for count in self._holders_lost().values())
-        assert self.has_bomb <= refused["crash_loop"] <= killers, "an innocent command was taken for a killer"
+        killers = {mark for mark, count in self._holders_lost().items() if count >= suspects.STRIKES}
+        marks = filter(_is_a_mark, self.shop.sim._faults.trace)
+        blamed = {it.subject for it in marks if json.loads(it.data)["incident"]}
+        assert self.has_bomb <= refused["crash_loop"] <= len(killers), "an innocent command was refused as a killer"
+        assert blamed <= killers, "an innocent command was taken for a killer"
         for service in self.shop.sim._services:
             for cached in service.repository.cache.entries.values() if isinstance(service, AgentService) else ():
                 if cached.aggregate.id == "long":

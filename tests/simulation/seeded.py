@@ -39,7 +39,7 @@ from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
 
 WORKFLOWS = 15
-LONGEST_DAY = 3600  # virtual seconds. Most take three minutes.
+LONGEST_DAY = 5400  # virtual seconds. Most take three minutes, but a command with very bad luck rests for an hour.
 SCOPES = {
     "ana": {"pay"},
     "max": {"perdure:approve"},

@@ -21,7 +21,7 @@ from perdure_shared.store.forgetting import Table
 from rig.processes import ROOT
 from simulation.seeded import simulate
 
-ONCE_FAILED = [433]
+ONCE_FAILED = [93, 433, 612]
 
 
 @pytest.mark.parametrize("seed", [*range(1, 13), *ONCE_FAILED])

@@ -58,7 +58,7 @@ class Suspects:
             return await delivery.ack()
         mark = await self._mark_of(delivery) if may_have_killed else None
         if mark is not None and mark.strikes and mark.incident is None:
-            mark = await self._second_look(delivery)
+            mark = await self._second_look(delivery, mark)
         if mark is None:
             self._note_if_it_stays(delivery, await handle(False))
         elif mark.strikes == 0:
@@ -88,13 +88,17 @@ class Suspects:
         await self._take_back(delivery)
         return outcome
 
-    async def _second_look(self, delivery: Delivery) -> _Mark | None:
+    async def _second_look(self, delivery: Delivery, mark: _Mark | None) -> _Mark | None:
         """Whoever left the mark may yet take it back. And the true killer may come again at this very moment."""
         clock, lease = self._world.clock, self._world.settings.lease
-        delivery.keep_alive(clock.monotonic() + lease)
         try:
-            await asyncio.sleep(lease / 2)
-            return await self._mark_of(delivery)
+            for _ in range(STRIKES):  # again if it has changed, since a copy of the command is being tried elsewhere
+                delivery.keep_alive(clock.monotonic() + lease)
+                await asyncio.sleep(lease / 2)
+                earlier, mark = mark, await self._mark_of(delivery)
+                if mark is None or mark == earlier or not mark.strikes:
+                    break
+            return mark
         finally:
             delivery.let_go()
 
