@@ -292,7 +292,9 @@ class Shop:
         self.neighbours.judge(commits)
         for status in statuses:
             expected = ["rejected", "cancelled", "overloaded", "aborted"]
-            if status.error and self.holders_lost(f"workflow.{status.workflow}.{status.id}") >= limits.TAKEOVERS:
+            failed_children = [it.asked for it in status.steps if it.kind == "child" and it.status == "failed"]
+            family = [f"workflow.{status.workflow}.{status.id}", *failed_children]
+            if status.error and max(map(self.holders_lost, family)) >= limits.TAKEOVERS:
                 expected.append("crash_loop")
             assert status.output == "Done." or status.error.code in expected or "flaky" in status.error.message, status
         listed = {it.id: it.status for it in await self.sim.client("ops").runs(limit=1000)}
