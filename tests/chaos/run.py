@@ -4,12 +4,11 @@ import asyncio
 import json
 import random
 import signal
-import socket
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from perdure import Client, PerdureError
@@ -18,16 +17,12 @@ from perdure.audit.verify import Verifier
 from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
+from rig.ports import free_ports
 from rig.processes import jetstream_config, nats_server
 
 APP = f"{Path(__file__).with_name('app.py')}:app"
 LEASE = 2
 SECONDS_AT_MOST = 1_800
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Outside:

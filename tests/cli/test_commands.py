@@ -12,11 +12,11 @@ import httpx2
 import pytest
 from pydantic import BaseModel
 
-from chaos.run import free_ports
 from perdure import Agent, Step, workflow
 from perdure.cli.arguments import read_time
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.errors import Refusal
+from rig.ports import free_ports
 from rig.processes import ROOT, perdure
 from rig.waiting import reaches, until
 
@@ -163,12 +163,19 @@ async def test_dev_runs_everything_and_keeps_its_data(tmp_path, monkeypatch):
 async def test_dev_moves_the_console_if_its_port_is_taken_while_it_starts(tmp_path, monkeypatch):
     nats, console = free_ports(2)
     monkeypatch.setenv("PERDURE_NATS_URL", f"nats://127.0.0.1:{nats}")
-    (tmp_path / "app.py").write_text("import perdure; app = perdure.App()")
+    chosen, taken = tmp_path / ".perdure" / "nats.conf", tmp_path / "taken"
+    (tmp_path / "app.py").write_text(
+        "import os, time, perdure\n"
+        f"while os.path.exists({str(chosen)!r}) and not os.path.exists({str(taken)!r}):\n"
+        "    time.sleep(0.05)\n"
+        "app = perdure.App()\n"
+    )
     argv = sys.executable, "-m", "perdure", "dev", "app.py:app", "--port", str(console)
     dev = await asyncio.create_subprocess_exec(*argv, cwd=tmp_path, stdout=asyncio.subprocess.PIPE)
     try:
-        await until((tmp_path / ".perdure" / "nats.conf").exists)  # it has chosen the port
+        await until(chosen.exists)
         with socket.create_server(("127.0.0.1", console)):
+            taken.touch()
             assert f":{console}/sign-in" not in (await dev.stdout.readuntil(b"All ready")).decode()
     finally:
         dev.send_signal(signal.SIGINT)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from chaos.run import free_ports
 from docs.pages import examples
 from perdure import Client, PerdureError
 from rig.bus import Bare
+from rig.ports import free_ports
 from rig.processes import ROOT, needed
 from rig.waiting import reaches, until
 

@@ -9,11 +9,11 @@ import sys
 import pytest
 import yaml
 
-from chaos.run import free_ports
 from perdure import Client
 from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
+from rig.ports import free_ports
 from rig.processes import ROOT, can_sync, nats_server, needed, perdure
 
 
@@ -41,8 +41,7 @@ class Composed:
 
     def port(self, host, number):
         if (host, str(number)) not in self.ports:
-            taken = self.ports.values()
-            self.ports[host, str(number)] = next(it for it in free_ports(len(taken) + 1) if it not in taken)
+            (self.ports[host, str(number)],) = free_ports(1)
         return self.ports[host, str(number)]
 
     def localized(self, text, service):

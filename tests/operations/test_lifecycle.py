@@ -4,12 +4,13 @@ import asyncio
 import signal
 import sys
 
-from chaos.run import Chaos, free_ports
+from chaos.run import Chaos
 from perdure import Agent, App, Client, Step, workflow
 from perdure.testing import ScriptedModel
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.settings import Settings
+from rig.ports import free_ports
 from rig.processes import ROOT
 from rig.services import Rig
 from rig.waiting import refused, until

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx2
 
-from chaos.run import Chaos, free_ports
+from chaos.run import Chaos
 from perdure import Client
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
@@ -24,6 +24,7 @@ from perdure.local.deployment import SERVICES
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.bus import Bare
+from rig.ports import free_ports
 from rig.waiting import until
 
 ENDED_BEFORE_THE_STOP = 30

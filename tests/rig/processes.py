@@ -18,6 +18,7 @@ import pytest
 from perdure import Client
 from perdure.local.deployment import LocalDeployment, find_nats_server
 from rig.bus import Bare
+from rig.ports import free_ports
 from rig.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -61,7 +62,7 @@ class Cluster:
         )
 
     async def __aenter__(self):
-        await self.start_nats(-1)
+        await self.start_nats(*free_ports(1))
         self.url = self.deployment.url
         self.bare = await Bare.connect(self.url, "perdure")
         self.client = await Client(self.url, sender="ana", timeout=60).__aenter__()
