@@ -1,10 +1,13 @@
 """Deploys strand nothing: code that fits goes on, and code that does not stalls its run until it is mended."""
 
+from datetime import timedelta
+
 import pytest
 from pydantic import BaseModel
 
 from perdure import Agent, Step, workflow
 from perdure.testing import ScriptedModel
+from perdure_workflow import stalls
 from rig.waiting import reaches
 
 calls = []
@@ -108,7 +111,10 @@ async def test_edits_that_keep_step_names_just_work(rig, run):
         (new_bug, "ask", "raises AttributeError"),
     ],
 )
-async def test_code_that_no_longer_fits_stalls_the_run_until_it_is_mended(rig, run, code, step, says):
+async def test_code_that_no_longer_fits_stalls_the_run_until_it_is_mended(rig, run, monkeypatch, code, step, says):
+    is_resumed = code is not new_name  # that one is left to go on by itself
+    if is_resumed:  # or it could end before the resume came, and prove nothing about it
+        monkeypatch.setattr(stalls, "_FIRST_LOOK_AGAIN", timedelta(minutes=5))
     await rig.deploy(pricer, code)
     await run.signal("go")
 
@@ -116,7 +122,7 @@ async def test_code_that_no_longer_fits_stalls_the_run_until_it_is_mended(rig, r
     assert all(words in message for words in ("run 'r'", f"step {step!r}", says, "step.patched()"))
 
     await rig.deploy(pricer, original)
-    if code is not new_name:  # that one is left to go on by itself
+    if is_resumed:
         await run.resume()
     assert (await run.result(), calls) == (6, ["quote"])
 
