@@ -239,7 +239,8 @@ async def test_hung_threads_starve_nobody_else_and_in_the_end_the_process_makes_
 
     await until(lambda: any("16 threads have not returned" in line for line in service.lines))
     status, problems = await probe(service)
-    assert status == 503 and "unruly.hang" in problems and ": give the calls" in problems
+    in_the_thread = "hang" if by == "hang_aside" else by
+    assert status == 503 and f"unruly.{in_the_thread}: give the calls" in problems
     assert await service.process.wait() == 1
     assert "unruly.hang" in (await cluster.doctor())["incident"]["message"]
 

@@ -23,7 +23,6 @@ _LONGEST_PAUSE = 0.5
 @dataclass(eq=False)
 class _Call:
     name: str  # of its function
-    is_abandoned: bool = False  # it timed out or was cancelled, and runs on
     has_ended: bool = False
     clock: int | None = None  # of its thread's time on the processor
     burnt: float | None = None  # that clock, when it was last read
@@ -36,7 +35,7 @@ class Threads:
         self._lock = threading.Lock()
         self._running = Counter[str]()
         self._abandoned = Counter[str]()
-        self._running_on: set[_Call] = set()  # the abandoned ones
+        self._running_on: set[_Call] = set()  # abandoned: they timed out or were cancelled
         self._awaited = 0
         self.system_has_none = False
 
@@ -74,7 +73,6 @@ class Threads:
     def abandon(self, call: _Call) -> None:
         with self._lock:
             if not call.has_ended:
-                call.is_abandoned = True
                 self._running_on.add(call)
                 self._abandoned[call.name] += 1
                 self._awaited -= 1
@@ -83,7 +81,7 @@ class Threads:
         with self._lock:
             call.has_ended = True
             _count_down(self._running, call.name)
-            if call.is_abandoned:
+            if call in self._running_on:
                 self._running_on.remove(call)
                 _count_down(self._abandoned, call.name)
             else:

@@ -47,19 +47,18 @@ class ConversationWork(TurnWork):
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
         agenda, slot = self.aggregate.agenda, self.aggregate.blocked_slot
-        if agenda.owed_hooks and slot in (OWED, None):  # first, or it could outlive every turn that is pending
+        submission, awake = agenda.next_up(now), agenda.actions.awake(now)
+        is_alone = submission is None and not awake
+        if agenda.owed_hooks and (slot in (OWED, None) or is_alone):  # first, or it could outlive every pending turn
             return Plan([events.HookRan(hook=agenda.owed_hooks[0].name, error=failure)])
-        awake = agenda.actions.awake(now)
         blocking = [call for call in awake if slot_of(call.ref) == slot]
-        if not blocking and (submission := agenda.next_up(now)) is not None:
+        if submission is not None and not blocking:
             return Plan(agenda.end(submission, events.Errored, failure))
         if awake:
             call = (blocking or awake)[0]
             if call.is_recalled:
                 return Plan([put_off(call, now)])
             return Plan(agenda.end(agenda.submissions[agenda.makers[call.ref]], events.Errored, failure))
-        if agenda.owed_hooks:
-            return Plan([events.HookRan(hook=agenda.owed_hooks[0].name, error=failure)])
         return self.plan(Results(), now)
 
 
