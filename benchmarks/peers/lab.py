@@ -21,9 +21,12 @@ class Lab:
     dir: Path
     variant: str
     fsync: bool
+    slow_disk_ms: float = 0
     procs: dict = field(default_factory=dict)  # role -> (process, signal that stops it)
 
     def spawn(self, role, argv, stop=signal.SIGKILL, **popen):
+        if role == "server" and self.slow_disk_ms:
+            argv = on_a_slow_disk(argv, self.slow_disk_ms)
         with (self.dir / f"{role}.log").open("ab") as log:
             proc = subprocess.Popen(
                 [str(a) for a in argv], cwd=self.dir, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **popen
@@ -94,6 +97,18 @@ class Lab:
     def memory_mb(self, kind):
         """role -> MiB of `kind`: Rss, or Pss, which counts shared pages once."""
         return {role: sum(_memory_kb(pid, kind) for pid in pids) / 1024 for role, pids in self.pids().items()}
+
+
+def delaying_syncs(milliseconds):
+    """The options with which strace makes each sync take so much longer."""
+    calls = "fsync,fdatasync"
+    delay = f"inject={calls}:delay_exit={round(1000 * milliseconds)}"
+    return ["-f", "-o", os.devnull, "-e", f"trace={calls}", "-e", delay]
+
+
+def on_a_slow_disk(argv, milliseconds):
+    """-D leaves the program as our child, so that it is the one to be counted and signalled."""
+    return ["strace", "-D", "--seccomp-bpf", *delaying_syncs(milliseconds), *argv]
 
 
 def require_free_ports():
