@@ -64,7 +64,7 @@ class Relay:
                 await send(self._world, outgoing, request_id)
         for event in events:
             if isinstance(event, TimerSet):
-                await self._timers.file(source, event.due)
+                await self._timers.file(source, event.due, commit.version)
 
 
 async def send(world: World, outgoing: Outgoing, request_id: str) -> None:
