@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from rig.messages_api import MessagesApi
-from rig.processes import ROOT, Cluster, jetstream_config, nats_server, needed
+from rig.processes import ROOT, Cluster, jetstream_config, nats_server, needed, version_of
 from rig.services import Rig
 
 # A shell starts a background job with Ctrl-C ignored, which the processes under test would inherit.
@@ -55,6 +55,11 @@ def oldest_nats_url(tmp_path_factory):
     program = needed(found.stdout.strip(), "The oldest supported nats-server")
     with running_nats(program, tmp_path_factory.mktemp("oldest-nats")) as url:
         yield url
+
+
+@pytest.fixture
+def server_with_batches():
+    needed(version_of(nats_server()) >= (2, 15), "nats-server 2.15 or later")
 
 
 @pytest.fixture

@@ -96,6 +96,18 @@ async def doctor(
 
 
 @commands.command()
+@run_async
+async def upgrade() -> None:
+    """Give older streams the settings of new ones, with all that they hold. Stop the services first."""
+    from perdure.operations import upgrade
+    from perdure.terminal import say
+
+    async with deployment() as (admin, _):
+        changed = await upgrade.upgrade(admin)
+    say(f"upgraded {', '.join(changed)}" if changed else "the streams are up to date")
+
+
+@commands.command()
 def asyncapi(app: AppReference) -> None:
     """Print the app's commands and queries as an AsyncAPI document."""
     from perdure.asyncapi import describe

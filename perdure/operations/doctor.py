@@ -1,7 +1,6 @@
 """`perdure doctor`: what is wrong with a deployment, each with its remedy. It only reads."""
 
 import asyncio
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
@@ -21,7 +20,7 @@ from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import Corrupt, Newer, NoResponders, NotApplied, Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin, queue_state
 from perdure_shared.jetstream.connection import ApiError
-from perdure_shared.jetstream.streams import RESTORING, stream_names
+from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, RESTORING, UPGRADING, outdated, stream_names
 from perdure_shared.jetstream.writes import LOOK_AT_NATS, MAKE_ROOM
 from perdure_shared.store import commits
 from perdure_shared.store.aside import NEWER_REPORT_SECONDS, Incident
@@ -42,13 +41,17 @@ class Finding(NamedTuple):
 
 async def examine(admin: Admin, monitor_url: str | None) -> list[Finding]:
     log = await admin.log_info()
-    version = tuple(map(int, re.findall(r"[0-9]+", admin.connection.nats._server_info["version"])[:3]))
+    version = admin.connection.server_version
     server = None if monitor_url is None else await in_thread(lambda: _monitored(monitor_url, "jsz"))
     findings = [check_version(version, log), await _health(monitor_url), check_sync(version, server)]
     findings.append(await _replicas(admin, log))
     findings.append(check_storage(await admin.connection.api("INFO"), server, log))
     if log["config"].get("description") == RESTORING:
         findings.append(Finding("problem", "restore", "a restore is unfinished", "run `perdure audit restore` again"))
+    if log["config"].get("description") == UPGRADING:
+        findings.append(Finding("problem", "streams", "an upgrade is unfinished", "run `perdure upgrade` again"))
+    elif await outdated(admin.connection):
+        findings.append(Finding("warning", "streams", OUTDATED, HOW_TO_UPGRADE))
     findings += [it async for it in _unserved(admin)] or [Finding("ok", "services", "no command waits for one")]
     findings += await _troubles(admin)
     return [*findings, await _notifier(admin), *await _set_aside(admin), *await _needing_a_person(admin)]

@@ -49,7 +49,7 @@ async def recover(admin: Admin, progress: Progress | None = None) -> Recovered:
 async def _already_queued(admin: Admin) -> set[object]:
     found: set[object] = set()
     for stream in ("TIMERS", "WORK", "CMD"):
-        async for record in admin.queued(stream):
+        async for record in admin.commands(delivered=False) if stream == "CMD" else admin.queued(stream):
             with suppress(ValueError, KeyError, TypeError):
                 body, tokens = from_json(record.data), record.subject.split(".")
                 if stream == "TIMERS":
@@ -73,7 +73,7 @@ async def _issue(admin: Admin, facts: Facts, queued: set[object], done: Recovere
             await send(world, outgoing, request_id)
             done.commands += 1
     if aggregate.timer is not None and (address.key, aggregate.timer) not in queued:
-        await Timers(world).file(address, aggregate.timer)
+        await Timers(world).file(address, aggregate.timer, aggregate.commits)
         done.timers += 1
     if holder is not None and holder.message is not None:
         version = None if await admin.is_queued(holder.message) else await _wake_again(admin, aggregate)

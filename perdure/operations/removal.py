@@ -14,16 +14,19 @@ from perdure.audit.facts import facts_of, with_all_it_caused
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live, Progress, Stored, payload_names
 from perdure.audit.verify import Verifier
-from perdure_shared.domain.address import Address
+from perdure_shared.domain.address import Address, escape
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import ledger
 from perdure_shared.events.common import Tombstone
 from perdure_shared.events.event import Event
 from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.messages import is_stored, sequence_of
 from perdure_shared.jetstream.payloads import upload_prefix
 from perdure_shared.store import commits
+from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change
 from perdure_shared.values.json import Json
+from perdure_shared.wire.inbound import Envelope
 
 _ERASED = "(erased)"
 
@@ -107,12 +110,34 @@ async def erase(admin: Admin, root: Address, reason: str | None, progress: Progr
             if not other.startswith("schedule."):
                 removal.kept[other] = f"it has content from {address}, but a life of its own"
     if reason is not None:
+        await _remove_commands(admin, [family[key].aggregate for key in removal.outcomes])
         for key, outcome in removal.outcomes.items():  # the root first: after that, nothing more can come of it
             rest, links = restated.get(key, []), family[key].links
             if not await _entomb(admin, log_copy, key, "erased", outcome, rest, reason=reason, **links):
                 raise Refusal("conflict", f"{Address.parse(key)} changed meanwhile; erase again")
         await _sweep(admin)
     return removal
+
+
+async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
+    """Commands stay in their stream for a moment after they were dealt with. These go before what names them does."""
+    keys = {it.address.key for it in aggregates}
+    answered = {identity for it in aggregates for identity in it.answers}
+    messages = {sequence_of(message): message for sender, message in answered if message and not sender}
+    stream = admin.world.subjects.stream("CMD")
+    async for record in admin.commands(delivered=True):
+        envelope, (kind, name) = Envelope.of(record.subject), record.subject.split(".")[3:5]
+        try:
+            fields = envelope.fields(record.data)
+        except Refusal:
+            continue
+        target = str(fields.get("conversation") or fields.get("id"))
+        if (
+            f"{kind}.{name}.{escape(target)}" in keys
+            or (envelope.sender, str(fields.get("request_id"))) in answered
+            or (record.sequence in messages and await is_stored(admin.connection, stream, messages[record.sequence]))
+        ):
+            await admin.remove_command(record.sequence)
 
 
 async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list[Event]:

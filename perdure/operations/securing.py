@@ -28,6 +28,7 @@ _OURS = ("admin", "auditor", "listener")
 def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]:
     ns, bucket = subjects.namespace, subjects.stream("PAYLOADS")
     log, payloads, chunks = subjects.stream("LOG"), f"OBJ_{bucket}", subjects.stream("CHUNKS")
+    commands = subjects.stream("CMD")
 
     def api(endpoints: str, *streams: str) -> list[str]:
         return [f"$JS.API.{endpoint.format(stream)}" for endpoint in endpoints.split() for stream in streams]
@@ -46,6 +47,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
         own = [f"{ns}.log.{kind}.>" for kind, it in KINDS.items() if service in it.writers]
         own += [f"{ns}.{token}.{kind}.>" for kind in commanded(service) for token in ("work", "changed")]
         own += api("STREAM.MSG.GET.{} STREAM.PURGE.{}", subjects.stream("ASIDE")) + api("STREAM.PURGE.{}", payloads)
+        own += api("STREAM.MSG.DELETE.{} STREAM.PURGE.{}", commands)  # once it has dealt with them
         return [*own, f"{ns}.reply.>", f"{ns}.aside.>", f"$O.{bucket}.>", *consuming("CMD", "WORK")]
 
     def hearing(service: str) -> list[str]:
@@ -63,7 +65,10 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
         ],
         "workflow": owning("workflow"),
         "notifier": [*owning("notifier"), *consuming("LOG", "TIMERS"), *channels, *relaying],
-        "console": [f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"],
+        "console": [
+            *(f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"),
+            *api("CONSUMER.INFO.{}.*", commands),
+        ],
     }
     subscribe = {
         "agent": [*hearing("agent"), f"{ns}.chunked"],
@@ -83,7 +88,11 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
 
 def _audit_api(subjects: Subjects) -> list[str]:
     readable = [subjects.stream("LOG"), f"OBJ_{subjects.stream('PAYLOADS')}", subjects.stream("ASIDE")]
-    endpoints = ["INFO", f"CONSUMER.INFO.{subjects.stream('LOG')}.notifier"]
+    endpoints = [
+        "INFO",
+        f"CONSUMER.INFO.{subjects.stream('LOG')}.notifier",
+        f"CONSUMER.INFO.{subjects.stream('CMD')}.*",
+    ]
     return (
         endpoints + [f"STREAM.INFO.{it}" for it in stream_names(subjects)] + [f"STREAM.MSG.GET.{it}" for it in readable]
     )

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from contextlib import suppress
 
 import nats
 from nats.js.errors import NotFoundError
@@ -58,7 +59,8 @@ class Bare:
             if "error" in answer:
                 assert answer["error"]["err_code"] == 10037, answer
                 return found
-            found.append(await self.js.get_msg(self.stream(stream), answer["message"]["seq"]))
+            with suppress(NotFoundError):  # it has just left its queue
+                found.append(await self.js.get_msg(self.stream(stream), answer["message"]["seq"]))
 
     async def commits(self, key=">"):
         return [json.loads(record.data) for record in await self.records(key) if record.headers]
@@ -77,7 +79,21 @@ class Bare:
         return await until(enough)
 
     async def depth(self, stream):
-        return (await self.js.stream_info(self.stream(stream))).state.messages
+        """What is not yet acknowledged."""
+        info = await self.js.stream_info(self.stream(stream), subjects_filter=">")
+        if stream != "CMD" or info.config.retention == "workqueue":
+            return info.state.messages
+        consumers = {it.name: it for it in await self.js.consumers_info(self.stream(stream))}
+        stored = (info.state.subjects or {}).items()
+        unserved = sum(count for subject, count in stored if "_".join(subject.split(".")[3:5]) not in consumers)
+        return unserved + sum(it.num_pending + it.num_ack_pending for it in consumers.values())
+
+    async def configure(self, stream, **change):
+        """As an operator would."""
+        info = await self.nats.request(f"$JS.API.STREAM.INFO.{self.stream(stream)}", b"", 10)
+        config = json.dumps(json.loads(info.data)["config"] | change).encode()
+        answer = await self.nats.request(f"$JS.API.STREAM.UPDATE.{self.stream(stream)}", config, 10)
+        assert "error" not in json.loads(answer.data), answer.data
 
     async def drained(self):
         """The notifier has read all the log, and every queue is empty."""

@@ -45,6 +45,9 @@ def can_sync(server):
     return version_of(server) >= (2, 10)
 
 
+needs_batches = pytest.mark.usefixtures("server_with_batches")
+
+
 def jetstream_config(server, more=""):
     """Syncs each write as compose does, unless the server would refuse that."""
     syncing = (ROOT / "deploy" / "sync.conf").read_text() if can_sync(server) else ""

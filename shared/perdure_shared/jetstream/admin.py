@@ -11,8 +11,10 @@ from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.log import NatsLog
+from perdure_shared.jetstream.messages import is_stored, sequence_of, subject_of
 from perdure_shared.jetstream.payloads import NatsPayloads
-from perdure_shared.jetstream.streams import RESTORING, SECOND
+from perdure_shared.jetstream.streams import RESTORING, update
+from perdure_shared.jetstream.sweeping import command_queue
 from perdure_shared.ports import Record
 from perdure_shared.settings import Settings
 from perdure_shared.values.json import Json
@@ -43,6 +45,7 @@ class Admin:
         aside = NatsLog(connection, connection.subjects.stream("ASIDE"))
         self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks, aside)
         self._log_name = connection.subjects.stream("LOG")
+        self._commands_name = connection.subjects.stream("CMD")
 
     @classmethod
     @asynccontextmanager
@@ -91,15 +94,32 @@ class Admin:
             after = record.sequence
             yield record
 
+    async def commands(self, *, delivered: bool) -> AsyncIterator[Record]:
+        """Those that no service has been given yet; or the others, which may have been dealt with."""
+        reached: dict[str | None, int] = {}
+        async for record in self.queued("CMD"):
+            if (queue := command_queue(record.subject)) not in reached:
+                reached[queue] = await self._position(queue, "delivered")
+            if (record.sequence <= reached[queue]) == delivered:
+                yield record
+
+    async def _position(self, queue: str | None, which: str) -> int:
+        with suppress(ApiError):  # nobody has ever served it
+            if queue is not None:
+                info = await self.connection.api(f"CONSUMER.INFO.{self._commands_name}.{queue}")
+                return int(info[which]["stream_seq"])
+        return 0
+
+    async def remove_command(self, sequence: int) -> None:
+        with suppress(ApiError):  # its service was first
+            await self.connection.api(f"STREAM.MSG.DELETE.{self._commands_name}", {"seq": sequence})
+
     async def is_queued(self, message_id: str) -> bool:
-        """Whether the message that the log names as a lease is still there."""
-        sequence, _, stored_at = message_id.partition("@")
-        for stream in ("CMD", "WORK"):
-            with suppress(ApiError, ValueError):
-                name = self.connection.subjects.stream(stream)
-                found = await self.connection.api(f"STREAM.MSG.GET.{name}", {"seq": int(sequence)})
-                if abs(datetime.fromisoformat(found["message"]["time"]).timestamp() - int(stored_at) / SECOND) < 1e-4:
-                    return True
+        """Whether the message that the log names as a lease is still to be acknowledged."""
+        with suppress(ValueError):
+            if subject := await subject_of(self.connection, self._commands_name, message_id):
+                return sequence_of(message_id) > await self._position(command_queue(subject), "ack_floor")
+            return await is_stored(self.connection, self.connection.subjects.stream("WORK"), message_id)
         return False
 
     async def notifier(self) -> dict[str, Json] | None:
@@ -131,8 +151,7 @@ class Admin:
                 await self.connection.api(f"CONSUMER.DURABLE.CREATE.{self._log_name}.notifier", body)
 
     async def mark_restoring(self, restoring: bool) -> None:
-        config = (await self.log_info())["config"] | {"description": RESTORING if restoring else ""}
-        await self.connection.api(f"STREAM.UPDATE.{self._log_name}", config)
+        await update(self.connection, self._log_name, {"description": RESTORING if restoring else ""})
 
     async def load(self, records: Sequence[Record]) -> None:
         """Each at its own sequence. They go out together, and only the last is waited for."""

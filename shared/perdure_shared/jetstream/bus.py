@@ -9,27 +9,35 @@ from datetime import UTC, datetime
 from nats.aio.msg import Msg
 
 from perdure_shared import limits
-from perdure_shared.errors import NoResponders, Unavailable
+from perdure_shared.errors import Declined, NoResponders, Unavailable
 from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connection
+from perdure_shared.jetstream.grouping import Grouping
 from perdure_shared.jetstream.heartbeats import Heartbeats
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND, provision
+from perdure_shared.jetstream.sweeping import Sweeper, command_queue
 from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
+from perdure_shared.values.json import Json
+
+_QUEUES_ASKED = 100
 
 
 class NatsDelivery:
-    def __init__(self, message: Msg, requested_at: float, connection: Connection, heartbeats: Heartbeats) -> None:
+    def __init__(
+        self, message: Msg, requested_at: float, connection: Connection, heartbeats: Heartbeats, sweeper: Sweeper | None
+    ) -> None:
         count, sequence, _, stored_at = delivery_numbers(message)
         self.subject = message.subject
         self.headers: Headers = message.headers or {}
         self.data = message.data
-        self.id = f"{sequence}@{stored_at}"  # a stream that is made again reuses sequences
+        self.id = f"{sequence}@{stored_at}"
         self.count = int(count)
         self._stored_at = stored_at
         self.requested_at = requested_at
         self._ack_subject = message.reply
         self._connection = connection
         self._heartbeats = heartbeats
+        self._sweeper = sweeper
 
     @property
     def stored_at(self) -> datetime:
@@ -37,10 +45,14 @@ class NatsDelivery:
 
     async def ack(self) -> None:
         await self._answer(b"+ACK")
+        if self._sweeper is not None:
+            self._sweeper.note(self.id)
 
     async def ack_for_certain(self) -> None:
         self.let_go()
         await self._connection.request(self._ack_subject, b"+ACK", self._connection.settings.lease)
+        if self._sweeper is not None:
+            await self._sweeper.remove(self.id)
 
     async def nak(self, delay: float = 0) -> None:
         await self._answer(b'-NAK {"delay":%d}' % (delay * SECOND) if delay else b"-NAK")
@@ -62,6 +74,9 @@ class NatsBus:
         self._connection = connection
         self._heartbeats = Heartbeats(connection.settings, sender_token)
         self._in_doubt: set[Queue] = set()
+        self._sweepers: dict[Queue, Sweeper] = {}
+        namespace = connection.subjects.namespace
+        self._groupings = {(namespace, token): Grouping(connection) for token in ("cmd", "work", "timer")}
 
     @property
     def max_bytes(self) -> int:
@@ -76,11 +91,12 @@ class NatsBus:
             await self._connection.send(subject, data, headers)
 
     async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
+        namespace, _, rest = subject.partition(".")
+        writer = self._groupings.get((namespace, rest.partition(".")[0]), self._connection)
         try:
-            await self._connection.write(subject, data, headers)
+            await writer.write(subject, data, headers or {})
         except NoResponders:
-            namespace = self._connection.subjects.namespace
-            if not subject.startswith(f"{namespace}."):
+            if namespace != self._connection.subjects.namespace:
                 raise Unavailable("no stream has that subject") from None
             raise Unavailable(f"NATS has no streams for namespace {namespace!r}; has a service started?") from None
 
@@ -103,7 +119,26 @@ class NatsBus:
 
     async def depths(self, stream: str) -> dict[str, int]:
         info = await self._connection.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"})
-        return info["state"].get("subjects") or {}
+        stored: dict[str, int] = info["state"].get("subjects") or {}
+        return await self._without_acknowledged(stream, stored) if self._is_swept(info["config"]) else stored
+
+    def _is_swept(self, config: dict[str, Json]) -> bool:
+        return bool(config["name"] == self._connection.subjects.stream("CMD") and config["retention"] == "limits")
+
+    async def _without_acknowledged(self, stream: str, stored: dict[str, int]) -> dict[str, int]:
+        """Only its consumer knows how many of the commands for a name have been dealt with."""
+        by_queue: dict[str | None, dict[str, int]] = {}
+        for subject, count in stored.items():
+            by_queue.setdefault(command_queue(subject), {})[subject] = count
+        deepest = sorted(by_queue.items(), key=lambda it: -sum(it[1].values()))[:_QUEUES_ASKED]
+        for queue, counts in deepest:
+            if queue is None:
+                continue
+            with suppress(Declined, NoResponders):  # nobody has ever served it, or this user may not ask
+                info = await self._connection.api(f"CONSUMER.INFO.{stream}.{queue}")
+                if (left := info["num_pending"] + info["num_ack_pending"]) < sum(counts.values()):
+                    by_queue[queue] = {info["config"]["filter_subject"]: left}
+        return {subject: count for counts in by_queue.values() for subject, count in counts.items() if count}
 
     async def declare(self, queue: Queue) -> None:
         """Creates the consumer, or brings its settings up to date."""
@@ -123,18 +158,25 @@ class NatsBus:
                     f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}",
                     {"stream_name": queue.stream, "config": config},
                 )
-                return
+                return await self._begin_sweeping(queue)
             except Unavailable:  # a replica that creates it in the same instant makes the server refuse
                 if patience is None:
                     raise
                 await asyncio.sleep(patience)
+
+    async def _begin_sweeping(self, queue: Queue) -> None:
+        """It begins with what a replica that was killed has left."""
+        if queue.stream != self._connection.subjects.stream("CMD"):
+            return
+        if self._is_swept((await self._connection.api(f"STREAM.INFO.{queue.stream}"))["config"]):
+            self._sweepers.setdefault(queue, Sweeper(self._connection, queue)).begin()
 
     async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:
         connection = self._connection
         await connection.wait_until_up(5)
         if queue in self._in_doubt:
             await self._restore(queue)
-        requested_at = time.monotonic()
+        requested_at, sweeper = time.monotonic(), self._sweepers.get(queue)
         self._in_doubt.add(queue)
         await pull(
             connection,
@@ -142,9 +184,12 @@ class NatsBus:
             count,
             min(connection.settings.lease / 2, 5),
             connection.nats.max_payload + limits.HEADER_ROOM,
-            lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats)),
+            lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats, sweeper)),
         )
         self._in_doubt.discard(queue)
+
+    async def finish_sweeping(self) -> None:
+        await asyncio.gather(*(sweeper.finish() for sweeper in self._sweepers.values()))
 
     async def close(self) -> None:
         self._heartbeats.stop()
@@ -154,6 +199,7 @@ class NatsBus:
         """After a failed pull: the consumer, or even its stream, may have been deleted."""
         try:
             await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
+            await self._begin_sweeping(queue)
         except Unavailable:
             await provision(self._connection)
             await self.declare(queue)

@@ -8,6 +8,7 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import nats.errors
@@ -128,6 +129,15 @@ class Connection:
     @property
     def is_up(self) -> bool:
         return self._up.is_set()
+
+    @property
+    def server_version(self) -> tuple[int, ...]:
+        return _parse_version(self.nats._server_info["version"])
+
+    @property
+    def merges_syncs(self) -> bool:
+        """Batches came with 2.12, but were then still synced message by message."""
+        return self.server_version >= (2, 15)
 
     async def wait_until_up(self, timeout: float) -> None:
         if self.closed.is_set():
@@ -258,6 +268,11 @@ class Connection:
     async def _on_closed(self) -> None:
         if hasattr(self, "nats"):
             self.closed.set()
+
+
+@lru_cache(maxsize=8)
+def _parse_version(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)[:3]))
 
 
 def _fail(future: asyncio.Future[Any], message: str) -> None:

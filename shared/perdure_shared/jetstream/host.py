@@ -1,6 +1,7 @@
 """Runs one service as a FastStream application, on NATS."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -20,12 +21,14 @@ from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
-from perdure_shared.jetstream.streams import provision
+from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, provision, tune_in_place
 from perdure_shared.ports import Message
 from perdure_shared.settings import Settings
 from perdure_shared.store.aside import Incident, report_incident
 from perdure_shared.telemetry.monitor import Trouble
 from perdure_shared.world import World
+
+logger = logging.getLogger("perdure")
 
 
 def world_on(connection: Connection, bus: NatsBus) -> World:
@@ -160,15 +163,22 @@ class Host:
         await self.connection.nats.flush()
         self._tasks.spawn(self._exit_if_closed())
         if self.name == "notifier":
+            self._tasks.spawn(self._tune_streams())
             self._tasks.spawn(remove_leftovers_for_ever(NatsPayloads(self.connection)))
         self.has_started = self.is_serving = True
         self._ready()
+
+    async def _tune_streams(self) -> None:
+        with suppress(Unavailable):
+            if await tune_in_place(self.connection):
+                logger.warning("%s: %s", OUTDATED, HOW_TO_UPGRADE)
 
     async def _stop(self) -> None:
         self.is_serving = False
         await self._tasks.stop()
         await self.service.stop()
         await self._answering.stop(1)
+        await self._bus.finish_sweeping()
         self.connection.closing = True
 
     async def _exit_if_closed(self) -> None:

@@ -10,12 +10,14 @@ from nats.aio.msg import Msg
 from perdure_shared import limits
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.connection import ApiError, Connection
+from perdure_shared.jetstream.grouping import Grouping, Write
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.ports import Headers, Record
 from perdure_shared.store.appending import Appending
 from perdure_shared.values.json import Json
 
+_EXPECTED_HEADER = "Nats-Expected-Last-Subject-Sequence"
 _NO_MESSAGE = 10037
 _SLOT_CONTESTED = {10071, 10158, 10164}
 _GETS_AT_ONCE = 50
@@ -28,6 +30,7 @@ class NatsLog(Appending):
     def __init__(self, connection: Connection, stream: str) -> None:
         self._connection = connection
         self._stream = stream
+        self._grouping = Grouping(connection, self._is_too_late)
 
     @property
     def closed(self) -> bool:
@@ -35,14 +38,16 @@ class NatsLog(Appending):
 
     async def offer(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
         # Clusters before 2.9.21 let several racers pass the sequence check, but only one pass the id check.
-        headers = {**headers, "Nats-Expected-Last-Subject-Sequence": str(after), "Nats-Msg-Id": f"{subject}:{after}"}
+        headers = {**headers, _EXPECTED_HEADER: str(after), "Nats-Msg-Id": f"{subject}:{after}"}
         try:
-            ack = await self._connection.write(subject, data, headers)
+            return await self._grouping.write(subject, data, headers)
         except ApiError as error:
             if error.number in _SLOT_CONTESTED:
                 return None
             raise
-        return None if ack.get("duplicate") else int(ack["seq"])
+
+    async def _is_too_late(self, write: Write) -> bool:
+        return await self.next(write.subject, int(write.headers[_EXPECTED_HEADER])) is not None
 
     async def last(self, subject: str) -> Record | None:
         return await self._get({"last_by_subj": subject})

@@ -12,6 +12,9 @@ from perdure_shared.wire.subjects import Subjects
 
 SECOND = 1_000_000_000
 RESTORING = "being restored"  # the log's description meanwhile
+UPGRADING = "being upgraded"
+OUTDATED = "the streams have older settings, with which NATS syncs the disk far more often than it need"
+HOW_TO_UPGRADE = "stop the services, and run `perdure upgrade` as admin"
 _STREAM_NOT_FOUND = 10059
 _ATTEMPTS = 20
 
@@ -42,18 +45,38 @@ def _configs(subjects: Subjects) -> list[dict[str, Json]]:
     ]
 
 
+def tuning(connection: Connection, replicas: int) -> dict[str, dict[str, Json]]:
+    """By stream, what spares one server its syncs. A cluster groups its writes by itself."""
+    if replicas > 1 or not connection.merges_syncs:
+        return {}
+    stream, batches = connection.subjects.stream, {"allow_atomic": True}
+    return {
+        stream("LOG"): batches,
+        stream("CMD"): {**batches, "retention": "limits"},  # see sweeping.py
+        stream("WORK"): batches,
+        stream("TIMERS"): batches,
+        stream("CHUNKS"): {"persist_mode": "async"},
+    }
+
+
 def stream_names(subjects: Subjects) -> list[str]:
     return [config["name"] for config in _configs(subjects)]
+
+
+def subjects_of(subjects: Subjects, stream: str) -> list[str]:
+    return next(list(config["subjects"]) for config in _configs(subjects) if config["name"] == stream)
 
 
 async def provision(connection: Connection, is_patient: Callable[[], bool] = lambda: False) -> bool:
     """Create what is missing, and leave the rest as its operator has it. False while a restore is unfinished."""
     whole = True
     common = {"storage": "file", "discard": "new", "num_replicas": connection.settings.replicas}
+    tuned = tuning(connection, connection.settings.replicas)
     for config in _configs(connection.subjects):
+        config |= tuned.get(config["name"], {})
         for attempt in itertools.count(1):
             try:
-                whole &= (await _create(connection, common | config)).get("description") != RESTORING
+                description = (await _create(connection, common | config)).get("description")
                 break
             except Unavailable as error:  # another replica is creating it, or the cluster has no leader yet
                 if (
@@ -64,13 +87,55 @@ async def provision(connection: Connection, is_patient: Callable[[], bool] = lam
                     reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
                     raise Unavailable(f"cannot create stream {config['name']}: {reason}") from None
                 await asyncio.sleep(min(0.02 * attempt, 1))
+        if description == UPGRADING:  # a stream that is missing now is on its way back
+            raise Unavailable("the streams are being upgraded; run `perdure upgrade` to its end first")
+        whole &= description != RESTORING
     return whole
 
 
 async def _create(connection: Connection, config: dict[str, Json]) -> Json:
+    name = config["name"]
+    return (await info_of(connection, name) or await connection.api(f"STREAM.CREATE.{name}", config))["config"]
+
+
+async def info_of(connection: Connection, stream: str) -> dict[str, Json] | None:
     try:
-        return (await connection.api(f"STREAM.INFO.{config['name']}"))["config"]
+        return await connection.api(f"STREAM.INFO.{stream}")
     except ApiError as error:
         if error.number != _STREAM_NOT_FOUND:
             raise
-        return (await connection.api(f"STREAM.CREATE.{config['name']}", config))["config"]
+        return None
+
+
+async def update(connection: Connection, stream: str, change: dict[str, Json]) -> None:
+    config = (await connection.api(f"STREAM.INFO.{stream}"))["config"]
+    await connection.api(f"STREAM.UPDATE.{stream}", config | change)
+
+
+async def outdated(connection: Connection) -> dict[str, dict[str, Json]]:
+    """By stream, the tuning that it lacks."""
+    found = {}
+    for name, wanted in tuning(connection, 1).items():
+        info = await info_of(connection, name)
+        if info is None or info["config"]["num_replicas"] > 1:
+            continue
+        if lacking := {key: value for key, value in wanted.items() if info["config"].get(key) != value}:
+            found[name] = lacking
+    return found
+
+
+def can_change(lacking: dict[str, Json]) -> bool:
+    """NATS fixes the rest when it makes a stream."""
+    return lacking.keys() <= {"allow_atomic"}
+
+
+async def tune_in_place(connection: Connection) -> bool:
+    """Whether anything is left for `perdure upgrade`. Whoever could change the log could empty it, so few users may."""
+    changes = await outdated(connection)
+    for name, lacking in changes.items():
+        if "allow_atomic" in lacking:
+            try:
+                await update(connection, name, {"allow_atomic": True})
+            except Denied:
+                return True
+    return not all(map(can_change, changes.values()))

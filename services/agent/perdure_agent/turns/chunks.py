@@ -1,6 +1,8 @@
 """A turn as it happens: chunks, batched into a stream that keeps them briefly, apart from the log.
 
-A cursor is `sequence.index.lease`. The lease lets a reader pass over what a fenced holder still sends.
+A cursor is `sequence.index.lease`. The lease lets a reader pass over what a fenced holder still sends. The stream is
+not synced, so after a crash of NATS it may use a sequence again. The index, which counts the holder's chunks, then says
+where to go on.
 """
 
 import asyncio
@@ -67,18 +69,32 @@ class Chunks:
 
     async def read(self, subject: str, cursor: str | None) -> list[dict[str, Json]]:
         sequence, index, lease = map(int, (cursor or "0.0.0").split("."))
+        if (found := await self._read_from(subject, sequence, index, lease)) is None:
+            found = await self._read_from(subject, 0, index, lease)
+        return found or []
+
+    async def _read_from(self, subject: str, sequence: int, index: int, lease: int) -> list[dict[str, Json]] | None:
+        """None if the batch that the reader got to is no longer at that sequence."""
         found: list[dict[str, Json]] = []
-        size = 0
+        size, newest, has_place = 0, lease, sequence == 0
         async with aclosing(self.world.chunks.read(subject, max(sequence - 1, 0), 2**62, 0)) as records:
             async for record in records:
-                batch: Json = from_json(record.data) if record.headers else {"lease": -1}
-                if batch["lease"] >= lease:
-                    lease, start = batch["lease"], index if record.sequence == sequence else 0
-                    for position, chunk in enumerate(batch["chunks"][start:], start + 1):
-                        found.append(chunk | {"cursor": f"{record.sequence}.{position}.{lease}"})
+                batch: Json = from_json(record.data) if record.headers else {"lease": -1, "chunks": []}
+                earlier = batch.get("earlier", 0)  # release 0.1 counted within each batch
+                may_be_seen = record.sequence == sequence if sequence else "earlier" in batch
+                is_counted = may_be_seen and batch["lease"] == lease
+                if not has_place:
+                    has_index = earlier < index <= earlier + len(batch["chunks"])
+                    if not (has_place := is_counted and has_index):
+                        return None
+                if batch["lease"] >= newest:
+                    newest, seen = batch["lease"], index if is_counted else 0
+                    for position, chunk in enumerate(batch["chunks"], earlier + 1):
+                        if position > seen:
+                            found.append(chunk | {"cursor": f"{record.sequence}.{position}.{newest}"})
                 if found and (size := size + len(record.data)) > _READ_BYTES:
                     break
-        return found
+        return found if has_place else None
 
 
 class ChunkWriter:
@@ -87,6 +103,7 @@ class ChunkWriter:
         self._subject = subject
         self._lease = lease
         self._buffer: list[dict[str, Json]] = []
+        self._sent = 0
         self._sender: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
         self._has_text = False  # since the last flush
@@ -133,7 +150,8 @@ class ChunkWriter:
             while self._buffer and size < _BATCH_BYTES:
                 parts.append(dumps(self._buffer.pop(0)))
                 size += len(parts[-1])
-            await self._send(b'{"lease":%d,"chunks":[%b]}' % (self._lease, b",".join(parts)))
+            earlier, self._sent = self._sent, self._sent + len(parts)
+            await self._send(b'{"lease":%d,"earlier":%d,"chunks":[%b]}' % (self._lease, earlier, b",".join(parts)))
         self._hurry.clear()
 
     async def _send(self, batch: bytes) -> None:
