@@ -10,6 +10,7 @@ import pytest
 
 from perdure_shared.errors import Refusal, StoreFull, Unavailable
 from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.grouping import _ALONE_AT_ONCE
 from perdure_shared.limits import MIB
 from rig.processes import needs_batches
 from rig.services import Rig
@@ -36,7 +37,7 @@ async def test_many_commits_go_in_one_batch_and_each_is_told_its_own_sequence(ri
     sequences = await append_to_each(await rig.world(), range(100))
 
     await assert_each_is_where_it_was_told(rig, range(100), sequences)
-    assert list(batches(await rig.bare.records()).values()) == [96]
+    assert list(batches(await rig.bare.records()).values()) == [100 - _ALONE_AT_ONCE]
 
 
 async def test_a_lone_commit_is_sent_before_anything_else_can_run(rig, monkeypatch):
@@ -62,7 +63,7 @@ async def test_conflicts_fail_alone_and_their_neighbours_still_go_together(rig):
     await assert_each_is_where_it_was_told(
         rig, [it for it in range(100) if it not in taken], [*filter(None, sequences)]
     )
-    assert list(batches(await rig.bare.records()).values()) == [93]
+    assert list(batches(await rig.bare.records()).values()) == [97 - _ALONE_AT_ONCE]
 
 
 async def test_replicas_that_race_in_batches_lose_and_repeat_nothing(rig):

@@ -18,11 +18,11 @@ from perdure_shared.errors import Declined, NoResponders, PerdureError, Refusal,
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.ports import Headers
 
-_ALONE_AT_ONCE = 4
-_WORTH_A_BATCH = 6  # writes; fewer are quicker one by one
+_ALONE_AT_ONCE = 2
+_WORTH_A_BATCH = 5  # writes; fewer are quicker one by one
 _BATCH_WRITES = 250
 _BATCH_BYTES = limits.MIB // 2
-_GATHERING_TURNS = 16  # of the event loop
+_GATHERING_TURNS = 64  # of the event loop
 _WARY_SECONDS = 5
 _OFF_SECONDS = 30
 _BATCHES_ARE_OFF = 10174
