@@ -24,9 +24,10 @@ tools:
 soak: .venv/.installed
 	cd tests && ../$(BIN)/python -m simulation.seeded 1 10000
 
+# The power cut needs root, to mount a file system.
 chaos: .venv/.installed
 	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3 \
-		&& ../$(BIN)/python -m chaos.outage
+		&& ../$(BIN)/python -m chaos.outage && ../$(BIN)/python -m chaos.power_cut
 
 # Needs the git history. 91022bb is release 0.1.
 upgrade-test: .venv/.installed

@@ -27,6 +27,8 @@ from perdure_shared.wire.commands import owner_of
 from perdure_shared.world import World
 from perdure_workflow.run import Run
 
+_SHELVES_WHEN_DEAD = 3  # a move may be under way, and a commit may be relayed late or twice
+
 
 class Checks:
     def __init__(
@@ -71,6 +73,7 @@ class Checks:
             *self._repeats(),
             *self._cancels(),
             *self._at_rest(),
+            *self._dead_timers(),
             *conduct.overall(self.facts),
         ):
             yield problem
@@ -170,6 +173,22 @@ class Checks:
                 commit = from_json(self._server.log.records[int(it.data.split()[0])][0].data)
                 if (id := commit["events"][0].get("submission_id") or it.subject.rpartition(".")[2]) in cancelled:
                     yield f"{id} began in {it.subject}, though its cancel had been dealt with"
+
+    def _dead_timers(self) -> Iterator[str]:
+        """A timer is not carried from shelf to shelf after its run or conversation has come to rest without one."""
+        shelves: dict[str, dict[str, set[str]]] = {}  # by aggregate, while it rests; and by when the timer is due
+        for it in self._trace:
+            if it.what == "appends":
+                key = it.subject.split(".", 2)[2]
+                shelves.pop(key, None)
+                if it.data.endswith(b"idled") and key in self.facts and self.facts[key].aggregate.timer is None:
+                    shelves[key] = {}
+            elif it.what == "stores" and it.subject.split(".")[1] == "timer":
+                timer = from_json(it.data)
+                shelves.get(timer["aggregate"], {}).setdefault(timer["due"], set()).add(it.subject)
+        for key, timers in shelves.items():
+            if any(len(used) > _SHELVES_WHEN_DEAD for used in timers.values()):
+                yield f"{Address.parse(key)} waits for no time, and its old timer is still carried on"
 
     def _at_rest(self) -> Iterator[str]:
         """Everything has ended, or waits for something that it can name, and holds nothing meanwhile."""

@@ -50,6 +50,8 @@ class Outside:
 
 
 class Chaos:
+    is_synced = True
+
     def __init__(self, folder, servers):
         self.folder, self.chance = folder, random.Random(servers)
         self.deployment = LocalDeployment(
@@ -68,7 +70,7 @@ class Chaos:
 
     async def start_server(self, number):
         config = self.folder / f"n{number}.conf"
-        config.write_text(f"max_payload: 8MB\n{jetstream_config(nats_server())}")
+        config.write_text(f"max_payload: 8MB\n{jetstream_config(nats_server()) if self.is_synced else ''}")
         argv = [
             nats_server(),
             "-c",
@@ -158,19 +160,24 @@ class Chaos:
         settings, starts = Settings(nats_url=self.deployment.url), []
         async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
             for number in range(faults):
-                for index in range(len(starts), workflows * (number + 1) // faults):
-                    refund = {"order": index // 4, "amount": 10 + index % 2}  # each key twice, and two keys a lock
-                    workflow = "refunding" if index % 4 in (0, 3) else "paying"  # each is first to half the keys
-                    starts.append(asyncio.create_task(client.start(workflow, refund, id=f"r{index}")))
+                starts += [self.begin(client, it) for it in range(len(starts), workflows * (number + 1) // faults)]
                 await self.strike(number, admin)
             await asyncio.gather(*self.mending)
-            runs = await asyncio.gather(*starts)
-            waits = [asyncio.create_task(run.result()) for run in runs]
-            await asyncio.wait(waits, timeout=180)
-            for wait in waits:
-                wait.cancel()
-            await asyncio.gather(*waits, return_exceptions=True)
-            return await self.judge(client, admin, [await run.status() for run in runs])
+            return await self.see_to_the_end(client, admin, starts)
+
+    def begin(self, client, index):
+        refund = {"order": index // 4, "amount": 10 + index % 2}  # each key twice, and two keys a lock
+        workflow = "refunding" if index % 4 in (0, 3) else "paying"  # each is first to half the keys
+        return asyncio.create_task(client.start(workflow, refund, id=f"r{index}"))
+
+    async def see_to_the_end(self, client, admin, starts):
+        runs = await asyncio.gather(*starts)
+        waits = [asyncio.create_task(run.result()) for run in runs]
+        await asyncio.wait(waits, timeout=180)
+        for wait in waits:
+            wait.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
+        return await self.judge(client, admin, [await run.status() for run in runs])
 
     async def judge(self, client, admin, statuses, runs_per_key=2):
         verifier, settled, payments = Verifier(await Live.of(admin.world)), [], self.outside.payments

@@ -12,6 +12,7 @@ from perdure_agent.conversation import decisions, reports
 from perdure_agent.turns import follow_up
 from perdure_agent.turns.accounts import Account, Draw
 from perdure_console import projection
+from perdure_notifier.relay import timers
 from perdure_shared.actions.findings import ScopesUnknown, Stop
 from perdure_shared.actions.gate import Gate
 from perdure_shared.actions.ledger import LedgerEntry
@@ -25,7 +26,7 @@ from perdure_workflow.earlier import Earlier
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
-from promises import test_approvals, test_prompts, test_replay, test_scopes
+from promises import test_approvals, test_prompts, test_replay, test_scopes, test_timers
 from values.kinds import Declined, Paid
 
 
@@ -60,6 +61,14 @@ async def an_action_has_no_guard(simulation, patch):
     sim = simulation(App(agents=[clerk]))
     await sim.client().conversation(clerk).run_turn("Pay")
     return sim, "after its deadline"
+
+
+async def dead_timers_run_out(simulation, patch):
+    patch.setattr(timers, "_rules_out", lambda *_: False)
+    sim = simulation(test_timers.app)
+    await (await sim.client().start("asking")).result()
+    await sim.advance("4 days")
+    return sim, "its old timer is still carried on"
 
 
 async def resume_twice(simulation):
@@ -271,6 +280,7 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         json_alone_is_stored,
         a_restart_makes_new_keys,
         a_key_is_undone_by_all_who_got_its_result,
+        dead_timers_run_out,
     ],
 )
 async def test_the_check_notices_that(breakage, simulation, monkeypatch):

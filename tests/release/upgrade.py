@@ -21,6 +21,7 @@ from perdure import Client
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
 from perdure.local.deployment import SERVICES
+from perdure.operations.upgrade import upgrade
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.bus import Bare
@@ -86,6 +87,7 @@ class Upgrade(Chaos):
             if any("Cannot operate on a closed database" in line for line in self.tracebacks):
                 self.tracebacks.clear()  # release 0.1's console logs this if it stops in the middle of a query
 
+            upgraded = await upgrade(admin) if stop == signal.SIGKILL else []  # the older streams must do as well
             await self.deployment.start_services(self.app)
 
             async with httpx2.AsyncClient(base_url=self.console, timeout=30, trust_env=False) as http:
@@ -96,7 +98,7 @@ class Upgrade(Chaos):
             self.judge_payments(statuses)
             await self.judge_index(client)
             figures = await self.judge(client, admin, statuses, runs_per_key=self.load.RUNS // self.load.KEYS)
-            return {"left by the release": left} | figures
+            return {"left by the release": left, "streams upgraded": len(upgraded)} | figures
 
     async def stop_in_a_payment(self, old, stop):
         """The bank has paid and has not yet answered. It runs on this loop, so it cannot before the signal is sent."""

@@ -1,5 +1,7 @@
 """A turn as it happens."""
 
+import pytest
+
 from perdure import Agent, Retry
 from perdure_agent.turns.chunks import Chunks, ChunkWriter
 from rig.messages_api import Reply, text, thinking, use
@@ -39,6 +41,31 @@ async def test_text_thinking_tool_calls_and_status_stream_and_stay_out_of_the_lo
     ]
     assert not {"text", "thinking", "chunks"} & set(await rig.bare.types())
     assert (await rig.bare.js.stream_info(rig.bare.stream("CHUNKS"))).config.max_age == 600
+
+
+@pytest.mark.parametrize("others_meanwhile", [0, 2, 5])
+async def test_a_reader_goes_on_where_it_was_when_a_crash_of_nats_takes_the_last_chunks(rig, others_meanwhile):
+    world = await rig.world()
+    chunks, subject = Chunks(world), world.subjects.chunks("agent.a.c.s")
+
+    async def write(*words):
+        for word in words:
+            writer.write("status", status=word)
+            await writer.flush()
+
+    writer = ChunkWriter(chunks, subject, 1)
+    await write("one")
+    (survivor,) = await rig.bare.records(stream="CHUNKS", prefix="chunks")
+    await write("two", "three")
+    cursor = (await chunks.read(subject, None))[-1]["cursor"]
+    await rig.bare.js.delete_stream(rig.bare.stream("CHUNKS"))
+    await rig.world()
+    await rig.bare.js.publish(subject, survivor.data, headers=survivor.headers)
+    for _ in range(others_meanwhile):
+        await rig.bare.js.publish(world.subjects.chunks("agent.a.other.s"), survivor.data, headers=survivor.headers)
+    await write("four", "five")
+
+    assert [chunk["status"] for chunk in await chunks.read(subject, cursor)] == ["four", "five"]
 
 
 async def test_a_reader_who_leaves_resumes_from_its_cursor_and_the_turn_goes_on(rig, api):
