@@ -10,9 +10,10 @@ from urllib.request import Request, urlopen
 import pytest
 
 from operations.conftest import variables
+from perdure_shared.ports import Queue
 from rig.messages_api import results, text, use
 from rig.processes import ROOT, needed, perdure
-from rig.waiting import until
+from rig.waiting import refused, until
 
 REFUNDS = ROOT / "examples" / "refunds"
 CLUSTER = ["-f", "compose.yaml", "-f", "deploy/compose.cluster.yaml"]
@@ -133,3 +134,42 @@ async def test_the_three_node_variant_replicates_and_outlives_a_server(composed,
         await client.approve(approval)
 
         assert (await run.result())["title"] == "t"
+
+
+async def test_a_pull_from_the_cluster_waits_for_messages_that_its_last_word_overtook(composed):
+    await composed.secure()
+    composed.services = resolved(composed.folder, *CLUSTER)
+    await asyncio.gather(*(composed.start_nats(name) for name in composed.services if name.startswith("nats")))
+    await (await composed.start("workflow", ROOT / "examples" / "report")).stop(grace=5)
+
+    async with composed.admin() as admin:
+        bus, subjects, taken = admin.world.bus, admin.world.subjects, []
+        queue = Queue(subjects.stream("CMD"), "workflow_other", subjects.command("*", "workflow", "other", "*"))
+        await bus.declare(queue)
+        await asyncio.gather(*(bus.store(subjects.command("a", "workflow", "other", "start"), b"") for _ in range(250)))
+        for _ in range(50):
+            await bus.pull(queue, 5, taken.append)
+
+    assert [it.count for it in taken] == [1] * 250
+
+
+async def test_services_sweep_their_commands_and_senders_batch_theirs_with_what_they_are_allowed(
+    composed, server_with_batches
+):
+    await composed.secure()
+    _, service = await asyncio.gather(composed.start_nats(), composed.start("workflow", ROOT / "examples" / "report"))
+
+    async with composed.client("local") as client, composed.admin() as admin:
+        queued = [client._wire._bus.store("perdure.cmd.local.workflow.other.start", b"{}") for _ in range(50)]
+        await asyncio.gather(*queued)
+        await refused(client.get_run("report", "nobody").cancel(), "not_found")
+        await (await client.start("report", {"topic": "disks"})).cancel()
+
+        async def what_is_left():
+            left = [it async for it in admin.queued("CMD")]
+            return len(left) == 50 and left
+
+        assert "Nats-Batch-Id" in (await until(what_is_left))[-1].headers
+    examined = await perdure("doctor", env=composed.env_of("auditor"))
+    assert "workflow 'other'; waiting for it: 50" in examined.out
+    assert not [line for line in service.lines if "does not let" in line or "Violation" in line]

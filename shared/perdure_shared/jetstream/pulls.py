@@ -11,6 +11,8 @@ from perdure_shared.jetstream.connection import LINK_ERRORS, Connection
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.values.json import dumps
 
+_OVERTAKEN_SECONDS = 1
+
 
 def delivery_numbers(message: Msg) -> list[str]:
     """Its delivery count, its sequence in the stream and in the consumer, and when it was stored."""
@@ -23,17 +25,26 @@ async def pull(
 ) -> None:
     """Hand over up to `count` messages that are there, or come within `wait`. `consumer` is `stream.name`."""
     await connection.wait_until_up(5)
-    over: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-    left = count
+    over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    left, unsent, status = count, 0, "200"
+
+    def end() -> None:
+        if not over.done():
+            over.set_result(None)
 
     async def on_message(message: Msg) -> None:
-        nonlocal left
+        nonlocal left, unsent, status
         if message.reply:  # only the server's own status messages lack one
             left -= 1
             receive(message)
-        if not over.done() and (left == 0 or not message.reply):
-            headers = {} if message.reply else message.headers or {}
-            over.set_result(f"{headers.get('Status', '200')} {headers.get('Description', '')}")
+        elif not over.done():
+            headers = message.headers or {}
+            status = f"{headers.get('Status', '200')} {headers.get('Description', '')}"
+            unsent = int(headers.get("Nats-Pending-Messages", left))
+            if left > unsent:  # a cluster holds messages back until a majority knows of them, but not its last word
+                asyncio.get_running_loop().call_later(_OVERTAKEN_SECONDS, end)
+        if left <= unsent:
+            end()
 
     request = {"batch": count, "max_bytes": max_bytes}
     request |= {"expires": int(wait * SECOND)} if wait else {"no_wait": True}
@@ -64,6 +75,5 @@ async def pull(
                     await connection.api(f"CONSUMER.INFO.{consumer}")
             else:
                 await subscription.unsubscribe()
-    status = over.result()
     if not status.startswith(("200", "404", "408", "409 Message Size", "409 Batch Completed")):
         raise Unavailable(f"consumer {consumer} answered {status}")
