@@ -12,18 +12,19 @@ from perdure import Client
 from perdure.local.deployment import Child, LocalDeployment, find_nats_server
 from perdure_shared.settings import Settings
 
-_LONGEST_SECONDS = 3_600
+_LONGEST_SECONDS = 3 * 3_600
+_AS_SHIPPED = f"jetstream {{\n{(Path(__file__).parents[1] / 'deploy' / 'sync.conf').read_text()}\n}}"
 
 
 @asynccontextmanager
 async def deployed(
     file: str, services: Sequence[str] = ("agent", "workflow", "notifier"), **env: str
 ) -> AsyncIterator[tuple[LocalDeployment, Client]]:
-    """The `app` of this file, on a server of its own."""
+    """The `app` of this file, on a server of its own that syncs every write."""
     with tempfile.TemporaryDirectory() as folder:
         deployment = LocalDeployment(Path(folder), {"PERDURE_NAMESPACE": "perdure", **env})
         try:
-            await deployment.start_nats(find_nats_server(Settings.load().nats_server))
+            await deployment.start_nats(find_nats_server(Settings.load().nats_server), config=_AS_SHIPPED)
             await deployment.start_services(app_of(file), services)
             async with Client(deployment.url, namespace="perdure") as client, asyncio.timeout(_LONGEST_SECONDS):
                 yield deployment, client

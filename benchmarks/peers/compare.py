@@ -1,10 +1,14 @@
 #!/usr/bin/env python3
-"""Every engine on `prompt` and `steps`, in rounds so that all meet the same noise. Prints the medians as Markdown."""
+"""Every engine on `prompt` and `steps`, syncing each write, on the local disk and on a slow one.
+
+They take turns, so that all meet the same noise. Prints the medians as Markdown.
+"""
 
 import argparse
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -28,11 +32,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to run.py.")
     parser.add_argument("--engines", nargs="+", default=ENGINES, metavar="PEER:VARIANT")
     parser.add_argument("--rounds", type=int, default=3)
-    args, options = parser.parse_known_args()
-    options = ["--fsync", "off", "--seconds", "4", *options]
-    for workload in ("prompt", "steps"):
+    parser.add_argument("--slow-disk", nargs="+", default=["0", "2"], metavar="MS", help="added to each sync")
+    args, others = parser.parse_known_args()
+    for delay, workload in product(args.slow_disk, ("prompt", "steps")):
+        options = ["--seconds", "4", "--slow-disk", delay, *others]
         rounds = [{it: measure(it, workload, options) for it in args.engines} for _ in range(args.rounds)]
-        print(f"| `{workload}` | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|")
+        print(f"| `{workload}`, syncs +{delay} ms | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|")
         for engine in args.engines:
             figures = (median(read(runs[engine]) for runs in rounds) for read in COLUMNS.values())
             print(f"| {engine} | {' | '.join(f'{it:.1f}' for it in figures)} |")

@@ -25,7 +25,7 @@ class Lab:
     procs: dict = field(default_factory=dict)  # role -> (process, signal that stops it)
 
     def spawn(self, role, argv, stop=signal.SIGKILL, **popen):
-        if role == "server" and self.slow_disk_ms:
+        if role.startswith("server") and self.slow_disk_ms:
             argv = on_a_slow_disk(argv, self.slow_disk_ms)
         with (self.dir / f"{role}.log").open("ab") as log:
             proc = subprocess.Popen(

@@ -1,6 +1,6 @@
 """Perdure: three services in their own processes, on nats-server.
 
-With --fsync on it needs nats-server 2.10 or later.
+With --fsync on it needs nats-server 2.10 or later. `cluster` has three servers on this machine, and three replicas.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from perdure import Agent, App, Client, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 
 PACKAGE = "perdure"
-VARIANTS = ["services"]
+VARIANTS = ["services", "cluster"]
 EMBEDDED = set()
 SERVICES = "agent", "workflow", "notifier"
 
@@ -80,9 +80,16 @@ app = App(agents=[assistant], workflows=[steps, crash, prompt])
 def start_server(lab):
     server = os.environ.get("PERDURE_NATS_SERVER") or shutil.which("nats-server") or "/usr/sbin/nats-server"
     sync = "sync_interval: always" if lab.fsync else ""
-    (lab.dir / "nats.conf").write_text(f"listen: {HOST}:{PORT}\njetstream {{\nstore_dir: store\n{sync}\n}}\n")
-    lab.spawn("server", [server, "-c", "nats.conf"])
-    lab.wait_for_port(PORT)
+    count = 3 if lab.variant == "cluster" else 1
+    routes = ", ".join(f"nats://{HOST}:{PORT + count + number}" for number in range(count))
+    for number in range(count):
+        name = f"server{number or ''}"
+        config = f"server_name: {name}\nlisten: {HOST}:{PORT + number}\njetstream {{\nstore_dir: {name}\n{sync}\n}}\n"
+        if count > 1:
+            config += f"cluster {{\nname: peers\nlisten: {HOST}:{PORT + count + number}\nroutes: [{routes}]\n}}\n"
+        (lab.dir / f"{name}.conf").write_text(config)
+        lab.spawn(name, [server, "-c", f"{name}.conf"])
+        lab.wait_for_port(PORT + number)
     return version_of(server)
 
 
@@ -90,6 +97,7 @@ def start_server(lab):
 async def worker(lab):
     """The services are children of the worker process, so they are counted as it, and die with it."""
     env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "PYTHONUNBUFFERED": "1"}
+    env["PERDURE_REPLICAS"] = "3" if lab.variant == "cluster" else "1"
     serve = "setpriv", "--pdeathsig", "KILL", Path(sys.executable).with_name("perdure"), "serve"
     for service in SERVICES:
         with (lab.dir / f"{service}.log").open("w") as log:

@@ -81,6 +81,7 @@ class PowerCuts(Chaos):
         self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
         await self.boot()
         await self.start_services()
+        os.sync()  # so that even an unsynced server keeps its streams
         settings, starts = Settings(nats_url=self.deployment.url), []
         async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
             for _ in range(cuts):
