@@ -25,7 +25,7 @@ from perdure_shared.jetstream.payloads import upload_prefix
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change
-from perdure_shared.values.json import Json
+from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.inbound import Envelope
 
 _ERASED = "(erased)"
@@ -122,8 +122,12 @@ async def erase(admin: Admin, root: Address, reason: str | None, progress: Progr
 async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
     """Commands stay in their stream for a moment after they were dealt with. These go before what names them does."""
     keys = {it.address.key for it in aggregates}
-    answered = {identity for it in aggregates for identity in it.answers}
-    messages = {sequence_of(message): message for sender, message in answered if message and not sender}
+    answered = {
+        (it.address.kind, it.address.name, *identity, kept.digest)
+        for it in aggregates
+        for identity, kept in it.answers.items()
+    }
+    messages = {sequence_of(message): message for _, _, sender, message, _ in answered if message and not sender}
     stream = admin.world.subjects.stream("CMD")
     async for record in admin.commands(delivered=True):
         envelope, (kind, name) = Envelope.of(record.subject), record.subject.split(".")[3:5]
@@ -132,9 +136,10 @@ async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
         except Refusal:
             continue
         target = str(fields.get("conversation") or fields.get("id"))
+        fingerprint = None if envelope.from_service else digest(envelope.verb, fields)  # other runs may share its id
         if (
             f"{kind}.{name}.{escape(target)}" in keys
-            or (envelope.sender, str(fields.get("request_id"))) in answered
+            or (kind, name, envelope.sender, str(fields.get("request_id")), fingerprint) in answered
             or (record.sequence in messages and await is_stored(admin.connection, stream, messages[record.sequence]))
         ):
             await admin.remove_command(record.sequence)

@@ -10,6 +10,7 @@ import time
 from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
+from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.streams import (
     RESTORING,
     UPGRADING,
@@ -23,6 +24,7 @@ from perdure_shared.jetstream.streams import (
 from perdure_shared.values.json import Json
 
 _STUCK_SECONDS = 30
+_MAX_BYTES = "perdure.max_bytes"  # kept aside, or NATS would reserve that much twice
 
 
 async def upgrade(admin: Admin) -> list[str]:
@@ -38,6 +40,16 @@ async def upgrade(admin: Admin) -> list[str]:
     if running := await admin.running_services():
         raise Refusal("conflict", f"stop the services first; these are running: {', '.join(running)}")
     await update(connection, log["name"], {"description": UPGRADING})
+    try:
+        changed = await _change_all(connection, changes)
+    except Unavailable as error:
+        advice = "Delete no stream: mend that, and run this again. The services wait for it"
+        raise Unavailable(f"{error.message}. {advice}") from None
+    await update(connection, log["name"], {"description": ""})
+    return changed
+
+
+async def _change_all(connection: Connection, changes: dict[str, dict[str, Json]]) -> list[str]:
     changed = []
     for name, wanted in tuning(connection, 1).items():
         if await info_of(connection, _spare(name)) is not None or not can_change(changes.get(name, {})):
@@ -47,7 +59,6 @@ async def upgrade(admin: Admin) -> list[str]:
         else:
             continue
         changed.append(name)
-    await update(connection, log["name"], {"description": ""})
     return changed
 
 
@@ -56,40 +67,47 @@ def _spare(name: str) -> str:
 
 
 async def _make_again(connection: Connection, name: str, wanted: dict[str, Json]) -> None:
-    spare = await info_of(connection, _spare(name))
-    if spare is None or "mirror" in spare["config"]:
-        if spare is not None:
-            await connection.api(f"STREAM.DELETE.{_spare(name)}")
-        await update(connection, name, {"subjects": [f"{name}.closed"]})  # senders now fail, and try again
-        old = (await connection.api(f"STREAM.INFO.{name}"))["config"]
-        while consumers := (await connection.api(f"CONSUMER.NAMES.{name}"))["consumers"]:
-            for consumer in consumers:  # a work queue lets no mirror in beside them
-                await connection.api(f"CONSUMER.DELETE.{name}.{consumer}")
-        await _copy(connection, name, old | wanted | {"name": _spare(name), "subjects": [f"{name}.moving"]})
-    config = (await connection.api(f"STREAM.INFO.{_spare(name)}"))["config"]
-    config |= {"name": name, "subjects": subjects_of(connection.subjects, name)}
-    found = await info_of(connection, name)
-    if found is None or found["config"].get("subjects") != config["subjects"]:
+    spare = _spare(name)
+    if await info_of(connection, spare) is None:
+        await _begin_moving(connection, name, wanted)
+    config = (await connection.api(f"STREAM.INFO.{spare}"))["config"]
+    if "mirror" in config:
+        await _wait_for_copy(connection, name, spare)
+        await update(connection, spare, {"mirror": None, "subjects": [f"{name}.moving"]})
+    metadata = config["metadata"]
+    config |= wanted | {"name": name, "mirror": None, "max_bytes": int(metadata.pop(_MAX_BYTES))}
+    subjects, found = subjects_of(connection.subjects, name), await info_of(connection, name)
+    if found is None or found["config"].get("subjects") != subjects:
         if found is not None:
             await connection.api(f"STREAM.DELETE.{name}")
-        await _copy(connection, _spare(name), config)
-    await connection.api(f"STREAM.DELETE.{_spare(name)}")
+        await connection.api(f"STREAM.CREATE.{name}", _as_mirror(config, spare))
+        await _wait_for_copy(connection, spare, name)
+        await connection.api(f"STREAM.UPDATE.{name}", config | {"subjects": subjects})
+    await connection.api(f"STREAM.DELETE.{spare}")
 
 
-async def _copy(connection: Connection, source: str, config: dict[str, Json]) -> None:
-    """The new stream is a mirror until it has everything, and only then takes its own subjects."""
-    name = config["name"]
-    mirror = {"mirror": {"name": source}, "subjects": None, "allow_atomic": False}
-    await connection.api(f"STREAM.CREATE.{name}", config | mirror)
-    most, moved_at = 0, time.monotonic()
-    while (copied := await _count(connection, name)) < await _count(connection, source):
-        if copied > most:
-            most, moved_at = copied, time.monotonic()
+async def _begin_moving(connection: Connection, name: str, wanted: dict[str, Json]) -> None:
+    """A mirror takes messages out of a work queue, so from here on the spare may have the only copy of some."""
+    await update(connection, name, {"subjects": [f"{name}.closed"]})  # senders now fail, and try again
+    while consumers := (await connection.api(f"CONSUMER.NAMES.{name}"))["consumers"]:
+        for consumer in consumers:  # a work queue lets no mirror in beside them
+            await connection.api(f"CONSUMER.DELETE.{name}.{consumer}")
+    old = (await connection.api(f"STREAM.INFO.{name}"))["config"]
+    metadata = old.get("metadata", {}) | {_MAX_BYTES: str(old["max_bytes"])}
+    spare = old | wanted | {"name": _spare(name), "metadata": metadata, "max_bytes": -1}
+    await connection.api(f"STREAM.CREATE.{_spare(name)}", _as_mirror(spare, name))
+
+
+def _as_mirror(config: dict[str, Json], source: str) -> dict[str, Json]:
+    return config | {"mirror": {"name": source}, "subjects": None, "allow_atomic": False}
+
+
+async def _wait_for_copy(connection: Connection, source: str, mirror: str) -> None:
+    """By sequence, since the source may shrink meanwhile."""
+    original, reached, moved_at = NatsLog(connection, source), 0, time.monotonic()
+    while await original.next(">", copied := await NatsLog(connection, mirror).end()) is not None:
+        if copied > reached:
+            reached, moved_at = copied, time.monotonic()
         if time.monotonic() - moved_at > _STUCK_SECONDS:
-            raise Unavailable(f"NATS has stopped copying {source}, which is still whole; run this again")
+            raise Unavailable(f"NATS has stopped copying {source} to {mirror}; see its log")
         await asyncio.sleep(0.05)
-    await connection.api(f"STREAM.UPDATE.{name}", config)
-
-
-async def _count(connection: Connection, name: str) -> int:
-    return int((await connection.api(f"STREAM.INFO.{name}"))["state"]["messages"])

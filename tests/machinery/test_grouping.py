@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from perdure import Client
 from perdure_shared.errors import Refusal, StoreFull, Unavailable
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.grouping import _ALONE_AT_ONCE
@@ -160,3 +161,19 @@ async def test_so_does_an_old_server_even_behind_a_new_one(oldest_nats_url, monk
 
         assert sequences.pop(50) is None
         await assert_each_is_where_it_was_told(rig, [*range(50), *range(51, 100)], sequences)
+
+
+async def test_a_full_store_is_no_refusal_after_a_batch_that_got_no_answer(rig, monkeypatch):
+    """NATS is silent if it fills up within a batch, and stores the rest of it when it is restarted."""
+    await rig.world()
+    answers = [Unavailable("no answer within 5 s"), StoreFull("full"), StoreFull("full")]
+
+    async def call(*_):
+        raise answers.pop(0)
+
+    async with Client(rig.url, namespace=rig.namespace) as client:
+        monkeypatch.setattr(Connection, "call", call)
+        errors = [*await asyncio.gather(client.start("w"), return_exceptions=True)]
+        errors += await asyncio.gather(client.start("w"), return_exceptions=True)
+
+    assert [(type(it), "may run" in it.message) for it in errors] == [(Unavailable, True), (StoreFull, False)]

@@ -140,3 +140,25 @@ async def test_erasing_a_run_takes_its_commands_too(rig, monkeypatch):
         await erase(admin, Address("workflow", "nothing", "erased"), "asked for")
 
     assert await stored(rig) == [1]
+
+
+async def test_erasing_finds_a_start_that_named_no_run_and_leaves_a_lease_with_its_request_id(rig, monkeypatch):
+    monkeypatch.setattr(sweeping, "_EVERY_SECONDS", 600)
+    gate = Gate()
+
+    @workflow
+    async def job(step: Step, waits: bool) -> None:
+        if waits:
+            await step.do("wait", gate.wait)
+
+    client = await rig.serve(job)
+    erased = await rig.bare.command("workflow.job.start", {"input": False}, request_id="order-7")
+    await client.get_run(job, erased["id"]).result()
+    await rig.bare.command("workflow.job.start", {"id": "held", "input": True}, request_id="order-7")
+    await gate.reached()
+
+    async with Admin.connect(Settings(**rig.settings)) as admin:
+        await erase(admin, Address("workflow", "job", erased["id"]), "asked for")
+
+    assert await stored(rig) == [2]
+    gate.open()

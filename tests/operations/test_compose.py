@@ -10,6 +10,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from operations.conftest import variables
+from perdure_shared.jetstream import streams
 from perdure_shared.ports import Queue
 from rig.messages_api import results, text, use
 from rig.processes import ROOT, needed, perdure
@@ -173,3 +174,17 @@ async def test_services_sweep_their_commands_and_senders_batch_theirs_with_what_
     examined = await perdure("doctor", env=composed.env_of("auditor"))
     assert "workflow 'other'; waiting for it: 50" in examined.out
     assert not [line for line in service.lines if "does not let" in line or "Violation" in line]
+
+
+async def test_streams_that_begin_with_one_replica_in_a_cluster_can_all_be_given_three(composed):
+    await composed.secure()
+    composed.services = resolved(composed.folder, *CLUSTER)
+    await asyncio.gather(*(composed.start_nats(name) for name in composed.services if name.startswith("nats")))
+    await composed.start("workflow", ROOT / "examples" / "report", PERDURE_REPLICAS="1")
+
+    async with composed.admin() as admin:
+        names = streams.stream_names(admin.world.subjects)
+        for name in names:
+            await streams.update(admin.connection, name, {"num_replicas": 3})
+
+        assert {(await streams.info_of(admin.connection, it))["config"]["num_replicas"] for it in names} == {3}

@@ -1,5 +1,7 @@
 """Streams that an older release made get today's settings, and lose nothing."""
 
+import asyncio
+
 import pytest
 
 from perdure import PerdureError, Step, workflow
@@ -85,6 +87,9 @@ async def test_it_can_be_cut_off_after_any_step_and_run_again(rig, admin, monkey
             raise Unavailable("cut off")
         return answer
 
+    async def spare_has_them():
+        return (await rig.bare.js.stream_info(rig.bare.stream("CMD_MOVING"))).state.messages == 4
+
     for _ in range(50):
         with monkeypatch.context() as patch:
             patch.setattr(Connection, "api", api)
@@ -92,7 +97,9 @@ async def test_it_can_be_cut_off_after_any_step_and_run_again(rig, admin, monkey
                 await upgrade(admin)
                 break
             except PerdureError as error:
-                assert error.message == "cut off"
+                assert error.message.startswith("cut off")
+        if await streams.info_of(admin.connection, rig.bare.stream("CMD_MOVING")):
+            await until(spare_has_them)
         if (await admin.log_info())["config"].get("description"):
             await refused(rig.start("workflow"), "unavailable", "run `perdure upgrade` to its end")
 
@@ -100,3 +107,27 @@ async def test_it_can_be_cut_off_after_any_step_and_run_again(rig, admin, monkey
     assert not await streams.outdated(admin.connection)
     assert not [it for it in await rig.bare.js.streams_info() if it.config.name.startswith(rig.bare.stream("CMD_"))]
     await rig.bare.post("workflow.job.start", {"id": "more"})
+
+
+async def test_a_backlog_that_leaves_its_queue_as_it_is_copied_arrives_whole(rig, admin):
+    await streams.tune_in_place(admin.connection)
+    subject = admin.world.subjects.command("ana", "workflow", "job", "start")
+    await asyncio.gather(*(admin.world.bus.store(subject, b"%d" % number) for number in range(3_000)))
+
+    await upgrade(admin)
+
+    assert [int(it.data) async for it in admin.queued("CMD")] == list(range(3_000))
+
+
+async def test_it_needs_no_room_for_a_second_reservation(cluster, monkeypatch):
+    await cluster.kill("nats-server")
+    await cluster.start_nats(jetstream="max_file_store: 100MB")
+    async with Admin.connect(Settings(nats_url=cluster.deployment.url)) as admin:
+        with monkeypatch.context() as patch:
+            patch.setattr(streams, "tuning", lambda *_: {})
+            await streams.provision(admin.connection)
+        await streams.update(admin.connection, "PERDURE_CMD", {"max_bytes": 60_000_000})
+
+        assert "PERDURE_CMD" in await upgrade(admin)
+
+        assert (await streams.info_of(admin.connection, "PERDURE_CMD"))["config"]["max_bytes"] == 60_000_000

@@ -11,7 +11,16 @@ from pydantic_core import from_json
 from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, escape
 from perdure_shared.domain.kinds import service_of
-from perdure_shared.errors import Denied, NoResponders, NotServed, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import (
+    Declined,
+    Denied,
+    NoResponders,
+    NotServed,
+    PerdureError,
+    Refusal,
+    StoreFull,
+    Unavailable,
+)
 from perdure_shared.jetstream.writes import LOOK_AT_NATS
 from perdure_shared.ports import PROBE_HEADER, Bus, Clock, Entropy, Message
 from perdure_shared.settings import Settings
@@ -62,7 +71,7 @@ class Wire:
         deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:
-            stored, connection = False, self._bus.reconnected_at
+            stored, may_be_stored, connection = False, False, self._bus.reconnected_at
             while not receipts and (left := deadline - self.clock.monotonic()) > 0:
                 try:
                     self._check_open()
@@ -77,7 +86,10 @@ class Wire:
                     await wait_for_event(arrived, min(patience, left))
                 except Unavailable as error:
                     if isinstance(error, StoreFull | Denied) and not stored:
+                        if may_be_stored:
+                            raise Unavailable(f"{error.message}. An earlier try had no answer, and may run") from None
                         raise
+                    may_be_stored = may_be_stored or not isinstance(error, Declined | NoResponders)
                     problem = error.message
                     await wait_for_event(arrived, 0.1)
         finally:

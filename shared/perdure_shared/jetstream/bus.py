@@ -20,6 +20,7 @@ from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
 from perdure_shared.values.json import Json
 
 _QUEUES_ASKED = 100
+_NOT_FOUND = {10014, 10059}  # the consumer, the stream
 
 
 class NatsDelivery:
@@ -98,7 +99,8 @@ class NatsBus:
         except NoResponders:
             if namespace != self._connection.subjects.namespace:
                 raise Unavailable("no stream has that subject") from None
-            raise Unavailable(f"NATS has no streams for namespace {namespace!r}; has a service started?") from None
+            question = "has a service started, and is no `perdure upgrade` under way?"
+            raise NoResponders(f"NATS has no streams for namespace {namespace!r}; {question}") from None
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         return await self._connection.request(subject, data, timeout, {PARTS_HEADER: "yes"})
@@ -200,6 +202,8 @@ class NatsBus:
         try:
             await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
             await self._begin_sweeping(queue)
-        except Unavailable:
+        except ApiError as error:
+            if error.number not in _NOT_FOUND:  # or it would wait here for any stream whose server is down
+                raise
             await provision(self._connection)
             await self.declare(queue)

@@ -135,6 +135,10 @@ class Connection:
         return _parse_version(self.nats._server_info["version"])
 
     @property
+    def is_to_a_cluster(self) -> bool:
+        return bool(self.nats._server_info.get("cluster"))
+
+    @property
     def merges_syncs(self) -> bool:
         """Batches came with 2.12, but were then still synced message by message."""
         return self.server_version >= (2, 15)

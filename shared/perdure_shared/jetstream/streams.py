@@ -50,13 +50,15 @@ def tuning(connection: Connection, replicas: int) -> dict[str, dict[str, Json]]:
     if replicas > 1 or not connection.merges_syncs:
         return {}
     stream, batches = connection.subjects.stream, {"allow_atomic": True}
-    return {
+    settings: dict[str, dict[str, Json]] = {
         stream("LOG"): batches,
         stream("CMD"): {**batches, "retention": "limits"},  # see sweeping.py
         stream("WORK"): batches,
         stream("TIMERS"): batches,
-        stream("CHUNKS"): {"persist_mode": "async"},
     }
+    if not connection.is_to_a_cluster:  # such a stream can never be given replicas
+        settings[stream("CHUNKS")] = {"persist_mode": "async"}
+    return settings
 
 
 def stream_names(subjects: Subjects) -> list[str]:
