@@ -40,7 +40,8 @@ bench: bench-peers bench-scale
 bench-peers: export PEERS_HOME ?= $(CURDIR)/.tools/peers
 bench-peers:
 	sh benchmarks/peers/setup.sh
-	$(NATS) && python3 benchmarks/peers/compare.py
+	$(NATS) && python3 benchmarks/peers/compare.py \
+		&& python3 benchmarks/peers/compare.py --engines perdure:cluster --rounds 1
 
 bench-scale: .venv/.installed
 	$(NATS) && for name in recovery turns waiting growth; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -71,4 +71,4 @@ async def main(count: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 100_000))
+    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000))
