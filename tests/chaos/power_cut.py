@@ -13,15 +13,17 @@ import struct
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from chaos.run import SECONDS_AT_MOST, Chaos
-from perdure import Client
+from perdure import Client, WaitTimeout
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.waiting import until
 
 RUNS_A_CUT = 100
+CUTS_A_RUN = 3  # five with no progress between them would end it as a crash loop
 SERVICES = ["agent", "workflow", "notifier"] * 2
 _EXT4_IOC_SHUTDOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
 
@@ -76,6 +78,12 @@ class PowerCuts(Chaos):
         assert await admin.log.next(seen.subject, seen.sequence - 1) == seen, f"commit {seen.sequence} was lost"
         await self.start_services()
 
+    async def let_end(self, starts):
+        """One that stays in doubt is left to the judge."""
+        with suppress(WaitTimeout):
+            for run in await asyncio.gather(*starts):
+                await run.result(timeout=60)
+
     async def run(self, cuts):
         bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
         self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
@@ -85,6 +93,7 @@ class PowerCuts(Chaos):
         settings, starts = Settings(nats_url=self.deployment.url), []
         async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
             for _ in range(cuts):
+                await self.let_end(starts[-CUTS_A_RUN * RUNS_A_CUT : (1 - CUTS_A_RUN) * RUNS_A_CUT])
                 starts += [self.begin(client, len(starts) + index) for index in range(RUNS_A_CUT)]
                 await until(starts[-RUNS_A_CUT].done)
                 await asyncio.sleep(self.chance.uniform(0, 2))
