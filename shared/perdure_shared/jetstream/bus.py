@@ -14,13 +14,13 @@ from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connectio
 from perdure_shared.jetstream.grouping import Grouping
 from perdure_shared.jetstream.heartbeats import Heartbeats
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
-from perdure_shared.jetstream.streams import SECOND, provision
+from perdure_shared.jetstream.streams import SECOND, STREAM_NOT_FOUND, provision
 from perdure_shared.jetstream.sweeping import Sweeper, command_queue
 from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
 from perdure_shared.values.json import Json
 
 _QUEUES_ASKED = 100
-_NOT_FOUND = {10014, 10059}  # the consumer, the stream
+_CONSUMER_NOT_FOUND = 10014
 
 
 class NatsDelivery:
@@ -203,7 +203,7 @@ class NatsBus:
             await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}")
             await self._begin_sweeping(queue)
         except ApiError as error:
-            if error.number not in _NOT_FOUND:  # or it would wait here for any stream whose server is down
-                raise
+            if error.number not in (_CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
+                raise  # or it would wait here for any stream whose server is down
             await provision(self._connection)
             await self.declare(queue)

@@ -15,7 +15,7 @@ RESTORING = "being restored"  # the log's description meanwhile
 UPGRADING = "being upgraded"
 OUTDATED = "the streams have older settings, with which NATS syncs the disk far more often than it need"
 HOW_TO_UPGRADE = "stop the services, and run `perdure upgrade` as admin"
-_STREAM_NOT_FOUND = 10059
+STREAM_NOT_FOUND = 10059
 _ATTEMPTS = 20
 
 
@@ -104,7 +104,7 @@ async def info_of(connection: Connection, stream: str) -> dict[str, Json] | None
     try:
         return await connection.api(f"STREAM.INFO.{stream}")
     except ApiError as error:
-        if error.number != _STREAM_NOT_FOUND:
+        if error.number != STREAM_NOT_FOUND:
             raise
         return None
 
