@@ -10,9 +10,12 @@ import pytest
 
 from perdure import Client
 from perdure_shared.errors import Refusal, StoreFull, Unavailable
+from perdure_shared.jetstream import streams
+from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.grouping import _ALONE_AT_ONCE
 from perdure_shared.limits import MIB
+from perdure_shared.settings import Settings
 from rig.processes import needs_batches
 from rig.services import Rig
 from rig.waiting import until
@@ -39,6 +42,25 @@ async def test_many_commits_go_in_one_batch_and_each_is_told_its_own_sequence(ri
 
     await assert_each_is_where_it_was_told(rig, range(100), sequences)
     assert list(batches(await rig.bare.records()).values()) == [100 - _ALONE_AT_ONCE]
+
+
+@pytest.mark.parametrize(("stream", "subject"), [("WORK", "work.workflow.w"), ("TIMERS", "timer.1")])
+async def test_work_and_timers_go_in_batches_too(rig, stream, subject):
+    world = await rig.world()
+
+    await asyncio.gather(*(world.bus.store(f"{rig.namespace}.{subject}", b"") for _ in range(100)))
+
+    records = await rig.bare.records(stream=stream, prefix=subject.partition(".")[0])
+    assert len(records) == 100 and list(batches(records).values()) == [100 - _ALONE_AT_ONCE]
+
+
+async def test_of_new_streams_only_the_chunks_are_unsynced(rig):
+    await rig.world()
+    async with Admin.connect(Settings(**rig.settings)) as admin:
+        infos = [await streams.info_of(admin.connection, it) for it in streams.stream_names(admin.world.subjects)]
+
+    unsynced = [it["config"]["name"] for it in infos if it["config"].get("persist_mode") == "async"]
+    assert unsynced == [rig.bare.stream("CHUNKS")]
 
 
 async def test_a_lone_commit_is_sent_before_anything_else_can_run(rig, monkeypatch):

@@ -9,6 +9,7 @@ from perdure.operations.removal import erase
 from perdure_shared.domain.address import Address
 from perdure_shared.jetstream import sweeping
 from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.messages import sequence_of
 from perdure_shared.settings import Settings
 from rig.processes import needs_batches
 from rig.waiting import Gate, reaches, until
@@ -125,6 +126,18 @@ async def test_commands_that_linger_do_not_act_again_when_their_consumer_is_lost
     await rig.bare.drained()
 
     assert len(await stored(rig)) >= 4 and await rig.bare.commits() == before
+
+
+async def test_recovery_does_not_count_on_a_command_that_only_waits_to_be_swept(rig, monkeypatch):
+    monkeypatch.setattr(sweeping, "_EVERY_SECONDS", 600)
+    await with_a_lease_in_the_way(rig)
+    events = await rig.bare.events(type="leased")
+    leases = {sequence_of(it["message"]): it["message"] for it in events}
+
+    async with Admin.connect(Settings(**rig.settings)) as admin:
+        assert await stored(rig) == list(range(1, 14))
+        assert [it.sequence async for it in admin.commands(delivered=False)] == [1]
+        assert [await admin.is_queued(leases[sequence]) for sequence in (2, 3)] == [False, True]
 
 
 async def test_erasing_a_run_takes_its_commands_too(rig, monkeypatch):
