@@ -91,12 +91,17 @@ async def test_cheap_checks_overtake_costly_ones(schemas):
 
 
 async def test_only_a_few_costly_schemas_wait_their_turn(schemas, monkeypatch):
-    monkeypatch.setattr("perdure_agent.models.schemas._COSTLY_IN_LINE", 1)
-    costly = [HUGE_PATTERN | {"title": str(n)} for n in range(6)]
+    costly = [HUGE_PATTERN | {"title": str(n)} for n in range(3)]
 
-    found = await asyncio.gather(*map(schemas.check, costly), return_exceptions=True)
+    async def outcomes(places):
+        monkeypatch.setattr("perdure_agent.models.schemas._COSTLY_IN_LINE", places)
+        return [type(it) for it in await asyncio.gather(*map(schemas.check, costly), return_exceptions=True)]
 
-    assert {type(it) for it in found} == {Refusal, Unavailable}  # so the others leave their slots, and come again
+    # After this each is known to be costly, so that all come to the line at the same moment.
+    assert await outcomes(places=0) == [Unavailable] * 3
+
+    assert await outcomes(places=1) == [Refusal, Unavailable, Unavailable]  # which leave their slots, and come again
+    assert await outcomes(places=1) == [Refusal, Refusal, Unavailable]
 
 
 async def test_a_large_and_honest_answer_is_checked_to_its_end():
