@@ -14,7 +14,9 @@ from perdure_agent.hooks import (
 )
 from perdure_agent.models.claude import Claude
 from perdure_agent.models.model import Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.models.openai_compatible import OpenAICompatible
 from perdure_agent.tools.mcp import MCPServer
+from perdure_agent.tools.server_tool import ServerTool
 from perdure_notifier.channels.channel import Email, NatsSubject, Slack, Webhook
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import action
@@ -41,6 +43,7 @@ from perdure_shared.errors import (
 )
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.retry import Retry
+from perdure_shared.values.files import File
 from perdure_shared.wire.replies import Approval, Doubt, RunStatus, SubmissionStatus
 from perdure_workflow.step import Step
 from perdure_workflow.workflow import workflow
@@ -58,6 +61,7 @@ __all__ = [
     "ConversationHandle",
     "Doubt",
     "Email",
+    "File",
     "MCPServer",
     "Model",
     "ModelError",
@@ -67,6 +71,7 @@ __all__ = [
     "NatsSubject",
     "NonRetryable",
     "Notice",
+    "OpenAICompatible",
     "PerdureError",
     "Price",
     "PromptAborted",
@@ -80,6 +85,7 @@ __all__ = [
     "RunHandle",
     "RunStatus",
     "Schedule",
+    "ServerTool",
     "Slack",
     "Step",
     "StepFailed",

@@ -99,6 +99,8 @@ def _details(event: Stored) -> str:
             return " ".join(event["to"][field] for field in ("kind", "name", "id"))
         case "approval_requested" if "action" in event:
             return brief(event["summary"])
+        case "withheld":
+            return _withheld(event)
         case "taken_over":
             return "its last holder fell silent"
     words = [brief(event[field], 60) for field in _NAMES if event.get(field) is not None]
@@ -129,12 +131,26 @@ _VALUES = ("input", "output", "payload", "data", "text", "reason")
 _TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
 
 
+def _withheld(event: Stored) -> str:
+    def places(field: str) -> str:
+        return brief(", ".join(".".join(map(str, it)) if isinstance(it, list) else str(it) for it in event[field]), 60)
+
+    labels = {
+        "named": "the rejected blocks",
+        "blocks": "blocks",
+        "as_text": "the form of messages",
+        "messages": "messages",
+    }
+    words = [f"{label} {places(field)}" for field, label in labels.items() if field in event]
+    return "; ".join([*words, *["the summary"] * ("summary" in event), "earlier thinking and citations"])
+
+
 def _content(content: str | list[Stored]) -> str:
     if isinstance(content, str):
         return brief(content)
     parts = []
     for block in content:
-        if block["type"] == "tool_use":
+        if block["type"].endswith("tool_use"):
             parts.append(f"{block['name']}({brief(block['input'], 60)})")
         else:
             parts.append(brief(block["text"]) if block["type"] == "text" else f"[{block['type']}]")

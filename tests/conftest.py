@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from rig.chat_api import ChatApi
 from rig.messages_api import MessagesApi
 from rig.processes import ROOT, Cluster, jetstream_config, nats_server, needed, version_of
 from rig.services import Rig
@@ -23,9 +24,10 @@ REAL_KEY = os.environ.get("PERDURE_TEST_ANTHROPIC") and os.environ.get("ANTHROPI
 def isolated_environment(monkeypatch):
     """No test reaches a real model, or a developer's own deployment, by accident."""
     for name in list(os.environ):
-        if name.startswith(("PERDURE_", "ANTHROPIC_")) and name != "PERDURE_NATS_SERVER":
+        if name.startswith(("PERDURE_", "ANTHROPIC_", "OPENAI_")) and name != "PERDURE_NATS_SERVER":
             monkeypatch.delenv(name)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
 
 
@@ -82,5 +84,12 @@ async def api(monkeypatch):
     async with MessagesApi() as api:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", api.url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "local")
+        yield api
+    assert not api.refusals
+
+
+@pytest.fixture
+async def chat_api():
+    async with ChatApi() as api:
         yield api
     assert not api.refusals

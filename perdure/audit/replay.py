@@ -1,15 +1,15 @@
 """Rebuilds a run or conversation as it was, with what the model was sent; and holds today's code against old runs."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from perdure.audit.log_copy import LogCopy, Moment
 from perdure_agent.conversation import compaction
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.models.claude import Claude
-from perdure_agent.models.model import ModelRequest, as_sent, digest_sent
+from perdure_agent.models.model import digest_sent
+from perdure_agent.models.providers import forms_of
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Refusal, Unreadable
 from perdure_shared.events import conversations, runs
@@ -80,20 +80,14 @@ def _requests(conversation: Conversation, moment: Moment) -> Iterator[Request]:
     if event is not None and event.sent is not None:
         candidates = [] if event.TOPIC == "compacted" else [conversation.request(submission)]
         if event.TOPIC != "replied" and (upto := compaction.cut(conversation.transcript, turn)) is not None:
-            candidates.append(compaction.next_round(conversation.transcript, turn, upto)[0])
-        body = next((it for request in candidates for it in _forms(request) if digest_sent(it) == event.sent), None)
+            summarize = compaction.next_round(conversation.transcript, turn, upto)[0]
+            candidates += [summarize, replace(summarize, options={})]  # as release 0.1 sent it
+        bodies = (it for request in candidates for it in forms_of(request, turn.api))
+        body = next((it for it in bodies if digest_sent(it) == event.sent), None)
         yield Request(version, submission.id, event.TOPIC, body is not None, body or vars(candidates[0]))
     elif not turn.open_calls and any(it.TOPIC in ("aborted", "taken_over") for it in moment.events):
-        yield Request(version, submission.id, "cut off, if it was sent", None, vars(conversation.request(submission)))
-
-
-def _forms(request: ModelRequest) -> Iterator[dict[str, Json]]:
-    yield as_sent(None, request)
-    for cache in (True, False):
-        try:
-            yield as_sent(Claude(request.model, cache=cache), request)
-        except Exception:  # the SDK cannot express its schema, so another kind of model was asked
-            return
+        body = next(forms_of(conversation.request(submission), turn.api))
+        yield Request(version, submission.id, "cut off, if it was sent", None, body)
 
 
 async def divergences(

@@ -18,6 +18,7 @@ from perdure_shared.settings import Settings
 from perdure_shared.store import commits
 from perdure_shared.store.appending import Appending
 from perdure_shared.wire.subjects import Subjects
+from perdure_shared.wire.uploads import is_part
 from perdure_shared.world import World
 
 _MAX_PAYLOAD = 8 * limits.MIB
@@ -25,10 +26,19 @@ _MAX_PAYLOAD = 8 * limits.MIB
 
 def world_of(process: Process, settings: Settings) -> World:
     streams, subjects = process.server.streams, Subjects(settings.namespace)
-    log, chunks, aside = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS", "ASIDE"))
+    log, *others = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS", "ASIDE", "CMD"))
+    chunks, aside, commands = others
     entropy = Entropy(random.Random(process.faults.random.getrandbits(64)))
     return World(
-        settings, MemoryBus(process), log, MemoryPayloads(process), chunks, aside, clock=process, entropy=entropy
+        settings,
+        MemoryBus(process),
+        log,
+        MemoryPayloads(process),
+        chunks,
+        aside,
+        commands,
+        clock=process,
+        entropy=entropy,
     )
 
 
@@ -224,7 +234,8 @@ class MemoryBus:
         return unsubscribe
 
     async def depths(self, stream: str) -> dict[str, int]:
-        return dict(Counter(record.subject for record, _ in self._server.streams[stream].records.values()))
+        subjects = (record.subject for record, _ in self._server.streams[stream].records.values())
+        return dict(Counter(subject for subject in subjects if not is_part(subject)))
 
     async def declare(self, queue: Queue) -> None:
         self._server.consumer(queue)

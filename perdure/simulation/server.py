@@ -14,6 +14,7 @@ from perdure.simulation.stalls import Stalls
 from perdure_shared.errors import NoResponders
 from perdure_shared.ports import Headers, Message, Queue, Record
 from perdure_shared.wire.subjects import Subjects
+from perdure_shared.wire.uploads import is_part
 
 _NOBODY = contextvars.Context()  # the server's timers belong to no process
 
@@ -66,7 +67,7 @@ class Stream:
             self._ids.add(id)
         self.end += 1
         self.records[self.end] = (record := Record(subject, self.end, dict(headers), data)), now
-        if not self.is_queue:
+        if not self.is_queue or is_part(subject):
             self._by_subject.setdefault(subject, []).append(record)
         for consumer in self.consumers.values():
             consumer.offer(record, now)

@@ -12,8 +12,8 @@ from perdure.simulation.loop import current
 from perdure.simulation.observations import Began, Observations
 from perdure.simulation.process import Process
 from perdure_agent.agent import Agent
-from perdure_agent.models.claude import Claude
 from perdure_agent.models.model import Emit, Model, ModelError, ModelReply, ModelRequest
+from perdure_agent.models.providers import needs_network
 from perdure_notifier.channels.channel import Channel
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import NotBegun, Refusal
@@ -112,16 +112,17 @@ def _by_position(stand_in: Function, fn: Function) -> Function:
 
 
 def _watched(agent: Agent) -> Agent:
-    if agent.model is None or isinstance(agent.model, str | Claude) or agent.mcp_servers:
+    if (model := _offline(agent.model)) is None or agent.mcp_servers:
         raise Refusal(
             "invalid", f"a Simulation has no network: give agent {agent.name!r} a ScriptedModel, and no MCP server"
         )
     twin = copy.copy(agent)
-    twin.model = _WatchedModel(agent.model)
-    twin.fallback = (
-        None if agent.fallback is None or isinstance(agent.fallback, str | Claude) else _WatchedModel(agent.fallback)
-    )
+    twin.model, twin.fallback = model, _offline(agent.fallback)
     return twin
+
+
+def _offline(model: Model | str | None) -> "_WatchedModel | None":
+    return None if model is None or isinstance(model, str) or needs_network(model) else _WatchedModel(model)
 
 
 class _WatchedModel:

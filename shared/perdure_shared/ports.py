@@ -100,6 +100,8 @@ class Log(Protocol):
 
     async def last(self, subject: str) -> Record | None: ...
 
+    async def next(self, subject: str, after: int) -> Record | None: ...
+
     async def end(self) -> int:
         """The last sequence that was used, under any subject."""
 

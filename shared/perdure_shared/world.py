@@ -19,6 +19,7 @@ class World:
     payloads: Payloads
     chunks: Log  # streamed replies, kept briefly
     aside: Log  # the latest report on each thing that went wrong
+    commands: Log  # their queue, in which the parts of a large one are looked up
     access: Access = field(default_factory=Access)
     routing: Routing = field(default_factory=Routing)
     monitor: Monitor = field(default_factory=Monitor)

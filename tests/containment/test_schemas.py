@@ -11,7 +11,9 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
+from referencing import Registry
 
 from perdure import Agent, Claude, PromptInvalid
 from perdure.testing import ScriptedModel
@@ -79,6 +81,41 @@ async def test_an_answer_that_is_too_costly_to_check_is_not_valid_and_the_next_i
 @pytest.mark.parametrize("schema", [HUGE_PATTERN, {"allOf": [{}] * 80_000}], ids=["memory", "time"])
 async def test_a_schema_that_is_too_costly_to_check_is_refused(schemas, schema):
     await refused(schemas.check(schema), "too_large", "output_schema .* takes more than")
+
+
+NESTED_ID = {
+    "properties": {"a": {"$id": "inner.json", "$defs": {"n": {"type": "integer"}}, "$ref": "#/$defs/n"}},
+    "$defs": {"n": {"type": "string"}},
+}
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "misfits"),
+    [
+        (NESTED_ID, {"a": 1}, {"a": "x"}),
+        (
+            {"$defs": {"a": {"$id": "urn:a", "$defs": {"n": {"minimum": 1}}, "$ref": "#/$defs/n"}}, "$ref": "urn:a"},
+            1,
+            0,
+        ),
+        (DRAFT_7 | {"items": [{"type": "integer"}], "additionalItems": False}, [1], [1, 2]),
+        (DRAFT_7 | {"type": "object", "dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
+        ({"$ref": "https://json-schema.org/draft/2020-12/schema"}, {"type": "string"}, {"type": 7}),
+    ],
+    ids=["nested id", "urn", "tuple", "dependencies", "draft 4", "meta-schema"],
+)
+async def test_a_schema_means_what_its_dialect_says_also_as_the_model_is_told_it(schema, fits, misfits):
+    schemas, tool = Schemas(Monitor()), output.output_tool(schema)
+    try:
+        await schemas.check(schema)
+        assert [await schemas.problems(it, schema) is None for it in (fits, misfits)] == [True, False]
+    finally:
+        await schemas.close()
+    Draft202012Validator.check_schema(tool["input_schema"])
+    as_told = Draft202012Validator(tool["input_schema"], registry=Registry())
+    assert [as_told.is_valid(output.as_tool_input(it, tool)) for it in (fits, misfits)] == [True, False]
 
 
 async def test_cheap_checks_overtake_costly_ones(schemas):

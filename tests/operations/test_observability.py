@@ -59,6 +59,8 @@ async def test_one_trace_runs_from_the_client_through_every_service_and_back(clu
         "invoke_workflow flow",
         "step save",
     ]
+    counted = [span.name for span in spans.values() if any("usage.input_tokens" in it.key for it in span.attributes)]
+    assert counted == ["chat claude-x"] * len(api.requests)
     chat = {it.key: it.value for span in spans.values() if span.name == "chat claude-x" for it in span.attributes}
     assert (chat["gen_ai.provider.name"].string_value, chat["gen_ai.usage.input_tokens"].int_value) == ("anthropic", 10)
     assert [f"PRIVATE {it}" in str(spans) for it in ("question", "word", "result", "answer", "cause")] == [

@@ -4,7 +4,7 @@ import pytest
 
 from perdure import Agent
 from perdure.testing import ScriptedModel
-from rig.messages_api import Error, Reply, blocks, results, said, text, thinking, use
+from rig.messages_api import WEB_SEARCH, Error, Reply, blocks, results, said, text, use
 from rig.waiting import refused
 
 TOO_LONG = Error(400, "invalid_request_error", "prompt is too long: 210000 tokens > 200000 maximum")
@@ -34,8 +34,8 @@ async def test_a_history_is_summarized_before_it_overflows_and_the_originals_sta
 
 @pytest.mark.parametrize("thinks", [False, True])
 async def test_in_mid_turn_the_input_is_kept_and_no_call_is_parted_from_its_result(rig, api, thinks):
-    chat = await chat_with(rig, compact_at=1000)
-    big = Reply([*([thinking()] if thinks else []), use("look"), use("look")], input_tokens=5000)
+    chat = await chat_with(rig, compact_at=1000, options={} if thinks else {"thinking": {"type": "disabled"}})
+    big = Reply([use("look"), use("look")], input_tokens=5000)
     api.script(use("look"), big, "It looked.", "Done.")
 
     assert (await chat.run_turn("The task")).output == "Done."
@@ -108,3 +108,36 @@ async def test_a_model_that_changes_its_request_does_not_change_the_history(rig)
     conversation = (await rig.serve(Agent("a", model=ScriptedModel(spoil)))).conversation("a")
 
     assert [(await conversation.run_turn(text)).output for text in ("one", "two")] == ["one", "one"]
+
+
+async def test_a_summary_keeps_the_options_but_for_tools_stops_and_the_format(rig, api):
+    kept = {"inference_geo": "us", "metadata": {"user_id": "7"}, "output_config": {"effort": "low"}}
+    format = {"type": "json_schema", "schema": {"type": "string"}}
+    dropped = {"tools": [WEB_SEARCH], "tool_choice": {"type": "auto"}, "stop_sequences": ["."]}
+    options = kept | dropped | {"output_config": {"effort": "low", "format": format}}
+    chat = await chat_with(rig, compact_at=1000, options=options)
+    api.script(Reply([text("Noted.")], input_tokens=999), "A summary.", "Fine.")
+
+    await chat.run_turn("One")
+    await chat.run_turn("Two")
+
+    assert {name: api.requests[1].get(name) for name in options} == dict.fromkeys(dropped) | kept
+
+
+async def test_a_summary_that_the_provider_rejects_does_not_fail_the_turn(rig, api):
+    chat = await chat_with(rig, compact_at=1000)
+    api.script(Reply([text("Noted.")], input_tokens=999), Error(400, "invalid_request_error"), "Fine.")
+    await chat.run_turn("One")
+
+    assert (await chat.run_turn("Two")).output == "Fine."
+
+
+async def test_a_history_that_overflows_and_cannot_be_summarized_is_left_out_in_the_end(rig, api):
+    chat = await chat_with(rig)
+    await chat.run_turn("Old")
+    no_summary = Reply([], stop="refusal")
+    api.respond = lambda it: no_summary if "tools" not in it else TOO_LONG if "Old" in said(it) else "Fine."
+
+    await refused(chat.run_turn("Two"), "context_overflow")
+
+    assert (await chat.run_turn("Three")).output == "Fine."

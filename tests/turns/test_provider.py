@@ -5,22 +5,19 @@ from datetime import datetime
 
 import anthropic
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from conftest import REAL_KEY
 from perdure import Agent, Claude, PromptFailed, Retry, Step, TurnConfig, workflow
+from perdure_shared import limits
 from rig.messages_api import Error, MessagesApi, Reply, blocks, results, said, text, thinking, use
 from rig.waiting import Gate, reaches, refused, until
+from turns.conftest import chat_with
 
 QUICK = Retry(retries=2, delay=0.01)
 
 
 class Answer(BaseModel):
     n: int
-
-
-async def chat_with(rig, agent, **settings):
-    return (await rig.serve(agent, services=["agent", "notifier"], **settings)).conversation(agent, "c")
 
 
 @pytest.mark.parametrize(
@@ -30,6 +27,8 @@ async def chat_with(rig, agent, **settings):
         (Error(529, "overloaded_error"), "overloaded"),
         (Error(500, "api_error"), "provider_error"),
         (Reply([text("Half a re")], fault="overloaded_error"), "overloaded"),
+        (Reply([text("Half a re")], fault="throttlingException"), "rate_limited"),
+        (Reply([text("Half a re")], fault="modelStreamErrorException"), "provider_error"),
         (Reply([use("pay", amount=100)], fault="end"), "connection"),
         (Reply([text("Half a re")], fault="drop"), "connection"),
         (Reply([text("Half a re")], midway=lambda: asyncio.Event().wait()), "stalled"),
@@ -113,7 +112,7 @@ async def test_a_paused_turn_is_continued_and_a_stop_sequence_ends_one(rig, api)
     result = await (await chat_with(rig, Agent("a"))).run_turn("Go")
 
     assert (result.output, result.stop_reason) == ("Found.", "stop_sequence")
-    assert api.requests[1]["messages"][-1] == {"role": "assistant", "content": [text("Searching.")]}
+    assert api.requests[1]["messages"][-1] == {"role": "assistant", "content": api.replies[0]}
 
 
 async def test_an_empty_reply_does_not_spoil_the_history(rig, api):
@@ -170,18 +169,6 @@ async def test_a_users_own_client_is_used_without_its_own_retries(rig, api, monk
     assert [request["model"] for request in api.requests] == ["claude-own", "claude-spare"]
 
 
-@pytest.mark.skipif(not REAL_KEY, reason="set PERDURE_TEST_ANTHROPIC=1 and ANTHROPIC_API_KEY to call the real API")
-async def test_against_the_real_api(rig, monkeypatch):
-    monkeypatch.setenv("ANTHROPIC_API_KEY", REAL_KEY)
-    monkeypatch.delenv("ANTHROPIC_BASE_URL")
-    agent = Agent("a", instructions="Use your tool.")
-    agent.tool(name="secret_number", description="Gives the secret number.")(lambda: 4217)
-    chat = await chat_with(rig, agent)
-
-    assert (await chat.run_turn("What is the secret number?", output=Answer)).output == Answer(n=4217)
-    assert (await chat.run_turn('Give it under the key "n".', output=dict[str, int])).output == {"n": 4217}
-
-
 async def test_a_client_chosen_for_one_turn_is_not_used_for_another(rig, api):
     async with MessagesApi() as tenants:
         own = Claude("big", client=anthropic.AsyncAnthropic(api_key="tenant", base_url=tenants.url))
@@ -212,26 +199,60 @@ async def test_replies_that_end_loosely_do_not_spoil_the_history(rig, api):
     assert [(await chat.run_turn("Go")).output for _ in range(3)] == ["", "Searching.", "Fine."]
 
 
-async def test_what_the_provider_will_not_take_is_left_out_of_later_turns(rig, api):
+async def test_what_the_model_refuses_is_left_out_of_later_turns(rig, api):
     agent = Agent("a")
     agent.tool(name="look")(lambda: "poison")
     chat = await chat_with(rig, agent)
+    api.respond = lambda it: (
+        Reply([], stop="refusal") if "poison" in results(it) else "Fine." if results(it) else use("look")
+    )
 
-    def respond(request):
-        if blocks(request, "image"):
-            return Error(400, "invalid_request_error", "bad image")
-        return (
-            Reply([], stop="refusal") if "poison" in results(request) else "Fine." if results(request) else use("look")
-        )
-
-    api.respond = respond
-    await chat.add_messages([{"role": "user", "content": [{"type": "image", "source": {}}]}])
-
-    await refused(chat.run_turn("One"), "invalid_request")
-    await refused(chat.run_turn("Two"), "refusal")
-    assert (await chat.run_turn("Three")).output == "Fine."
+    await refused(chat.run_turn("One"), "refusal")
+    assert (await chat.run_turn("Two")).output == "Fine."
     used = [{"role": "assistant", "content": blocks(api.requests[-1], "tool_use")}]
     await refused(chat.add_messages(used), "invalid", "already used")
+
+
+async def test_a_stream_that_sends_only_pings_is_alive_but_not_for_ever(rig, api, monkeypatch):
+    monkeypatch.setattr(limits, "REPLY_SECONDS", 4)
+    api.ping_seconds = 0.05
+    api.script(Reply([text("Never")], midway=asyncio.Event().wait))
+    chat = await chat_with(rig, Agent("a", model=Claude("claude-test", stall_timeout=2), retry=Retry(0)))
+
+    await refused(chat.run_turn("Go"), "stalled", "did not end within 4 s")
+
+
+async def test_names_that_the_provider_would_refuse_are_mapped_and_blank_instructions_left_out(rig, api):
+    class Query(BaseModel):
+        size: int = Field(alias="page[size]")
+        filter: str = Field(alias="$filter")
+        page_size: int
+
+    agent, seen = Agent("a", instructions=" \n"), []
+
+    @agent.tool
+    def find(query: Query) -> None:
+        seen.append(query.model_dump())
+
+    def respond(request):
+        names = request["tools"][0]["input_schema"]["required"]
+        return "Done." if results(request) else use("find", **dict(zip(names, [1, "x", 2], strict=True)))
+
+    api.respond = respond
+    chat = await chat_with(rig, agent)
+    await chat.run_turn("Go")
+
+    assert seen == [{"size": 1, "filter": "x", "page_size": 2}] and "system" not in api.requests[0]
+    assert (await chat.history())[1].content[-1]["input"] == {"page[size]": 1, "$filter": "x", "page_size": 2}
+    assert api.requests[1]["messages"][1]["content"] == api.replies[0]
+
+
+async def test_no_text_is_discarded_when_a_sub_agent_returns(rig, api):
+    inner = Agent("inner")
+    api.script([text("Asking."), use("inner", prompt="Go")], "Inner.", "Outer.")
+    chat = await chat_with(rig, Agent("outer", tools=[inner]), inner)
+
+    assert "discard" not in [it.type async for it in chat.run_turn("Go", "stream")]
 
 
 async def test_a_cancelled_call_is_counted_all_the_way_up(rig, api):

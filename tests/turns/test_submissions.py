@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from perdure import Agent, PromptAborted, PromptFailed, PromptSkipped, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared import limits
-from rig.messages_api import Error, Reply, blocks, results, said, text, use
+from rig.messages_api import Reply, results, said, text, use
 from rig.waiting import Gate, refused, until
 
 
@@ -45,7 +45,7 @@ async def test_a_key_gives_the_same_submission_and_with_another_payload_a_confli
 
 
 async def test_images_and_documents_reach_the_model(chat, api):
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "aGk="}}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
     document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Hi"}}
 
     await chat.run_turn([{"role": "user", "content": [image, document, text("What are these?")]}])
@@ -54,9 +54,9 @@ async def test_images_and_documents_reach_the_model(chat, api):
 
 
 async def test_input_that_the_provider_cannot_read_does_not_spoil_later_turns(chat, api):
-    api.respond = lambda it: Error(400, "invalid_request_error", "bad image") if blocks(it, "image") else "Fine."
+    api.script("Fine.")
 
-    with pytest.raises(PromptFailed, match="bad image"):
+    with pytest.raises(PromptFailed, match="A file cannot be used"):
         await chat.run_turn([{"role": "user", "content": [{"type": "image", "source": {}}]}])
 
     assert (await chat.run_turn("And now?")).output == "Fine."

@@ -152,12 +152,12 @@ async def test_a_schemas_ref_is_never_fetched(rig):
     assert not visits
 
 
-async def test_a_command_may_be_as_large_as_the_server_allows_and_a_larger_one_is_refused_at_once(rig):
+async def test_a_command_may_be_larger_than_the_server_allows_and_too_large_a_value_is_refused_at_once(rig):
     client = await rig.serve(order)
-    note = "x" * (8 * MIB - 200)
+    note = "x" * (9 * MIB)
 
     run = await client.start(order, Order(amount=1, note=note))
-    await refused(client.start(order, Order(amount=1, note=note + "x" * 200)), "too_large", "8,388,608")
+    await refused(client.start(order, Order(amount=1, note=note * 4)), "too_large", "33,554,432")
 
     assert await run.result() == note
 

@@ -83,7 +83,7 @@ class Agent:
             elif callable(tool):
                 self.tool(tool)
             else:
-                expect(tool, Tool, f"{where}: tools", "functions, agents and MCPServers")
+                expect(tool, Tool, f"{where}: tools", "functions, agents, MCPServers and ServerTools")
 
     def _check_models(self) -> None:
         for field, model in (("model", self.model), ("fallback", self.fallback)):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from perdure_agent.agent import Agent
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.conversation.transcript import HistoryItem
+from perdure_agent.conversation.items import HistoryItem
 from perdure_agent.conversation.turn import Submission
 from perdure_agent.service import AgentService
 from perdure_shared.aio.tasks import wait_for_event

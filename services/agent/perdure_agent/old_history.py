@@ -3,7 +3,8 @@
 import asyncio
 
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.conversation.transcript import HistoryItem, Transcript
+from perdure_agent.conversation.items import HistoryItem
+from perdure_agent.conversation.transcript import Transcript
 from perdure_shared.errors import Unavailable
 from perdure_shared.store.repository import Repository
 

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from perdure_agent.agent import Agent
 from perdure_agent.conversation import decisions
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.models.clients import Clients
+from perdure_agent.models.clients import SharedClients
 from perdure_agent.models.schemas import Schemas
 from perdure_agent.old_history import OldHistory
 from perdure_agent.turns.accounts import Accounts
@@ -40,7 +40,7 @@ class AgentService(AggregateService[Conversation]):
         self.chunks = Chunks(world)
         self.old_history = OldHistory(self.repository)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
-        clients = cache(Clients)
+        clients = SharedClients()
         self._shared = Shared(self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor))
         self._held_up: dict[str, Unavailable] = {}
         self._tasks = Tasks()

@@ -11,7 +11,7 @@ from perdure_shared.errors import Refusal
 from perdure_shared.values.codec import codec
 from perdure_shared.values.json import Json, to_json
 from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionSummary
-from perdure_shared.wire.targets import TurnInput, notice_draft, submit_body
+from perdure_shared.wire.targets import TurnInput, messages_of, notice_draft, submit_body
 
 T = TypeVar("T")
 Metadata = Mapping[str, Json] | None
@@ -71,7 +71,7 @@ class ConversationHandle:
         idempotency_key: str | None = None,
         metadata: Metadata = None,
     ) -> Any:
-        """Submit text or messages for the agent to answer. The answer is text, or of type `output`.
+        """Submit text, a list of texts and `File`s, or messages. The answer is text, or of type `output`.
 
         Mode `wait` gives a `TurnResult`, or raises a `PromptError` if the turn ends without an answer. `submit` gives a
         handle at once, and `stream` an async iterator of chunks.
@@ -123,7 +123,8 @@ class ConversationHandle:
 
     async def add_messages(self, messages: Sequence[Mapping[str, Json]], *, idempotency_key: str | None = None) -> None:
         """Write history without a turn. During a turn, they go in when it ends."""
-        await self._send("add_messages", messages=to_json(messages, "messages"), idempotency_key=idempotency_key)
+        given = to_json(messages_of(messages), "messages")
+        await self._send("add_messages", messages=given, idempotency_key=idempotency_key)
 
     async def notice(
         self,

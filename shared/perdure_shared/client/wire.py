@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic_core import from_json
 
 from perdure_shared.aio.tasks import wait_for_event
+from perdure_shared.client.outgoing import Outgoing
 from perdure_shared.domain.address import ALL, escape
 from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import (
@@ -22,7 +23,7 @@ from perdure_shared.errors import (
     Unavailable,
 )
 from perdure_shared.jetstream.writes import LOOK_AT_NATS
-from perdure_shared.ports import PROBE_HEADER, Bus, Clock, Entropy, Message
+from perdure_shared.ports import Bus, Clock, Entropy, Message
 from perdure_shared.settings import Settings
 from perdure_shared.telemetry import tracing
 from perdure_shared.values.durations import Duration, seconds
@@ -58,16 +59,17 @@ class Wire:
         """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
         self._check_open()
         receipts, arrived = list[bytes](), asyncio.Event()
-        data = self._encode({**body, "request_id": request_id})
+        subject = self._subjects.command(self._sender, kind, name, verb)
+        outgoing = Outgoing(self._bus, subject, request_id, self._encode({**body, "request_id": request_id}))
 
         def receive(message: Message) -> None:
-            self._on_receipt(request_id, message.data)
-            receipts.append(message.data)
+            if not outgoing.is_asked_for_again(message.data):
+                self._on_receipt(request_id, message.data)
+                receipts.append(message.data)
             arrived.set()
 
-        subject = self._subjects.command(self._sender, kind, name, verb)
         # The server drops a second copy with this id, which could otherwise act after the first was refused.
-        once = {"Nats-Msg-Id": self.entropy.new_id()} if len(data) <= self._bus.max_bytes else {}
+        once = {"Nats-Msg-Id": self.entropy.new_id()}
         deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:
@@ -77,10 +79,8 @@ class Wire:
                     self._check_open()
                     # After an outage the queue itself may be new, so the command is stored again.
                     probing = stored and connection == self._bus.reconnected_at
-                    if not probing:
-                        await self._bus.store(subject, data, tracing.headers() | once)
-                    elif len(data) <= self._bus.max_bytes:
-                        await self._bus.store(subject, data, {PROBE_HEADER: "yes"})
+                    arrived.clear()
+                    await (outgoing.probe() if probing else outgoing.store(tracing.headers() | once))
                     connection = connection if probing else self._bus.reconnected_at
                     stored, patience = True, min(patience * 2, 16)
                     await wait_for_event(arrived, min(patience, left))

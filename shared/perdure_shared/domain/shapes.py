@@ -90,7 +90,7 @@ class Notice(Stored):
 
 
 class ChatMessage(Stored):
-    """One message of a conversation. Content blocks are those of the Anthropic Messages API."""
+    """One message of a conversation. Its content is text, or blocks."""
 
     role: Literal["user", "assistant"]
     content: str | Annotated[list[dict[str, Json]], Field(fail_fast=True)]

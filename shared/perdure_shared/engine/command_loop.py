@@ -55,6 +55,7 @@ from perdure_shared.store.repository import A, Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.values.json import Json, digest, dumps
+from perdure_shared.wire import uploads
 from perdure_shared.wire.commands import Command, refusal_body
 from perdure_shared.wire.inbound import Envelope, salvage_request_id
 from perdure_shared.world import World
@@ -87,6 +88,19 @@ class _Decided(NamedTuple):
 
 def _refuse_with(refusal: PerdureError, aggregate: object) -> Verdict:
     raise refusal
+
+
+def _without_its_parts(incoming: Incoming) -> Outcome:
+    """Most likely it was dealt with, and they were removed. So this is no refusal."""
+    gone = PerdureError("the parts of this command are gone, or do not have its hash", code=uploads.UPLOAD_GONE)
+    return Ack(dict(refusal_body(gone)))
+
+
+def _is_done_with(incoming: Incoming, outcome: Outcome) -> bool:
+    """A probe that finds no receipt shows that the command itself may be yet to come."""
+    if outcome == _without_its_parts(incoming):  # its sender may be storing them again
+        return False
+    return isinstance(outcome, Drop) or (isinstance(outcome, Ack) and bool(outcome.receipt or not incoming.is_probe))
 
 
 class Shares:
@@ -133,8 +147,12 @@ class Commands(Generic[A]):
 
     async def _deal_with(self, delivery: Delivery, envelope: Envelope, is_killer: bool) -> Outcome:
         is_stored = envelope.from_service and commits.PAYLOAD_HEADER in delivery.headers
-        async with self._shares.stored_bodies.taken(limits.VALUE_BYTES) if is_stored else nullcontext():
+        parts = uploads.parts_subject(delivery.subject, delivery.headers)
+        async with self._shares.stored_bodies.taken(limits.VALUE_BYTES) if is_stored or parts else nullcontext():
             incoming, outcome = await self._process(Incoming(delivery, envelope, is_killer=is_killer))
+        if parts is not None and _is_done_with(incoming, outcome):
+            with suppress(Unavailable):  # then the notifier will: see leftovers.py
+                await self._world.commands.purge(parts)
         await self._carry_out(incoming, outcome)
         return outcome
 
@@ -164,7 +182,10 @@ class Commands(Generic[A]):
         """The command, as far as it could be read, and what becomes of it."""
         try:
             try:
-                data = await self._body_of(incoming)
+                if incoming.delivery.headers.get(uploads.UPLOAD_HEADER):
+                    incoming = replace(incoming, fields={"request_id": salvage_request_id(incoming.delivery.data)})
+                if (data := await self._body_of(incoming)) is None:
+                    return incoming, _without_its_parts(incoming)
                 try:
                     incoming = replace(incoming, fields=incoming.envelope.fields(data), size=len(data))
                 except Refusal:
@@ -179,7 +200,9 @@ class Commands(Generic[A]):
         except Exception as error:
             return incoming, after_fault(incoming, error, may_give_up=not incoming.envelope.from_service)
 
-    async def _body_of(self, incoming: Incoming) -> bytes:
+    async def _body_of(self, incoming: Incoming) -> bytes | None:
+        if (parts := uploads.parts_subject(incoming.delivery.subject, incoming.delivery.headers)) is not None:
+            return await uploads.body_from_parts(self._world.commands, parts)
         stored = incoming.delivery.headers.get(commits.PAYLOAD_HEADER)
         if incoming.envelope.from_service and stored:
             return await commits.load_payload(self._world.payloads, *stored.rsplit("/", 1))
@@ -361,7 +384,8 @@ class Commands(Generic[A]):
         """Only while no other delivery of the command can exist, because that one might acknowledge it."""
         if delivery.count > 1 or self._age(delivery) > 0.75 * self._world.settings.lease:
             return False
-        return len(delivery.data) <= _LEASE_BYTES and commits.PAYLOAD_HEADER not in delivery.headers
+        is_elsewhere = commits.PAYLOAD_HEADER in delivery.headers or uploads.UPLOAD_HEADER in delivery.headers
+        return len(delivery.data) <= _LEASE_BYTES and not is_elsewhere
 
     async def _refuse(self, incoming: Incoming, refusal: PerdureError) -> Outcome:
         delivery, from_service = incoming.delivery, incoming.envelope.from_service

@@ -49,6 +49,7 @@ class TurnSettings(BaseModel):
     tool_result_limit: int
     compact_at: int | None = None
     options: dict[str, Json]
+    api: str | None = None  # the model's, if its requests are translated to another
 
 
 class Configured(Event):
@@ -79,13 +80,20 @@ class ModelCall(TurnEvent):
 
 
 class Replied(ModelCall):
-    """A reply that was cut off or refused is paid for, but stays out of the history."""
+    """A reply that was cut off or refused is paid for, but stays out of the history.
+
+    `context_tokens` is the size of the context, if `usage` sums several calls. `carried` are options for the turn's
+    later requests. With `verbatim`, its blank text goes back to the model too.
+    """
 
     TOPIC = "replied"
     model: str
     content: list[dict[str, Json]]
     stop_reason: str
     usage: Usage
+    context_tokens: int | None = None
+    carried: dict[str, Json] | None = None
+    verbatim: bool | None = None
 
 
 class ModelFailed(ModelCall):
@@ -94,6 +102,21 @@ class ModelFailed(ModelCall):
     error: Failure
     usage: Usage | None = None
     retry_at: datetime | None = None
+
+
+class Withheld(TurnEvent):
+    """The provider rejected a request, so the next goes without these, and without the thinking and citations so far.
+
+    That holds from then on if the provider replies to it. Until then, the next such event replaces it, and the end of
+    the turn undoes it. A message is named by its index in the history, and a block by that and its own index.
+    """
+
+    TOPIC = "withheld"
+    named: list[tuple[int, ...]] | None = None  # blocks that the provider named. The rest are guesses
+    blocks: list[tuple[int, ...]] | None = None
+    as_text: list[int] | None = None  # messages whose calls and results are shown as words
+    messages: list[int] | None = None
+    summary: bool | None = None
 
 
 class Postponed(TurnEvent):
@@ -105,11 +128,17 @@ class Postponed(TurnEvent):
 
 
 class Adjusted(TurnEvent):
-    """The turn goes on with the fallback model, or with the output tool."""
+    """The turn goes on with the fallback model, or with the output tool.
+
+    `api` and `options` are those of `model`. With `redeployed`, it is no fallback: a deploy changed the API.
+    """
 
     TOPIC = "adjusted"
     model: str | None = None
     output_mode: OutputMode | None = None
+    api: str | None = None
+    options: dict[str, Json] | None = None
+    redeployed: bool | None = None
 
 
 class Nudged(TurnEvent):
@@ -189,10 +218,14 @@ class Skipped(SubmissionEnded):
 
 
 class Errored(SubmissionEnded):
-    """With `withdrawn`, what the model has not yet accepted could fail later turns too, so they do not show it."""
+    """With `withdrawn`, what the model has not yet accepted could fail later turns too, so they do not show it.
+
+    With `input_only`, that is no more than this turn's input.
+    """
 
     TOPIC = "errored"
     withdrawn: bool | None = None
+    input_only: bool | None = None
 
 
 class Notified(Event):

@@ -18,6 +18,7 @@ from perdure_shared.jetstream.sweeping import command_queue
 from perdure_shared.ports import Record
 from perdure_shared.settings import Settings
 from perdure_shared.values.json import Json
+from perdure_shared.wire.uploads import is_part
 from perdure_shared.world import World
 
 
@@ -42,8 +43,8 @@ class Admin:
         self.connection = connection
         self.log, self.chunks = (NatsLog(connection, connection.subjects.stream(it)) for it in ("LOG", "CHUNKS"))
         self.payloads = NatsPayloads(connection)
-        aside = NatsLog(connection, connection.subjects.stream("ASIDE"))
-        self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks, aside)
+        aside, commands = (NatsLog(connection, connection.subjects.stream(it)) for it in ("ASIDE", "CMD"))
+        self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks, aside, commands)
         self._log_name = connection.subjects.stream("LOG")
         self._commands_name = connection.subjects.stream("CMD")
 
@@ -98,6 +99,8 @@ class Admin:
         """Those that no service has been given yet; or the others, which may have been dealt with."""
         reached: dict[str | None, int] = {}
         async for record in self.queued("CMD"):
+            if is_part(record.subject):
+                continue
             if (queue := command_queue(record.subject)) not in reached:
                 reached[queue] = await self._position(queue, "delivered")
             if (record.sequence <= reached[queue]) == delivered:

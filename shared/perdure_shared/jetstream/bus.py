@@ -18,6 +18,7 @@ from perdure_shared.jetstream.streams import SECOND, STREAM_NOT_FOUND, provision
 from perdure_shared.jetstream.sweeping import Sweeper, command_queue
 from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
 from perdure_shared.values.json import Json
+from perdure_shared.wire.uploads import is_part
 
 _QUEUES_ASKED = 100
 _CONSUMER_NOT_FOUND = 10014
@@ -121,7 +122,7 @@ class NatsBus:
 
     async def depths(self, stream: str) -> dict[str, int]:
         info = await self._connection.api(f"STREAM.INFO.{stream}", {"subjects_filter": ">"})
-        stored: dict[str, int] = info["state"].get("subjects") or {}
+        stored = {it: count for it, count in (info["state"].get("subjects") or {}).items() if not is_part(it)}
         return await self._without_acknowledged(stream, stored) if self._is_swept(info["config"]) else stored
 
     def _is_swept(self, config: dict[str, Json]) -> bool:

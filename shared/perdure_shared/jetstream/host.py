@@ -18,7 +18,7 @@ from perdure_shared.engine.service import Service
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
-from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever
+from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever, remove_lone_parts_for_ever
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, provision, tune_in_place
@@ -32,8 +32,9 @@ logger = logging.getLogger("perdure")
 
 
 def world_on(connection: Connection, bus: NatsBus) -> World:
-    log, chunks, aside = (NatsLog(connection, connection.subjects.stream(name)) for name in ("LOG", "CHUNKS", "ASIDE"))
-    return World(connection.settings, bus, log, NatsPayloads(connection), chunks, aside)
+    streams = (NatsLog(connection, connection.subjects.stream(name)) for name in ("LOG", "CHUNKS", "ASIDE", "CMD"))
+    log, chunks, aside, commands = streams
+    return World(connection.settings, bus, log, NatsPayloads(connection), chunks, aside, commands)
 
 
 def _security(options: dict[str, Any]) -> security.NatsSecurity:
@@ -165,6 +166,7 @@ class Host:
         if self.name == "notifier":
             self._tasks.spawn(self._tune_streams())
             self._tasks.spawn(remove_leftovers_for_ever(NatsPayloads(self.connection)))
+            self._tasks.spawn(remove_lone_parts_for_ever(self.connection))
         self.has_started = self.is_serving = True
         self._ready()
 

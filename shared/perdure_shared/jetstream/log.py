@@ -18,7 +18,7 @@ from perdure_shared.store.appending import Appending
 from perdure_shared.values.json import Json
 
 _EXPECTED_HEADER = "Nats-Expected-Last-Subject-Sequence"
-_NO_MESSAGE = 10037
+NO_MESSAGE = 10037
 _SLOT_CONTESTED = {10071, 10158, 10164}
 _GETS_AT_ONCE = 50
 _SCAN_BYTES = 2 * limits.MIB
@@ -108,7 +108,7 @@ class NatsLog(Appending):
             async with self._turn(self._connection.gets):
                 message = (await self._connection.api(f"STREAM.MSG.GET.{self._stream}", request))["message"]
         except ApiError as error:
-            if error.number == _NO_MESSAGE:
+            if error.number == NO_MESSAGE:
                 return None
             raise
         lines = b64decode(message.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]

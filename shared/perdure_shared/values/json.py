@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from perdure_shared import limits
 from perdure_shared.errors import Refusal
+from perdure_shared.values.files import holds_files
 
 Json = Any  # a value that came from JSON and has no shape known to Perdure
 Note = dict[str, Json]  # what a value's JSON leaves out: see `exact/`
@@ -116,7 +117,8 @@ def to_json(value: object, what: str, adapter: TypeAdapter[Any] | None = None) -
         if "depth exceeded" in str(error):
             raise _too_deep(what) from None
         raise Refusal("invalid", f"{what} cannot be stored as JSON: {ascii(str(error))[1:-1]}") from None
-    check_size(len(data), what)
+    if len(data) > limits.VALUE_BYTES:
+        check_size(len(data), what, limits.VALUE_WITH_FILES_BYTES if holds_files(data) else limits.VALUE_BYTES)
     if b'"**********"' in data and _holds_secret(adapter.dump_python(value, warnings=False)):
         raise secret_refusal(what)
     return parse(data, what)

@@ -10,6 +10,7 @@ from perdure_shared.domain.address import Address, check_name
 from perdure_shared.domain.shapes import Origin
 from perdure_shared.errors import Refusal
 from perdure_shared.values.codec import Codec, codec, offer
+from perdure_shared.values.files import File, file_block, file_json
 from perdure_shared.values.json import Json, Packed, explain, to_json
 from perdure_shared.wire.commands import NoticeDraft, Shape, Start
 
@@ -18,7 +19,7 @@ R = TypeVar("R")
 # The conversation whose turn this code runs in, if any. Waiting for it from here would never end.
 inside_turn: ContextVar[Address | None] = ContextVar("inside_turn", default=None)
 
-TurnInput = str | Sequence[Mapping[str, Json]]
+TurnInput = str | File | Sequence[str | File] | Sequence[Mapping[str, Json]]
 
 
 class WorkflowLike(Protocol[R]):
@@ -76,8 +77,30 @@ def start_body(
     return checked(Start, {"id": id, "input": value, "exact": exact, **extras})
 
 
+def messages_of(input: Any) -> Any:
+    """Texts and files make one message of the user's. They may also stand for blocks in any message."""
+    given = [input] if isinstance(input, File) else input
+    if not isinstance(given, list | tuple):
+        return given
+    if any(isinstance(part, str | File) for part in given):
+        given = [{"role": "user", "content": given}]
+    return [_with_blocks(message) if isinstance(message, Mapping) else message for message in given]
+
+
+def _with_blocks(message: Mapping[str, Json]) -> Mapping[str, Json]:
+    content = message.get("content")
+    content = [content] if isinstance(content, File) else content
+    return {**message, "content": list(map(_block, content))} if isinstance(content, list | tuple) else message
+
+
+def _block(part: object) -> object:
+    if isinstance(part, File):
+        return file_block(file_json(part))
+    return {"type": "text", "text": part} if isinstance(part, str) else part
+
+
 def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:
-    field = "prompt" if isinstance(input, str) else "messages"
+    field, input = ("prompt", input) if isinstance(input, str) else ("messages", messages_of(input))
     schema = None if output in (None, str) else codec(output).schema()
     fields = {"conversation": conversation, field: input, "output_schema": schema, **more}
     return {name: to_json(value, name) for name, value in fields.items() if value is not None}

@@ -48,8 +48,7 @@ class Agenda:
         self.settings: events.TurnSettings | None = None
         self.spend: usage.Spend = {}
         self.state: dict[str, Json] = {}  # that runs have reported
-        self.version = 0  # this and `trace` are of the commit that is being absorbed
-        self.trace: str | None = None
+        self.trace: str | None = None  # of the commit that is being absorbed
 
     def draft(self) -> "Agenda":
         """It costs no more for all that has ended."""
@@ -198,7 +197,7 @@ class Agenda:
     def _move_turn(self, event: events.TurnEvent) -> None:
         self._change(event.submission_id, turn=self.submissions[event.submission_id].begun_turn.after(event))
 
-    on_adjusted = on_nudged = on_tool_began = on_tool_returned = _move_turn
+    on_adjusted = on_withheld = on_nudged = on_tool_began = on_tool_returned = _move_turn
 
     def on_submitted(self, event: events.Submitted) -> None:
         self.submissions[event.submission_id] = Submission(event.submission_id, event, self.trace)
@@ -211,7 +210,8 @@ class Agenda:
         assert self.settings is not None
         del self.pending[event.submission_id]
         self.active_id = event.submission_id
-        turn = Turn(event, self.settings, self.settings.model, event.output_mode, self.version)
+        settings = self.settings
+        turn = Turn(event, settings, settings.model, event.output_mode, settings.api, settings.options)
         self._change(event.submission_id, turn=turn, postponed=None)
 
     def on_replied(self, event: events.Replied) -> None:
@@ -225,7 +225,7 @@ class Agenda:
                 self.makers[ref] = submission.id
         places = {name: place for place, call in enumerate(calls) for name in (call.id, call.ref)}
         step = TurnStep(number, event.content, event.stop_reason, event.usage, tuple(calls), places)
-        self._change(submission.id, turn=turn.with_reply(step, (submission.spend, self.spend)))
+        self._change(submission.id, turn=turn.with_reply(step, (submission.spend, self.spend), event.carried))
 
     def on_model_failed(self, event: events.ModelFailed | events.Compacted) -> None:
         if event.usage is not None:

@@ -1,9 +1,11 @@
 """When a history is summarized, where it is cut, and what the summarizer is asked. No I/O."""
 
-from perdure_agent.conversation.transcript import HistoryItem, Transcript, shorten, text_block
+from perdure_agent.conversation.items import HistoryItem, shorten
+from perdure_agent.conversation.transcript import Transcript
 from perdure_agent.conversation.turn import Turn
-from perdure_agent.models.model import Block, ModelRequest
-from perdure_shared.values.json import dumps
+from perdure_agent.models.blocks import THINKING, as_words, text_block
+from perdure_agent.models.model import ModelRequest
+from perdure_agent.models.providers import summary_options
 
 _INSTRUCTIONS = (
     "You summarize a conversation so that an assistant can carry on from your summary alone. Keep every goal, fact, "
@@ -12,6 +14,7 @@ _INSTRUCTIONS = (
 )
 _DEFAULT_TOKENS = 150_000
 _LEAST_CHARACTERS = 40_000
+HALVINGS = 6
 
 
 def is_due(transcript: Transcript, turn: Turn) -> bool:
@@ -45,13 +48,14 @@ def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequ
     room = max(
         min(tokens, transcript.estimated_tokens() or tokens) * 2 if turn.must_compact else tokens * 4, _LEAST_CHARACTERS
     )
+    room >>= turn.halvings
     lines = [] if transcript.summary is None else [f"earlier: {transcript.summary}"]
-    lines += [line for entry in transcript.kept for line in _lines(entry)]
+    lines += [line for entry in transcript.kept for line in _lines(transcript, entry.index, entry)]
     size, end, fitting = sum(map(len, lines)), upto, None
     for index, entry in enumerate(transcript.entries[transcript.summarized : upto], transcript.summarized):
         if entry.role == "assistant" and index > transcript.summarized and entry not in input:
             fitting = index, len(lines)
-        lines += (added := _lines(entry))
+        lines += (added := _lines(transcript, index, entry))
         if (size := size + sum(map(len, added))) > room and fitting is not None:
             end, lines = fitting[0], lines[: fitting[1]]
             break
@@ -61,22 +65,13 @@ def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequ
         system=_INSTRUCTIONS,
         messages=[{"role": "user", "content": [text_block(f"Summarize this conversation.\n\n{text}")]}],
         max_tokens=turn.settings.max_tokens,
+        options=summary_options(dict(turn.options)),
         step=len(turn.steps),
         purpose="summary",
     )
     return request, end
 
 
-def _lines(entry: HistoryItem) -> list[str]:
-    return [] if entry.hidden else [f"{entry.role}: {_plain(block)}" for block in entry.shown(thinking=False)]
-
-
-def _plain(block: Block) -> str:
-    match block["type"]:
-        case "text":
-            return str(block["text"])
-        case "tool_use":
-            return f"(calls {block['name']} with {dumps(block['input']).decode()})"
-        case "tool_result":
-            return f"(the tool returns {block.get('content')})"
-    return f"({block['type']})"
+def _lines(transcript: Transcript, index: int, entry: HistoryItem) -> list[str]:
+    shown = [] if entry.hidden else transcript.blocks_shown(index, entry)
+    return [f"{entry.role}: {as_words(block)}" for _, block in shown if block["type"] not in THINKING]

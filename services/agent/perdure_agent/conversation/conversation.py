@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from perdure_agent.conversation.agenda import Agenda, OwedHook
 from perdure_agent.conversation.history import History
+from perdure_agent.conversation.items import HistoryItem, sent_notice
 from perdure_agent.conversation.past import Past
 from perdure_agent.conversation.reports import Reports
-from perdure_agent.conversation.transcript import HistoryItem, Transcript, sent_notice
+from perdure_agent.conversation.transcript import Transcript
 from perdure_agent.conversation.turn import Submission
 from perdure_agent.models import output
 from perdure_agent.models.model import ModelRequest
+from perdure_agent.models.tool_schemas import in_current_dialect
 from perdure_shared.actions.call import CallState
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.domain import usage
@@ -71,15 +73,17 @@ class Conversation(Aggregate):
             messages=self.transcript.messages(),
             max_tokens=turn.settings.max_tokens,
             tools=[*turn.settings.tools, *by_tool],
-            output_schema=schema if turn.output_mode == "native" else None,
-            options=turn.settings.options,
+            output_schema=in_current_dialect(schema) if schema is not None and turn.output_mode == "native" else None,
+            options={**turn.options, **turn.carried},
             step=len(turn.steps),
         )
 
     def admit_notices(self, submission: Submission) -> list[Event]:
-        """Before a model call, unless that carries on a reply."""
-        steps = submission.begun_turn.steps
-        if not self.words.notices or submission.end is not None or (steps and steps[-1].stop_reason == "pause_turn"):
+        """Before a model call, unless that carries on a reply or is a trial of what the provider takes."""
+        steps, transcript = submission.begun_turn.steps, self.transcript
+        if not self.words.notices or submission.end is not None or transcript.trials:
+            return []
+        if steps and (steps[-1].stop_reason == "pause_turn" or (steps[-1].calls and transcript.shown().open_calls)):
             return []
         return [events.Admitted(submission_id=submission.id)]
 
@@ -148,7 +152,7 @@ class Conversation(Aggregate):
     # Events
 
     def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
-        self.agenda.version, self.agenda.trace = commit.version, commit.cause.trace
+        self.agenda.trace = commit.cause.trace
         super().absorb(commit, absorbed)
 
     def handle(self, event: Event) -> None:

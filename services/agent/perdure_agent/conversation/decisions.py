@@ -3,7 +3,8 @@
 from functools import partial
 
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.conversation.transcript import blocks_of, check_messages
+from perdure_agent.conversation.items import blocks_of
+from perdure_agent.conversation.message_checks import check_messages
 from perdure_agent.conversation.turn import Submission
 from perdure_shared import limits
 from perdure_shared.domain.identity import NOTIFY, OPERATE, Caller

@@ -7,24 +7,16 @@ call, and an added message until the turn is over.
 from datetime import datetime
 
 from perdure_agent.conversation.agenda import Agenda
-from perdure_agent.conversation.transcript import (
-    HistoryItem,
-    Transcript,
-    blocks_of,
-    call_ids,
-    notice_entry,
-    result_block,
-    sent_notice,
-    shorten,
-    text_block,
-)
+from perdure_agent.conversation.items import HistoryItem, blocks_of, notice_entry, result_block, sent_notice, shorten
+from perdure_agent.conversation.message_checks import call_ids
+from perdure_agent.conversation.transcript import Transcript
 from perdure_agent.conversation.turn import KEPT_REPLIES, Submission
-from perdure_agent.models.model import Block
+from perdure_agent.models.blocks import Block, text_block, without_files
 from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.forgetting import Fingerprints
-from perdure_shared.values.json import dumps
+from perdure_shared.values.json import Json, dumps
 
 _SHOWN_CHARACTERS = 10_000
 
@@ -37,6 +29,7 @@ class History:
         self._agenda = agenda
         self._held_back: list[HistoryItem] = []  # added during a turn
         self._prefix: object = None
+        self._model: object = None
 
     def absorb(self, event: Event) -> None:
         if (handler := getattr(self, f"on_{event.TOPIC}", None)) is not None:
@@ -50,8 +43,11 @@ class History:
 
     def _note_prefix(self, submission: Submission) -> None:
         turn = submission.begun_turn
-        tools = turn.settings.tools, turn.settings.options.get("tools")
-        prefix = turn.model, turn.settings.instructions, tools, turn.output_mode, submission.schema
+        model, tools = (turn.model, turn.api), (turn.settings.tools, turn.options.get("tools"))
+        prefix = model, turn.settings.instructions, tools, turn.output_mode, submission.schema
+        if model != self._model:
+            self._model = model
+            self.transcript.model_changed()
         if prefix != self._prefix:
             self._prefix = prefix
             self.transcript.prefix_changed()
@@ -75,17 +71,22 @@ class History:
         assert submission.submitted is not None
         self._note_prefix(submission)
         input = [
-            HistoryItem(message.role, blocks_of(message), "submission", event.timestamp, submission.id)
-            for message in submission.submitted.messages
+            HistoryItem(message.role, blocks_of(message), "submission", event.timestamp, submission.id, index=index)
+            for index, message in enumerate(submission.submitted.messages, len(self.transcript.entries))
         ]
         self.transcript.inputs[submission.id] = input
         self.transcript.entries += input
 
     def on_replied(self, event: events.Replied) -> None:
         if event.stop_reason in KEPT_REPLIES:
-            self.call_ids.update(call.id for call in self._submission(event).begun_turn.calls)
-            reply = HistoryItem("assistant", event.content, "model", event.timestamp, event.submission_id)
-            self.transcript.add_reply(reply, event.usage)
+            turn = self._submission(event).begun_turn
+            self.call_ids.update(call.id for call in turn.calls)
+            reply = HistoryItem("assistant", event.content, "model", event.timestamp, event.submission_id, api=turn.api)
+            reply.is_verbatim, reply.is_paused = bool(event.verbatim), event.stop_reason == "pause_turn"
+            self.transcript.add_reply(reply, event.context_tokens or event.usage.total_tokens)
+
+    def on_withheld(self, event: events.Withheld) -> None:
+        self.transcript.begin_trial(event)
 
     def on_adjusted(self, event: events.Adjusted) -> None:
         self._note_prefix(self._submission(event))
@@ -101,7 +102,7 @@ class History:
 
     def on_spent(self, event: common.Spent) -> None:
         for it in event.actions or ():
-            what = f"{it.action} with {dumps(it.input).decode()}: {dumps(it.output).decode()}"
+            what = f"{it.action} with {dumps(it.input).decode()}: {_as_text(it.output)}"
             text = f"A sub-agent that was cancelled had carried out {what}"
             self._tell_of_action(it.action, text, event.timestamp, event.submission_id)
 
@@ -113,7 +114,7 @@ class History:
         if call.result is None and not isinstance(event, actions.ActionCorrected):
             return
         output, error = action.outcome
-        outcome = f"was not carried out: {error}" if error else f"is done: {dumps(output).decode()}"
+        outcome = f"was not carried out: {error}" if error else f"is done: {_as_text(output)}"
         approver = f", approved by {action.decision.by}," if isinstance(action.decision, common.Approved) else ""
         text = f"The call {call.id} of {request.action} with {dumps(request.input).decode()}{approver} {outcome}"
         self._tell_of_action(request.action, text, event.timestamp, submission.id)
@@ -154,6 +155,8 @@ class History:
 
     def on_completed(self, event: events.SubmissionEnded) -> None:
         self.transcript.inputs.pop(event.submission_id, None)
+        if any(trial.submission_id == event.submission_id for trial in self.transcript.trials):
+            self.transcript.end_trials()
         if self._agenda.active_id is None:
             self._let_in_what_waited(event)
 
@@ -161,7 +164,8 @@ class History:
 
     def on_errored(self, event: events.Errored) -> None:
         if event.withdrawn and event.error and (input := self.transcript.inputs.get(event.submission_id)) is not None:
-            self.transcript.withdraw(input, results_too=event.error.code == "refusal")
+            self.transcript.withdraw(input, others_too=not event.input_only, results_too=event.error.code == "refusal")
+            self.transcript.failed_turns += event.error.code in ("invalid_request", "context_overflow")
         self.on_completed(event)
 
     def on_messages_added(self, event: events.MessagesAdded) -> None:
@@ -171,3 +175,7 @@ class History:
 
     def on_cleared(self, event: events.Cleared) -> None:
         self.transcript = Transcript()
+
+
+def _as_text(output: Json) -> str:
+    return dumps(without_files(output, [])).decode()

@@ -1,79 +1,30 @@
 """A conversation's history. It only grows; what the model is shown is a view of it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
 
-from perdure_agent.conversation.notice_markers import marked, unmarked
-from perdure_agent.models.model import Block
-from perdure_shared.domain.shapes import ChatMessage
-from perdure_shared.domain.usage import Usage
-from perdure_shared.errors import Failure, Refusal
-from perdure_shared.events.event import NEVER
-from perdure_shared.values.json import Json, dumps
-from perdure_shared.wire.replies import HistoryMessage
-
-_THINKING = ("thinking", "redacted_thinking")
-_WITHHELD = "(Left out, because the provider would not take it.)"
-_FIELDS: dict[str, dict[str, type]] = {
-    "text": {"text": str},
-    "image": {"source": dict},
-    "document": {"source": dict},
-    "tool_use": {"id": str, "name": str, "input": dict},
-    "tool_result": {"tool_use_id": str},
-}
-_ROLES = {"image": "user", "document": "user", "tool_result": "user", "tool_use": "assistant"}
+from perdure_agent.conversation import showing
+from perdure_agent.conversation.items import FORGOTTEN, HistoryItem
+from perdure_agent.conversation.notice_markers import unmarked
+from perdure_agent.conversation.showing import Messages, Placed
+from perdure_agent.models.blocks import Block, Message, Place, parts_of
+from perdure_shared.events.conversations import Withheld
 
 
-@dataclass(slots=True, eq=False)
-class HistoryItem:
-    role: Literal["user", "assistant"]
-    content: list[Block]
-    source: str
-    at: datetime
-    submission_id: str | None = None
-    limit: int | None = None  # how many characters of a tool's result the model is shown
-    hidden: bool = False
-    withheld: bool = False  # its images, documents and results, which the provider may not take
-    speaker: str | None = None  # of a notice
-    sent_by: str | None = None
+@dataclass(frozen=True)
+class LeftOut:
+    """What `Withheld` events come to. Messages are named by their index."""
 
-    @property
-    def thinks(self) -> bool:
-        return any(block["type"] in _THINKING for block in self.content)
+    blocks: frozenset[Place] = frozenset()
+    as_text: frozenset[int] = frozenset()
+    messages: frozenset[int] = frozenset()
+    summary: bool = False
 
-    def shown(self, *, thinking: bool) -> list[Block]:
-        if self.speaker is not None:
-            return [text_block(marked(self.content[0]["text"], self.speaker, self.sent_by))]
-        blocks = [
-            self._fitted(block)
-            for block in self.content
-            if (thinking or block["type"] not in _THINKING) and (block["type"] != "text" or block["text"].strip())
-        ]
-        return blocks if self.source == "model" else [unmarked(block) for block in blocks]
-
-    def _fitted(self, block: Block) -> Block:
-        if self.withheld and block["type"] in ("image", "document"):
-            return text_block(_WITHHELD)
-        if self.withheld and block["type"] == "tool_result":
-            return block | {"content": _WITHHELD}
-        return block if self.limit is None else block | {"content": shorten(block["content"], self.limit)}
-
-    def view(self) -> HistoryMessage:
-        return HistoryMessage(
-            role=self.role,
-            content=self.content,
-            source=self.source,
-            submission_id=self.submission_id,
-            speaker=self.speaker,
-            sent_by=self.sent_by,
-            shown_to_model=not self.hidden,
-            at=self.at,
-        )
-
-
-FORGOTTEN = HistoryItem("user", [], "forgotten", NEVER, hidden=True)  # keeps the place of one that is only in the log
+    def plus(self, event: Withheld) -> "LeftOut":
+        blocks = self.blocks.union(event.named or (), event.blocks or ())
+        as_text = self.as_text.union(event.as_text or ())
+        return LeftOut(blocks, as_text, frozenset(event.messages or ()), bool(event.summary))
 
 
 @dataclass
@@ -85,31 +36,66 @@ class Transcript:
     forgotten: int = 0
     kept: list[HistoryItem] = field(default_factory=list)  # shown word for word, though the summary covers them
     thinking_from: int = 0
+    citations_from: int = 0
     tokens: int = 0  # the size of the context when `measured` entries were in it
     measured: int = 0
     accepted: int = 0  # the provider has taken this many entries
-    _shown: list[dict[str, Json]] | None = None
+    failed_turns: int = 0  # since then, for what their requests held
+    trials: list[Withheld] = field(default_factory=list)  # since then, in this turn. Only the last is in force
+    left_out: LeftOut = LeftOut()
+    proven: LeftOut = LeftOut()  # of that, what is not on trial
+    _shown: Messages | None = None
     _shown_upto: int = 0
 
-    def add_reply(self, entry: HistoryItem, usage: Usage) -> None:
+    def add_reply(self, entry: HistoryItem, context_tokens: int) -> None:
+        if self.trials:
+            self._keep_the_trial()
         self.entries.append(entry)
-        self.tokens, self.measured, self.accepted = usage.total_tokens, len(self.entries), len(self.entries)
+        self.tokens, self.measured, self.accepted = context_tokens, len(self.entries), len(self.entries)
+        self.failed_turns = 0
 
-    def withdraw(self, input: list[HistoryItem], *, results_too: bool) -> None:
-        """The fault may be in anything that came since the last reply, not only in this turn's input."""
+    def withdraw(self, input: list[HistoryItem], *, others_too: bool, results_too: bool) -> None:
+        """With `others_too`, the fault may be in anything that came since the last reply."""
         for entry in self.entries[self.accepted :]:
             entry.hidden = entry.hidden or entry in input
-            entry.withheld = entry.withheld or results_too or entry.source != "tool"
+            entry.withheld = entry.withheld or (others_too and (results_too or entry.source != "tool"))
         self._shown = None
+
+    def begin_trial(self, event: Withheld) -> None:
+        self.trials.append(event)
+        self.left_out, self._shown = self.proven.plus(event), None
+
+    def end_trials(self) -> None:
+        self.trials, self.left_out, self._shown = [], self.proven, None
+
+    def _keep_the_trial(self) -> None:
+        for index, entry in list(self.in_view()):
+            entry.hidden = index in self.left_out.messages
+        self.summary = None if self.left_out.summary else self.summary
+        self.proven = LeftOut(self.left_out.blocks, self.left_out.as_text)
+        self.end_trials()
+        self._sources_changed()
+
+    def model_changed(self) -> None:
+        """What one model would not take, the next may."""
+        if self.left_out != LeftOut() or self.trials:
+            self.proven = LeftOut()
+            self.end_trials()
+            self._sources_changed()
 
     def prefix_changed(self) -> None:
         """Thinking blocks are bound to all that preceded them, so those so far can no longer be sent."""
         self.thinking_from, self._shown = len(self.entries), None
 
+    def _sources_changed(self) -> None:
+        """Nor can citations, which name a document by its number."""
+        self.citations_from = len(self.entries)
+        self.prefix_changed()
+
     def compact(self, summary: str, upto: int, kept: list[HistoryItem]) -> None:
         self.summary, self.summarized, self.kept = summary, upto, kept
         self.tokens, self.measured = 0, len(self.entries)
-        self.prefix_changed()
+        self._sources_changed()
 
     def forget_summarized(self, until: datetime) -> None:
         while self.forgotten < self.summarized and self.entries[self.forgotten].at <= until:
@@ -118,116 +104,47 @@ class Transcript:
 
     def estimated_tokens(self) -> int:
         """What the last reply reported, and a cautious guess for the text that has come since."""
-        since = (entry for entry in self.entries[self.measured :] if not entry.hidden)
-        blocks = (block for entry in since for block in entry.shown(thinking=False))
-        return self.tokens + sum(len(str(block.get("text") or block.get("content") or "")) for block in blocks) // 3
+        since = (it for it in enumerate(self.entries[self.measured :], self.measured) if not it[1].hidden)
+        return self.tokens + sum(_characters(block) for it in since for _, block in self.blocks_shown(*it)) // 3
 
-    def messages(self) -> list[dict[str, Json]]:
+    # What the model is shown
+
+    def in_view(self, start: int | None = None) -> Iterator[tuple[int, HistoryItem]]:
+        """With their indexes, and whether or not a trial leaves them out."""
+        if start is None:
+            yield from ((entry.index, entry) for entry in self.kept if not entry.hidden)
+            start = self.summarized
+        yield from ((index, entry) for index, entry in enumerate(self.entries[start:], start) if not entry.hidden)
+
+    def blocks_shown(self, index: int, entry: HistoryItem) -> list[Placed]:
+        if index in self.left_out.messages:
+            return []
+        thinking = index >= self.thinking_from and not self.trials
+        citations = index >= self.citations_from and not self.trials
+        placed = showing.shown(entry, index, self.left_out.blocks, thinking=thinking, citations=citations)
+        return showing.as_text(placed) if index in self.left_out.as_text else placed
+
+    def messages(self) -> list[Message]:
+        return list(self.shown().messages)
+
+    def shown(self) -> Messages:
         """Built on from last time, so that a turn does not cost more for all that came before it."""
+        start = None if self._shown is None else self._shown_upto
         if self._shown is None:
-            self._shown, self._shown_upto = [], self.summarized
-            if self.summary is not None:
-                summary = f"A summary of the conversation so far:\n\n{unmarked(self.summary)}"
-                _append(self._shown, "user", [text_block(summary)])
-            for entry in self.kept:
-                if not entry.hidden:
-                    _append(self._shown, entry.role, entry.shown(thinking=False))
-        for index, entry in enumerate(self.entries[self._shown_upto :], self._shown_upto):
-            if not entry.hidden:
-                _append(self._shown, entry.role, entry.shown(thinking=index >= self.thinking_from))
+            self._shown = Messages()
+            if self.summary is not None and not self.left_out.summary:
+                self._shown.add_words(f"A summary of the conversation so far:\n\n{unmarked(self.summary)}")
+        for index, entry in self.in_view(start):
+            if entry.role == "user":
+                self._shown.add_said(self.blocks_shown(index, entry))
+                continue
+            self._shown.add_reply(self.blocks_shown(index, entry), entry)
+            if entry.is_paused and index in self.left_out.as_text:  # as mere words, it cannot be carried on
+                self._shown.add_words("(Go on.)")
         self._shown_upto = len(self.entries)
-        return list(self._shown)
+        return self._shown
 
 
-def _append(messages: list[dict[str, Json]], role: str, blocks: list[Block]) -> None:
-    """A message is replaced and never changed, since an earlier request may hold it."""
-    if not blocks:
-        return
-    if messages and messages[-1]["role"] == role:
-        blocks = messages.pop()["content"] + blocks
-    elif not messages and role == "assistant":
-        messages.append({"role": "user", "content": [text_block("(The conversation begins.)")]})
-    elif messages and role == "user" and blocks[0]["type"] != "tool_result":
-        messages[-1] = {"role": "assistant", "content": _without_loose_ends(messages[-1]["content"])}
-    messages.append({"role": role, "content": blocks})
-
-
-def _without_loose_ends(reply: list[Block]) -> list[Block]:
-    """A reply that a user's words follow may not end in thinking, or in a provider's tool that never returned."""
-    answered = {block.get("tool_use_id") for block in reply}
-    kept = [it for it in reply if it["type"] != "server_tool_use" or it["id"] in answered]
-    while kept and kept[-1]["type"] in _THINKING:
-        kept.pop()
-    return kept or [text_block("(No reply.)")]
-
-
-def notice_entry(text: str, speaker: str, source: str, at: datetime, submission_id: str | None = None) -> HistoryItem:
-    return HistoryItem("user", [text_block(text)], source, at, submission_id, speaker=speaker)
-
-
-def sent_notice(text: str, source: str, sent_by: str, inform_model: bool, at: datetime) -> HistoryItem:
-    return HistoryItem(
-        "user", [text_block(text)], "notice", at, hidden=not inform_model, speaker=source, sent_by=sent_by
-    )
-
-
-def call_ids(messages: Sequence[ChatMessage]) -> set[str]:
-    return {block["id"] for message in messages for block in blocks_of(message) if block["type"] == "tool_use"}
-
-
-def text_block(text: str) -> Block:
-    return {"type": "text", "text": text}
-
-
-def blocks_of(message: ChatMessage) -> list[Block]:
-    return [text_block(message.content)] if isinstance(message.content, str) else message.content
-
-
-def result_block(call_id: str, output: Json, error: Failure | None) -> Block:
-    block = {"type": "tool_result", "tool_use_id": call_id}
-    if error is not None:
-        details = error.model_dump(include={"code", "type", "message"}, exclude_none=True) | (output or {})
-        return block | {"content": dumps({"error": details}).decode(), "is_error": True}
-    return block | {"content": output if isinstance(output, str) and output.strip() else dumps(output).decode()}
-
-
-def shorten(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    head, tail = limit * 3 // 4, limit // 4
-    return f"{text[:head]}\n[... {len(text) - head - tail:,} characters left out ...]\n{text[len(text) - tail :]}"
-
-
-def check_messages(messages: Sequence[ChatMessage], field: str, used_ids: Container[str]) -> None:
-    """A malformed message would make the provider refuse every later turn, so it is refused here."""
-    unanswered: set[str] = set()
-    seen: set[str] = set()
-    for index, message in enumerate(messages):
-        where, blocks = field if field == "prompt" else f"{field}.{index}", blocks_of(message)
-        for block in blocks:
-            _check_block(block, message.role, where)
-        if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
-            raise Refusal("invalid", f"{where}: is empty")
-        results = [block.get("tool_use_id") for block in blocks if block["type"] == "tool_result"]
-        leading = [block.get("tool_use_id") for block in blocks[: len(results)]]
-        if set(results) != unanswered or len(results) != len(unanswered) or results != leading:
-            raise Refusal("invalid", f"{where}: must begin with one tool_result for each tool_use just before it")
-        ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
-        if len(unanswered := set(ids)) < len(ids) or any(id in used_ids or id in seen for id in ids):
-            raise Refusal("invalid", f"{where}: the id of a tool_use was already used in this conversation")
-        seen |= unanswered
-    if unanswered:
-        raise Refusal("invalid", f"{field}: the last tool_use has no tool_result")
-
-
-def _check_block(block: Block, role: str, where: str) -> None:
-    kind = block.get("type")
-    if not isinstance(kind, str) or kind not in _FIELDS:
-        raise Refusal("invalid", f"{where}: a block's type must be one of {', '.join(_FIELDS)}")
-    if _ROLES.get(kind, role) != role:
-        raise Refusal("invalid", f"{where}: only a message of the {_ROLES[kind]} may hold a block of type {kind}")
-    for name, expected in _FIELDS[kind].items():
-        if not isinstance(block.get(name), expected):
-            raise Refusal("invalid", f"{where}: a block of type {kind} needs {name!r}")
-    if "cache_control" in block:
-        raise Refusal("invalid", f"{where}: leave out cache_control; caching is automatic")
+def _characters(block: Block) -> int:
+    parts = parts_of(block) if block["type"] == "tool_result" else [block]
+    return sum(len(part["text"]) for part in parts if part["type"] == "text")

@@ -17,7 +17,7 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import Literal
 
-from perdure_agent.models.model import Block
+from perdure_agent.models.blocks import Block
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Lineage, ReplyTo, SettledAction
@@ -100,7 +100,10 @@ class Turn:
     settings: events.TurnSettings
     model: str
     output_mode: events.OutputMode | None
-    started_in: int  # the commit
+    api: str | None
+    options: Mapping[str, Json]
+    carried: Mapping[str, Json] = field(default_factory=dict)  # further options, that its replies have asked for
+    may_have_streamed: bool = False  # part of the next reply
     steps: tuple[TurnStep, ...] = ()
     needs_reply: bool = True
     is_parked: bool = False
@@ -112,6 +115,7 @@ class Turn:
     must_compact: bool = False
     compacting: bool = False  # one round was not enough
     compacted_by_force: bool = False
+    halvings: int = 0  # of the part that is summarized at a time, since the model could not take as much
     compacted_at_step: int | None = None
     spent_by_last_reply: tuple[usage.Spend, usage.Spend] = ({}, {})  # in the turn, and in its conversation
 
@@ -143,9 +147,19 @@ class Turn:
         last = replace(self.steps[-1], calls=tuple(calls))
         return replace(self, steps=(*self.steps[:-1], last))
 
-    def with_reply(self, step: TurnStep, spent: tuple[usage.Spend, usage.Spend]) -> "Turn":
-        steps = (*self.steps, step)
-        return replace(self, steps=steps, spent_by_last_reply=spent, needs_reply=False, failures=0, retry_at=None)
+    def with_reply(
+        self, step: TurnStep, spent: tuple[usage.Spend, usage.Spend], carried: Mapping[str, Json] | None
+    ) -> "Turn":
+        return replace(
+            self,
+            steps=(*self.steps, step),
+            spent_by_last_reply=spent,
+            carried=carried or self.carried,
+            needs_reply=False,
+            may_have_streamed=False,
+            failures=0,
+            retry_at=None,
+        )
 
     def after(self, event: Event) -> "Turn":
         match event:
@@ -155,6 +169,8 @@ class Turn:
                 return replace(self.with_calls(call), corrections=self.corrections + is_wrong_answer)
             case events.ToolBegan():
                 return self.with_calls(replace(self.call(event.call_id), began=True))
+            case common.TakenOver() | common.HandedBack() if not self.open_calls:
+                return replace(self, may_have_streamed=True)
             case common.TakenOver() | common.HandedBack():
                 return self.with_calls(*(replace(it, interruptions=it.interruptions + 1) for it in self.open_calls))
             case events.Parked():
@@ -167,12 +183,17 @@ class Turn:
         match event:
             case events.ModelFailed():
                 failures = self.failures + (event.retry_at is not None)
-                must_compact = self.must_compact or event.error.code == "context_overflow"
-                return replace(self, retry_at=event.retry_at, failures=failures, must_compact=must_compact)
+                failed = replace(self, retry_at=event.retry_at, failures=failures, may_have_streamed=True)
+                if event.error.code != "context_overflow":
+                    return failed
+                return replace(failed, must_compact=True, halvings=self.halvings + self.must_compact)
             case events.Adjusted():
-                model, mode = event.model or self.model, event.output_mode or self.output_mode
-                fell_back = self.fell_back or event.model is not None
-                return replace(self, model=model, output_mode=mode, fell_back=fell_back, failures=0, retry_at=None)
+                adjusted = replace(self, output_mode=event.output_mode or self.output_mode, failures=0, retry_at=None)
+                return adjusted if event.model is None else adjusted._with_model(event.model, event)
+            case events.Withheld():
+                carried = {} if event.as_text else self.carried
+                on_trial = replace(self, carried=carried, compacted_at_step=len(self.steps), failures=0, retry_at=None)
+                return replace(on_trial, must_compact=False, compacting=False)
             case events.Nudged():
                 corrections = self.corrections + (event.stop_reason is None)
                 return replace(self, stopping=event.stop_reason, corrections=corrections)
@@ -184,6 +205,11 @@ class Turn:
                 return replace(done, compacted_by_force=by_force, failures=0, retry_at=None)
         assert isinstance(event, events.Postponed)
         return self
+
+    def _with_model(self, model: str, event: events.Adjusted) -> "Turn":
+        options = self.options if event.options is None else event.options
+        fell_back = self.fell_back or not event.redeployed
+        return replace(self, model=model, api=event.api, options=options, carried={}, fell_back=fell_back)
 
 
 @dataclass(frozen=True, slots=True)

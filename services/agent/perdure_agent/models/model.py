@@ -1,4 +1,4 @@
-"""What a turn needs of a model. Content blocks are those of the Anthropic Messages API."""
+"""What a turn needs of a model. The blocks that messages are made of are in blocks.py."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
 
+from perdure_agent.models.blocks import Block
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import PerdureError
 from perdure_shared.values.json import Json, dumps
 
-Block = dict[str, Json]
-Emit = Callable[[Literal["text", "thinking", "usage"], Any], None]  # text as it comes, and the Usage so far
+# Text as it comes; the Usage so far; and each block that is a call or a result of the provider's own tools.
+Emitted = Literal["text", "thinking", "usage", "server_tool"]
+Emit = Callable[[Emitted, Any], None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class ModelReply:
     usage: Usage = field(default_factory=Usage)
 
 
+@dataclass(frozen=True)
+class ProviderReply(ModelReply):
+    """With the further fields of `Replied`."""
+
+    context_tokens: int | None = None
+    carried: dict[str, Json] | None = None
+
+
 class ModelError(PerdureError):
     """Raise this in a `Model` when a call fails. A `transient` one is retried, under the agent's `retry`.
 
@@ -66,7 +76,7 @@ class ModelError(PerdureError):
 
 
 class Model(Protocol):
-    """What an agent needs of a model. Implement it to use one other than Claude."""
+    """What an agent needs of a model. Implement it for a provider that Perdure has no class for."""
 
     @property
     def name(self) -> str:

@@ -2,11 +2,9 @@
 
 from pydantic_core import from_json
 
-from perdure_agent.models.schema_helper import subschemas
+from perdure_agent.models.tool_schemas import Schema, in_current_dialect, own_parts
 from perdure_shared.usercode.tool import OUTPUT_TOOL, as_object
 from perdure_shared.values.json import Json, dumps, parse
-
-Schema = dict[str, Json]
 
 _WRAPPED = "The answer, under `value`."
 
@@ -29,11 +27,11 @@ def output_tool(schema: Schema) -> dict[str, Json]:
     """A tool's input must be a plain object, so any other answer goes under `value`."""
     description = "Give your final answer. Call this once, when you are done, instead of answering in text."
     if (root := as_object(schema)) is not None:
-        return {"name": OUTPUT_TOOL, "description": description, "input_schema": root}
-    moved = from_json(dumps(schema))
-    definitions = {"$defs": moved.pop("$defs")} if "$defs" in moved else {}
-    for part in subschemas({"not": moved, **definitions}):
-        reference = part.get("$ref", "") if isinstance(part, dict) else ""
+        return {"name": OUTPUT_TOOL, "description": description, "input_schema": in_current_dialect(root)}
+    moved = from_json(dumps(in_current_dialect(schema)))
+    definitions = {"$defs": moved.pop("$defs")} if "$defs" in moved and "$id" not in moved else {}
+    for part in own_parts({"not": moved, **definitions}):
+        reference = part.get("$ref", "")
         if (reference == "#" or reference.startswith("#/")) and not reference.startswith("#/$defs/"):
             part["$ref"] = f"#/properties/value{reference[1:]}"
     wrapper = {"type": "object", "description": _WRAPPED, "properties": {"value": moved}, "required": ["value"]}

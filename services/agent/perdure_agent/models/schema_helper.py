@@ -13,17 +13,24 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
 import regex
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
-from referencing import Registry
+from jsonschema_specifications import REGISTRY as META_SCHEMAS  # type: ignore[import-untyped]
+from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
 
 _FORMATS = FormatChecker(["date", "uuid"])
+_OLDER_DRAFTS = {
+    "json-schema.org/draft-04/schema": (DRAFT4, validators.Draft4Validator),
+    "json-schema.org/draft-06/schema": (DRAFT6, validators.Draft6Validator),
+    "json-schema.org/draft-07/schema": (DRAFT7, validators.Draft7Validator),
+    "json-schema.org/draft/2019-09/schema": (DRAFT201909, validators.Draft201909Validator),
+}
 
 
 class Finding(NamedTuple):
@@ -45,6 +52,15 @@ def subschemas(schema: Any) -> Iterator[Any]:
             yield from subschemas(inner)
 
 
+def _draft_of(schema: dict[str, Any]) -> tuple[Specification[Any], Any]:
+    declared = str(schema.get("$schema")).partition("://")[2].removesuffix("#")
+    return _OLDER_DRAFTS.get(declared, (DRAFT202012, Draft202012Validator))
+
+
+def specification_of(schema: dict[str, Any]) -> Specification[Any]:
+    return _draft_of(schema)[0]
+
+
 def examine(schema: bytes, answer: bytes) -> Finding:
     try:
         return Finding(_fault_of_answer(schema, json.loads(answer)) if answer else _fault_of_schema(json.loads(schema)))
@@ -58,15 +74,24 @@ def examine(schema: bytes, answer: bytes) -> Finding:
 
 def _fault_of_schema(schema: Any) -> str | None:
     """As it reads after the name of the schema's field."""
+    specification, validator = _draft_of(schema)
     try:
-        Draft202012Validator.check_schema(schema, format_checker=FormatChecker([]))
+        validator.check_schema(schema, format_checker=FormatChecker([]))
     except SchemaError as error:
         return f"{error.json_path[1:300]}: {error.message:.300}"
-    resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
-    for part in subschemas(schema):
-        if isinstance(part, dict) and (fault := _fault_of_patterns(part) or _fault_of_references(part, resolver)):
-            return f": {fault}"
-    return None
+    root = specification.create_resource(schema)
+    fault = _fault_of_part(root, META_SCHEMAS.resolver_with_root(root))
+    return fault and f": {fault}"
+
+
+def _fault_of_part(resource: Any, resolver: Any) -> str | None:
+    """The resolver goes along, since an `$id` changes what the references below it mean."""
+    if not isinstance(part := resource.contents, dict):
+        return None
+    fault = _fault_of_patterns(part) or _fault_of_references(part, resolver)
+    for inner in resource.subresources():
+        fault = fault or _fault_of_part(inner, resolver.in_subresource(inner))
+    return fault
 
 
 def _fault_of_patterns(part: dict[str, Any]) -> str | None:
@@ -95,13 +120,17 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterat
         yield ValidationError(f"{instance!r:.100} does not match {pattern!r}")
 
 
-_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+@cache
+def _with_our_patterns(stock: Any) -> Any:
+    return validators.extend(stock, {"pattern": _pattern})  # type: ignore[no-untyped-call]
 
 
 @lru_cache(maxsize=128)
-def _validator(schema: bytes) -> Any:
-    ours = {key: value for key, value in json.loads(schema).items() if key != "$schema"}
-    return _Validator(ours, registry=Registry(), format_checker=_FORMATS)
+def _validator(data: bytes) -> Any:
+    schema = json.loads(data)
+    validator = _with_our_patterns(_draft_of(schema)[1])
+    schema.pop("$schema", None)  # or a reference to the root would lead back to the stock validator
+    return validator(schema, registry=Registry(), format_checker=_FORMATS)
 
 
 def _fault_of_answer(schema: bytes, answer: Any) -> str | None:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from perdure_agent.models import schema_helper
-from perdure_agent.models.output import Schema
 from perdure_agent.models.schema_helper import TOO_COSTLY, Finding
+from perdure_agent.models.tool_schemas import Schema
 from perdure_shared import limits
 from perdure_shared.aio.bare_loop import BareLoop
 from perdure_shared.aio.recent import Recent

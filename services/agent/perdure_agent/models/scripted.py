@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perdure_agent.models.model import Block, Emit, ModelError, ModelReply, ModelRequest
+from perdure_agent.models.blocks import Block, is_server_call, is_server_result
+from perdure_agent.models.model import Emit, ModelError, ModelReply, ModelRequest
 from perdure_agent.models.output import as_tool_input
 from perdure_shared.domain.usage import Usage
 from perdure_shared.usercode.tool import OUTPUT_TOOL
@@ -48,6 +49,9 @@ class ScriptedModel:
         """Give the script's reply to this request. Raises `ModelError` if the script has run out."""
         reply = await self._next(request)
         if isinstance(reply, ModelReply):
+            for block in reply.content:
+                if is_server_call(block) or is_server_result(block):
+                    emit("server_tool", block)
             return reply
         if isinstance(reply, BaseException):
             raise reply

@@ -1,18 +1,22 @@
 """The tools of an MCP server, over stdio or streamable HTTP. Needs the `mcp` extra."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from perdure_agent.models.tool_schemas import in_current_dialect, with_its_fields
+from perdure_agent.tools.mcp_results import output_of, text_of_error
+from perdure_agent.tools.mcp_session import Session
 from perdure_shared.errors import Failure, PerdureError, Refusal, Unavailable
 from perdure_shared.usercode.options import expect, expect_list, expect_text
 from perdure_shared.usercode.tool import Invocation, Tool
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.json import Json
 
-_CONNECT_SECONDS = 30
+_ANSWER_SECONDS = 2
 _PAGES = 100
 
 
@@ -46,21 +50,21 @@ class MCPServer:
         self.label = url.partition("?")[0].rpartition("@")[2] if url else (command or [""])[0]
         self._url, self._command, self._env, self._headers = url, command, env, headers
         self._prefix, self._only, self._timeout = prefix, only, seconds(timeout, "timeout")
-        self._keeper: asyncio.Task[None] | None = None
-        self._client: asyncio.Future[Any] | None = None
+        self._session: Session | None = None
 
     async def tools(self) -> list[Tool]:
-        client, listed, cursor = await self._connected(), [], None
-        for _ in range(_PAGES):
-            page = await client.list_tools(cursor=cursor)
-            listed += page.tools
-            if (cursor := page.next_cursor) is None:
-                break
+        listed, cursor = [], None
+        async with self._current().client() as client:
+            for _ in range(_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                listed += page.tools
+                if (cursor := page.next_cursor) is None:
+                    break
         if missing := set(self._only or ()) - {tool.name for tool in listed}:
             raise Refusal("invalid", f"MCP server {self.label} has no tool {min(missing)!r}")
         return [
             MCPTool(
-                (self._prefix + tool.name).replace(".", "_"),
+                re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + tool.name),
                 tool.description or "",
                 tool.input_schema,
                 self._timeout,
@@ -73,55 +77,41 @@ class MCPServer:
         ]
 
     async def call(self, name: str, input: dict[str, Json]) -> Json:
-        client, keeper = await self._connected(), self._keeper
-        try:
-            result = await client.call_tool(name, input)
-        except Exception as error:
-            if keeper is not None and keeper is self._keeper and not await self._answers(client):
-                self._keeper = None  # the next call connects afresh
-                keeper.cancel()
-            message = f"{Failure.of(error)}; whether the call took effect is unknown"
-            raise PerdureError(message, code="mcp_error") from None
-        text = "\n".join(_as_text(part) for part in result.content)
+        # Once a call is sent, a server that went away earlier looks like one that died of it.
+        if (session := self._current()).is_idle:
+            async with session.client() as client:
+                await _retire_if_gone(session, client, if_silent=False)
+        result = await self._send(name, input) or await self._send(name, input)
+        if result is None:
+            raise PerdureError(f"MCP server {self.label} keeps forgetting its session; nothing ran", code="mcp_error")
         if result.is_error:
-            raise PerdureError(text, code="tool_error")
-        return text or result.structured_content
+            raise PerdureError(text_of_error(result), code="tool_error")
+        return output_of(result)
+
+    async def _send(self, name: str, input: dict[str, Json]) -> Any:
+        """None if the session has expired, so that nothing ran."""
+        from mcp import SessionNotFoundError
+
+        async with (session := self._current()).client() as client:
+            try:
+                return await client.call_tool(name, input)
+            except SessionNotFoundError:
+                session.retire()
+                return None
+            except Exception as error:
+                await _retire_if_gone(session, client, if_silent=True)
+                message = f"{Failure.of(error)}; whether the call took effect is unknown"
+                raise PerdureError(message, code="mcp_error") from None
 
     async def close(self) -> None:
-        if (keeper := self._keeper) is not None:
-            self._keeper = None
-            keeper.cancel()
-            await asyncio.wait([keeper], timeout=5)
+        if self._session is not None:
+            await self._session.close()
+            self._session = None
 
-    @staticmethod
-    async def _answers(client: Any) -> bool:
-        try:
-            async with asyncio.timeout(2):
-                await client.list_tools(cache_mode="bypass")
-        except Exception:
-            return False
-        return True
-
-    async def _connected(self) -> Any:
-        if self._client is None or self._keeper is None or self._keeper.done():
-            self._client = asyncio.get_running_loop().create_future()
-            self._keeper = asyncio.create_task(self._keep(self._client))
-        client, keeper = self._client, self._keeper
-        await asyncio.wait([client, keeper], timeout=_CONNECT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        if not client.done():
-            keeper.cancel()
-            raise Unavailable(f"MCP server {self.label} did not answer within {_CONNECT_SECONDS} s")
-        return client.result()
-
-    async def _keep(self, ready: asyncio.Future[Any]) -> None:
-        """The SDK's connections must be opened and closed by one task."""
-        try:
-            async with AsyncExitStack() as stack:
-                ready.set_result(await stack.enter_async_context(await self._new_client(stack)))
-                await asyncio.Event().wait()
-        except Exception as error:
-            if not ready.done():
-                ready.set_exception(Unavailable(f"cannot connect to MCP server {self.label}: {Failure.of(error)}"))
+    def _current(self) -> Session:
+        if self._session is None or self._session.is_over:
+            self._session = Session(self.label, self._new_client)
+        return self._session
 
     async def _new_client(self, stack: AsyncExitStack) -> Any:
         try:
@@ -132,14 +122,21 @@ class MCPServer:
             raise Unavailable("install Perdure with its mcp extra") from None
         if self._url is None:
             program, *args = self._command or ()
-            return Client(StdioServerParameters(command=program, args=args, env=dict(self._env or {})))
-        http = httpx2.AsyncClient(headers=dict(self._headers or {}), timeout=httpx2.Timeout(30, read=None))
-        return Client(streamable_http_client(self._url, http_client=await stack.enter_async_context(http)))
+            server: Any = StdioServerParameters(command=program, args=args, env=dict(self._env or {}))
+        else:
+            http = httpx2.AsyncClient(headers=dict(self._headers or {}), timeout=httpx2.Timeout(30, read=None))
+            server = streamable_http_client(self._url, http_client=await stack.enter_async_context(http))
+        # A result that does not fit the tool's own schema is still that of a call which has run.
+        return Client(server, validate_tool_results=False)
 
 
-def _as_text(part: Any) -> str:
-    inner = getattr(part, "resource", part)
-    return getattr(inner, "text", None) or f"({part.type} {getattr(inner, 'uri', None) or inner.mime_type})"
+async def _retire_if_gone(session: Session, client: Any, *, if_silent: bool) -> None:
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await client.list_tools(cache_mode="bypass")
+    except Exception as error:
+        if if_silent or not isinstance(error, TimeoutError):
+            session.retire()
 
 
 @dataclass(eq=False)
@@ -154,9 +151,8 @@ class MCPTool(Tool):
 
     @property
     def definition(self) -> dict[str, Json]:
-        """The API allows no union at the top. The input is still held to the whole schema before the call."""
-        schema = {key: value for key, value in self.schema.items() if key not in ("anyOf", "oneOf", "allOf")}
-        return super().definition | {"input_schema": schema | {"type": "object"}}
+        """The input is still held to the server's own schema before the call."""
+        return super().definition | {"input_schema": with_its_fields(in_current_dialect(self.schema))}
 
     def bind(self, input: dict[str, Json]) -> Invocation:
         return lambda context: self.server.call(self.remote_name, input)

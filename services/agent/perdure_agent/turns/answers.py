@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from perdure_agent.conversation.turn import Submission
 from perdure_agent.models import output
-from perdure_agent.models.model import Block
+from perdure_agent.models.blocks import Block, final_text
 from perdure_agent.models.schemas import Schemas
+from perdure_agent.models.tool_schemas import Schema
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json
-from perdure_shared.wire.replies import text_of
 
 
 class Reading(NamedTuple):
@@ -52,11 +52,11 @@ class Answers:
             if call["name"] == OUTPUT_TOOL
         }
         is_last = not goes_on(stop_reason, has_calls=bool(calls))
-        in_text = await _read(schemas, text_of(content), schema) if is_last else None
+        in_text = await _read(schemas, final_text(content), schema) if is_last else None
         self._checked[submission.id] = Checked(step, in_text, problems)
 
 
-async def _read(schemas: Schemas, text: str, schema: output.Schema) -> Reading:
+async def _read(schemas: Schemas, text: str, schema: Schema) -> Reading:
     try:
         answer = output.from_text(text)
     except Refusal as refusal:

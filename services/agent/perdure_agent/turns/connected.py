@@ -1,33 +1,37 @@
 """An agent as a running service has it: with its models connected and its MCP tools listed."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Mapping
 
 from perdure_agent import hooks
 from perdure_agent.agent import Agent, add_tool
 from perdure_agent.conversation.turn import Submission
-from perdure_agent.models.claude import Claude
-from perdure_agent.models.clients import Clients
+from perdure_agent.models import providers
+from perdure_agent.models.clients import SharedClients
 from perdure_agent.models.model import Model
+from perdure_agent.tools.server_tool import ServerTool
 from perdure_shared.actions.action import Action
 from perdure_shared.domain.usage import Budget, Spend
 from perdure_shared.errors import Refusal
-from perdure_shared.events.conversations import Configured, OutputMode, TurnSettings, TurnStarted
+from perdure_shared.events.conversations import Adjusted, Configured, OutputMode, TurnSettings, TurnStarted
 from perdure_shared.events.event import Event
 from perdure_shared.settings import Settings
 from perdure_shared.usercode.tool import Tool
 from perdure_shared.values.json import Json, to_json
 
+logger = logging.getLogger("perdure")
+
 _RESERVED_OPTIONS = {"model", "messages", "system", "max_tokens", "stream"}
 
 
 class ConnectedAgent:
-    def __init__(self, agent: Agent, settings: Settings, clients: Callable[[], Clients]) -> None:
+    def __init__(self, agent: Agent, settings: Settings, clients: SharedClients) -> None:
         self.agent = agent
         self.tools: dict[str, Tool] = dict(agent.tools)
         self.actions = {name: it for name, it in agent.tools.items() if isinstance(it, Action)}
         self._settings = settings
         self._clients = clients
-        self.model = self._connect(agent.model or settings.model)
+        self.model = providers.connect(agent.model or settings.model, clients)
         self.fallback = None if agent.fallback is None else self.model_for(agent.fallback)
 
     async def start(self) -> None:
@@ -38,7 +42,10 @@ class ConnectedAgent:
             for tool in await server.tools():
                 add_tool(tools, tool, self.agent.name)
         self.tools = tools
-        self._turn_settings(hooks.TurnConfig(), self.model)
+        for model in filter(None, (self.model, self.fallback)):
+            self._turn_settings(hooks.TurnConfig(), model)
+        if not providers.takes_server_tools(self.model) and any(isinstance(it, ServerTool) for it in tools.values()):
+            logger.warning("agent %r: its model's API has no server tools, so it is offered none", self.agent.name)
 
     async def stop(self) -> None:
         for server in self.agent.mcp_servers:
@@ -49,21 +56,38 @@ class ConnectedAgent:
         return [*own, *(budget.less(submission.spend) for budget in submission.lineage.budgets or ())]
 
     def model_for(self, chosen: Model | str) -> Model:
-        """A name means that Claude model, through the agent's own client if it has one."""
-        if isinstance(chosen, str) and (isinstance(self.model, Claude) or chosen == self.model.name):
-            return self.model.renamed(chosen) if isinstance(self.model, Claude) else self.model
-        return self._connect(chosen)
+        return providers.connect(chosen, self._clients, beside=self.model)
 
-    def _connect(self, model: Model | str) -> Model:
-        model = Claude(model) if isinstance(model, str) else model
-        if isinstance(model, Claude):
-            model.use(self._clients)
-        return model
-
-    def output_mode(self, model: Model, schema: dict[str, Json] | None) -> OutputMode | None:
-        if schema is None:
+    def _output_mode(self, model: Model, submission: Submission, settings: TurnSettings) -> OutputMode | None:
+        if submission.schema is None:
             return None
-        return "native" if self._settings.structured_output == "auto" and model.can_enforce(schema) else "tool"
+        if self._settings.structured_output != "auto":
+            return "tool"
+        return "native" if providers.has_native_output(model, submission.schema, bool(settings.tools)) else "tool"
+
+    def change_to(self, model: Model, submission: Submission, *, redeployed: bool = False) -> Adjusted:
+        settings, api = submission.begun_turn.settings, providers.api_of(model)
+        options = self._options_for(model, None)
+        if api == settings.api:  # it keeps what `before_turn` set, but not what is the first model's own
+            own = providers.own_options(self.model)
+            options = {name: it for name, it in settings.options.items() if name not in own}
+            options |= providers.own_options(model)
+        return Adjusted(
+            submission_id=submission.id,
+            model=model.name,
+            output_mode=self._output_mode(model, submission, settings),
+            api=api,
+            options=None if options == submission.begun_turn.options else options,
+            redeployed=redeployed or None,
+        )
+
+    def _options_for(self, model: Model, of_the_turn: Mapping[str, Json] | None) -> dict[str, Json]:
+        """The agent's own are in the terms of its own model's API."""
+        shared = self.agent.options if providers.api_of(model) == providers.api_of(self.model) else {}
+        more = to_json(of_the_turn, "options") if of_the_turn else {}
+        if reserved := _RESERVED_OPTIONS & (shared | more).keys():
+            raise Refusal("invalid", f"options: {min(reserved)!r} is set by the agent itself")
+        return {**shared, **providers.own_options(model), **more}
 
     def start_turn(
         self, submission: Submission, current: TurnSettings | None, config: hooks.TurnConfig, scopes: list[str] | None
@@ -74,7 +98,7 @@ class ConnectedAgent:
         has_code = any(not isinstance(it, hooks.NamedCondition) for it in hooks.conditions(config.stop_when))
         started = TurnStarted(
             submission_id=submission.id,
-            output_mode=self.output_mode(model, submission.schema),
+            output_mode=self._output_mode(model, submission, settings),
             end_hook="on_turn_end" in self.agent.hooks or None,
             hook_code=has_code or not isinstance(config.model, str | None) or None,
             hook_model=bool(config.model) or None,
@@ -91,9 +115,6 @@ class ConnectedAgent:
         )
         if unknown := names - self.tools.keys():
             raise Refusal("invalid", f"active_tools: agent {agent.name!r} has no tool {min(unknown)!r}")
-        options = agent.options | (to_json(config.options, "options") if config.options else {})
-        if reserved := _RESERVED_OPTIONS & options.keys():
-            raise Refusal("invalid", f"options: {min(reserved)!r} is set by the agent itself")
         instructions = agent.instructions if config.instructions is None else config.instructions
         stop_when = [*agent.stop_when, *hooks.conditions(config.stop_when)]
         return TurnSettings(
@@ -105,5 +126,6 @@ class ConnectedAgent:
             stop_when=[(it.name, it.argument) for it in stop_when if isinstance(it, hooks.NamedCondition)],
             tool_result_limit=agent.tool_result_limit,
             compact_at=agent.compact_at,
-            options=options,
+            options=self._options_for(model, config.options),
+            api=providers.api_of(model),
         )

@@ -9,6 +9,7 @@ from typing import Any
 from perdure_agent import hooks
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.turn import Submission, ToolUse
+from perdure_agent.models.blocks import Block, has_failed, is_server_call
 from perdure_agent.turns import spans
 from perdure_agent.turns.chunks import ChunkWriter
 from perdure_shared.domain.address import Address
@@ -33,15 +34,14 @@ def enter_turn(conversation: Address, submission_id: str) -> None:
 
 
 class TurnContext:
-    def __init__(self, conversation: Conversation, submission_id: str, stream: ChunkWriter, lease: int) -> None:
+    def __init__(self, conversation: Conversation, submission_id: str, stream: ChunkWriter) -> None:
         self.stream = stream
         self.config: hooks.TurnConfig | None = None  # what `before_turn` gave, which the log cannot keep whole
         self._conversation = conversation
         self._id = submission_id
         self._status: SubmissionState | None = None
         self._announced_step = 0
-        turn = self.submission.turn
-        self.may_have_streamed = turn is not None and turn.started_in < lease  # part of the next reply
+        self._server_calls: dict[Json, Block] = {}  # that have no result yet, by id
 
     @property
     def submission(self) -> Submission:
@@ -83,8 +83,20 @@ class TurnContext:
         self._announced_step = step
         for call in calls:
             if call.name != OUTPUT_TOOL:
-                input = call.input if len(dumps(call.input)) <= _STREAMED_INPUT_BYTES else None
-                self.stream.write("tool_call", step=step, call_id=call.id, name=call.name, input=input)
+                self._announce_call(step, call.id, call.name, call.input)
+
+    def _announce_call(self, step: int, id: str, name: str, input: Json) -> None:
+        input = input if len(dumps(input)) <= _STREAMED_INPUT_BYTES else None
+        self.stream.write("tool_call", step=step, call_id=id, name=name, input=input)
+
+    def announce_server_tool(self, step: int, block: Block) -> None:
+        if is_server_call(block):
+            self._server_calls[block["id"]] = block
+            return self._announce_call(step, block["id"], block["name"], block.get("input"))
+        id = block["tool_use_id"]
+        call = self._server_calls.pop(id, None) or self._conversation.transcript.shown().open_calls.get(id)
+        if call is not None:
+            self.stream.write("tool_result", step=step, call_id=id, name=call["name"], is_error=has_failed(block))
 
     def announce_result(self, call: ToolUse) -> None:
         if call.name != OUTPUT_TOOL and call.result is not None:

@@ -7,6 +7,7 @@ from perdure_agent.conversation.agenda import Agenda
 from perdure_agent.conversation.turn import Submission, ToolUse, Turn
 from perdure_agent.models import output
 from perdure_agent.models.model import ModelError
+from perdure_agent.models.tool_schemas import Schema
 from perdure_agent.turns import answers
 from perdure_agent.turns.answers import Checked, Reading
 from perdure_shared import limits
@@ -26,6 +27,11 @@ class FailedCall(NamedTuple):
     error: ModelError
     pause: float | None  # before it is tried again, if it is
     sent: str | None
+    withheld: events.Withheld | None  # what to try without, if nothing else is left
+
+
+class TooMuchToSummarize(ModelError):
+    """A smaller part is tried next."""
 
 
 def after_step(agenda: Agenda, submission: Submission, stop: str | None, checked: Checked | None) -> list[Event]:
@@ -74,7 +80,7 @@ def after_step(agenda: Agenda, submission: Submission, stop: str | None, checked
     return []
 
 
-def _last_answer(turn: Turn, schema: output.Schema, checked: Checked) -> Reading | None:
+def _last_answer(turn: Turn, schema: Schema, checked: Checked) -> Reading | None:
     """The valid answer in the last step, or else one that is wrong, if it has any."""
     wrong = None
     for call in turn.steps[-1].calls:
@@ -85,7 +91,7 @@ def _last_answer(turn: Turn, schema: output.Schema, checked: Checked) -> Reading
     return checked.in_text or wrong
 
 
-def _how(turn: Turn, schema: output.Schema) -> str:
+def _how(turn: Turn, schema: Schema) -> str:
     """Spells out the schema, for an endpoint that ignores structured output and so never showed it to the model."""
     way = f"Call {OUTPUT_TOOL} with" if turn.output_mode == "tool" else "Reply with nothing but"
     return f"{way} JSON that fits this JSON Schema:\n{dumps(schema).decode()}"
@@ -122,7 +128,7 @@ def after_failure(
 ) -> tuple[list[Event], Failure | None]:
     """The events that record a failed model call, and the error that ends the turn, if it does."""
     turn = submission.begun_turn
-    error, pause, sent = failed_call
+    error, pause, sent, withheld = failed_call
     failure = Failure.of(error).model_copy(update={"traceback": None})
     if failure.code not in OWN_PROMPT_CODES:  # otherwise its type shows that the code is the provider's
         failure = failure.model_copy(update={"type": None})
@@ -138,6 +144,7 @@ def after_failure(
         return [failed, fallback], None
     if error.code == "output_unsupported" and turn.output_mode == "native":
         return [failed, events.Adjusted(submission_id=submission.id, output_mode="tool")], None
-    if error.code == "context_overflow" and not (turn.compacted_by_force or turn.must_compact):
+    is_first_overflow = error.code == "context_overflow" and not (turn.compacted_by_force or turn.must_compact)
+    if is_first_overflow or isinstance(error, TooMuchToSummarize):
         return [failed], None
-    return [failed], failure
+    return ([failed], failure) if withheld is None else ([failed, withheld], None)

@@ -3,13 +3,16 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.conversation import compaction
 from perdure_agent.conversation.turn import KEPT_REPLIES
+from perdure_agent.conversation.withholding import Suspects
+from perdure_agent.models.blocks import Block, is_blank, is_server_call, is_server_result
+from perdure_agent.models.failures import Rejected, is_of_the_settings
 from perdure_agent.models.model import (
-    Block,
+    Emitted,
     Model,
     ModelError,
     ModelReply,
@@ -18,10 +21,11 @@ from perdure_agent.models.model import (
     digest_sent,
     safe_for,
 )
+from perdure_agent.models.providers import api_of
 from perdure_agent.turns import spans
 from perdure_agent.turns.accounts import Draw, Exhausted
 from perdure_agent.turns.context import TurnContext
-from perdure_agent.turns.follow_up import FailedCall
+from perdure_agent.turns.follow_up import FailedCall, TooMuchToSummarize
 from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, ask_hook, config_of
 from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
@@ -64,6 +68,8 @@ class CallModel(TurnEffect):
     async def run(self, job: TurnJob, context: TurnContext) -> Event | FailedCall | TurnFailed:
         submission, model = context.submission, await self._model(job, context)
         turn = submission.begun_turn
+        if api_of(model) != turn.api:
+            return job.work.connected.change_to(model, submission, redeployed=True)
         try:
             if not await self._reserve(job, context):
                 pause = _BUDGET_PAUSE * (1 + submission.postponements)
@@ -78,10 +84,19 @@ class CallModel(TurnEffect):
             await self._release(error.usage)
             await context.stream.flush()
             retry = job.work.connected.agent.retry
-            return FailedCall(error, retry.pause_after(turn.failures + 1, error, job.work.world.entropy), self._sent)
+            wait = retry.pause_after(turn.failures + 1, error, job.work.world.entropy)
+            return FailedCall(error, wait, self._sent, self._to_withhold(job, error))
         finally:
             if self._draw is not None:
                 self._draw.release(self.cost.get(turn.model))
+
+    def _to_withhold(self, job: TurnJob, error: ModelError) -> events.Withheld | None:
+        if error.code not in ("invalid_request", "context_overflow") or is_of_the_settings(error):
+            return None
+        suspects = Suspects(job.work.aggregate.transcript, self.submission_id)
+        if error.code == "context_overflow":
+            return suspects.after_overflow()
+        return suspects.after_rejection(error.places if isinstance(error, Rejected) else ())
 
     async def _model(self, job: TurnJob, context: TurnContext) -> Model:
         """By its role, not its name: after a deploy, that name may belong to another provider."""
@@ -117,24 +132,30 @@ class CallModel(TurnEffect):
         if "before_step" in job.work.connected.agent.hooks:
             await ask_hook(job, "before_step", lambda: hooks.ModelStep(number, context.info))
             await job.record(lambda: job.work.aggregate.admit_notices(context.submission))
-        if context.may_have_streamed:
+        if turn.may_have_streamed:
             stream.write("discard", step=number)
-        context.may_have_streamed = True
         reply = await self._ask(job, context, model, job.work.aggregate.request(submission))
-        context.may_have_streamed = False
         if reply.stop_reason not in KEPT_REPLIES:
             stream.write("discard", step=number)
         else:  # now, so that the turn can end in the commit of its reply
             await job.work.answers.check(job.work.schemas, submission, number, reply.content, reply.stop_reason)
         await (stream.flush_text() if reply.stop_reason == "tool_use" else stream.flush())
-        return events.Replied(submission_id=submission.id, model=turn.model, sent=self._sent, **vars(reply))
+        recorded = {"model": turn.model, "sent": self._sent, "verbatim": any(map(is_blank, reply.content)) or None}
+        return events.Replied(submission_id=submission.id, **recorded, **vars(reply))
 
     async def _summarize(self, job: TurnJob, context: TurnContext, model: Model) -> events.Compacted:
         transcript, turn = job.work.aggregate.transcript, context.submission.begun_turn
         if (upto := compaction.cut(transcript, turn)) is None:
             raise ModelError("the input alone is larger than the model's context window", code="context_overflow")
         request, end = compaction.next_round(transcript, turn, upto)
-        reply = await self._ask(job, context, model, request)
+        try:
+            reply = await self._ask(job, context, model, request)
+        except ModelError as error:
+            if error.code == "context_overflow" and turn.halvings < compaction.HALVINGS:
+                raise TooMuchToSummarize(error.message, code=error.code, usage=error.usage) from None
+            if error.code != "invalid_request":
+                raise
+            reply = ModelReply([], error.message, error.usage or Usage())  # the turn's own request may still be taken
         # Half a summary would replace the whole history for good.
         summary = text_of(reply.content).strip() if reply.stop_reason == "end_turn" else ""
         if not summary and turn.must_compact:
@@ -152,9 +173,11 @@ class CallModel(TurnEffect):
         )
 
     async def _ask(self, job: TurnJob, context: TurnContext, model: Model, request: ModelRequest) -> ModelReply:
-        def emit(kind: Literal["text", "thinking", "usage"], value: Any) -> None:
+        def emit(kind: Emitted, value: Any) -> None:
             if kind == "usage":
                 self.cost = {request.model: value}
+            elif kind == "server_tool":
+                context.announce_server_tool(request.step + 1, value)
             elif request.purpose == "turn":
                 context.stream.write_text(kind, request.step + 1, value)
 
@@ -180,7 +203,11 @@ class CallModel(TurnEffect):
 
 
 def _has_well_formed_calls(content: list[Block]) -> bool:
-    calls = [block for block in content if block["type"] == "tool_use"]
+    if not all(isinstance(block["type"], str) for block in content):
+        return False
+    calls = [block for block in content if block["type"] == "tool_use" or is_server_call(block)]
+    if not all(isinstance(block.get("tool_use_id"), str) for block in content if is_server_result(block)):
+        return False
     for field_name, kind in (("id", str), ("name", str), ("input", dict)):
         if not all(isinstance(call.get(field_name), kind) for call in calls):
             return False

@@ -13,6 +13,7 @@ from typing import Any
 from perdure_agent import hooks
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, TurnState
+from perdure_agent.models.failures import is_of_the_settings
 from perdure_agent.turns import follow_up
 from perdure_agent.turns import hook_effects as effects
 from perdure_agent.turns.answers import Answers
@@ -208,9 +209,9 @@ class Planner:
             case Event():
                 self.add([result])
 
-    def _fail(self, submission: Submission, error: Failure, *, withdrawn: bool = False) -> None:
-        current = self._agenda.submissions[submission.id]
-        self.add(self._agenda.end(current, events.Errored, error, withdrawn=withdrawn or None))
+    def _fail(self, submission: Submission, error: Failure, **flags: bool) -> None:
+        current, raised = self._agenda.submissions[submission.id], {name: True for name, it in flags.items() if it}
+        self.add(self._agenda.end(current, events.Errored, error, **raised))
 
     def _end_must_wait(self, submission: Submission) -> bool:
         """For all its chunks to be stored."""
@@ -247,12 +248,15 @@ class Planner:
     def _record_failure(self, submission: Submission, failed: follow_up.FailedCall) -> None:
         model, fallback = self._connected.fallback, None
         if model is not None and not submission.begun_turn.fell_back:
-            mode = self._connected.output_mode(model, submission.schema)
-            fallback = events.Adjusted(submission_id=submission.id, model=model.name, output_mode=mode)
+            fallback = self._connected.change_to(model, submission)
         recorded, fatal = follow_up.after_failure(submission, failed, self._now, fallback)
         self.add(recorded)
-        if fatal is not None:  # input that the provider cannot read would fail every later turn too
-            self._fail(submission, fatal, withdrawn=fatal.code in ("invalid_request", "context_overflow"))
+        if fatal is None:
+            return
+        # Input that the provider cannot read would fail every later turn too. Trials have cleared the rest.
+        is_unreadable = fatal.code == "invalid_request" and not is_of_the_settings(failed.error)
+        is_withdrawn = is_unreadable or fatal.code == "context_overflow"
+        self._fail(submission, fatal, withdrawn=is_withdrawn, input_only=is_unreadable)
 
     def _review(self, submission: Submission) -> None:
         turn = submission.begun_turn

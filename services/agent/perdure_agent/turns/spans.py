@@ -3,8 +3,9 @@
 from contextlib import AbstractContextManager
 
 from perdure_agent.conversation.turn import Submission, ToolUse
-from perdure_agent.models.claude import Claude
-from perdure_agent.models.model import Block, Model, ModelReply, ModelRequest
+from perdure_agent.models.blocks import Block, as_words, parts_of
+from perdure_agent.models.model import Model, ModelReply, ModelRequest
+from perdure_agent.models.providers import provider_name
 from perdure_shared.domain.address import Address
 from perdure_shared.telemetry import tracing
 from perdure_shared.values.json import Json
@@ -31,7 +32,7 @@ def describe_call(span: tracing.Span, input: Json, output: Json, error_code: str
 def chat(model: Model, request: ModelRequest) -> AbstractContextManager[tracing.Span]:
     about = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "anthropic" if isinstance(model, Claude) else type(model).__name__,
+        "gen_ai.provider.name": provider_name(model),
         "gen_ai.request.model": request.model,
         "gen_ai.request.max_tokens": request.max_tokens,
     }
@@ -64,5 +65,6 @@ def _part(block: Block) -> Block:
         case "tool_use":
             return {"type": "tool_call", "id": block["id"], "name": block["name"], "arguments": block["input"]}
         case "tool_result":
-            return {"type": "tool_call_response", "id": block["tool_use_id"], "response": block.get("content")}
+            response = "\n".join(map(as_words, parts_of(block)))
+            return {"type": "tool_call_response", "id": block["tool_use_id"], "response": response}
     return {"type": block["type"]}

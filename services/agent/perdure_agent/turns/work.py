@@ -51,7 +51,7 @@ class TurnWork(ActionWork[Conversation]):
         if submission_id not in self._contexts:
             subject = self._chunks.subject(self.aggregate.address, submission_id)
             stream = ChunkWriter(self._chunks, subject, self.lease.since)
-            self._contexts[submission_id] = TurnContext(self.aggregate, submission_id, stream, self.lease.since)
+            self._contexts[submission_id] = TurnContext(self.aggregate, submission_id, stream)
         return self._contexts[submission_id]
 
     @property

@@ -15,6 +15,7 @@ from markupsafe import Markup
 from pydantic_core import to_json
 
 from perdure_shared.domain.address import Address
+from perdure_shared.values.files import readable
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import owner_of
 from perdure_shared.wire.links import path_of
@@ -93,6 +94,7 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.filters |= {"pretty": _pretty, "exact": _exact, "span": _span, "when": _when, "number": "{:,}".format}
+_templates.filters["readable"] = readable
 _templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with, "short": _short}
 _templates.globals |= {
     "style": Markup(_STYLE),
