@@ -2,7 +2,8 @@ BIN := .venv/bin
 NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NATS_SERVER
 
 export PERDURE_APP ?= examples/refunds
-COMPOSE := docker compose $(if $(CLUSTER),-f compose.yaml -f deploy/compose.cluster.yaml)
+COMPOSE := docker compose -f compose.yaml $(if $(CLUSTER),-f deploy/compose.cluster.yaml) \
+	$(addprefix -f ,$(wildcard $(PERDURE_APP)/compose.extra.yaml))
 
 .PHONY: demo up test tools soak chaos upgrade-test bench bench-peers bench-scale lint lock
 
@@ -10,7 +11,8 @@ demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
 
 up: .venv/.installed
-	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" || { echo "Going on without the app: its senders and NATS channels are not known."; $(BIN)/perdure secure; }
+	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" \
+		|| { echo "Nothing was changed. What the app imports must also be installed in .venv/."; exit 1; }
 	$(COMPOSE) up --build --wait
 
 # The tests start hundreds of processes, which should not each compile the source again.

@@ -33,6 +33,7 @@ services:
   nats:
     <<: *confined
     image: nats:2.15.1-alpine
+    entrypoint: [sh, /etc/nats/start.sh, /var/tmp]
     command: [nats-server, --config, /etc/nats/nats.conf]
     env_file: [deploy/secrets/nats.env]
     ports: ["127.0.0.1:4222:4222", "127.0.0.1:8222:8222"]
@@ -40,6 +41,7 @@ services:
       - ./deploy/nats.conf:/etc/nats/nats.conf:ro
       - ./deploy/sync.conf:/etc/nats/sync.conf:ro
       - ./deploy/cluster.conf:/etc/nats/cluster.conf:ro
+      - ./deploy/nats-start.sh:/etc/nats/start.sh:ro
       - ./deploy/nats-health.sh:/etc/nats/health.sh:ro
       - ./deploy/secrets/auth.conf:/etc/nats/secrets/auth.conf:ro
       - nats:/var/tmp # a new volume gets this folder's mode, so the server can write it without being root
@@ -72,7 +74,7 @@ services:
       <<: *environment
       PERDURE_INDEX: /data/index.sqlite
       PERDURE_CONSOLE_TOKENS: /etc/perdure/console-tokens
-    ports: ["127.0.0.1:8080-8089:8000"] # a range, so that it can be scaled
+    ports: ["127.0.0.1:${PERDURE_CONSOLE_PORTS:-8080}:8000"] # with a range it can be scaled, but moves at each deploy
     volumes: ["index:/data", "./deploy/secrets/console-tokens:/etc/perdure/console-tokens:ro"]
 
 volumes:

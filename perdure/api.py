@@ -17,7 +17,8 @@ from perdure_agent.models.model import Model, ModelError, ModelReply, ModelReque
 from perdure_agent.models.openai_compatible import OpenAICompatible
 from perdure_agent.tools.mcp import MCPServer
 from perdure_agent.tools.server_tool import ServerTool
-from perdure_notifier.channels.channel import Email, NatsSubject, Slack, Webhook
+from perdure_notifier.channels.channel import NatsSubject, Slack, Webhook
+from perdure_notifier.channels.mail import Email
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import action
 from perdure_shared.client.client import Client

@@ -1,4 +1,4 @@
-"""A small bank that pays whatever it is asked, as often as it is asked. Run it with `python bank.py [PORT]`."""
+"""A small bank that pays whatever it is asked, as often as it is asked. Run it with `python bank.py [PORT [HOST]]`."""
 
 import asyncio
 import itertools
@@ -68,7 +68,9 @@ class Counter(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    with ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1]) if sys.argv[1:] else 8099), Counter) as server:
+    port = int(sys.argv[1]) if sys.argv[1:] else 8099
+    host = sys.argv[2] if sys.argv[2:] else "127.0.0.1"
+    with ThreadingHTTPServer((host, port), Counter) as server:
         server.payments, server.numbers = [], itertools.count(1)
-        print(f"bank ready on 127.0.0.1:{server.server_port}", flush=True)
+        print(f"bank ready on {host}:{server.server_port}", flush=True)
         server.serve_forever()

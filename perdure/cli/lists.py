@@ -21,15 +21,21 @@ Limit = Annotated[int, typer.Option(help="At most this many.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on from an earlier page.")]
 
 
+def pairs_of(pairs: list[str] | None) -> dict[str, str]:
+    from perdure_shared.errors import Refusal
+
+    if (bare := next((pair for pair in pairs or () if "=" not in pair), None)) is not None:
+        raise Refusal("invalid", f"--metadata: {bare!r} must be KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs or ())
+
+
 def _tags(pairs: list[str] | None) -> dict[str, Any] | None:
     """A value is JSON if it can be, so that `n=7` finds the number and `n='"7"'` the text."""
     from perdure_shared.errors import Refusal
     from perdure_shared.values.json import parse
 
     tags = {}
-    for key, equals, value in (pair.partition("=") for pair in pairs or ()):
-        if not equals:
-            raise Refusal("invalid", f"--metadata: {key!r} must be KEY=VALUE")
+    for key, value in pairs_of(pairs).items():
         try:
             tags[key] = parse(value.encode(errors="replace"), key)
         except Refusal:

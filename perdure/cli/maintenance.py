@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perdure.cli.arguments import JSON_HELP, AsJson, Reason, read_json, read_time, run_async
+from perdure.cli.lists import Tags, pairs_of
 from perdure.cli.logs import Conversation, Run, Yes, chosen, deployment
 
 if TYPE_CHECKING:
@@ -41,17 +42,28 @@ async def prune(
 @audit_commands.command()
 @run_async
 async def erase(
-    run: Run = None, conversation: Conversation = None, reason: Reason = None, yes: Yes = False, as_json: AsJson = False
+    run: Run = None,
+    conversation: Conversation = None,
+    metadata: Tags = None,
+    reason: Reason = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Remove for good the content of a finished run or conversation, and of all that it caused."""
+    """Remove for good a finished run or conversation, or all with this metadata, and all that they caused."""
     from perdure.operations import removal
 
-    if (root := chosen(run, conversation)) is None:
-        raise typer.BadParameter("give --run or --conversation")
+    root, wanted = chosen(run, conversation), pairs_of(metadata)
+    if (root is None) == (not wanted):
+        raise typer.BadParameter("give one of --run, --conversation and --metadata")
+    if len(wanted) < len(metadata or ()):
+        raise typer.BadParameter("--metadata names a key twice; erase for one value at a time")
     if yes and not (reason or "").strip():
         raise typer.BadParameter("give --reason, for the log to keep")
     async with deployment() as (admin, progress):
-        done = await removal.erase(admin, root, reason if yes else None, progress)
+        if root is None:
+            done = await removal.erase_by_metadata(admin, wanted, reason if yes else None, progress)
+        else:
+            done = await removal.erase(admin, root, reason if yes else None, progress)
     _print_removal(done, "erase", yes, as_json)
 
 

@@ -1,13 +1,16 @@
 """Commands for setting a deployment up, and for looking after it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from perdure.cli.arguments import AsJson, run_async
 from perdure.cli.deployments import AppReference
 from perdure.cli.logs import deployment
+
+if TYPE_CHECKING:
+    from perdure.operations.secret_files import Written
 
 commands = typer.Typer()
 
@@ -31,27 +34,47 @@ def secure(
     sender: Annotated[list[str] | None, typer.Option(metavar="NAME[=NKEY]", help="May be repeated.")] = None,
     folder: Path = Path("deploy/secrets"),
 ) -> None:
-    """Write the NATS users and permissions, and a password for each user that has none yet."""
+    """Write the NATS users and permissions, a password for each user that has none yet, and at first a key."""
+    from perdure.operations import secret_files
+    from perdure.terminal import say
+    from perdure_shared.errors import Refusal
+
+    try:
+        written = _secure(app, list(sender or ()), folder)
+    except OSError as error:
+        raise Refusal("invalid", f"cannot write {error.filename or folder}: {error.strerror}") from None
+    say(f"wrote {folder / 'auth.conf'}; new passwords: {', '.join(f'{it}.env' for it in written.new_users) or 'none'}")
+    if written.has_new_key:
+        say(f"NATS encrypts its store with the key in {folder / secret_files.KEY_FILE}.", "bold")
+        say("Copy that file to a safe place now, apart from the volume and its backups: nothing else can read them.")
+
+
+def _secure(reference: str | None, senders: list[str], folder: Path) -> "Written":
+    import os
     from collections.abc import Mapping
 
+    from dotenv import load_dotenv
+
     from perdure.hosting.loading import load_app
-    from perdure.operations import securing
-    from perdure.terminal import say
+    from perdure.operations import secret_files
     from perdure_notifier.channels.channel import NatsSubject
     from perdure_shared.errors import Refusal
     from perdure_shared.settings import Settings
     from perdure_shared.wire.subjects import Subjects
 
-    loaded, senders = None if app is None else load_app(app), list(sender or ())
-    channels = sorted({it.subject for it in loaded.channels.values() if isinstance(it, NatsSubject)} if loaded else ())
+    of_the_services, asked_for = secret_files.namespace_in(folder), os.environ.get("PERDURE_NAMESPACE")
+    if of_the_services and asked_for not in (None, "", of_the_services):
+        raise Refusal("conflict", f"PERDURE_NAMESPACE is {asked_for!r}, but {folder} is for {of_the_services!r}")
+    in_dotenv = secret_files.variables(Path(".env")).get("PERDURE_NAMESPACE")
+    namespace = of_the_services or asked_for or in_dotenv or None
+    subjects = Subjects(Settings.load(namespace=namespace).namespace)
+    load_dotenv(".env", encoding="utf-8-sig")  # the app gets these in its containers
+    app = None if reference is None else load_app(reference)
+    channels = sorted({it.subject for it in app.channels.values() if isinstance(it, NatsSubject)}) if app else None
     if not (senders or (folder / "auth.conf").exists()):  # only at first, so that a sender who was removed stays so
-        named = loaded.scopes if loaded and isinstance(loaded.scopes, Mapping) else ["local"]
-        senders = [name for name in named if name not in ("admin", "auditor")]
-    try:
-        made = securing.write(folder, Subjects(Settings.load().namespace), senders, channels)
-    except OSError as error:
-        raise Refusal("invalid", f"cannot write {folder}: {error.strerror}") from None
-    say(f"wrote {folder / 'auth.conf'}; new passwords: {', '.join(f'{it}.env' for it in made) or 'none'}")
+        named = app.scopes if app and isinstance(app.scopes, Mapping) else ["local"]
+        senders = list(filter(secret_files.can_be_a_sender, named))
+    return secret_files.write(folder, subjects, senders, channels)
 
 
 @commands.command()

@@ -1,15 +1,18 @@
 """Prometheus metrics. Every label comes from the app's own names, so their number is bounded."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
+from perdure.app import App
+from perdure_shared.actions.action import Action
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Unavailable
 from perdure_shared.events import conversations
-from perdure_shared.events.event import Ended, Event
+from perdure_shared.events.event import Event
 from perdure_shared.jetstream.admin import queue_state
 from perdure_shared.jetstream.host import Host
 
@@ -19,12 +22,34 @@ _COUNTED = {
     "doubted": ("doubts", "Attempts of actions whose outcome was unknown."),
     "model_failed": ("model_failures", "Model calls that failed."),
 }
-_OUTCOMES = ("settled", "freed", "delivered", "delivery_failed")
+_OUTCOMES_OF = {
+    "workflow": ("completed", "errored", "cancelled"),
+    "agent": ("completed", "errored", "aborted", "skipped"),
+    "ledger": ("settled", "freed"),
+    "channel": ("delivered", "delivery_failed"),
+}
+_COUNTED_OF = {
+    "workflow": ("taken_over",),
+    "agent": ("taken_over", "model_failed"),
+    "ledger": ("doubted",),
+    "channel": ("taken_over",),
+}
 _BACKLOG = ("approvals_waiting", "actions_in_doubt", "runs_stalled", "deliveries_failed")
 
 
+def _served(service: str, app: App) -> list[tuple[str, str]]:
+    """The kind and the name of all that this service commits to."""
+    tools = [tool for agent in app.agents.values() for tool in agent.tools.values()]
+    names: dict[str, dict[str, Iterable[str]]] = {
+        "agent": {"agent": app.agents, "ledger": [it.name for it in tools if isinstance(it, Action)]},
+        "workflow": {"workflow": app.workflows, "ledger": app.actions_for_workflows()},
+        "notifier": {"channel": app.channels},
+    }
+    return [(kind, name) for kind, listed in names.get(service, {}).items() for name in listed]
+
+
 class Metrics:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, app: App) -> None:
         self._host = host
         self._registry = registry = CollectorRegistry()
         self._models: set[str] = set()
@@ -45,19 +70,34 @@ class Metrics:
         has_index = hasattr(host.service, "backlog")
         self._backlog = {name: gauge(name, f"{name.replace('_', ' ').capitalize()}.") for name in _BACKLOG if has_index}
         host.world.monitor.on_commit.append(self._count)
+        self._begin_at_zero(app)
+
+    def _begin_at_zero(self, app: App) -> None:
+        """A counter that first appears at 1 shows no increase, so no alert would fire on the first failure."""
+        for kind, name in _served(self._host.name, app):
+            for outcome in _OUTCOMES_OF[kind]:
+                self._outcomes.labels(kind, name, outcome)
+            for topic in _COUNTED_OF[kind]:
+                self._counted[topic].labels(kind, name)
+        for name, agent in getattr(self._host.service, "agents", {}).items():
+            for model in filter(None, (agent.model, agent.fallback)):
+                self._count_tokens(Address("agent", name, ""), model.name, Usage())
+
+    def _count_tokens(self, address: Address, model: str, usage: Usage) -> None:
+        if len(self._models) < _MODELS:
+            self._models.add(model)
+        label = model if model in self._models else "other"
+        for name, count in usage:
+            self._tokens.labels(address.kind, address.name, label, name.removesuffix("_tokens")).inc(count)
 
     def _count(self, address: Address, events: Sequence[Event]) -> None:
         for event in events:
-            if isinstance(event, Ended) or event.TOPIC in _OUTCOMES:
+            if event.TOPIC in _OUTCOMES_OF.get(address.kind, ()):
                 self._outcomes.labels(address.kind, address.name, event.TOPIC).inc()
             if event.TOPIC in self._counted:
                 self._counted[event.TOPIC].labels(address.kind, address.name).inc()
             if isinstance(event, conversations.Replied | conversations.ModelFailed | conversations.Compacted):
-                if len(self._models) < _MODELS:
-                    self._models.add(event.model)
-                model = event.model if event.model in self._models else "other"
-                for name, count in event.usage or ():
-                    self._tokens.labels(address.kind, address.name, model, name.removesuffix("_tokens")).inc(count)
+                self._count_tokens(address, event.model, event.usage or Usage())
 
     async def render(self) -> bytes:
         """What cannot be read just now is left out, rather than shown stale."""

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from perdure.app import App
 from perdure.hosting.metrics import Metrics
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import CONSOLE
@@ -28,8 +29,8 @@ from perdure_shared.values.json import dumps
 _ANSWERS_AT_ONCE = 20
 
 
-def routes(host: Host, access: Access) -> list[Route]:
-    consumers, metrics = host.world.monitor.consumers, Metrics(host)
+def routes(host: Host, app: App) -> list[Route]:
+    consumers, metrics, access = host.world.monitor.consumers, Metrics(host, app), Access(app.scopes)
 
     def verdict(problems: list[str]) -> Response:
         return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
@@ -56,9 +57,9 @@ def routes(host: Host, access: Access) -> list[Route]:
 
 
 @asynccontextmanager
-async def application(name: str, host: Host, access: Access) -> AsyncIterator[ASGIApp]:
+async def application(name: str, host: Host, app: App) -> AsyncIterator[ASGIApp]:
     if name != "console":
-        yield Starlette(routes=routes(host, access))
+        yield Starlette(routes=routes(host, app))
         return
     from perdure_console.web.app import build
     from perdure_console.web.auth import Keys
@@ -75,7 +76,7 @@ async def application(name: str, host: Host, access: Access) -> AsyncIterator[AS
 
     host.before_serving.append(opening)
     try:
-        yield build(Keys(settings), wire_for, lambda: not host.is_serving, routes(host, access))
+        yield build(Keys(settings), wire_for, lambda: not host.is_serving, routes(host, app))
     finally:
         opening.cancel()
         if not isinstance((await asyncio.gather(opening, return_exceptions=True))[0], BaseException):

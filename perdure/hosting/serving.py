@@ -66,7 +66,7 @@ def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", p
             if port is not None:
                 from perdure.hosting.probes import application, listening
 
-                web = await stack.enter_async_context(application(name, host, Access(app.scopes)))
+                web = await stack.enter_async_context(application(name, host, app))
                 probes = await stack.enter_async_context(listening(web, address, port))
                 where += f", and at http://{address}:{probes.number}"
             with Watchdog(host, probes.answer_in_its_place if probes else None).watching():

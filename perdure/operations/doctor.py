@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -20,7 +20,15 @@ from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import Corrupt, Newer, NoResponders, NotApplied, Refusal, Unavailable
 from perdure_shared.jetstream.admin import Admin, queue_state
 from perdure_shared.jetstream.connection import ApiError
-from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, RESTORING, UPGRADING, outdated, stream_names
+from perdure_shared.jetstream.streams import (
+    HOW_TO_UPGRADE,
+    OUTDATED,
+    RESTORING,
+    UPGRADING,
+    info_of,
+    outdated,
+    stream_names,
+)
 from perdure_shared.jetstream.writes import LOOK_AT_NATS, MAKE_ROOM
 from perdure_shared.store import commits
 from perdure_shared.store.aside import NEWER_REPORT_SECONDS, Incident
@@ -43,7 +51,9 @@ async def examine(admin: Admin, monitor_url: str | None) -> list[Finding]:
     log = await admin.log_info()
     version = admin.connection.server_version
     server = None if monitor_url is None else await in_thread(lambda: _monitored(monitor_url, "jsz"))
-    findings = [check_version(version, log), await _health(monitor_url), check_sync(version, server)]
+    losses = await _losses(admin)
+    syncing = [] if any(it.check == "sync" for it in losses) else [check_sync(version, server)]
+    findings = [check_version(version, log), await _health(monitor_url), *syncing, *losses]
     findings.append(await _replicas(admin, log))
     findings.append(check_storage(await admin.connection.api("INFO"), server, log))
     if log["config"].get("description") == RESTORING:
@@ -115,6 +125,34 @@ def check_sync(version: tuple[int, ...], server: dict[str, Json] | None) -> Find
     if server is not None and server.get("config", {}).get("sync_always"):
         return Finding("ok", "sync", "every write is synced before it is acknowledged")
     return Finding("warning", "sync", "a power loss can lose acknowledged writes", remedy)
+
+
+async def _losses(admin: Admin) -> list[Finding]:
+    """A stream that was made by hand may let go of what it has acknowledged."""
+    subjects, found = admin.world.subjects, list[Finding]()
+    truth = subjects.stream("LOG"), f"OBJ_{subjects.stream('PAYLOADS')}"
+    for name in (*truth, *map(subjects.stream, ("CMD", "WORK", "TIMERS"))):
+        if (info := await info_of(admin.connection, name)) is not None:
+            found += check_stream(info["config"], is_a_queue=name not in truth)
+    return found
+
+
+def check_stream(config: dict[str, Json], *, is_a_queue: bool) -> Iterator[Finding]:
+    name = config["name"]
+    edit = f"nats stream edit {name}"
+    again = "delete it, and run `perdure recover`" if is_a_queue else "export the log, and restore it into new streams"
+    if config.get("persist_mode") == "async" or config["storage"] != "file":
+        how = "is kept in memory" if config["storage"] != "file" else "has `persist_mode: async`"
+        yield Finding("problem", "sync", f"{name} {how}, so a crash can lose acknowledged writes", again)
+    drops = {
+        "max_age": (config["max_age"] > 0, f"{edit} --max-age 0"),
+        "discard: old": (config["discard"] != "new", f"{edit} --discard new"),
+        "max_msgs_per_subject": (config["max_msgs_per_subject"] > 0, f"{edit} --max-msgs-per-subject -1"),
+        f"retention: {config['retention']}": (config["retention"] not in ("limits", is_a_queue and "workqueue"), again),
+    }
+    for setting, (is_set, remedy) in drops.items():
+        if is_set:
+            yield Finding("problem", "streams", f"{name} has `{setting}`, so it can drop what is still needed", remedy)
 
 
 async def _replicas(admin: Admin, log: dict[str, Json]) -> Finding:

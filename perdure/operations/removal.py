@@ -3,15 +3,16 @@
 So the log verifies wherever this is killed, and the next prune or erase finishes what was left.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from perdure.audit import exports
-from perdure.audit.facts import facts_of, with_all_it_caused
+from perdure.audit.facts import Facts, facts_of, with_all_it_caused
 from perdure.audit.log_copy import LogCopy
+from perdure.audit.people import by_metadata
 from perdure.audit.source import Live, Progress, Stored, payload_names
 from perdure.audit.verify import Verifier
 from perdure_shared.domain.address import Address, escape
@@ -94,9 +95,37 @@ async def _archive(log_copy: LogCopy, keys: set[str], before: datetime, name: st
 async def erase(admin: Admin, root: Address, reason: str | None, progress: Progress | None = None) -> Removal:
     """A preview, without a `reason`."""
     log_copy = await _look(admin, reason is not None, progress)
-    family = await with_all_it_caused(log_copy, root.key, shared_too=False)
+    return await _erase(admin, log_copy, await with_all_it_caused(log_copy, root.key, shared_too=False), reason)
+
+
+async def erase_by_metadata(
+    admin: Admin, wanted: Mapping[str, str], reason: str | None, progress: Progress | None = None
+) -> Removal:
+    """A tombstone keeps no metadata, so this also finishes any erasure that was cut off."""
+    log_copy = await _look(admin, reason is not None, progress)
+    found, family = await by_metadata(log_copy, wanted), dict[str, Facts]()
+    for key in found.theirs:
+        family |= await with_all_it_caused(log_copy, key, shared_too=False)
+    for key in found.erased:
+        earlier = await with_all_it_caused(log_copy, key, shared_too=False)
+        calls = {ref for facts in earlier.values() for ref in facts.calls}
+        for member, facts in earlier.items():
+            is_left = await _restated(log_copy, member, calls) if _is_ledger(member) else not facts.aggregate.tombstone
+            if is_left:
+                family |= earlier
+                break
+    removal = await _erase(admin, log_copy, family, reason)
+    removal.kept |= {key: why for key, why in found.undecided.items() if key not in family}
+    return removal
+
+
+def _is_ledger(key: str) -> bool:
+    return key.startswith("ledger.")
+
+
+async def _erase(admin: Admin, log_copy: LogCopy, family: dict[str, Facts], reason: str | None) -> Removal:
     removal, calls = Removal(), {ref for facts in family.values() for ref in facts.calls}
-    restated = {key: await _restated(log_copy, key, calls) for key in family if key.startswith("ledger.")}
+    restated = {key: await _restated(log_copy, key, calls) for key in family if _is_ledger(key)}
     for key, facts in family.items():
         address, tombstone = facts.aggregate.address, facts.aggregate.tombstone
         if facts.unfinished:

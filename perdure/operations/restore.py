@@ -39,7 +39,7 @@ async def restore(admin: Admin, source: Source, progress: Progress | None = None
     (await Verifier(log_copy.part(None, None)).run()).require_none("nothing was restored")
     if running := await admin.running_services():
         raise Refusal("conflict", f"stop the services first ({', '.join(running)} answered), and start them afterwards")
-    resuming = not await provision(admin.connection)
+    resuming = not await provision(admin.connection, replicas=3 if admin.connection.is_to_a_cluster else 1)
     if (loaded := await admin.log.end()) and not (resuming and await _is_prefix(admin, log_copy)):
         raise Refusal("conflict", f"the log of namespace {admin.world.settings.namespace!r} is not empty")
     await admin.mark_restoring(True)

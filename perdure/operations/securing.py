@@ -5,24 +5,18 @@ account anyone who may publish at all could have the answer sent to the API that
 """
 
 import json
-import os
 import re
-import secrets
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
-from perdure.audit.exports import private
-from perdure_shared.domain.address import escape, unescape
 from perdure_shared.domain.kinds import KINDS
-from perdure_shared.errors import Refusal
 from perdure_shared.jetstream.streams import stream_names
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.subjects import Subjects
 
 Permissions = dict[str, list[str]]
 
-_PUBLIC_KEY = re.compile(r"U[A-Z2-7]{55}")
-_OURS = ("admin", "auditor", "listener")
+SERVICE_USERS = ("_agent", "_workflow", "_notifier", "_console")
+OUR_USERS = ("admin", "auditor", "listener")
 
 
 def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]:
@@ -98,7 +92,7 @@ def _audit_api(subjects: Subjects) -> list[str]:
     )
 
 
-def _variable(user: str) -> str:
+def password_variable(user: str) -> str:
     plain = re.fullmatch(r"[a-z0-9_]+", user)
     return f"PASSWORD_{user.upper() if plain else digest(user)[:12].upper() + '_'}"
 
@@ -108,7 +102,7 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
     ns = subjects.namespace
 
     def user(name: str, permissions: Permissions | None, nkey: str | None = None) -> str:
-        who = f"nkey: {nkey}" if nkey else f"user: {json.dumps(name)}, password: ${_variable(name)}"
+        who = f"nkey: {nkey}" if nkey else f"user: {json.dumps(name)}, password: ${password_variable(name)}"
         if permissions is None:
             return f"{{{who}}}"
         publish = {"allow": permissions["publish"], "deny": permissions.get("deny", [])}
@@ -145,67 +139,3 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
         + block("imports", [*imports, *({"stream": {"account": "PERDURE", "subject": it}} for it in streams)])
         + "  }\n}\n"
     )
-
-
-def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: list[str]) -> list[str]:
-    """Each user has a file with its variables, and keeps its password for as long as that exists. Returns the new."""
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    (folder / ".gitignore").write_text("*\n")
-    for given in senders:
-        name, equals, nkey = given.rpartition("=") if "=" in given else (given, "", "")
-        if (
-            not 0 < len(name) <= 64
-            or name.startswith("_")
-            or name in (*_OURS, "nats")
-            or not re.fullmatch(r"[\w@.+-]+", name)
-        ):
-            raise Refusal(
-                "invalid",
-                f"{name!r:.80} cannot be a sender: it is reserved, or has more than letters, digits and _@.+-",
-            )
-        if equals and not _PUBLIC_KEY.fullmatch(nkey):
-            raise Refusal("invalid", f"sender {name!r}: after = must come a user's public NKey, which begins with U")
-        if equals:
-            (folder / f"{escape(name)}.nkey").write_text(nkey)
-        elif not (folder / f"{escape(name)}.nkey").exists():
-            _touch(folder / f"{escape(name)}.env")
-    for name in (*_services(subjects, channels), *_OURS[: 3 if channels else 2]):
-        _touch(folder / f"{name}.env")
-    files = {path.stem: path for path in sorted(folder.glob("*.env")) if path.stem != "nats"}
-    made = [name for name, path in files.items() if _fill(path, name, subjects)]
-    passwords = {_variable(name): _value(path, "PERDURE_NATS_PASSWORD") for name, path in files.items()}
-    passwords["ROUTE_PASSWORD"] = _value(_touch(folder / "nats.env"), "ROUTE_PASSWORD") or _password()
-    for number in (1, 2, 3):
-        host = "nats" if number == 1 else f"nats-{number}"
-        passwords[f"ROUTE_{number}"] = f"'\"nats://route:{passwords['ROUTE_PASSWORD']}@{host}:6222\"'"
-    (folder / "nats.env").write_text("".join(f"{name}={value}\n" for name, value in passwords.items()))
-    keys: dict[str, str | None] = {name: None for name in files if not name.startswith("_") and name not in _OURS}
-    keys |= {path.stem: path.read_text().strip() for path in sorted(folder.glob("*.nkey"))}
-    (folder / "auth.conf").write_text(server_config(subjects, keys, channels))
-    for name in ("auth.conf", "console-tokens"):  # neither holds a secret, and containers run as another user
-        _touch(folder / name).chmod(0o644)
-    return made
-
-
-def _touch(path: Path) -> Path:
-    os.close(private(str(path), os.O_CREAT | os.O_WRONLY))
-    return path
-
-
-def _password() -> str:
-    return f"p{secrets.token_hex(24)}"  # a letter first, or NATS would read it as a number
-
-
-def _value(path: Path, name: str) -> str | None:
-    found = re.search(rf"^{name}=(\S+)", path.read_text("utf-8-sig"), re.MULTILINE)
-    return found[1] if found else None
-
-
-def _fill(path: Path, user: str, subjects: Subjects) -> bool:
-    if _value(path, "PERDURE_NATS_PASSWORD"):
-        return False
-    variables = {"NAMESPACE": subjects.namespace, "NATS_PASSWORD": _password()}
-    variables |= {} if user.startswith("_") else {"SENDER": unescape(user)}
-    variables |= {"NATS_API": f"{subjects.namespace}.audit"} if user == "auditor" else {}
-    path.write_text("".join(f"PERDURE_{name}={value}\n" for name, value in variables.items()))
-    return True

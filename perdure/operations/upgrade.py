@@ -8,6 +8,7 @@ import asyncio
 import time
 
 from perdure_shared.errors import Refusal, Unavailable
+from perdure_shared.jetstream.accounts import limits_of
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.log import NatsLog
@@ -39,6 +40,10 @@ async def upgrade(admin: Admin) -> list[str]:
         return list(changes)
     if running := await admin.running_services():
         raise Refusal("conflict", f"stop the services first; these are running: {', '.join(running)}")
+    if (await limits_of(connection, 1))[0].get("max_bytes_required"):
+        raise Refusal(
+            "conflict", "this account requires a size for each stream, so none can be copied; they work as is"
+        )
     await update(connection, log["name"], {"description": UPGRADING})
     try:
         changed = await _change_all(connection, changes)

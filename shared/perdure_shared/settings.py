@@ -33,12 +33,14 @@ class Settings(BaseSettings):
     nats_tls_ca: FilePath | None = None
     nats_tls_cert: FilePath | None = None
     nats_tls_key: FilePath | None = None
+    nats_tls_first: bool = False
     nats_api: str = Field(default="$JS.API", pattern=r"^[\w$.-]+$")
     nats_wait: Seconds = 5
     nats_server: str | None = None
     # Lower case only: stream names are the namespace in upper case, and must not collide.
     namespace: str = Field(default="perdure", pattern=r"^[a-z][a-z0-9_-]{0,31}$")
     replicas: int = Field(default=1, ge=1, le=5)
+    storage_bytes: int | None = Field(default=None, ge=100 * limits.MIB)
     sender: str = Field(default="local", min_length=1, max_length=64)
     timeout: Seconds = Field(default=30, gt=0)
     model: str = "claude-sonnet-5-6"

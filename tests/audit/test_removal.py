@@ -122,13 +122,13 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("how", ["prune", "erase"])
+@pytest.mark.parametrize("how", ["prune", "erase", "erase by metadata"])
 async def test_a_removal_that_dies_after_any_write_leaves_a_log_that_verifies_and_is_finished_by_the_next(
     office, tmp_path, monkeypatch, how
 ):
     await office.open()
-    await office.payout("SECRET 5", "r")
-    await (await office.ana.start("file_away", "SECRET" * MIB, id="big")).result()
+    for name, input, id in (("payout", "SECRET 5", "r"), ("file_away", "SECRET" * MIB, "big")):
+        await (await office.ana.start(name, input, id=id, metadata={"customer": "jane"})).result()
     await office.rig.bare.drained()
     real, done = Connection.call, set()
     other = await office.rig._stack.enter_async_context(Admin.connect(office.admin.world.settings))
@@ -146,12 +146,14 @@ async def test_a_removal_that_dies_after_any_write_leaves_a_log_that_verifies_an
         try:
             if how == "prune":
                 await removal.prune(office.admin, LATER, str(tmp_path / f"archive-{attempt}"))
+            if how == "erase by metadata":
+                await removal.erase_by_metadata(office.admin, {"customer": "jane"}, "why")
             for root in (RUN, Address("workflow", "file_away", "big")) * (how == "erase"):
                 await removal.erase(office.admin, root, "why")
             break
         except Killed:
             assert await office.faults() == []
-            if how == "erase" and attempt == 0:  # another's sweep takes the history that led to the rest
+            if how != "prune" and attempt == 0:  # another's sweep takes the history that led to the rest
                 await removal._sweep(other)
             if "tombstone" in await office.rig.bare.types(RUN.key):
                 await refused(office.ana.start("payout", "eve 1", id="r"), "conflict", "cannot be used again")
@@ -210,3 +212,25 @@ async def test_one_aggregates_tombstone_cannot_vouch_for_anothers_commits(office
 
     assert "rewritten" in (await anchors.verify(await Live.of(world), anchor, anchor.public_key)).faults[0]
     await refused(anchors.verify(await Live.of(world), anchor, ""), "invalid", "public key")
+
+
+async def test_erase_by_metadata_takes_all_of_one_persons_and_names_what_is_shared(office):
+    await office.open()
+    for id, customer in (("r", "103"), ("s", 103), ("kept", 104)):
+        request = "other 7" if id == "kept" else f"SECRET{id} 5"
+        await (await office.ana.start("payout", request, id=id, metadata={"customer": customer, "n": 1})).result()
+    for conversation, customer in (("hers", 103), ("shared", 103), ("shared", 104)):
+        request = "SECRET 1" if conversation == "hers" else f"common {customer - 100}"
+        await office.ana.conversation("clerk", conversation).run_turn(request, metadata={"customer": customer})
+    await office.rig.bare.drained()
+    erase = "audit", "erase", "--metadata", "customer=103"
+
+    preview = await office.cli(*erase)
+    assert b"SECRET" in await everything_stored(office)
+    done = await office.cli(*erase, "--reason", "asked to", "--yes")
+
+    stored = await everything_stored(office)
+    assert b"SECRET" not in stored and b"other 7" in stored and await office.faults() == []
+    assert preview.splitlines()[:-1] == done.splitlines()[:-1] and "kept: agent.clerk.shared: it also has" in done
+    assert "would erase 0" in await office.cli(*erase) + await office.cli("audit", "erase", "--metadata", "n=2")
+    assert "give one of" in await office.cli(*erase, "--run", "payout/kept", status=2)

@@ -9,7 +9,6 @@ from apps.shop import Shop
 from perdure.hosting.probes import application, listening
 from perdure.hosting.serving import build_service
 from perdure_console.web.tokens import Tokens
-from perdure_shared.domain.identity import Access
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
 from rig.processes import needed
@@ -31,7 +30,7 @@ class Console:
         host = Host(
             "console", Settings(**self.rig.settings), lambda it: build_service("console", app, it), lambda: None
         )
-        web = await self.stack.enter_async_context(application("console", host, Access(app.scopes)))
+        web = await self.stack.enter_async_context(application("console", host, app))
         port = await self.stack.enter_async_context(listening(web, "127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{port.number}"
         await self.stack.enter_async_context(host.running())

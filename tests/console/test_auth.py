@@ -81,3 +81,10 @@ async def test_a_proxys_header_counts_only_from_a_trusted_address(unstarted, pro
     for names in (["_agent"], ["ops", "max"], [""]):
         assert (await client.get("/api/me", headers=[("X-User", it) for it in names])).status_code == 401
     assert (await client.post("/api/runs/echo", json={}, headers={"X-User": "max"})).status_code in (401, 403)
+
+
+async def test_a_scraper_with_a_token_may_call_it_by_any_name_and_a_cookie_may_not(console):
+    cookie = f"perdure_token={console.tokens.issue('ops')}"
+
+    assert (await console.http("ops", Host="console:8000").get("/metrics")).status_code == 200
+    assert (await console.http(Host="rebound.example", Cookie=cookie).get("/metrics")).status_code == 401

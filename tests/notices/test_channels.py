@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import standardwebhooks
-from aiosmtpd.smtp import SMTP
+from aiosmtpd.smtp import SMTP, AuthResult
 
 from perdure import Agent, App, Email, NatsSubject, PerdureError, Retry, Slack, Step, Webhook, workflow
 from perdure.testing import ScriptedModel, tool_call
@@ -46,7 +46,13 @@ async def http():
 async def smtp():
     class Mailbox:
         def __init__(self):
-            self.envelopes, self.replies = [], []
+            self.envelopes, self.replies, self.refusals, self.options = [], [], {}, {}
+
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            if self.refusals.get(address):
+                return self.refusals[address].pop(0)
+            envelope.rcpt_tos.append(address)
+            return "250 OK"
 
         async def handle_DATA(self, server, session, envelope):
             self.envelopes.append(envelope)
@@ -54,10 +60,12 @@ async def smtp():
 
     box = Mailbox()
     loop = asyncio.get_running_loop()
-    async with await loop.create_server(lambda: SMTP(box, hostname="localhost"), "127.0.0.1", 0) as server:
+    async with await loop.create_server(
+        lambda: SMTP(box, hostname="localhost", **box.options), "127.0.0.1", 0
+    ) as server:
         port = server.sockets[0].getsockname()[1]
         box.channel = lambda **more: Email(
-            "127.0.0.1", port, sender="bot@shop.test", to="ops@shop.test", retry=QUICK, **{"tls": "none"} | more
+            "127.0.0.1", port, sender="bot@shop.test", retry=QUICK, **{"tls": "none", "to": "ops@shop.test"} | more
         )
         yield box
 
@@ -245,3 +253,34 @@ async def test_what_needs_a_person_is_routed_with_the_command_that_resolves_it(r
 def test_a_bad_configuration_fails_at_start_up(make, says):
     with pytest.raises(PerdureError, match=says):
         make()
+
+
+@pytest.mark.parametrize(
+    ("refusals", "status", "gets_it"),
+    [(["452 Too many"] * 2, "delivered", 1), (["550 No such user"], "delivered", 0), (["452 Full"] * 3, "failed", 1)],
+)
+async def test_each_of_several_recipients_gets_a_mail_once(rig, smtp, refusals, status, gets_it):
+    smtp.refusals["b@shop.test"] = list(refusals)
+
+    delivery = await notify(rig, smtp.channel(to=["a@shop.test", "Bea <b@shop.test>", "c@shop.test"]))
+    if status == "failed":
+        await rig.deploy(app=rig.app)
+        await rig.bare.command("channel.ops.resend", {"id": delivery.id})
+        await rig.bare.sees("channel.>", "delivered")
+
+    reached = sorted(address[0] for envelope in smtp.envelopes for address in envelope.rcpt_tos)
+    assert (delivery.status, reached) == (status, ["a", *["b"] * gets_it, "c"])
+    assert gets_it or "b@shop.test was refused: 550" in delivery.error.message
+
+
+@pytest.mark.parametrize("lacks", ["LOGIN", "PLAIN"])
+@pytest.mark.parametrize(("password", "status"), [("schön€", "delivered"), ("schöner", "failed")])
+async def test_a_password_need_not_be_ascii(rig, smtp, lacks, password, status):
+    def authenticator(server, session, envelope, mechanism, given):
+        return AuthResult(success=given == ("zoë".encode(), "schön€".encode()), handled=False)
+
+    smtp.options = {"authenticator": authenticator, "auth_require_tls": False, "auth_exclude_mechanism": [lacks]}
+
+    delivery = await notify(rig, smtp.channel(username="zoë", password=password))
+
+    assert (delivery.status, delivery.attempts) == (status, 1)

@@ -1,6 +1,7 @@
 """The shipped compose file and NATS configuration, run as local processes."""
 
 import asyncio
+import json
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 import yaml
+from dotenv import dotenv_values
 
 from perdure import Client
 from perdure.local.deployment import LocalDeployment
@@ -18,8 +20,7 @@ from rig.processes import ROOT, can_sync, nats_server, needed, perdure
 
 
 def variables(path):
-    pairs = (line.split("=", 1) for line in path.read_text().splitlines())
-    return {name: value.strip("'") for name, value in pairs}
+    return dotenv_values(path, interpolate=False)
 
 
 class Composed:
@@ -46,9 +47,9 @@ class Composed:
 
     def localized(self, text, service):
         def address(found):
-            return f"127.0.0.1:{self.port(found[1] if found[1].startswith('nats') else service, found[2])}"
+            return f"127.0.0.1:{self.port(found[1] if found[1].isalpha() or '-' in found[1] else service, found[2])}"
 
-        text = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1|nats(?:-\d)?):(\d{4})", address, text)
+        text = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1|nats(?:-\d)?|bank):(\d{4})", address, text)
         text = re.sub(r"(?<![\w/])/(etc/nats|var/tmp|data)\b", lambda it: f"{self.folder / service}/{it[1]}", text)
         text = text.replace("/etc/perdure", f"{self.folder}/deploy/secrets")
         return {"0.0.0.0": "127.0.0.1", "8000": str(self.port(service, 8000))}.get(text, text)
@@ -71,9 +72,13 @@ class Composed:
                 (path := self.folder / name / target[1:]).parent.mkdir(parents=True, exist_ok=True)
                 omitted = source.endswith("sync.conf") and not can_sync(nats_server())
                 path.write_text("" if omitted else self.localized((self.folder / source).read_text(), name))
-        argv = [nats_server(), *(self.localized(it, name) for it in self.services[name]["command"][1:])]
+        (self.folder / name / "var" / "tmp").mkdir(parents=True, exist_ok=True)
+        shell, *entry = (self.localized(it, name) for it in self.services[name]["entrypoint"])
+        server = [nats_server(), *(self.localized(it, name) for it in self.services[name]["command"][1:])]
+        argv, env = [str(self._busybox() / shell), *entry, *server], self.environment(name)
+        env["PATH"] = str(self._busybox())
         self.url = f"nats://127.0.0.1:{self.port('nats', 4222)}"
-        self.servers[name] = await self.deployment.spawn("nats-server", argv, "Server is ready", self.environment(name))
+        self.servers[name] = await self.deployment.spawn("nats-server", argv, "Server is ready", env)
         return await self.servers[name].wait_until_ready()
 
     async def start(self, name, app_folder, **env):
@@ -112,7 +117,8 @@ class Composed:
         return variables(self.folder / "deploy" / "secrets" / f"{user}.env") | {"PERDURE_NATS_URL": self.url}
 
     def settings_of(self, user):
-        return Settings(**{name.removeprefix("PERDURE_").lower(): it for name, it in self.env_of(user).items()})
+        ours = {name: it for name, it in self.env_of(user).items() if name.startswith("PERDURE_")}
+        return Settings(**{name.removeprefix("PERDURE_").lower(): it for name, it in ours.items()})
 
     def client(self, user, sender=None):
         password = self.env_of(user)["PERDURE_NATS_PASSWORD"]
@@ -130,3 +136,14 @@ async def composed(tmp_path):
     finally:
         await composed.deployment.stop(grace=0)
         print("\n".join(it for it in composed.output if "[INF]" not in it)[-5_000:])
+
+
+def resolved(folder, *files):
+    ours = shutil.which(ROOT / ".tools" / "compose" / "bin" / "docker-compose")
+    plugin = (
+        shutil.which("docker") and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
+    )
+    argv = needed([ours] if ours else plugin and ["docker", "compose"], "Docker Compose")
+    finished = subprocess.run([*argv, *files, "config", "--format", "json"], cwd=folder, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return json.loads(finished.stdout)["services"]

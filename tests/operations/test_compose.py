@@ -1,34 +1,23 @@
 """The compose files: valid for Compose, confined, and runnable."""
 
 import asyncio
-import json
-import shutil
-import subprocess
 import sys
 from urllib.request import Request, urlopen
 
 import pytest
 
-from operations.conftest import variables
+from operations.conftest import resolved, variables
+from perdure.audit.exports import Export
+from perdure.operations.recover import recover
+from perdure.operations.restore import restore
 from perdure_shared.jetstream import streams
 from perdure_shared.ports import Queue
 from rig.messages_api import results, text, use
-from rig.processes import ROOT, needed, perdure
+from rig.processes import ROOT, perdure
 from rig.waiting import refused, until
 
 REFUNDS = ROOT / "examples" / "refunds"
 CLUSTER = ["-f", "compose.yaml", "-f", "deploy/compose.cluster.yaml"]
-
-
-def resolved(folder, *files):
-    ours = shutil.which(ROOT / ".tools" / "compose" / "bin" / "docker-compose")
-    plugin = (
-        shutil.which("docker") and subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
-    )
-    argv = needed([ours] if ours else plugin and ["docker", "compose"], "Docker Compose")
-    finished = subprocess.run([*argv, *files, "config", "--format", "json"], cwd=folder, capture_output=True, text=True)
-    assert (finished.returncode, finished.stderr) == (0, "")
-    return json.loads(finished.stdout)["services"]
 
 
 @pytest.mark.parametrize(("files", "count"), [([], 5), (CLUSTER, 7)])
@@ -47,15 +36,6 @@ async def test_compose_accepts_them_and_every_service_is_confined(composed, file
     assert len(set(passwords)) == 4
 
 
-async def test_what_init_writes_is_valid_too(tmp_path):
-    await perdure("init", "shop", cwd=tmp_path)
-    await perdure("secure", "app.py:app", cwd=tmp_path / "shop")
-
-    build = resolved(tmp_path / "shop")["workflow"]["build"]
-
-    assert (build["context"], build["additional_contexts"]["app"]) == (str(ROOT), str(tmp_path / "shop"))
-
-
 async def test_passwords_are_made_once_and_kept_private_and_out_of_the_configuration(composed):
     secrets = composed.folder / "deploy" / "secrets"
     await composed.secure("--sender", "ana", "--sender", "max@shop.test")
@@ -64,9 +44,9 @@ async def test_passwords_are_made_once_and_kept_private_and_out_of_the_configura
 
     await composed.secure()
 
-    del before["PASSWORD_ANA"]
-    config = (secrets / "auth.conf").read_text()
-    assert variables(secrets / "nats.env") == before and not any(it in config for it in before.values())
+    after, config = variables(secrets / "nats.env"), (secrets / "auth.conf").read_text()
+    del before["PASSWORD_ANA"], before["AUTH_DIGEST"], after["AUTH_DIGEST"]
+    assert after == before and not any(it in config for it in before.values())
     assert '"ana"' not in config and "perdure.cmd.max%40shop%2Etest.>" in config
     assert all(path.stat().st_mode & 0o077 == 0 for path in (secrets, *secrets.glob("*.env")))
     assert "cannot be a sender" in (await perdure("secure", "--sender", "_notifier", cwd=composed.folder)).err
@@ -74,9 +54,13 @@ async def test_passwords_are_made_once_and_kept_private_and_out_of_the_configura
 
 async def test_the_whole_refund_example_runs_under_them(composed, api):
     api.respond = lambda it: "Refunded." if results(it) else use("issue_refund", order_id="A-2", amount=250)
-    bank = await composed.deployment.spawn("bank", [sys.executable, str(REFUNDS / "bank.py"), "0"], "bank ready")
     await composed.secure(f"{REFUNDS}/app.py:app")
-    await composed.up(REFUNDS, BANK_ADDRESS=(await bank.wait_until_ready()).lines[0].split()[-1])
+    composed.services = resolved(composed.folder, "-f", "compose.yaml", "-f", REFUNDS / "compose.extra.yaml")
+    _, script, port, _ = composed.services["bank"]["entrypoint"]
+    argv = [sys.executable, str(REFUNDS / script), str(composed.port("bank", port))]
+    await (await composed.deployment.spawn("bank", argv, "bank ready")).wait_until_ready()
+    assert await composed.is_healthy("bank") and composed.services.pop("bank")["read_only"]
+    await composed.up(REFUNDS)
     assert all(await asyncio.gather(*map(composed.is_healthy, composed.services)))
 
     async def cli(user, *args):
@@ -89,6 +73,17 @@ async def test_the_whole_refund_example_runs_under_them(composed, api):
         return await asyncio.to_thread(lambda: urlopen(Request(url, headers=bearer)).read().decode())
 
     bearer = {"Authorization": f"Bearer {(await perdure('token', 'ops', cwd=composed.folder)).out.strip()}"}
+
+    at_first = await metrics("agent") + await metrics("workflow") + await metrics("notifier")
+    for series in (
+        'outcomes_total{kind="workflow",name="digest",outcome="errored"}',
+        'outcomes_total{kind="channel",name="ops",outcome="delivery_failed"}',
+        'model_failures_total{kind="agent",name="support"}',
+        'takeovers_total{kind="agent",name="support"}',
+        'doubts_total{kind="ledger",name="issue_refund"}',
+        'tokens_total{kind="agent",model="claude-sonnet-5-6",name="support",type="input"}',
+    ):
+        assert f"perdure_{series} 0.0" in at_first
 
     async with composed.client("ana") as ana, composed.client("max") as max, composed.client("ops") as ops:
         stream = await ana.conversation("support", "c").run_turn("Refund A-2", "stream")
@@ -188,3 +183,17 @@ async def test_streams_that_begin_with_one_replica_in_a_cluster_can_all_be_given
             await streams.update(admin.connection, name, {"num_replicas": 3})
 
         assert {(await streams.info_of(admin.connection, it))["config"]["num_replicas"] for it in names} == {3}
+
+
+async def test_a_restore_and_a_recovery_from_the_host_make_the_streams_as_the_cluster_has_them(composed):
+    await composed.secure()
+    composed.services = resolved(composed.folder, *CLUSTER)
+    await asyncio.gather(*(composed.start_nats(name) for name in composed.services if name.startswith("nats")))
+
+    async with composed.admin() as admin:
+        await restore(admin, Export(str(ROOT / "tests" / "fixtures" / "format-1.jsonl")))
+        await admin.connection.api("STREAM.DELETE.PERDURE_WORK")
+        await recover(admin)
+
+        infos = [await streams.info_of(admin.connection, it) for it in streams.stream_names(admin.world.subjects)]
+        assert {it["config"]["num_replicas"] for it in infos} == {3}

@@ -82,7 +82,7 @@ async def test_it_can_be_cut_off_after_any_step_and_run_again(rig, admin, monkey
     async def api(self, endpoint, body=None):
         answer = await real(self, endpoint, body)
         step = endpoint, str(body)
-        if endpoint.split(".")[1] in ("CREATE", "UPDATE", "DELETE") and step not in cuts:
+        if {"CREATE", "UPDATE", "DELETE"} & set(endpoint.split(".")) and step not in cuts:
             cuts.add(step)
             raise Unavailable("cut off")
         return answer

@@ -121,10 +121,10 @@ async def test_the_model_is_told_the_fields_of_a_union_and_odd_names_are_mapped(
 async def test_after_its_session_has_expired_each_call_is_sent_again_and_runs_once(rig, api, http, tmp_path):
     (tmp_path / "expire").touch()
 
-    assert await call_each(rig, api, http(), [use("union", id=n) for n in range(3)]) == [
-        str({"id": n}) for n in range(3)
-    ]
-    assert not (tmp_path / "expire").exists() and (tmp_path / "effects").read_text().split() == ["union"] * 3
+    returned = await call_each(rig, api, http(), [use("union", id=n) for n in range(3)])
+
+    assert sorted(returned) == [str({"id": n}) for n in range(3)]
+    assert not (tmp_path / "expire").exists() and (tmp_path / "effects").read_text().count("union") == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

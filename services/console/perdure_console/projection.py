@@ -248,7 +248,7 @@ def _delivery(db: sqlite3.Connection, address: Address, event: Event) -> None:
         status = "pending" if event.retry_at else "failed"
         update("status = ?, error = ?, attempts = attempts + 1", status, dumps(event.error))
     elif isinstance(event, deliveries.Delivered):
-        update("status = 'delivered', error = NULL, attempts = attempts + 1")
+        update("status = 'delivered', error = ?, attempts = attempts + 1", event.error and dumps(event.error))
     elif isinstance(event, deliveries.Resent):
         update("status = 'pending'")
 

@@ -13,17 +13,21 @@ class Queued(Event):
 
 
 class DeliveryFailed(Event):
-    """With `retry_at`, only this attempt failed."""
+    """With `retry_at`, only this attempt failed. `reached` are the recipients who have it by now."""
 
     TOPIC = "delivery_failed"
     PROGRESS = True
     error: Failure
     retry_at: datetime | None = None
+    reached: list[str] | None = None
 
 
 class Delivered(Event):
+    """With `error`, some of its recipients were refused for good."""
+
     TOPIC = "delivered"
     PROGRESS = True
+    error: Failure | None = None
 
 
 class Resent(Event):

@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 
 from perdure_shared import limits
 from perdure_shared.errors import Declined, NoResponders, Unavailable
+from perdure_shared.jetstream.accounts import create_consumer, what_is_needed
 from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connection
 from perdure_shared.jetstream.grouping import Grouping
 from perdure_shared.jetstream.heartbeats import Heartbeats
@@ -157,12 +158,14 @@ class NatsBus:
                 with suppress(ApiError):  # `recover` may have given it a position, which cannot be changed
                     found = (await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}"))["config"]
                     config |= {name: found[name] for name in ("deliver_policy", "opt_start_seq") if name in found}
-                await self._connection.api(
-                    f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}",
-                    {"stream_name": queue.stream, "config": config},
-                )
+                endpoint = f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}"
+                await create_consumer(self._connection, endpoint, queue.stream, config)
                 return await self._begin_sweeping(queue)
-            except Unavailable:  # a replica that creates it in the same instant makes the server refuse
+            except Unavailable as error:  # a replica that creates it in the same instant makes the server refuse
+                if patience is None and (need := what_is_needed(error)) is not None:
+                    raise Unavailable(
+                        f"cannot create consumer {queue.name} of {queue.stream}: {error}; {need}"
+                    ) from None
                 if patience is None:
                     raise
                 await asyncio.sleep(patience)

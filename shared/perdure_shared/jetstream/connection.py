@@ -29,6 +29,7 @@ logger = logging.getLogger("perdure")
 
 _SUBJECT_BYTES = 3_500  # the server's limit is 4 KiB for a line that also holds the reply subject
 _API_SECONDS = 5
+_SILENT_SECONDS = 10  # whoever may wait longer for a server says what for
 _GETS_AT_ONCE = 48  # of up to 700 KB each
 _SCANS_AT_ONCE = 6  # of up to 2 MiB each
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"')
@@ -56,6 +57,7 @@ class Connection:
         self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes], str]] = {}
         self._numbers = itertools.count()
         self.closing = False
+        self.max_batch: int | None = None  # of a pull, if the server has such a limit
         self.writes = Writes(settings.namespace)
         # NATS cuts off a client that is 64 MiB behind. These bound what reads can have on their way here.
         self.gets = asyncio.Semaphore(_GETS_AT_ONCE)
@@ -85,16 +87,20 @@ class Connection:
             async with asyncio.timeout(max(wait, 0.5)) as self._patience:
                 self.nats = await (connect() if connect else nats.connect(**self.options(), **self.security))
         except (OSError, ValueError, nats.errors.Error) as error:
-            cause = self._last_error or error
-            reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause) or "no answer"
-            advice = "start one with `perdure dev APP`, or set PERDURE_NATS_URL"
-            if "authoriz" in reason.lower() or isinstance(cause, ssl.SSLError):
-                advice = "check PERDURE_SENDER, and the PERDURE_NATS_* credentials and certificates"
-            raise Unavailable(f"cannot reach NATS at {self.settings.printable_url} ({reason}); {advice}") from None
+            raise Unavailable(self._why_unreachable(self._last_error or error)) from None
         self._abort_when_lost()
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         self._up.set()
+
+    def _why_unreachable(self, cause: Exception) -> str:
+        reason = "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause) or "no answer"
+        advice = "start one with `perdure dev APP`, or set PERDURE_NATS_URL"
+        if "authoriz" in reason.lower() or isinstance(cause, ssl.SSLError):
+            advice = "check PERDURE_SENDER, and the PERDURE_NATS_* credentials and certificates"
+        elif (isinstance(cause, TimeoutError) or "INFO" in reason) and not self.settings.nats_tls_first:
+            advice += ". If the server has `handshake_first`, set PERDURE_NATS_TLS_FIRST=true"
+        return f"cannot reach NATS at {self.settings.printable_url} ({reason}); {advice}"
 
     async def close(self) -> None:
         self.closing = True
@@ -123,7 +129,9 @@ class Connection:
     def _abort(self) -> None:
         """What is unsent is dropped, and not sent to the next server: a late ack can hit another's delivery."""
         self.nats._pending, self.nats._pending_data_size = [], 0
-        if (writer := getattr(self.nats._transport, "_io_writer", None)) is not None:
+        link: Any = self.nats._transport
+        writer = getattr(link, "_io_writer", None) or getattr(getattr(link, "_ws", None), "_writer", None)
+        if writer is not None:
             writer.transport.abort()
 
     @property
@@ -241,6 +249,8 @@ class Connection:
         return Unavailable(f"lost the connection to NATS at {self.settings.printable_url}")
 
     async def _on_error(self, error: Exception) -> None:
+        if self._last_error is None and not hasattr(self, "nats") and self.settings.nats_wait > _SILENT_SECONDS:
+            logger.warning("still trying: %s", self._why_unreachable(error))
         self._last_error = error
         if self._patience and not hasattr(self, "nats") and "authoriz" in str(error).lower():
             self._patience.reschedule(0)  # trying again would not make the credentials right

@@ -38,14 +38,14 @@ def world_on(connection: Connection, bus: NatsBus) -> World:
 
 
 def _security(options: dict[str, Any]) -> security.NatsSecurity:
-    tls = options.get("tls")
+    tls: dict[str, Any] = {"ssl_context": options.get("tls"), "tls_handshake_first": "tls_handshake_first" in options}
     if "user_credentials" in options:
-        return security.NatsCredentials(options["user_credentials"], ssl_context=tls)
+        return security.NatsCredentials(options["user_credentials"], **tls)
     if "nkeys_seed_str" in options:
-        return security.NatsNKey.from_seed(options["nkeys_seed_str"], ssl_context=tls)
+        return security.NatsNKey.from_seed(options["nkeys_seed_str"], **tls)
     if "password" in options:
-        return security.NatsUserPassword(options["user"], options["password"], ssl_context=tls)
-    return security.NatsSecurity(ssl_context=tls)
+        return security.NatsUserPassword(options["user"], options["password"], **tls)
+    return security.NatsSecurity(**tls)
 
 
 class Host:

@@ -9,6 +9,7 @@ from nats.aio.msg import Msg
 
 from perdure_shared import limits
 from perdure_shared.errors import Unavailable
+from perdure_shared.jetstream.accounts import TOO_MANY_CONSUMERS, create_consumer
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.jetstream.grouping import Grouping, Write
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
@@ -125,9 +126,12 @@ class NatsLog(Appending):
             "mem_storage": True,
             "num_replicas": 1,
         }
-        created = await self._connection.api(
-            f"CONSUMER.CREATE.{self._stream}", {"stream_name": self._stream, "config": config}
-        )
+        try:
+            created = await create_consumer(self._connection, f"CONSUMER.CREATE.{self._stream}", self._stream, config)
+        except ApiError as error:
+            if error.number != TOO_MANY_CONSUMERS:
+                raise
+            return  # `read` then fetches them one by one
         consumer, delivered, left = f"{self._stream}.{created['name']}", 0, created["num_pending"]
         try:
             while after < until and left > 0:

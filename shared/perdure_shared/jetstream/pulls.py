@@ -26,6 +26,7 @@ async def pull(
     """Hand over up to `count` messages that are there, or come within `wait`. `consumer` is `stream.name`."""
     await connection.wait_until_up(5)
     over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    count = min(count, connection.max_batch or count)
     left, unsent, status = count, 0, "200"
 
     def end() -> None:

@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from importlib.util import find_spec
 from typing import Any
 
 from perdure_shared.errors import Refusal
@@ -34,11 +35,16 @@ def security_options(settings: Settings, sender_token: str) -> dict[str, Any]:
                 context.load_cert_chain(settings.nats_tls_cert, settings.nats_tls_key, password="")
         except OSError as error:
             raise Refusal("invalid", f"PERDURE_NATS_TLS_*: cannot load the certificates: {error}") from None
+    if settings.nats_tls_first:
+        options["tls_handshake_first"] = True
+    if any(url.startswith(("ws://", "wss://")) for url in settings.servers) and find_spec("aiohttp") is None:
+        raise Refusal("invalid", "PERDURE_NATS_URL is a WebSocket: install Perdure with its websocket extra")
     return options
 
 
 def wants_tls(settings: Settings) -> bool:
-    return bool(settings.nats_tls_ca or settings.nats_tls_cert) or settings.nats_url.startswith("tls://")
+    is_asked_for = settings.nats_tls_ca or settings.nats_tls_cert or settings.nats_tls_first
+    return bool(is_asked_for) or settings.nats_url.startswith(("tls://", "wss://"))
 
 
 def _find(settings: Settings, field: str, pattern: re.Pattern[str]) -> str:

@@ -2,13 +2,17 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable
 
 from perdure_shared import limits
 from perdure_shared.errors import Denied, NoResponders, Unavailable
+from perdure_shared.jetstream.accounts import INVALID_STREAM, NEEDS_MAX_BYTES, size_for, what_is_needed
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.values.json import Json
 from perdure_shared.wire.subjects import Subjects
+
+logger = logging.getLogger("perdure")
 
 SECOND = 1_000_000_000
 RESTORING = "being restored"  # the log's description meanwhile
@@ -69,35 +73,56 @@ def subjects_of(subjects: Subjects, stream: str) -> list[str]:
     return next(list(config["subjects"]) for config in _configs(subjects) if config["name"] == stream)
 
 
-async def provision(connection: Connection, is_patient: Callable[[], bool] = lambda: False) -> bool:
-    """Create what is missing, and leave the rest as its operator has it. False while a restore is unfinished."""
-    whole = True
-    common = {"storage": "file", "discard": "new", "num_replicas": connection.settings.replicas}
-    tuned = tuning(connection, connection.settings.replicas)
+async def provision(
+    connection: Connection, is_patient: Callable[[], bool] = lambda: False, replicas: int | None = None
+) -> bool:
+    """Create what is missing, and leave the rest as its operator has it. False while a restore is unfinished.
+
+    Unless the settings name a number of replicas, each stream gets as many as the log has, and a new log `replicas`.
+    """
+    whole, settings = True, connection.settings
+    is_set = "replicas" in settings.model_fields_set
+    replicas = settings.replicas if is_set else replicas or 1
     for config in _configs(connection.subjects):
-        config |= tuned.get(config["name"], {})
-        for attempt in itertools.count(1):
-            try:
-                description = (await _create(connection, common | config)).get("description")
-                break
-            except Unavailable as error:  # another replica is creating it, or the cluster has no leader yet
-                if (
-                    (attempt >= _ATTEMPTS and not is_patient())
-                    or isinstance(error, Denied)
-                    or connection.closed.is_set()
-                ):
-                    reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
-                    raise Unavailable(f"cannot create stream {config['name']}: {reason}") from None
-                await asyncio.sleep(min(0.02 * attempt, 1))
-        if description == UPGRADING:  # a stream that is missing now is on its way back
+        common = {"storage": "file", "discard": "new", "num_replicas": replicas}
+        config = common | config | tuning(connection, replicas).get(config["name"], {})
+        found = await _create_in_the_end(connection, config, is_patient)
+        if found.get("description") == UPGRADING:  # a stream that is missing now is on its way back
             raise Unavailable("the streams are being upgraded; run `perdure upgrade` to its end first")
-        whole &= description != RESTORING
+        whole &= found.get("description") != RESTORING
+        if not is_set and config["name"] == connection.subjects.stream("LOG"):
+            replicas = found["num_replicas"]
     return whole
 
 
+async def _create_in_the_end(connection: Connection, config: dict[str, Json], is_patient: Callable[[], bool]) -> Json:
+    """Another replica may be creating it, or the cluster may have no leader yet."""
+    for attempt in itertools.count(1):
+        try:
+            return (await info_of(connection, config["name"]) or await _create(connection, config))["config"]
+        except Unavailable as error:
+            need = what_is_needed(error)
+            reason = "start nats-server with JetStream (-js)" if isinstance(error, NoResponders) else error
+            problem = f"cannot create stream {config['name']}: {reason}" + (f"; {need}" if need else "")
+            is_in_vain = attempt >= _ATTEMPTS and (need or not is_patient())
+            if is_in_vain or isinstance(error, Denied) or connection.closed.is_set():
+                raise Unavailable(problem) from None
+            if attempt == _ATTEMPTS:
+                logger.warning("still trying: %s", problem)
+            await asyncio.sleep(min(0.02 * attempt, 1))
+
+
 async def _create(connection: Connection, config: dict[str, Json]) -> Json:
-    name = config["name"]
-    return (await info_of(connection, name) or await connection.api(f"STREAM.CREATE.{name}", config))["config"]
+    try:
+        return await connection.api(f"STREAM.CREATE.{config['name']}", config)
+    except ApiError as error:
+        if error.number == NEEDS_MAX_BYTES and "max_bytes" not in config:
+            config["max_bytes"] = await size_for(connection, config["name"], config["num_replicas"])
+        elif error.number == INVALID_STREAM and "duplicate_window" in config:
+            del config["duplicate_window"]  # it then gets the longest that is allowed
+        else:
+            raise
+    return await _create(connection, config)
 
 
 async def info_of(connection: Connection, stream: str) -> dict[str, Json] | None:

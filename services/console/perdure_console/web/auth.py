@@ -88,9 +88,13 @@ class Auth:
     def _admit(self, request: Request) -> None:
         keys, headers = self._keys, request.headers
         host = headers.get("host", "")
-        if (host.rpartition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]).lower() not in keys.hosts:
-            raise PerdureError("the console does not go by that name; set PERDURE_CONSOLE_URL", code="wrong_host")
+        name = host.rpartition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
         person, is_ambient = keys.person(request)
+        if name.lower() not in keys.hosts:
+            if request.scope["path"] != "/metrics":
+                raise PerdureError("the console does not go by that name; set PERDURE_CONSOLE_URL", code="wrong_host")
+            # A scraper knows it by any name. A page on a rebound one has no token of its own to send.
+            person = None if is_ambient else person
         if person is None and request.scope["path"] not in _PUBLIC:
             raise PerdureError("sign in, or send a token as `Authorization: Bearer`", code="unauthenticated")
         request.state.person = person

@@ -5,17 +5,12 @@ import binascii
 import hmac
 import logging
 import re
-import smtplib
 import ssl
 import time
 from collections.abc import Sequence
-from email.message import EmailMessage
-from email.utils import format_datetime, parseaddr
 from functools import cache
-from typing import Literal
 from urllib.parse import urlsplit
 
-from perdure_shared.aio.threads import in_thread
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import NonRetryable, PerdureError, Refusal, Unavailable
 from perdure_shared.usercode.options import expect, expect_flag, expect_text
@@ -46,6 +41,15 @@ class Undelivered(PerdureError):
         self.retry_after = retry_after
 
 
+class PartlyDelivered(Undelivered):
+    """Some of its recipients have it. With `is_final`, the others never will."""
+
+    def __init__(self, message: str, reached: list[str], *, is_final: bool) -> None:
+        super().__init__(message)
+        self.reached = reached
+        self.is_final = is_final
+
+
 class Channel:
     def __init__(self, retry: Retry, timeout: Duration) -> None:
         expect(retry, Retry, f"{type(self).__name__}: retry", "a Retry")
@@ -58,20 +62,24 @@ class Channel:
     async def send(self, notice: Notice, world: World) -> None:
         raise NonRetryable(f"{type(self).__name__} cannot send")
 
+    async def send_to_the_rest(self, notice: Notice, world: World, reached: Sequence[str]) -> None:
+        """For a channel with several recipients, of whom these have had it."""
+        await self.send(notice, world)
 
-def _title(notice: Notice) -> str:
+
+def title_of(notice: Notice) -> str:
     """One line. Whoever sends a notice chooses its source, so this also says who that was."""
     sender = f", sent by {notice.principal}" if notice.type == "notice" and notice.principal != notice.source else ""
     line = f"{_TITLES[notice.type]} from {notice.source}{sender}"
     return " ".join("".join(character if character.isprintable() else " " for character in line).split())
 
 
-def _footer(notice: Notice) -> str:
+def footer_of(notice: Notice) -> str:
     return "\n".join(filter(None, [notice.url, notice.command, f"About: {notice.about}"]))
 
 
 @cache
-def _tls() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
@@ -96,7 +104,7 @@ class HttpChannel(Channel):
         headers |= {"content-type": "application/json", "accept-encoding": "identity"}
         try:
             async with (
-                httpx2.AsyncClient(timeout=self.timeout, verify=_tls()) as client,
+                httpx2.AsyncClient(timeout=self.timeout, verify=tls_context()) as client,
                 client.stream("POST", self._url, content=body, headers=headers) as response,
             ):
                 if response.is_success:
@@ -140,7 +148,7 @@ class Slack(HttpChannel):
 
     async def send(self, notice: Notice, world: World) -> None:
         title, *_ = parts = [
-            part for text in (_title(notice), notice.text, _footer(notice)) for part in _sections(text)
+            part for text in (title_of(notice), notice.text, footer_of(notice)) for part in _sections(text)
         ]
         blocks = [{"type": "section", "text": {"type": "plain_text", "text": part, "emoji": False}} for part in parts]
         if notice.url is not None:  # the one piece of markup; an id in it is percent-encoded
@@ -158,70 +166,6 @@ def _sections(text: str) -> list[str]:
             sections.append("")
         sections[-1] += escaped
     return [section for section in sections if section.strip()]
-
-
-class Email(Channel):
-    """Sends plain text by SMTP. `tls` is `starttls`, `implicit` (usually port 465) or `none`."""
-
-    def __init__(
-        self,
-        host: str,
-        port: int = 587,
-        *,
-        sender: str,
-        to: str | Sequence[str],
-        username: str | None = None,
-        password: str | None = None,
-        tls: Literal["starttls", "implicit", "none"] = "starttls",
-        retry: Retry = RETRY,
-        timeout: Duration = TIMEOUT_SECONDS,
-    ) -> None:
-        super().__init__(retry, timeout)
-        expect_text(host, "Email: host")
-        expect(port, int | str, "Email: port", "a number")
-        expect_text(username, "Email: username", optional=True)
-        expect_text(password, "Email: password", optional=True)
-        self._server, self._tls = (host, port), tls
-        self._sender, self._to = sender, [to] if isinstance(to, str) else list(to or ())
-        self._login = None if username is None else (username, password or "")
-        if tls not in ("starttls", "implicit", "none"):
-            raise Refusal("invalid", f"Email: tls is {tls!r:.80}, and must be starttls, implicit or none")
-        for address in (sender, *(self._to or [""])):
-            if not isinstance(address, str) or not address.isprintable() or "@" not in parseaddr(address)[1]:
-                raise Refusal("invalid", f"Email: {address!r:.80} is not one address")
-
-    async def send(self, notice: Notice, world: World) -> None:
-        message = EmailMessage()
-        message["From"], message["To"] = self._sender, ", ".join(self._to)
-        message["Subject"] = _title(notice).replace("=?", "= ?")  # an encoded word could hold a line break
-        message["Date"] = format_datetime(notice.at)
-        message["Message-ID"] = f"<{notice.id}@{parseaddr(self._sender)[1].rpartition('@')[2]}>"
-        message["Auto-Submitted"] = "auto-generated"
-        message.set_content(f"{notice.text}\n\n{_footer(notice)}\n", cte="quoted-printable")
-        try:
-            refused = await in_thread(lambda: self._submit(message))
-        except smtplib.SMTPRecipientsRefused as error:
-            refused = error.recipients
-        except smtplib.SMTPResponseException as error:
-            refused = {"the message": (error.smtp_code, error.smtp_error)}
-        except OSError as error:
-            raise Undelivered(f"SMTP failed: {type(error).__name__}: {error}") from None
-        if refused:
-            why = "; ".join(f"{who} was refused: {code} {words!s:.200}" for who, (code, words) in refused.items())
-            final = all(code >= 500 for code, _ in refused.values())
-            raise NonRetryable(why, code=Undelivered.code) if final else Undelivered(why)
-
-    def _submit(self, message: EmailMessage) -> dict[str, tuple[int, bytes]]:
-        with (
-            smtplib.SMTP_SSL(*self._server, timeout=self.timeout, context=_tls())
-            if self._tls == "implicit"
-            else smtplib.SMTP(*self._server, timeout=self.timeout)
-        ) as smtp:
-            if self._tls == "starttls":
-                smtp.starttls(context=_tls())
-            if self._login is not None:
-                smtp.login(*self._login)
-            return smtp.send_message(message)
 
 
 class NatsSubject(Channel):

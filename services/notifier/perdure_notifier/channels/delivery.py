@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from urllib.parse import quote
 
-from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, Undelivered
+from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, PartlyDelivered, Undelivered
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Notice
@@ -41,6 +41,7 @@ class ChannelDelivery(Aggregate):
         self.notice: Notice | None = None
         self.status: commands.DeliveryState = "pending"
         self.failures = 0
+        self.reached: list[str] = []
         self.retry_at: datetime | None = None
 
     @property
@@ -66,6 +67,7 @@ class ChannelDelivery(Aggregate):
     def on_delivery_failed(self, event: events.DeliveryFailed) -> None:
         self.failures, self.retry_at = self.failures + 1, event.retry_at
         self.status = "pending" if event.retry_at else "failed"
+        self.reached = event.reached or self.reached
 
     def on_delivered(self, event: events.Delivered) -> None:
         self.status, self.retry_at = "delivered", None
@@ -132,18 +134,23 @@ class Deliver(Effect[DeliveryWork]):
     async def perform(self, job: Job[DeliveryWork]) -> Event:
         channel, delivery, world = job.work.channel, job.work.aggregate, job.work.world
         assert delivery.notice is not None
-        send = partial(channel.send, _linked(delivery.notice, world), world)
+        send = partial(channel.send_to_the_rest, _linked(delivery.notice, world), world, delivery.reached)
         error = (await job.run_user_code(send, channel.timeout)).error
         if error is None:
             return events.Delivered()
         failure = Failure.of(error).model_copy(update={"traceback": None})
+        if isinstance(error, PartlyDelivered) and error.is_final:
+            logger.warning("%s did not reach everyone: %s", delivery.address, failure.message)
+            return events.Delivered(error=failure)
+        reached = error.reached if isinstance(error, PartlyDelivered) else None
         pause = channel.retry.pause_after(delivery.failures + 1, error, world.entropy)
         if pause is None or (isinstance(error, Spinning) and delivery.failures):  # or it blocks each replica in turn
             logger.error("gave up on %s: %s", delivery.address, failure)
-            return events.DeliveryFailed(error=failure)
+            return events.DeliveryFailed(error=failure, reached=reached)
         if isinstance(error, Undelivered):
             pause = max(pause, error.retry_after or 0)
-        return events.DeliveryFailed(error=failure, retry_at=job.work.lease.now() + timedelta(seconds=pause))
+        retry_at = job.work.lease.now() + timedelta(seconds=pause)
+        return events.DeliveryFailed(error=failure, retry_at=retry_at, reached=reached)
 
 
 def _linked(notice: Notice, world: World) -> Notice:

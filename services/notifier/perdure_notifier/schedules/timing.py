@@ -15,9 +15,11 @@ from perdure_shared.values.durations import Duration, seconds
 _SHORTHANDS = {
     "hourly": "0 * * * *",
     "daily": "0 0 * * *",
+    "midnight": "0 0 * * *",
     "weekly": "0 0 * * 0",
     "monthly": "0 0 1 * *",
     "yearly": "0 0 1 1 *",
+    "annually": "0 0 1 1 *",
 }
 _WEEK = ("sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday")
 _DAYS = {spelling: str(number) for number, day in enumerate(_WEEK) for spelling in (day, day[:3])}
@@ -62,16 +64,29 @@ def _from_words(text: str) -> str | None:
 
 
 def _cron(expression: str, when: Duration, timezone: str) -> Timing:
-    minute, hour, *rest = expression.split()
+    minute, hour, day, month, weekdays = expression.split()
     if hour != "*":  # cronsim makes a time that is skipped or repeated fire once only if neither field has a star
         minute, hour = minute.replace("*", "0-59"), hour.replace("*", "0-23")
-    timing = Timing(cron=" ".join([minute, hour, *rest]), timezone=timezone)
+    timing = Timing(cron=" ".join([minute, hour, day, month, _through_sunday(weekdays)]), timezone=timezone)
     try:
         if after(timing, datetime(2026, 1, 1, tzinfo=UTC)) is None:
             raise CronSimError("it never comes")
     except (CronSimError, ValueError, TypeError) as error:
         raise Refusal("invalid", f"{when!r:.80} is not a schedule ({str(error).lower()}); {_HELP}") from None
     return timing
+
+
+def _through_sunday(weekdays: str) -> str:
+    """cronsim takes no range that ends earlier in the week than it begins, such as `sat-sun`."""
+
+    def listed(found: re.Match[str]) -> str:
+        first, last = (_DAYS.get(it, it) for it in found.group(1, 2))
+        if not (first.isdigit() and last.isdigit() and int(last) < int(first) <= 7):
+            return found[0]
+        days = range(int(first), int(last) + 8, int(found[3] or 1))
+        return ",".join(str(day % 7) for day in days)
+
+    return re.sub(r"(\w+)-(\w+)(?:/([1-9]))?(?=,|$)", listed, weekdays, flags=re.ASCII)
 
 
 def after(timing: Timing, time: datetime) -> datetime | None:

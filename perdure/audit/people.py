@@ -1,0 +1,45 @@
+"""Finds one person's runs and conversations, by the metadata that they were started or submitted with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from perdure.audit.log_copy import LogCopy
+from perdure_shared.errors import Unreadable
+from perdure_shared.events import conversations, runs
+from perdure_shared.events.common import Tombstone
+from perdure_shared.values.json import Json, dumps
+
+
+@dataclass
+class Found:
+    theirs: list[str] = field(default_factory=list)
+    undecided: dict[str, str] = field(default_factory=dict)  # and why
+    erased: list[str] = field(default_factory=list)  # whoever they were of
+
+
+async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str]) -> Found:
+    found = Found()
+    for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
+        given: list[dict[str, Json]] = []
+        try:
+            async for moment in log_copy.moments(key):
+                for event in moment.events:
+                    if isinstance(event, runs.Started | conversations.Submitted) and event.metadata:
+                        given.append(event.metadata)
+                    elif isinstance(event, Tombstone):
+                        given = []
+                        found.erased += [key] if event.how == "erased" and event.caused else []
+        except Unreadable as fault:
+            found.undecided[key] = f"it cannot be read, so it may be one of them: {fault.message}"
+            continue
+        matches = [_matches(metadata, wanted) for metadata in given if wanted.keys() <= metadata.keys()]
+        if matches and all(matches):
+            found.theirs.append(key)
+        elif any(matches):
+            found.undecided[key] = "it also has turns with other metadata; erase it by name, if those may go too"
+    return found
+
+
+def _matches(metadata: dict[str, Json], wanted: Mapping[str, str]) -> bool:
+    """`103` is the number and the text alike, since to miss one would leave it unerased."""
+    return all(value in (metadata[name], dumps(metadata[name]).decode()) for name, value in wanted.items())

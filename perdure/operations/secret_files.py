@@ -1,0 +1,160 @@
+"""The folder that `perdure secure` writes: a file for each user, the key of the store, and what the server reads."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dotenv import dotenv_values
+
+from perdure.audit.exports import private
+from perdure.operations.securing import OUR_USERS, SERVICE_USERS, password_variable, server_config
+from perdure_shared.domain.address import escape, unescape
+from perdure_shared.errors import Refusal
+from perdure_shared.values.json import digest
+from perdure_shared.wire.subjects import Subjects
+
+KEY_FILE = "jetstream.key"
+
+_PUBLIC_KEY = re.compile(r"U[A-Z2-7]{55}")
+_PASSWORD = "PERDURE_NATS_PASSWORD"
+_KEY = "JETSTREAM_KEY"
+_MOUNTED = ("nats.conf", "sync.conf", "cluster.conf", "nats-start.sh", "nats-health.sh")
+_ENCRYPTED = f"# The store is encrypted with the key in {KEY_FILE}.\n"
+
+
+class Written(NamedTuple):
+    new_users: list[str]
+    has_new_key: bool
+
+
+def can_be_a_sender(name: str) -> bool:
+    is_reserved = name.startswith("_") or name in (*OUR_USERS, "nats")
+    return not is_reserved and re.fullmatch(r"[\w@.+-]{1,64}", name) is not None
+
+
+def namespace_in(folder: Path) -> str | None:
+    """The one that the services have been given."""
+    return next(filter(None, (variables(it).get("PERDURE_NAMESPACE") for it in sorted(folder.glob("_*.env")))), None)
+
+
+def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: list[str] | None) -> Written:
+    """Each user keeps its password for as long as its file exists. Without `channels`, those stay as they are."""
+    # All that can be refused comes first, so that a mistake changes nothing.
+    added = dict(map(_sender, senders))
+    earlier = (folder / "auth.conf").read_text("utf-8-sig") if (folder / "auth.conf").exists() else None
+    channels = _channels_in(earlier or "") if channels is None else channels
+    known = {path.stem: variables(path) for path in sorted(folder.glob("*.env"))}
+    of_the_server = known.pop("nats", {})
+    key, has_new_key = _store_key(folder, earlier, of_the_server)
+
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    (folder / ".gitignore").write_text("*\n")
+    if key:
+        _touch(folder / KEY_FILE).write_text(f"{key}\n")
+    for name, nkey in added.items():
+        if nkey is not None:
+            (folder / f"{name}.nkey").write_text(nkey)
+    nkeys = {path.stem: path.read_text("utf-8-sig").strip() for path in sorted(folder.glob("*.nkey"))}
+    for name in nkeys:  # or its password would come back once the NKey is removed
+        (folder / f"{name}.env").unlink(missing_ok=True)
+    wanted = {*known, *added, *SERVICE_USERS, "admin", "auditor", *(["listener"] if channels else [])}
+    passwords = {name: known.get(name, {}).get(_PASSWORD) or "" for name in sorted(wanted - nkeys.keys())}
+    new_users = [name for name, password in passwords.items() if not password]
+    passwords |= {name: _give_password(folder / f"{name}.env", name, subjects) for name in new_users}
+
+    outsiders = {name: None for name in passwords if not name.startswith("_") and name not in OUR_USERS}
+    config = server_config(subjects, outsiders | nkeys, channels) + (_ENCRYPTED if key else "")
+    route_password = of_the_server.get("ROUTE_PASSWORD") or _password()
+    _touch(folder / "nats.env").write_text(_server_variables(passwords, route_password, key, config))
+    (folder / "auth.conf").write_text(config)
+    _let_containers_read(folder)
+    return Written(new_users, has_new_key)
+
+
+def variables(path: Path) -> dict[str, str]:
+    try:
+        found = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
+    except UnicodeError:
+        raise Refusal("invalid", f"{path} is not UTF-8, so Compose could not read it either") from None
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _sender(given: str) -> tuple[str, str | None]:
+    name, equals, nkey = given.rpartition("=") if "=" in given else (given, "", "")
+    if not can_be_a_sender(name):
+        problem = "it is reserved, or has more than letters, digits and _@.+-"
+        raise Refusal("invalid", f"{name!r:.80} cannot be a sender: {problem}")
+    if equals and not _PUBLIC_KEY.fullmatch(nkey):
+        raise Refusal("invalid", f"sender {name!r}: after = must come a user's public NKey, which begins with U")
+    return escape(name), nkey or None
+
+
+def _channels_in(config: str) -> list[str]:
+    listener = re.search(r'\{user: "listener", .*permissions: (.*)\}$', config, re.MULTILINE)
+    return list(json.loads(listener[1])["subscribe"]["allow"]) if listener else []
+
+
+def _store_key(folder: Path, earlier: str | None, of_the_server: dict[str, str]) -> tuple[str, bool]:
+    """And whether it is new. A store must never meet another key than its own: see deploy/nats-start.sh."""
+    if (folder / KEY_FILE).exists() and (key := (folder / KEY_FILE).read_text("utf-8-sig").strip()):
+        if of_the_server.get(_KEY, '""') not in ('""', _quoted(key).strip("'")):
+            advice = "put the old one back; for a new key, restore an export into a new deployment"
+            raise Refusal("conflict", f"{folder / KEY_FILE} is not the key that the store has: {advice}")
+        return key, False
+    if _ENCRYPTED in (earlier or ""):
+        raise Refusal("not_found", f"the store is encrypted, and {folder / KEY_FILE} is missing: put your copy back")
+    is_new = earlier is None and not of_the_server
+    with suppress(FileNotFoundError):  # a project that release 0.1 wrote has a configuration that takes no key
+        is_new = is_new and f"${_KEY}" in (folder.parent / "nats.conf").read_text("utf-8-sig")
+    return (_password(), True) if is_new else ("", False)
+
+
+def _server_variables(passwords: dict[str, str], route_password: str, key: str, config: str) -> str:
+    lines = {password_variable(name): _quoted(password) for name, password in passwords.items()}
+    lines["ROUTE_PASSWORD"] = _quoted(route_password)
+    for number, host in enumerate(("nats", "nats-2", "nats-3"), 1):
+        lines[f"ROUTE_{number}"] = f"'\"nats://route:{route_password}@{host}:6222\"'"
+    lines[_KEY] = _quoted(key)
+    # Compose makes a container again when its variables change, but not when a mounted file does.
+    lines["AUTH_DIGEST"] = f"of-{digest(config)}"
+    return "".join(f"{name}={value}\n" for name, value in lines.items())
+
+
+def _quoted(secret: str) -> str:
+    """NATS reads a variable as configuration. The outer quotes are for Compose."""
+    if re.fullmatch(r"p[0-9a-f]+", secret):
+        return secret
+    escaped = "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in secret.encode())
+    return f"'\"{escaped}\"'"
+
+
+def _password() -> str:
+    return f"p{secrets.token_hex(24)}"  # a letter first, or NATS would read it as a number
+
+
+def _give_password(path: Path, user: str, subjects: Subjects) -> str:
+    """Whatever else the file has stays."""
+    lines = {"PERDURE_NAMESPACE": subjects.namespace, _PASSWORD: _password()}
+    lines |= {} if user.startswith("_") else {"PERDURE_SENDER": unescape(user)}
+    lines |= {"PERDURE_NATS_API": f"{subjects.namespace}.audit"} if user == "auditor" else {}
+    kept = _touch(path).read_text("utf-8-sig").splitlines()
+    path.write_text("".join(f"{line}\n" for line in (*kept, *(f"{name}={it}" for name, it in lines.items()))), "utf-8")
+    return lines[_PASSWORD]
+
+
+def _let_containers_read(folder: Path) -> None:
+    """They run as another user, whatever the umask was that these were written under. None holds a secret."""
+    shipped = (folder.parent / name for name in _MOUNTED)
+    for path in (folder / "auth.conf", _touch(folder / "console-tokens"), *filter(Path.exists, shipped)):
+        if (mode := path.stat().st_mode) & 0o044 != 0o044:
+            path.chmod(mode | 0o044)
+
+
+def _touch(path: Path) -> Path:
+    os.close(private(str(path), os.O_CREAT | os.O_WRONLY))
+    return path
