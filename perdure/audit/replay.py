@@ -62,7 +62,7 @@ async def rebuild(log_copy: LogCopy, address: Address, at: int | datetime | None
         whole = [{"type": it.TOPIC, **it.model_dump(mode="json", exclude_none=True)} for it in moment.events]
         rebuilt.commits.append(commit.model_dump(mode="json", exclude_none=True) | {"events": whole})
         if requests and isinstance(moment.aggregate, Conversation):
-            rebuilt.requests += _requests(moment.aggregate, moment)
+            rebuilt.requests += requests_in(moment.aggregate, moment)
     if rebuilt is None or rebuilt.aggregate.is_blank:
         raise Refusal("not_found", f"the log has no {address}" + ("" if at is None else f" at {at}"))
     return rebuilt
@@ -72,7 +72,7 @@ def _is_past(commit: Commit, at: int | datetime | None) -> bool:
     return at is not None and (commit.version > at if isinstance(at, int) else commit.at > at)
 
 
-def _requests(conversation: Conversation, moment: Moment) -> Iterator[Request]:
+def requests_in(conversation: Conversation, moment: Moment) -> Iterator[Request]:
     submission, version = conversation.agenda.active, moment.commit.version
     event = next((it for it in moment.events if isinstance(it, conversations.ModelCall)), None)
     if submission is None or (turn := submission.turn) is None:

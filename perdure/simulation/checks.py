@@ -14,6 +14,7 @@ from perdure.audit.verify import Verifier
 from perdure.simulation.conduct import Conduct
 from perdure.simulation.faults import Happening
 from perdure.simulation.listings import disagreements
+from perdure.simulation.model_calls import faults_of_model_calls
 from perdure.simulation.observations import Observations
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
@@ -64,6 +65,7 @@ class Checks:
             async for moment in log_copy.moments(key):
                 app = self._observations.apps[self._authors[moment.stored.sequence]]
                 problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
+                problems += faults_of_model_calls(moment)
                 for problem in (*problems, *await replays.approvals_kept(moment, app)):
                     yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
             self.facts[key] = await facts_of(log_copy, key)

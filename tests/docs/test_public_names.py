@@ -36,10 +36,12 @@ INTERNAL = {
     "App": {"actions_for_workflows", "agents_elsewhere", "check"},
     "Budget": {"less", "objection", "of"},
     "Claude": {"body", "renamed", "use"},
+    "OpenAICompatible": {"body"},
+    "ServerTool": {"bind", "definition", "repeatable"},
     "MCPServer": {"call", "close", "tools"},
     "Price": {"of"},
     "Retry": {"pause_after"},
-    **{channel: {"check", "send"} for channel in ("Email", "NatsSubject", "Slack", "Webhook")},
+    **{channel: {"check", "send", "send_to_the_rest"} for channel in ("Email", "NatsSubject", "Slack", "Webhook")},
 }
 
 

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import pytest
 
-from perdure import Agent, App, ModelError, PerdureError, Step, action, workflow
+from perdure import Agent, App, File, ModelError, PerdureError, Step, action, workflow
 from perdure.testing import ScriptedModel, tool_call
-from perdure_agent.conversation import decisions, reports
-from perdure_agent.turns import follow_up
+from perdure_agent.conversation import decisions, reports, withholding
+from perdure_agent.turns import follow_up, model_effect
 from perdure_agent.turns.accounts import Account, Draw
 from perdure_console import projection
 from perdure_notifier.relay import timers
@@ -69,6 +70,29 @@ async def dead_timers_run_out(simulation, patch):
     await (await sim.client().start("asking")).result()
     await sim.advance("4 days")
     return sim, "its old timer is still carried on"
+
+
+async def the_input_is_not_spared(simulation, patch):
+    real = withholding.Suspects.__init__
+
+    def sparing_nothing(self, transcript, submission_id):
+        real(self, replace(transcript, accepted=len(transcript.entries), _shown=None), submission_id)
+
+    def script(request):
+        return ModelError("bad image", code="invalid_request") if "'image'" in str(request.messages) else "Seen."
+
+    patch.setattr(withholding.Suspects, "__init__", sparing_nothing)
+    sim = simulation(App(agents=[Agent("a", model=ScriptedModel(script))]))
+    await sim.client().conversation("a").run_turn(["Look.", File(b"GIF89a")])
+    return sim, "without a part of its own input"
+
+
+async def a_request_has_more_than_the_log(simulation, patch):
+    real = model_effect.as_sent
+    patch.setattr(model_effect, "as_sent", lambda model, request: real(model, replace(request, system="Unrecorded.")))
+    sim = simulation(App(agents=[Agent("a", model=ScriptedModel(["Hello."]))]))
+    await sim.client().conversation("a").run_turn("Hi")
+    return sim, "something else than the log gives"
 
 
 async def resume_twice(simulation):
@@ -281,6 +305,8 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         a_restart_makes_new_keys,
         a_key_is_undone_by_all_who_got_its_result,
         dead_timers_run_out,
+        the_input_is_not_spared,
+        a_request_has_more_than_the_log,
     ],
 )
 async def test_the_check_notices_that(breakage, simulation, monkeypatch):

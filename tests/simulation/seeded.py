@@ -37,6 +37,7 @@ from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
 from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
+from simulation.reading import Reading
 
 WORKFLOWS = 15
 LONGEST_DAY = 5400  # virtual seconds. Most take three minutes, but a command with very bad luck rests for an hour.
@@ -67,6 +68,7 @@ class Shop:
         self.scopes = dict(SCOPES)
         self.office = Office(self)
         self.neighbours = Neighbours(self)
+        self.reading = Reading(self)
 
     def build(self):
         chance = self.chance
@@ -183,7 +185,7 @@ class Shop:
         agents, workflows = self.office.parts()
         more_agents, more_workflows = self.neighbours.parts()
         self.app = App(
-            agents=[clerk, front, *agents, *more_agents],
+            agents=[clerk, front, self.reading.agent(), *agents, *more_agents],
             workflows=[errand, refunding, paying, fanning, hasty, *workflows, *more_workflows],
             actions=[post_letter],
             schedules=schedules,
@@ -251,8 +253,8 @@ class Shop:
         return day.result()
 
     async def _day(self):
-        others = self.people(6), self.vandal(), self.office.day(), self.neighbours.day()
-        *runs, _, _, _, _ = await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others)
+        others = self.people(6), self.vandal(), self.office.day(), self.neighbours.day(), self.reading.day()
+        runs = (await asyncio.gather(*map(self.customer, range(WORKFLOWS)), *others))[:WORKFLOWS]
         await self.sim.heal()
         ops = self.sim.client("ops")
         await ops.schedule("tick").pause()

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -145,8 +146,14 @@ def no_trace_of_what_is_forgotten(patch):
 async def test_the_simulation_catches(breakage, says, monkeypatch):
     breakage(monkeypatch)
 
-    with pytest.raises(Exception, match=says) as caught:
-        for seed in range(1, 21):
+    failures = []
+    for seed in range(1, 21):  # an earlier seed may show the same breakage in another way
+        try:
             await simulate(seed)
+        except Exception as error:
+            assert "its trace ends" in error.__notes__[0]
+            if re.search(says, str(error)):
+                return
+            failures.append(str(error)[:200])
 
-    assert "its trace ends" in caught.value.__notes__[0]
+    pytest.fail(f"no seed failed as expected; the failures were {failures}")

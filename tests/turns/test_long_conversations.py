@@ -124,6 +124,15 @@ async def test_a_summary_keeps_the_options_but_for_tools_stops_and_the_format(ri
     assert {name: api.requests[1].get(name) for name in options} == dict.fromkeys(dropped) | kept
 
 
+async def test_a_summary_that_is_needed_and_is_cut_off_is_tried_again_on_less(rig, api):
+    chat = await chat_with(rig)
+    api.script("Noted.", TOO_LONG, Reply([text("Half a sum")], stop="max_tokens"), "Part.", "All.", "Fits now.")
+    await chat.run_turn("word " * 10_000)
+
+    assert (await chat.run_turn("Two")).output == "Fits now."
+    assert len(said(api.requests[3])[0]) < 0.6 * len(said(api.requests[2])[0])
+
+
 async def test_a_summary_that_the_provider_rejects_does_not_fail_the_turn(rig, api):
     chat = await chat_with(rig, compact_at=1000)
     api.script(Reply([text("Noted.")], input_tokens=999), Error(400, "invalid_request_error"), "Fine.")

@@ -230,7 +230,7 @@ class ConversationStatus(View):
 
 
 class Chunk(View):
-    """A piece of a turn as it happens. After `discard`, forget the text and thinking so far of that `step`."""
+    """A piece of a turn as it happens. After `discard`, forget what that `step` has streamed so far."""
 
     type: Literal["text", "thinking", "tool_call", "tool_result", "discard", "status"]
     cursor: str = ""

@@ -45,6 +45,11 @@ def _modernize(part: Json) -> None:
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(part.get(flag), bool) and part.pop(flag) and bound in part:
             part[flag] = part.pop(bound)
+    if isinstance(part.get("id"), str):
+        part["$id"] = part.pop("id")
+    part.pop("$recursiveAnchor", None)
+    if "$recursiveRef" in part:
+        part["$ref"] = part.pop("$recursiveRef")
     if str(part.get("$id")).startswith("#"):
         part["$anchor"] = part.pop("$id")[1:]
     if isinstance(reference := part.get("$ref"), str):

@@ -160,7 +160,9 @@ class CallModel(TurnEffect):
         summary = text_of(reply.content).strip() if reply.stop_reason == "end_turn" else ""
         if not summary and turn.must_compact:
             message = f"the history is too long, and the model would not summarize it ({reply.stop_reason})"
-            raise ModelError(message, code="context_overflow", usage=reply.usage)
+            is_cut_off = reply.stop_reason in ("max_tokens", "model_context_window_exceeded")
+            kind = TooMuchToSummarize if is_cut_off and turn.halvings < compaction.HALVINGS else ModelError
+            raise kind(message, code="context_overflow", usage=reply.usage)
         return events.Compacted(
             submission_id=self.submission_id,
             summary=summary or None,
