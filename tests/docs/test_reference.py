@@ -15,7 +15,7 @@ PAGE = (ROOT / "docs" / "reference.md").read_text()
 def value_of(cell):
     if number := re.match(r"([\d,]+) ?(KiB|MiB)?", cell):
         return int(number[1].replace(",", "")) * {"KiB": 1024, "MiB": limits.MIB}.get(number[2], 1)
-    return None if cell == "none" else cell.strip("`")
+    return {"none": None, "`false`": False}.get(cell, cell.strip("`"))
 
 
 def test_every_setting_is_there_with_its_default():
