@@ -2,8 +2,10 @@ BIN := .venv/bin
 NATS := PERDURE_NATS_SERVER="$$(sh scripts/nats-server.sh)" && export PERDURE_NATS_SERVER
 
 export PERDURE_APP ?= examples/refunds
-COMPOSE := docker compose -f compose.yaml $(if $(CLUSTER),-f deploy/compose.cluster.yaml) \
-	$(addprefix -f ,$(wildcard $(PERDURE_APP)/compose.extra.yaml))
+MORE_FILES := $(strip $(if $(CLUSTER),deploy/compose.cluster.yaml) $(wildcard $(PERDURE_APP)/compose.extra.yaml))
+# Given any file, Compose no longer looks for the override by itself. That is for one server.
+OVERRIDE := $(if $(CLUSTER),,$(wildcard compose.override.y*ml))
+COMPOSE := docker compose $(if $(MORE_FILES),$(addprefix -f ,compose.yaml $(MORE_FILES) $(OVERRIDE)))
 
 .PHONY: demo up test tools soak chaos upgrade-test bench bench-peers bench-scale lint lock
 
@@ -13,7 +15,7 @@ demo: .venv/.installed
 up: .venv/.installed
 	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" \
 		|| { echo "Nothing was changed. What the app imports must also be installed in .venv/."; exit 1; }
-	$(COMPOSE) up --build --wait
+	$(COMPOSE) up --build --wait $(UP)
 
 # The tests start hundreds of processes, which should not each compile the source again.
 test:

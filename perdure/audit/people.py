@@ -32,14 +32,15 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str]) -> Found:
         except Unreadable as fault:
             found.undecided[key] = f"it cannot be read, so it may be one of them: {fault.message}"
             continue
-        matches = [_matches(metadata, wanted) for metadata in given if wanted.keys() <= metadata.keys()]
-        if matches and all(matches):
+        if not any(wanted.keys() <= metadata.keys() and _agrees(metadata, wanted) for metadata in given):
+            continue
+        if all(_agrees(metadata, wanted) for metadata in given):
             found.theirs.append(key)
-        elif any(matches):
+        else:
             found.undecided[key] = "it also has turns with other metadata; erase it by name, if those may go too"
     return found
 
 
-def _matches(metadata: dict[str, Json], wanted: Mapping[str, str]) -> bool:
+def _agrees(metadata: dict[str, Json], wanted: Mapping[str, str]) -> bool:
     """`103` is the number and the text alike, since to miss one would leave it unerased."""
-    return all(value in (metadata[name], dumps(metadata[name]).decode()) for name, value in wanted.items())
+    return all(wanted[name] in (it, dumps(it).decode()) for name, it in metadata.items() if name in wanted)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from perdure.hosting.package_data import package_data
 from perdure.local.deployment import SERVICES, LocalDeployment, cancel_on_termination, find_nats_server
-from perdure.local.package_data import package_data
 from perdure.terminal import say
 from perdure_shared.client.client import Client
 from perdure_shared.errors import PerdureError, Unavailable

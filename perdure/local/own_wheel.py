@@ -9,11 +9,12 @@ from importlib.resources import files
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from perdure.local.package_data import package_data
+from perdure.hosting.package_data import DEPLOY_FILES, package_data
 
 _PACKAGES = ("perdure", "perdure_shared", "perdure_agent", "perdure_workflow", "perdure_notifier", "perdure_console")
-_DATA = ("deploy", "examples", "compose.yaml", "Dockerfile", "requirements.lock")
-_NEVER = {"__pycache__", "node_modules", "secrets"}
+_DATA = (*DEPLOY_FILES, "examples", "compose.yaml", "Dockerfile", "requirements.lock")
+# Within a folder. A checkout may have secrets beside its examples.
+_SOURCES = ("*.py", "py.typed", "*.md", "*.html", "*.css", "*.js", "package.json", "compose.extra.yaml")
 _WHEEL = "Wheel-Version: 1.0\nGenerator: perdure\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -40,7 +41,8 @@ def _files_in(path: Path, name: str) -> Iterator[tuple[str, Path]]:
         yield name, path
         return
     for inner in sorted(path.iterdir()):
-        if inner.name not in _NEVER and not inner.name.startswith("."):  # a checkout may have secrets beside examples
+        is_ours = inner.name.isidentifier() and inner.name != "node_modules"
+        if is_ours if inner.is_dir() else any(map(inner.match, _SOURCES)):
             yield from _files_in(inner, f"{name}/{inner.name}")
 
 

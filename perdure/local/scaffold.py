@@ -3,19 +3,19 @@
 import re
 from pathlib import Path
 
+from perdure.hosting.package_data import DEPLOY_FILES, package_data
 from perdure.local.own_wheel import own_wheel
-from perdure.local.package_data import package_data
 from perdure_shared.errors import Refusal
 
+_STARTER = ("README.md", "app.py", "test_app.py")
 _IGNORED = ".env\n.perdure\n.venv\n__pycache__\ndeploy/secrets\n"
 
 
 def write(folder: Path) -> list[str]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refusal("conflict", f"{folder} exists, and is not an empty folder")
-    starter = sorted(package_data("examples/starter").glob("*.*"))
-    files = {path.name: path.read_bytes() for path in starter if path.is_file()}
-    files |= {f"deploy/{path.name}": path.read_bytes() for path in sorted(package_data("deploy").glob("*.*"))}
+    files = {name: package_data(f"examples/starter/{name}").read_bytes() for name in _STARTER}
+    files |= {name: package_data(name).read_bytes() for name in DEPLOY_FILES}
     files |= {f"deploy/image/{name}": data for name, data in _image().items()}
     files["compose.yaml"] = _compose().encode()
     files |= dict.fromkeys((".gitignore", ".dockerignore"), _IGNORED.encode())

@@ -5,13 +5,13 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from dotenv import dotenv_values
 
 from perdure.audit.exports import private
+from perdure.hosting.package_data import MOUNTED_IN_NATS
 from perdure.operations.securing import OUR_USERS, SERVICE_USERS, password_variable, server_config
 from perdure_shared.domain.address import escape, unescape
 from perdure_shared.errors import Refusal
@@ -23,7 +23,6 @@ KEY_FILE = "jetstream.key"
 _PUBLIC_KEY = re.compile(r"U[A-Z2-7]{55}")
 _PASSWORD = "PERDURE_NATS_PASSWORD"
 _KEY = "JETSTREAM_KEY"
-_MOUNTED = ("nats.conf", "sync.conf", "cluster.conf", "nats-start.sh", "nats-health.sh")
 _ENCRYPTED = f"# The store is encrypted with the key in {KEY_FILE}.\n"
 
 
@@ -38,8 +37,9 @@ def can_be_a_sender(name: str) -> bool:
 
 
 def namespace_in(folder: Path) -> str | None:
-    """The one that the services have been given."""
-    return next(filter(None, (variables(it).get("PERDURE_NAMESPACE") for it in sorted(folder.glob("_*.env")))), None)
+    """The one that the services have been given, or else any user."""
+    paths = sorted(folder.glob("*.env"), key=lambda it: not it.name.startswith("_"))
+    return next(filter(None, (variables(it).get("PERDURE_NAMESPACE") for it in paths)), None)
 
 
 def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: list[str] | None) -> Written:
@@ -51,24 +51,25 @@ def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: li
     known = {path.stem: variables(path) for path in sorted(folder.glob("*.env"))}
     of_the_server = known.pop("nats", {})
     key, has_new_key = _store_key(folder, earlier, of_the_server)
+    nkeys = {path.stem: _nkey_in(path) for path in sorted(folder.glob("*.nkey"))}
+    nkeys |= {name: nkey for name, nkey in added.items() if nkey is not None}
+    for name in known.keys() - {*SERVICE_USERS, *OUR_USERS, *nkeys, *added}:
+        _check_file_of_sender(folder / f"{name}.env", earlier or "")
 
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     (folder / ".gitignore").write_text("*\n")
     if key:
         _touch(folder / KEY_FILE).write_text(f"{key}\n")
-    for name, nkey in added.items():
-        if nkey is not None:
-            (folder / f"{name}.nkey").write_text(nkey)
-    nkeys = {path.stem: path.read_text("utf-8-sig").strip() for path in sorted(folder.glob("*.nkey"))}
-    for name in nkeys:  # or its password would come back once the NKey is removed
-        (folder / f"{name}.env").unlink(missing_ok=True)
+    for name, nkey in nkeys.items():
+        (folder / f"{name}.nkey").write_text(nkey)
+        (folder / f"{name}.env").unlink(missing_ok=True)  # or its password would come back once the NKey is removed
     wanted = {*known, *added, *SERVICE_USERS, "admin", "auditor", *(["listener"] if channels else [])}
     passwords = {name: known.get(name, {}).get(_PASSWORD) or "" for name in sorted(wanted - nkeys.keys())}
     new_users = [name for name, password in passwords.items() if not password]
     passwords |= {name: _give_password(folder / f"{name}.env", name, subjects) for name in new_users}
 
     outsiders = {name: None for name in passwords if not name.startswith("_") and name not in OUR_USERS}
-    config = server_config(subjects, outsiders | nkeys, channels) + (_ENCRYPTED if key else "")
+    config = server_config(subjects, outsiders | dict(sorted(nkeys.items())), channels) + (_ENCRYPTED if key else "")
     route_password = of_the_server.get("ROUTE_PASSWORD") or _password()
     _touch(folder / "nats.env").write_text(_server_variables(passwords, route_password, key, config))
     (folder / "auth.conf").write_text(config)
@@ -94,6 +95,26 @@ def _sender(given: str) -> tuple[str, str | None]:
     return escape(name), nkey or None
 
 
+def _check_name(path: Path) -> None:
+    if escape(name := unescape(path.stem)) != path.stem or not can_be_a_sender(name):
+        raise Refusal("invalid", f"{path} is not named after a sender: move it out of that folder")
+
+
+def _nkey_in(path: Path) -> str:
+    _check_name(path)
+    if not _PUBLIC_KEY.fullmatch(nkey := path.read_text("utf-8-sig", errors="replace").strip()):
+        raise Refusal("invalid", f"{path} must hold a user's public NKey, which begins with U")
+    return nkey
+
+
+def _check_file_of_sender(path: Path, earlier: str) -> None:
+    """Release 0.1 left a sender's password behind when it was given an NKey."""
+    _check_name(path)
+    if any("{nkey: " in line and f".query.{path.stem}.>" in line for line in earlier.splitlines()):
+        advice = f"delete it too, or keep it with --sender {unescape(path.stem)}"
+        raise Refusal("conflict", f"this sender's NKey is gone, but {path} would still let it in: {advice}")
+
+
 def _channels_in(config: str) -> list[str]:
     listener = re.search(r'\{user: "listener", .*permissions: (.*)\}$', config, re.MULTILINE)
     return list(json.loads(listener[1])["subscribe"]["allow"]) if listener else []
@@ -101,17 +122,21 @@ def _channels_in(config: str) -> list[str]:
 
 def _store_key(folder: Path, earlier: str | None, of_the_server: dict[str, str]) -> tuple[str, bool]:
     """And whether it is new. A store must never meet another key than its own: see deploy/nats-start.sh."""
-    if (folder / KEY_FILE).exists() and (key := (folder / KEY_FILE).read_text("utf-8-sig").strip()):
-        if of_the_server.get(_KEY, '""') not in ('""', _quoted(key).strip("'")):
-            advice = "put the old one back; for a new key, restore an export into a new deployment"
-            raise Refusal("conflict", f"{folder / KEY_FILE} is not the key that the store has: {advice}")
-        return key, False
-    if _ENCRYPTED in (earlier or ""):
-        raise Refusal("not_found", f"the store is encrypted, and {folder / KEY_FILE} is missing: put your copy back")
-    is_new = earlier is None and not of_the_server
-    with suppress(FileNotFoundError):  # a project that release 0.1 wrote has a configuration that takes no key
-        is_new = is_new and f"${_KEY}" in (folder.parent / "nats.conf").read_text("utf-8-sig")
-    return (_password(), True) if is_new else ("", False)
+    path, config = folder / KEY_FILE, folder.parent / "nats.conf"
+    in_use = of_the_server.get(_KEY, '""')
+    takes_a_key = not config.exists() or f"${_KEY}" in config.read_text("utf-8-sig")  # release 0.1's does not
+    if not path.exists():
+        if in_use != '""' or _ENCRYPTED in (earlier or ""):
+            raise Refusal("not_found", f"the store is encrypted, and {path} is missing: put your copy back")
+        is_new = earlier is None and not of_the_server and takes_a_key
+        return (_password(), True) if is_new else ("", False)
+    key = path.read_text("utf-8-sig").strip()  # an empty file asks for none
+    if of_the_server and in_use != _quoted(key).strip("'"):
+        advice = "undo that; to change the key, restore an export into a new deployment"
+        raise Refusal("conflict", f"{path} is not the key that the store has: {advice}")
+    if key and not takes_a_key:
+        raise Refusal("conflict", f"{config} takes no key: copy the deploy/ and compose.yaml of a new `perdure init`")
+    return key, False
 
 
 def _server_variables(passwords: dict[str, str], route_password: str, key: str, config: str) -> str:
@@ -149,7 +174,7 @@ def _give_password(path: Path, user: str, subjects: Subjects) -> str:
 
 def _let_containers_read(folder: Path) -> None:
     """They run as another user, whatever the umask was that these were written under. None holds a secret."""
-    shipped = (folder.parent / name for name in _MOUNTED)
+    shipped = (folder.parent / name for name in MOUNTED_IN_NATS)
     for path in (folder / "auth.conf", _touch(folder / "console-tokens"), *filter(Path.exists, shipped)):
         if (mode := path.stat().st_mode) & 0o044 != 0o044:
             path.chmod(mode | 0o044)

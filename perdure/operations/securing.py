@@ -47,7 +47,7 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
     def hearing(service: str) -> list[str]:
         return [it for kind in commanded(service) for it in (f"{ns}.query.*.{kind}.>", f"{ns}.changed.{kind}.*")]
 
-    everyone = ["_R_.>", *api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
+    everyone = ["_R_.>", "$JS.API.INFO", *api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
     everyone += api("STREAM.MSG.GET.{} CONSUMER.CREATE.{} CONSUMER.MSG.NEXT.{}.* CONSUMER.DELETE.{}.*", log, payloads)
     relaying = [f"{ns}.cmd._notifier.>", f"{ns}.timer.*", f"{ns}.roll_call"]
     publish = {

@@ -14,10 +14,19 @@ from mcp.server.stdio import stdio_server
 from starlette.responses import JSONResponse
 
 ANYTHING = {"type": "object"}
+DRAFT_7 = ANYTHING | {"$schema": "http://json-schema.org/draft-07/schema#"}
 BY_ID = {"properties": {"id": {"type": "integer"}}, "required": ["id"]}
 BY_NAME = {"properties": {"name": {"type": "string"}}, "required": ["name"]}
 SCHEMAS = {
     "pid": ANYTHING,
+    "undeclared": ANYTHING | {"properties": {"a": {"items": [{"type": "integer"}]}}},
+    "generated": DRAFT_7 | {"$id": "#", "properties": {"a": {"$id": "#/properties/a", "items": {"type": "integer"}}}},
+    "from_php": DRAFT_7 | {"properties": {"a": {"properties": []}}, "dependencies": []},
+    "malformed": ANYTHING | {"properties": {"a": {"type": "any"}}, "allOf": [{"required": True}]},
+    "from_javascript": ANYTHING | {"properties": {"a": {"pattern": "^[^]*$"}, "b": {"$ref": "#/nowhere"}}},
+    "a.b": ANYTHING,
+    "a_b": ANYTHING,
+    "x" * 140: ANYTHING,
     "old": {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "type": "object",

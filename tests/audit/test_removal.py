@@ -220,8 +220,9 @@ async def test_erase_by_metadata_takes_all_of_one_persons_and_names_what_is_shar
         request = "other 7" if id == "kept" else f"SECRET{id} 5"
         await (await office.ana.start("payout", request, id=id, metadata={"customer": customer, "n": 1})).result()
     for conversation, customer in (("hers", 103), ("shared", 103), ("shared", 104)):
+        shop = {"shop": "eu"} if customer == 103 else {}
         request = "SECRET 1" if conversation == "hers" else f"common {customer - 100}"
-        await office.ana.conversation("clerk", conversation).run_turn(request, metadata={"customer": customer})
+        await office.ana.conversation("clerk", conversation).run_turn(request, metadata={"customer": customer} | shop)
     await office.rig.bare.drained()
     erase = "audit", "erase", "--metadata", "customer=103"
 
@@ -232,5 +233,6 @@ async def test_erase_by_metadata_takes_all_of_one_persons_and_names_what_is_shar
     stored = await everything_stored(office)
     assert b"SECRET" not in stored and b"other 7" in stored and await office.faults() == []
     assert preview.splitlines()[:-1] == done.splitlines()[:-1] and "kept: agent.clerk.shared: it also has" in done
-    assert "would erase 0" in await office.cli(*erase) + await office.cli("audit", "erase", "--metadata", "n=2")
+    for again in (erase, (*erase, "--metadata", "shop=eu"), ("audit", "erase", "--metadata", "n=2")):
+        assert "would erase 0" in await office.cli(*again)
     assert "give one of" in await office.cli(*erase, "--run", "payout/kept", status=2)

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from docs.pages import PAGES, examples, fenced, run
-from perdure import Agent, App, PromptFailed, RunFailed, Step, Usage, workflow
+from perdure import Agent, App, PromptFailed, Retry, RunFailed, Step, Usage, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.store import commits
-from rig.messages_api import results, use
+from rig.messages_api import Error, blocks, results, use
 
 ORDER = {"id": "A-1", "amount": 5}
 TESTED = {
@@ -22,6 +22,7 @@ TESTED = {
         "workflows",
         "values",
         "agents",
+        "models",
         "actions",
         "identity",
         "notices",
@@ -106,15 +107,29 @@ async def test_values(rig):
     assert json.loads(stored).items() <= event.items()
 
 
-async def test_agents(connected, api, capsys):
-    first, streaming, _ = examples("agents")
-    example = run(first, streaming)
-    api.script([use("lookup_order", order_id="A-1")], {"shipped": True}, "Good morning.")
+async def test_models(connected, api, chat_api):
+    (example,) = examples("models")
+    support = run(example.replace("http://localhost:11434", chat_api.url)).support
+    support.retry = Retry(0)
+    api.script(Error(529, "overloaded_error"))
+
+    assert (await (await connected.serve(support)).conversation(support).run_turn("Hi")).output == "Hello."
+    assert (chat_api.requests[0]["model"], chat_api.requests[0]["temperature"]) == ("qwen3", 0.2)
+
+
+async def test_agents(connected, api, capsys, tmp_path, monkeypatch):
+    first, files, streaming, _ = examples("agents")
+    example = run(first, files, streaming)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "claim.pdf").write_bytes(b"%PDF-1.7")
+    api.script([use("lookup_order", order_id="A-1")], {"shipped": True}, "Good morning.", "A dent.")
     client = await connected.serve(app=example.app)
 
     await example.main()
     await example.watch(client.conversation("support"))
+    await example.read_claim(client.conversation("support"))
 
+    assert blocks(api.requests[-1], "document")[0]["title"] == "claim.pdf"
     assert "shipped" in results(api.requests[1])[0]
     assert re.fullmatch(r"True input_tokens=20 .*\nGood morning\.", capsys.readouterr().out)
 

@@ -1,10 +1,12 @@
 """`perdure secure`, `perdure init` and `make up`, as a deployment meets them over time."""
 
+import io
 import os
 import shutil
 import stat
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import nkeys
 import pytest
@@ -13,6 +15,7 @@ from operations.conftest import resolved, variables
 from operations.test_authentication import new_key, serving, waiting
 from perdure import Agent, App, File
 from perdure.hosting.serving import build_service
+from perdure.local import own_wheel
 from perdure.testing import ScriptedModel
 from perdure_shared.jetstream.host import Host
 from perdure_shared.limits import MIB
@@ -84,9 +87,13 @@ def test_make_up_stops_if_the_app_does_not_import_and_adds_the_apps_own_services
         return subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True).returncode
 
     assert (up("yes"), up("")) == (2, 0)
+    (tmp_path / "compose.override.yaml").touch()
+    assert up("") == 0
     assert (tmp_path / "calls").read_text().splitlines() == [
         *["secure examples/refunds/app.py:app"] * 2,
         "compose -f compose.yaml -f examples/refunds/compose.extra.yaml up --build --wait",
+        "secure examples/refunds/app.py:app",
+        "compose -f compose.yaml -f examples/refunds/compose.extra.yaml -f compose.override.yaml up --build --wait",
     ]
 
 
@@ -117,12 +124,16 @@ async def test_a_new_deployment_is_encrypted_and_opens_only_with_its_key(compose
     assert "jetstream.key" in said and key.strip() not in said
 
     (secrets / "jetstream.key").unlink()
+    (secrets / "auth.conf").unlink()
     assert "put your copy back" in (await perdure("secure", cwd=composed.folder)).err
     (secrets / "jetstream.key").write_text("another")
     assert "not the key that the store has" in (await perdure("secure", cwd=composed.folder)).err
     shutil.rmtree(secrets)
     await composed.secure()  # with a new key, under which the server would delete the streams
     await refused(composed.start_nats(), "unavailable", "encrypted with another key")
+    mark = (composed.folder / "nats/var/tmp/jetstream-key.sha256").rename(composed.folder / "mark")
+    await refused(composed.start_nats(), "unavailable", "sha256 is missing")
+    mark.rename(composed.folder / "nats/var/tmp/jetstream-key.sha256")
 
     (secrets / "jetstream.key").write_text(key)
     (secrets / "nats.env").unlink()
@@ -141,6 +152,69 @@ async def test_a_deployment_that_began_without_a_key_gets_none(composed, secrets
 
     assert not (secrets / "jetstream.key").exists() and not any("Encryption" in line for line in server.lines)
     assert variables(secrets / "nats.env")["JETSTREAM_KEY"] == '""'
+
+    async with serving(composed.settings_of("_workflow")):
+        shutil.rmtree(secrets)
+    await server.stop(grace=30)
+    await composed.secure()
+    await refused(composed.start_nats(), "unavailable", "not encrypted")
+    (secrets / "jetstream.key").write_text("")
+    (secrets / "nats.env").unlink()
+    await composed.secure()
+    await composed.start_nats()
+    async with composed.admin() as admin:
+        assert await admin.log_info()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "says"),
+    [
+        ("bob.nkey", "SU" + "A" * 56, "must hold a user's public NKey"),
+        ("admin.nkey", "U" + "A" * 55, "not named after a sender"),
+        ("ana.removed.env", "PERDURE_NATS_PASSWORD=old", "not named after a sender"),
+        ("eve.env", "PERDURE_NATS_PASSWORD=old", "would still let it in"),
+    ],
+)
+async def test_a_stray_file_is_refused_and_changes_nothing(composed, secrets, name, content, says):
+    await composed.secure("--sender", f"eve=U{'A' * 55}")
+    (secrets / "eve.nkey").unlink()
+    (secrets / name).write_text(content)
+    before = contents(secrets)
+
+    assert says in (await perdure("secure", cwd=composed.folder)).err and contents(secrets) == before
+
+
+async def test_new_passwords_for_all_services_keep_the_namespace(composed, secrets):
+    await perdure("secure", cwd=composed.folder, env={"PERDURE_NAMESPACE": "shop"})
+    for path in secrets.glob("_*.env"):
+        path.unlink()
+
+    await composed.secure()
+
+    assert variables(secrets / "_agent.env")["PERDURE_NAMESPACE"] == "shop"
+
+
+async def test_its_permissions_are_enough_in_an_account_that_requires_sizes(composed, secrets):
+    await composed.secure()
+    config = (secrets / "auth.conf").read_text()
+    (secrets / "auth.conf").write_text(config.replace(": enabled", " {max_file: 1GB, max_bytes_required: true}"))
+    await composed.start_nats()
+
+    async with serving(composed.settings_of("_workflow")), composed.admin() as admin:
+        assert (await admin.log_info())["config"]["max_bytes"] > 0
+
+
+def test_the_wheel_of_a_checkout_has_all_that_ships_and_no_secret_that_lies_there(tmp_path, monkeypatch):
+    for name in ("deploy", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("secrets", "node_modules"))
+    for name in ("deploy/server.key", "deploy/prod/admin.env", "examples/refunds/prod.env", "examples/refunds/.env"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("SECRET")
+    monkeypatch.setattr(own_wheel, "package_data", lambda it: tmp_path / it if (tmp_path / it).exists() else ROOT / it)
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+
+    with ZipFile(io.BytesIO(own_wheel.own_wheel()[1])) as ours, ZipFile(next(tmp_path.glob("*.whl"))) as built:
+        assert set(ours.namelist()) == set(built.namelist())
 
 
 async def test_a_sender_may_send_a_file_that_is_larger_than_a_message(composed):

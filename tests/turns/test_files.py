@@ -109,13 +109,13 @@ async def test_a_file_is_a_value_of_a_workflow_and_goes_into_its_prompts(rig, ap
     @workflow(agent="a")
     async def assess(step: Step, claim: Claim) -> list[File]:
         photo = await step.do("scan", scan)
-        await step.prompt("ask", ["Assess.", claim.scan, photo])
+        await step.prompt("ask", ["Assess.", claim.scan, photo, await step.do("untyped", lambda: PNG)])
         return [claim.scan, photo]
 
     client = await rig.serve(Agent("a"), assess, cache_size=0)
 
     assert await (await client.start(assess, Claim(number=1, scan=PDF))).result() == [PDF, PNG]
-    assert [bytes_of(block) for _, block in files(api.requests[0])] == [PDF.data, PNG.data]
+    assert [bytes_of(block) for _, block in files(api.requests[0])] == [PDF.data, PNG.data, PNG.data]
 
 
 async def test_a_sender_cannot_make_a_service_read_a_path(rig, tmp_path):

@@ -137,3 +137,12 @@ async def test_a_server_that_died_between_calls_is_started_again_and_nothing_is_
     await rig.client.conversation("a").run_turn("Again")
 
     assert results(api.requests[-1])[0].isdigit()
+
+
+async def test_a_schema_in_an_undeclared_dialect_is_checked_and_one_in_none_is_left_to_its_server(rig, api, odd):
+    names = ["undeclared", "generated", "from_php", "malformed", "from_javascript"]
+
+    returned = await call_each(rig, api, odd, *(use(name, a=["x"]) for name in names))
+
+    assert ["invalid_input" in it for it in returned[:2]] == [True] * 2 and returned[2:] == ["{'a': ['x']}"] * 3
+    assert len([tool for tool in api.requests[0]["tools"] if tool["name"].startswith(("a_b", "xxx"))]) == 3

@@ -183,10 +183,14 @@ async def test_what_a_fallback_cannot_see_is_shown_to_the_main_model_again(rig, 
     assert outputs == ["Seen.", "Hello.", "Back."] and len(list(files(api.requests[-1]))) == 1
 
 
-async def test_a_link_that_has_expired_is_withheld(rig, chat_api, model):
+@pytest.mark.parametrize("said_as", [None, "404, message='Not Found', url='https://files.example/a'"])
+async def test_a_link_that_has_expired_is_withheld(rig, chat_api, model, said_as):
     chat = await chat_with(rig, Agent("a", model=model()))
     await chat.run_turn(user(linked("https://files.example/a"), PNG))
-    chat_api.expired = {"https://files.example/a"}
+    if said_as:
+        chat_api.script(Error(500, "InternalServerError", said_as), "Fine.")
+    else:
+        chat_api.expired = {"https://files.example/a"}
 
     await chat.run_turn("Two")
 

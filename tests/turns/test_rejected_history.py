@@ -6,7 +6,7 @@ from perdure import Agent, File, ModelError, Retry
 from perdure.testing import ScriptedModel
 from perdure_shared import limits
 from rig.messages_api import Error, Reply, blocks, citing_a_document, files, results, said, text, use
-from rig.waiting import Gate, refused
+from rig.waiting import Gate, reaches, refused
 from turns.conftest import PDF, PNG, chat_with, linked, user
 
 URL = "https://files.example/signed?until=noon"
@@ -239,3 +239,91 @@ async def test_an_error_that_is_not_about_the_messages_ends_the_turn_at_once_and
     await chat.run_turn("Three")
 
     assert len(api.requests) == 3 and said(api.requests[-1]) == ["One", "Seen.", "Two", "Three"]
+
+
+@pytest.mark.parametrize("where", ["added", "accepted"])
+async def test_an_old_message_that_the_model_refuses_fails_one_turn_and_not_all(rig, api, where):
+    chat = await chat_with(rig, Agent("a"))
+    await chat.run_turn("Poison" if where == "accepted" else "Harmless")
+    await chat.add_messages(user("Poison" if where == "added" else "Harmless"))
+    api.respond = lambda request: Reply([], stop="refusal") if "Poison" in said(request) else "Fine."
+
+    await refused(chat.run_turn("Two"), "refusal")
+
+    assert (await chat.run_turn("Three")).output == "Fine."
+    assert said(api.requests[-1]) == (["Harmless", "Hello.", "Three"] if where == "added" else ["Three"])
+
+
+async def test_inputs_that_the_model_refuses_cost_no_history(rig, api):
+    chat = await chat_with(rig, Agent("a"))
+    await chat.run_turn("One")
+    api.respond = lambda request: Reply([], stop="refusal") if "Bad" in said(request) else "Fine."
+
+    for _ in range(3):
+        await refused(chat.run_turn("Bad"), "refusal")
+    await chat.run_turn("Good")
+
+    assert said(api.requests[-1]) == ["One", "Hello.", "Good"]
+
+
+async def test_a_file_on_which_the_server_breaks_down_fails_one_turn_and_an_outage_costs_no_file(rig, api):
+    chat = await chat_with(rig, Agent("a", retry=Retry(0)))
+    await chat.run_turn(["One", PNG])
+    api.respond = lambda request: Error(500, "api_error")
+    for _ in range(2):
+        await refused(chat.run_turn("In an outage"), "provider_error")
+    api.script("Back.")
+    await chat.run_turn("After it")
+    assert kinds_of_files(api.requests[-1]) == ["base64"]
+    api.respond = lambda request: Error(500, "api_error") if kinds_of_files(request) else "Fine."
+
+    await refused(chat.run_turn("Two"), "provider_error")
+
+    assert (await chat.run_turn("Three")).output == "Fine."
+
+
+async def test_an_error_that_passes_costs_nothing(rig, api):
+    chat = await chat_with(rig, Agent("a"))
+    await chat.add_messages(user("Imported", PNG))
+    api.script(UNNAMED, "Fine.")
+
+    await chat.run_turn("Go")
+
+    assert api.requests[0] == api.requests[1]
+
+
+async def test_a_bad_message_takes_neither_its_neighbours_nor_an_actions_outcome_and_file_with_it(rig, api):
+    agent = Agent("a")
+    agent.action(name="refund", approval=True)(lambda: ["Paid.", PDF])
+    chat = await chat_with(rig, agent)
+    api.script(use("refund"), "Meanwhile.")
+    parked = await chat.run_turn("Refund", "submit")
+    (approval,) = (await reaches(parked, "waiting")).approvals
+    await chat.run_turn("Hello?")
+    await chat.add_messages([*user("Before"), *user("Poison"), *user("After")])
+    api.respond = lambda request: UNNAMED if "Poison" in said(request) else "Fine."
+
+    await (await rig.client_of("max")).approve(approval)
+
+    assert (await parked.result()).output == "Fine."
+    *_, before, after, outcome, _ = said(api.requests[-1])
+    assert (before, after, "Paid." in outcome, kinds_of_files(api.requests[-1])) == (
+        "Before",
+        "After",
+        True,
+        ["base64"],
+    )
+
+
+async def test_an_input_that_does_not_fit_even_after_a_summary_leaves_the_history_as_it_was(rig, api, replayed):
+    chat, too_large = await chat_with(rig, Agent("a")), Error(413, "request_too_large")
+    api.script("Read.", too_large, "A summary.", too_large, "Fine.")
+    await chat.run_turn(["The contract", PDF])
+    await chat.add_messages(user(PNG))
+
+    await refused(chat.run_turn("Too much"), "context_overflow")
+    await chat.run_turn("And the contract?")
+
+    last = api.requests[-1]
+    assert (said(last), len(kinds_of_files(last))) == (["The contract", "Read.", "And the contract?"], 2)
+    assert all(it.exact for it in await replayed())

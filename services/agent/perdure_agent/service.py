@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from functools import partial
 
 from perdure_agent.agent import Agent
@@ -24,7 +23,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.service import AggregateService
-from perdure_shared.errors import Unavailable
+from perdure_shared.errors import PerdureError, Refusal, Unavailable
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.wire import commands
 from perdure_shared.world import World
@@ -42,7 +41,7 @@ class AgentService(AggregateService[Conversation]):
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = SharedClients()
         self._shared = Shared(self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor))
-        self._held_up: dict[str, Unavailable] = {}
+        self._held_up: dict[str, PerdureError] = {}
         self._tasks = Tasks()
         self.agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
         for name, connected in self.agents.items():
@@ -75,9 +74,14 @@ class AgentService(AggregateService[Conversation]):
     async def _serve_when_possible(self, connected: ConnectedAgent) -> None:
         while connected.agent.name in self._held_up:
             await asyncio.sleep(_MCP_RETRY_SECONDS)
-            with suppress(Unavailable):
+            try:
                 await connected.start()
                 await super().start_serving(connected.agent.name)
+            except (Unavailable, Refusal) as error:
+                if error.message != self._held_up[connected.agent.name].message:
+                    logger.warning("agent %r is not served yet: %s", connected.agent.name, error)
+                self._held_up[connected.agent.name] = error
+            else:
                 del self._held_up[connected.agent.name]
 
     async def finish_effects(self) -> None:

@@ -220,7 +220,7 @@ class Skipped(SubmissionEnded):
 class Errored(SubmissionEnded):
     """With `withdrawn`, what the model has not yet accepted could fail later turns too, so they do not show it.
 
-    With `input_only`, that is no more than this turn's input.
+    With `input_only`, that is no more than this turn's input, and a summary that was made in vain for it is undone.
     """
 
     TOPIC = "errored"

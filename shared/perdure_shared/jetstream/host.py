@@ -164,7 +164,7 @@ class Host:
         await self.connection.nats.flush()
         self._tasks.spawn(self._exit_if_closed())
         if self.name == "notifier":
-            self._tasks.spawn(self._tune_streams())
+            await self._tune_streams()
             self._tasks.spawn(remove_leftovers_for_ever(NatsPayloads(self.connection)))
             self._tasks.spawn(remove_lone_parts_for_ever(self.connection))
         self.has_started = self.is_serving = True

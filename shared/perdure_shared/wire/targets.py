@@ -10,7 +10,7 @@ from perdure_shared.domain.address import Address, check_name
 from perdure_shared.domain.shapes import Origin
 from perdure_shared.errors import Refusal
 from perdure_shared.values.codec import Codec, codec, offer
-from perdure_shared.values.files import File, file_block, file_json
+from perdure_shared.values.files import File, file_block, file_json, is_file_json
 from perdure_shared.values.json import Json, Packed, explain, to_json
 from perdure_shared.wire.commands import NoticeDraft, Shape, Start
 
@@ -79,23 +79,28 @@ def start_body(
 
 def messages_of(input: Any) -> Any:
     """Texts and files make one message of the user's. They may also stand for blocks in any message."""
-    given = [input] if isinstance(input, File) else input
+    given = [input] if _is_file(input) else input
     if not isinstance(given, list | tuple):
         return given
-    if any(isinstance(part, str | File) for part in given):
+    if any(isinstance(part, str) or _is_file(part) for part in given):
         given = [{"role": "user", "content": given}]
     return [_with_blocks(message) if isinstance(message, Mapping) else message for message in given]
 
 
 def _with_blocks(message: Mapping[str, Json]) -> Mapping[str, Json]:
     content = message.get("content")
-    content = [content] if isinstance(content, File) else content
+    content = [content] if _is_file(content) else content
     return {**message, "content": list(map(_block, content))} if isinstance(content, list | tuple) else message
 
 
-def _block(part: object) -> object:
-    if isinstance(part, File):
-        return file_block(file_json(part))
+def _is_file(part: object) -> bool:
+    """A value with no declared type has it as JSON."""
+    return isinstance(part, File) or is_file_json(part)
+
+
+def _block(part: Any) -> object:
+    if _is_file(part):
+        return file_block(file_json(part) if isinstance(part, File) else part)
     return {"type": "text", "text": part} if isinstance(part, str) else part
 
 

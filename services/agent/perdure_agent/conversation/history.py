@@ -4,19 +4,20 @@ Nothing may come between a tool call and its result, so what arrives during a tu
 call, and an added message until the turn is over.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from perdure_agent.conversation.agenda import Agenda
 from perdure_agent.conversation.items import HistoryItem, blocks_of, notice_entry, result_block, sent_notice, shorten
 from perdure_agent.conversation.message_checks import call_ids
 from perdure_agent.conversation.transcript import Transcript
-from perdure_agent.conversation.turn import KEPT_REPLIES, Submission
+from perdure_agent.conversation.turn import KEPT_REPLIES, MAY_BE_OF_THE_HISTORY, Submission
 from perdure_agent.models.blocks import Block, text_block, without_files
 from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.forgetting import Fingerprints
-from perdure_shared.values.json import Json, dumps
+from perdure_shared.values.json import dumps
 
 _SHOWN_CHARACTERS = 10_000
 
@@ -102,7 +103,7 @@ class History:
 
     def on_spent(self, event: common.Spent) -> None:
         for it in event.actions or ():
-            what = f"{it.action} with {dumps(it.input).decode()}: {_as_text(it.output)}"
+            what = f"{it.action} with {dumps(it.input).decode()}: {dumps(without_files(it.output, [])).decode()}"
             text = f"A sub-agent that was cancelled had carried out {what}"
             self._tell_of_action(it.action, text, event.timestamp, event.submission_id)
 
@@ -113,16 +114,22 @@ class History:
         call, request = submission.call_by_ref(event.ref), action.request
         if call.result is None and not isinstance(event, actions.ActionCorrected):
             return
-        output, error = action.outcome
-        outcome = f"was not carried out: {error}" if error else f"is done: {_as_text(output)}"
+        (output, error), files = action.outcome, list[Block]()
+        outcome = (
+            f"was not carried out: {error}" if error else f"is done: {dumps(without_files(output, files)).decode()}"
+        )
         approver = f", approved by {action.decision.by}," if isinstance(action.decision, common.Approved) else ""
         text = f"The call {call.id} of {request.action} with {dumps(request.input).decode()}{approver} {outcome}"
-        self._tell_of_action(request.action, text, event.timestamp, submission.id)
+        self._tell_of_action(request.action, text, event.timestamp, submission.id, files)
 
     on_action_corrected = on_action_ended
 
-    def _tell_of_action(self, action: str, text: str, at: datetime, submission_id: str | None) -> None:
-        self.add_notice(notice_entry(shorten(text, _SHOWN_CHARACTERS), f"action {action}", "action", at, submission_id))
+    def _tell_of_action(
+        self, action: str, text: str, at: datetime, submission_id: str | None, files: Sequence[Block] = ()
+    ) -> None:
+        notice = notice_entry(shorten(text, _SHOWN_CHARACTERS), f"action {action}", "action", at, submission_id)
+        notice.content += files
+        self.add_notice(notice)
 
     def on_noticed(self, event: common.Noticed) -> None:
         self.add_notice(sent_notice(event.text, event.source, event.sent_by, event.inform_model, event.timestamp))
@@ -158,14 +165,20 @@ class History:
         if any(trial.submission_id == event.submission_id for trial in self.transcript.trials):
             self.transcript.end_trials()
         if self._agenda.active_id is None:
+            self.transcript.keep_the_summary()
             self._let_in_what_waited(event)
 
     on_aborted = on_skipped = on_completed
 
     def on_errored(self, event: events.Errored) -> None:
-        if event.withdrawn and event.error and (input := self.transcript.inputs.get(event.submission_id)) is not None:
-            self.transcript.withdraw(input, others_too=not event.input_only, results_too=event.error.code == "refusal")
-            self.transcript.failed_turns += event.error.code in ("invalid_request", "context_overflow")
+        transcript, code = self.transcript, event.error and event.error.code
+        if (input := transcript.inputs.get(event.submission_id)) is not None:
+            is_explained = code == "invalid_request" and not transcript.trials  # as the provider named the cause
+            transcript.failed_turns += code in MAY_BE_OF_THE_HISTORY and not is_explained
+            if event.input_only and code == "context_overflow" and input[0].index >= transcript.accepted:
+                transcript.undo_the_summary()
+            if event.withdrawn:
+                transcript.withdraw(input, others_too=not event.input_only, results_too=code == "refusal")
         self.on_completed(event)
 
     def on_messages_added(self, event: events.MessagesAdded) -> None:
@@ -175,7 +188,3 @@ class History:
 
     def on_cleared(self, event: events.Cleared) -> None:
         self.transcript = Transcript()
-
-
-def _as_text(output: Json) -> str:
-    return dumps(without_files(output, [])).decode()

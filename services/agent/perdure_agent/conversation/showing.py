@@ -21,10 +21,11 @@ _NO_REPLY = text_block("(No reply.)")
 def shown(
     item: HistoryItem, index: int, withheld: Container[Place], *, thinking: bool, citations: bool
 ) -> list[Placed]:
-    if item.speaker is not None:
-        return [((index, 0), text_block(marked(item.content[0]["text"], item.speaker, item.sent_by)))]
     placed: list[Placed] = []
     for position, block in enumerate(item.content):
+        if item.speaker is not None and position == 0:
+            placed.append(((index, 0), text_block(marked(block["text"], item.speaker, item.sent_by))))
+            continue
         if block["type"] in THINKING and not thinking:
             continue
         if is_blank(block) and not (item.is_verbatim and citations and _belongs(block, item, thinking)):

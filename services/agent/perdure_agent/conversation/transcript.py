@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from perdure_agent.conversation import showing
 from perdure_agent.conversation.items import FORGOTTEN, HistoryItem
@@ -10,6 +11,8 @@ from perdure_agent.conversation.notice_markers import unmarked
 from perdure_agent.conversation.showing import Messages, Placed
 from perdure_agent.models.blocks import Block, Message, Place, parts_of
 from perdure_shared.events.conversations import Withheld
+
+_SET_BY_A_SUMMARY = ("summary", "summarized", "kept", "tokens", "measured", "thinking_from", "citations_from")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Transcript:
     trials: list[Withheld] = field(default_factory=list)  # since then, in this turn. Only the last is in force
     left_out: LeftOut = LeftOut()
     proven: LeftOut = LeftOut()  # of that, what is not on trial
+    _unsummarized: dict[str, Any] | None = None  # its fields before a summary that no reply has followed yet
     _shown: Messages | None = None
     _shown_upto: int = 0
 
@@ -53,6 +57,7 @@ class Transcript:
         self.entries.append(entry)
         self.tokens, self.measured, self.accepted = context_tokens, len(self.entries), len(self.entries)
         self.failed_turns = 0
+        self.keep_the_summary()
 
     def withdraw(self, input: list[HistoryItem], *, others_too: bool, results_too: bool) -> None:
         """With `others_too`, the fault may be in anything that came since the last reply."""
@@ -93,12 +98,22 @@ class Transcript:
         self.prefix_changed()
 
     def compact(self, summary: str, upto: int, kept: list[HistoryItem]) -> None:
+        self._unsummarized = self._unsummarized or {name: getattr(self, name) for name in _SET_BY_A_SUMMARY}
         self.summary, self.summarized, self.kept = summary, upto, kept
         self.tokens, self.measured = 0, len(self.entries)
         self._sources_changed()
 
+    def keep_the_summary(self) -> None:
+        self._unsummarized = None
+
+    def undo_the_summary(self) -> None:
+        """It was made to find room for an input that did not fit even then."""
+        vars(self).update(self._unsummarized or {})
+        self._unsummarized, self._shown = None, None
+
     def forget_summarized(self, until: datetime) -> None:
-        while self.forgotten < self.summarized and self.entries[self.forgotten].at <= until:
+        for_good = (self._unsummarized or vars(self))["summarized"]
+        while self.forgotten < for_good and self.entries[self.forgotten].at <= until:
             self.entries[self.forgotten] = FORGOTTEN
             self.forgotten += 1
 

@@ -50,6 +50,7 @@ TRANSITIONS = {
 }
 
 KEPT_REPLIES = ("end_turn", "stop_sequence", "tool_use", "pause_turn")  # the others never enter the history
+MAY_BE_OF_THE_HISTORY = ("invalid_request", "context_overflow", "refusal", "provider_error", "model_not_found")
 NEVER_RAN = ("invalid_input", "unknown_tool", "blocked", "hook_failed", "not_run")  # codes of a tool's error
 
 
@@ -192,7 +193,7 @@ class Turn:
                 return adjusted if event.model is None else adjusted._with_model(event.model, event)
             case events.Withheld():
                 carried = {} if event.as_text else self.carried
-                on_trial = replace(self, carried=carried, compacted_at_step=len(self.steps), failures=0, retry_at=None)
+                on_trial = replace(self, carried=carried, compacted_at_step=len(self.steps), retry_at=None)
                 return replace(on_trial, must_compact=False, compacting=False)
             case events.Nudged():
                 corrections = self.corrections + (event.stop_reason is None)

@@ -5,14 +5,17 @@ time. A trial holds only if the provider then replies; if the turn ends first, a
 never left out before the provider has taken it, since an answer without it would mislead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from perdure_agent.conversation.items import HistoryItem
 from perdure_agent.conversation.transcript import Transcript
-from perdure_agent.models.blocks import FILES, THINKING, Block, Place, files_in, is_blank, link_of
+from perdure_agent.models.blocks import FILES, THINKING, Place, files_in, link_of
 from perdure_shared import limits
 from perdure_shared.events.conversations import Withheld
+
+_SINGLES = 8  # of the latest messages, that are each tried alone
 
 
 class _Guess(NamedTuple):
@@ -56,42 +59,60 @@ class Suspects:
 
     def after_overflow(self) -> Withheld | None:
         """When no summary helps."""
-        return self._first_untried(self._last_resort(), set())
+        return self._first_untried(self._last_resort())
 
-    def _first_untried(self, guesses: Iterator[_Guess], named: set[Place]) -> Withheld | None:
+    def after_refusal(self) -> Withheld | None:
+        """The first time, it is taken to be of the input."""
+        if not self._transcript.failed_turns:
+            return None
+        return self._first_untried(chain(self._of_what_is_new(singly=False), self._last_resort()))
+
+    def after_breakdown(self) -> Withheld | None:
+        """Some servers fail on a file as if they were down. One turn that fails so is taken for an outage."""
+        is_suspect = self._transcript.failed_turns and self._files
+        return self._first_untried([_Guess(list(self._files))] if is_suspect else [])
+
+    def _first_untried(self, guesses: Iterable[_Guess], named: Collection[Place] = ()) -> Withheld | None:
         tried = list(map(_Guess.of, self._transcript.trials))
-        if not self._has_bound_blocks():
-            tried.append(_Guess())
         return next((self._event(named, guess) for guess in guesses if guess not in tried), None)
 
-    def _event(self, named: set[Place], guess: _Guess) -> Withheld:
+    def _event(self, named: Collection[Place], guess: _Guess) -> Withheld:
         return Withheld(submission_id=self._id, named=sorted(named) or None, **guess._asdict())
 
-    def _has_bound_blocks(self) -> bool:
-        blocks = (block for message in self._transcript.messages() for block in message["content"])
-        return any(map(_is_bound, blocks))
-
     def _guesses(self) -> Iterator[_Guess]:
-        accepted = self._transcript.accepted
-        yield _Guess()
+        if not self._entries and self._transcript.summary is None:
+            return
+        accepted, proven = self._transcript.accepted, self._transcript.proven
+        files = list(self._files)
+        with_calls = [index for index, it in self._entries.items() if _has_calls(it) and index not in proven.as_text]
+        yield _Guess()  # also so that an error which passes costs nothing
         yield _Guess([at for at, file in self._files.items() if at[0] >= accepted or link_of(file)] or None)
-        yield _Guess(files := list(self._files) or None)
-        yield _Guess(as_text=(structured := self._structured()))
-        new = {index: entry for index, entry in self._entries.items() if index >= accepted}
-        results: list[Place] = [(index, 0) for index, entry in new.items() if entry.source == "tool"]
-        others = [index for index, entry in new.items() if entry.source != "tool"] or None
-        yield _Guess(results or None, messages=self._unless_all(others))
-        yield _Guess([*(files or ()), *results] or None, structured, self._unless_all(others))
+        yield _Guess(files or None)
+        yield _Guess(as_text=with_calls or None)
+        yield from self._of_what_is_new(singly=True)
+        new = self._without(self._new())
+        yield _Guess([*files, *(new.blocks or ())] or None, with_calls or None, new.messages)
         yield from self._last_resort()
 
-    def _structured(self) -> list[int] | None:
-        proven = self._transcript.proven.as_text
-        return [index for index, entry in self._entries.items() if _has_calls(entry) and index not in proven] or None
+    def _new(self) -> list[int]:
+        return [index for index in self._entries if index >= self._transcript.accepted]
 
-    def _unless_all(self, indexes: list[int] | None) -> list[int] | None:
-        """The request must still end with something for the model to answer."""
-        last = max(self._entries.keys() - set(indexes or ()) | self._spared, default=None)
-        return indexes if last is not None and (last in self._spared or self._entries[last].role == "user") else None
+    def _of_what_is_new(self, *, singly: bool) -> Iterator[_Guess]:
+        """The outcome of an action goes last: without it, the model would take the action for pending."""
+        new = {index: self._entries[index] for index in self._new()}
+        others = [index for index, entry in new.items() if entry.source not in ("action", "runtime")]
+        separable = [index for index in others if new[index].source == "tool" or not _has_calls(new[index])]
+        singles = [[index] for index in reversed(separable[-_SINGLES:])] if singly else []
+        guesses = map(self._without, [*singles, others, list(new)])
+        return (guess for guess in guesses if guess != _Guess())
+
+    def _without(self, indexes: list[int]) -> _Guess:
+        """A tool's result keeps its place. The request must still end with something for the model to answer."""
+        results: list[Place] = [(index, 0) for index in indexes if self._entries[index].source == "tool"]
+        messages = [index for index in indexes if self._entries[index].source != "tool"]
+        last = max(self._entries.keys() - set(messages) | self._spared, default=None)
+        ends_well = last is not None and (last in self._spared or self._entries[last].role == "user")
+        return _Guess(results or None, messages=(messages or None) if ends_well else None)
 
     def _last_resort(self) -> Iterator[_Guess]:
         """All before this turn. Only once two turns in a row have failed, which speaks against the input of either."""
@@ -99,10 +120,6 @@ class Suspects:
         earlier = [index for index in self._entries if index < self._input[0].index]
         if transcript.failed_turns and (earlier or transcript.summary):
             yield _Guess(messages=earlier or None, summary=transcript.summary is not None or None)
-
-
-def _is_bound(block: Block) -> bool:
-    return block["type"] in THINKING or is_blank(block) or (block["type"] == "text" and "citations" in block)
 
 
 def _has_calls(entry: HistoryItem) -> bool:

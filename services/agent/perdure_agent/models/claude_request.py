@@ -1,7 +1,7 @@
 """A request in the form of the Messages API. Each block keeps its place, so that an error's paths can be followed."""
 
 from perdure_agent.models import names
-from perdure_agent.models.blocks import Block, Message
+from perdure_agent.models.blocks import Block
 from perdure_agent.models.model import ModelRequest
 from perdure_agent.models.tool_schemas import with_properties_renamed
 from perdure_shared.values.json import Json
@@ -13,16 +13,19 @@ _ID_LENGTH = 256
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
-def body(request: ModelRequest, *, cache: bool) -> dict[str, Json]:
+def body(request: ModelRequest, *, cache: bool, renames: bool = True) -> dict[str, Json]:
+    """Release 0.1 renamed nothing."""
     from anthropic import transform_schema
 
-    stand_ins, cache = _stand_ins(request), cache and request.purpose == "turn"
-    messages = names.with_plain_ids(request.messages, _ID_LENGTH)
-    for message in messages:
-        message["content"] = [_as_sent(block, stand_ins) for block in message["content"]]
+    stand_ins, cache = _stand_ins(request) if renames else {}, cache and request.purpose == "turn"
+    messages = list(request.messages)
+    if renames:
+        with_ids = names.with_plain_ids(messages, _ID_LENGTH)
+        messages = [it | {"content": [_as_sent(block, stand_ins) for block in it["content"]]} for it in with_ids]
     body = {"model": request.model, "max_tokens": request.max_tokens, "messages": messages}
-    if cache:
-        _mark_for_caching(messages[-1])
+    if cache and messages[-1]["role"] == "user":
+        *blocks, last = messages[-1]["content"]
+        messages[-1] = {"role": "user", "content": [*blocks, last | _CACHE_MARK]}
     if request.system.strip():
         body["system"] = [{"type": "text", "text": request.system, **(_CACHE_MARK if cache else {})}]
     tools = [_tool(tool, stand_ins.get(tool["name"])) for tool in request.tools]
@@ -62,8 +65,3 @@ def _with_input_renamed(block: Block, by_tool: StandIns) -> Block:
         return block
     renamed = by_tool[block["name"]]
     return block | {"input": {renamed.get(name, name): value for name, value in block["input"].items()}}
-
-
-def _mark_for_caching(last: Message) -> None:
-    if last["role"] == "user":
-        last["content"][-1] = last["content"][-1] | _CACHE_MARK

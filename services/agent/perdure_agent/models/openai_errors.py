@@ -13,7 +13,7 @@ _STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "rate_
 
 _TOO_LONG = re.compile(r"context (length|size|window)|maximum model length|request too large", re.IGNORECASE)
 _OF_THE_FORMAT = re.compile(r"response_format|schema|grammar", re.IGNORECASE)
-_NOT_SUPPORTED = re.compile(r"input is not supported|unsupported content|failed to (load|download)", re.IGNORECASE)
+_OF_A_FILE = re.compile(r"(image|audio) input|unsupported content|failed to (load|download)", re.IGNORECASE)
 
 
 def classify(error: Any, request: ModelRequest, usage: Usage | None) -> ModelError:
@@ -25,12 +25,13 @@ def classify(error: Any, request: ModelRequest, usage: Usage | None) -> ModelErr
         return ModelError(message, code="billing", usage=usage)
     if labels & _TOO_MUCH or _TOO_LONG.search(text):
         return ModelError(message, code="context_overflow", usage=usage)
-    if status == 500 and _NOT_SUPPORTED.search(text):  # how llama.cpp refuses a file
+    places = linked_files(request, lambda link, file: link in text)
+    if status in (404, 500) and (places or _OF_A_FILE.search(text)):  # how local servers refuse a file
         status = 400
     failure = by_status(message, 529 if status == 503 else status, response.headers if response else {}, usage)
     if failure.code != "invalid_request":
         return failure
-    if places := linked_files(request, lambda link, file: link in text):
+    if places:
         return Rejected(message, places, usage)
     if request.output_schema and _OF_THE_FORMAT.search(f"{error.param} {text}"):
         return ModelError(message, code="output_unsupported", usage=usage)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 from perdure_agent.models import claude_request, openai_request
 from perdure_agent.models.claude import Claude
@@ -76,5 +77,5 @@ def forms_of(request: ModelRequest, api: str | None) -> Iterator[dict[str, Json]
         return
     yield as_sent(None, request)
     with suppress(Exception):  # the SDK cannot express its schema, so another kind of model was asked
-        yield claude_request.body(request, cache=True)
-        yield claude_request.body(request, cache=False)
+        for renames, cache in product((True, False), repeat=2):
+            yield claude_request.body(request, cache=cache, renames=renames)

@@ -61,6 +61,10 @@ def specification_of(schema: dict[str, Any]) -> Specification[Any]:
     return _draft_of(schema)[0]
 
 
+def is_of_the_current_dialect(schema: dict[str, Any]) -> bool:
+    return Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(schema)
+
+
 def examine(schema: bytes, answer: bytes) -> Finding:
     try:
         return Finding(_fault_of_answer(schema, json.loads(answer)) if answer else _fault_of_schema(json.loads(schema)))

@@ -1,5 +1,6 @@
 """A JSON Schema as a model is told it. Inputs and answers are held to the original."""
 
+import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
@@ -13,6 +14,7 @@ Schema = dict[str, Json]
 
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _BRANCHES = 200
+_ANCHOR = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 
 
 def own_parts(schema: Json) -> Iterator[Schema]:
@@ -50,8 +52,8 @@ def _modernize(part: Json) -> None:
     part.pop("$recursiveAnchor", None)
     if "$recursiveRef" in part:
         part["$ref"] = part.pop("$recursiveRef")
-    if str(part.get("$id")).startswith("#"):
-        part["$anchor"] = part.pop("$id")[1:]
+    if str(part.get("$id")).startswith("#") and _ANCHOR.fullmatch(fragment := part.pop("$id")[1:]):
+        part["$anchor"] = fragment
     if isinstance(reference := part.get("$ref"), str):
         part["$ref"] = _in_new_words(reference)
     for inner in DRAFT202012.subresources_of(part):

@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from perdure_agent.models.tool_schemas import in_current_dialect, with_its_fields
+from perdure_agent.models import names
+from perdure_agent.tools import mcp_schemas
 from perdure_agent.tools.mcp_results import output_of, text_of_error
 from perdure_agent.tools.mcp_session import Session
 from perdure_shared.errors import Failure, PerdureError, Refusal, Unavailable
@@ -18,6 +19,7 @@ from perdure_shared.values.json import Json
 
 _ANSWER_SECONDS = 2
 _PAGES = 100
+_NAME_LENGTH = 128
 
 
 class MCPServer:
@@ -53,28 +55,36 @@ class MCPServer:
         self._session: Session | None = None
 
     async def tools(self) -> list[Tool]:
+        listed = await self._listed()
+        if missing := set(self._only or ()) - {tool.name for tool in listed}:
+            raise Refusal("invalid", f"MCP server {self.label} has no tool {min(missing)!r}")
+        wanted = [tool for tool in listed if self._only is None or tool.name in self._only]
+        full_names = {self._prefix + tool.name for tool in wanted}
+        tools: dict[str, Tool] = {}
+        for tool in wanted:
+            full_name = self._prefix + tool.name
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", full_name)
+            is_taken = name != full_name and (name in full_names or name in tools)
+            name = names.plain(full_name if is_taken else name, _NAME_LENGTH)
+            told, checked = mcp_schemas.read(tool.input_schema)
+            read_only = bool(tool.annotations and tool.annotations.read_only_hint)
+            tools[name] = MCPTool(
+                name, tool.description or "", checked, self._timeout, self, tool.name, read_only, told
+            )
+        return list(tools.values())
+
+    async def _listed(self) -> list[Any]:
         listed, cursor = [], None
         async with self._current().client() as client:
             for _ in range(_PAGES):
-                page = await client.list_tools(cursor=cursor)
+                try:
+                    page = await client.list_tools(cursor=cursor)
+                except Exception as error:
+                    raise Unavailable(f"MCP server {self.label} cannot list its tools: {Failure.of(error)}") from None
                 listed += page.tools
                 if (cursor := page.next_cursor) is None:
                     break
-        if missing := set(self._only or ()) - {tool.name for tool in listed}:
-            raise Refusal("invalid", f"MCP server {self.label} has no tool {min(missing)!r}")
-        return [
-            MCPTool(
-                re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + tool.name),
-                tool.description or "",
-                tool.input_schema,
-                self._timeout,
-                self,
-                tool.name,
-                bool(tool.annotations and tool.annotations.read_only_hint),
-            )
-            for tool in listed
-            if self._only is None or tool.name in self._only
-        ]
+        return listed
 
     async def call(self, name: str, input: dict[str, Json]) -> Json:
         # Once a call is sent, a server that went away earlier looks like one that died of it.
@@ -144,6 +154,7 @@ class MCPTool(Tool):
     server: MCPServer
     remote_name: str
     read_only: bool
+    told: dict[str, Json]
 
     @property
     def repeatable(self) -> bool:
@@ -151,8 +162,7 @@ class MCPTool(Tool):
 
     @property
     def definition(self) -> dict[str, Json]:
-        """The input is still held to the server's own schema before the call."""
-        return super().definition | {"input_schema": with_its_fields(in_current_dialect(self.schema))}
+        return super().definition | {"input_schema": self.told}
 
     def bind(self, input: dict[str, Json]) -> Invocation:
         return lambda context: self.server.call(self.remote_name, input)

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.conversation import compaction
-from perdure_agent.conversation.turn import KEPT_REPLIES
+from perdure_agent.conversation.turn import KEPT_REPLIES, MAY_BE_OF_THE_HISTORY
 from perdure_agent.conversation.withholding import Suspects
 from perdure_agent.models.blocks import Block, is_blank, is_server_call, is_server_result
 from perdure_agent.models.failures import Rejected, is_of_the_settings
@@ -91,12 +91,12 @@ class CallModel(TurnEffect):
                 self._draw.release(self.cost.get(turn.model))
 
     def _to_withhold(self, job: TurnJob, error: ModelError) -> events.Withheld | None:
-        if error.code not in ("invalid_request", "context_overflow") or is_of_the_settings(error):
+        if error.code not in MAY_BE_OF_THE_HISTORY or is_of_the_settings(error):
             return None
         suspects = Suspects(job.work.aggregate.transcript, self.submission_id)
-        if error.code == "context_overflow":
-            return suspects.after_overflow()
-        return suspects.after_rejection(error.places if isinstance(error, Rejected) else ())
+        if error.code == "invalid_request":
+            return suspects.after_rejection(error.places if isinstance(error, Rejected) else ())
+        return suspects.after_overflow() if error.code == "context_overflow" else suspects.after_breakdown()
 
     async def _model(self, job: TurnJob, context: TurnContext) -> Model:
         """By its role, not its name: after a deploy, that name may belong to another provider."""

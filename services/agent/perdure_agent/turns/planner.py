@@ -13,6 +13,7 @@ from typing import Any
 from perdure_agent import hooks
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, TurnState
+from perdure_agent.conversation.withholding import Suspects
 from perdure_agent.models.failures import is_of_the_settings
 from perdure_agent.turns import follow_up
 from perdure_agent.turns import hook_effects as effects
@@ -188,6 +189,11 @@ class Planner:
         return is_kept and submission.schema is not None and self._answers.of(submission) is None
 
     def _after_step(self, submission: Submission, stop: str | None) -> list[Event]:
+        turn = submission.begun_turn
+        if turn.steps[-1].stop_reason == "refusal" and len(turn.steps) < turn.settings.max_steps:
+            withheld = Suspects(self._conversation.transcript, submission.id).after_refusal()
+            if withheld is not None:
+                return [withheld]
         return follow_up.after_step(self._agenda, submission, stop, self._answers.of(submission))
 
     def _follow(self, submission: Submission, effect: effects.TurnEffect, result: object) -> None:
@@ -254,9 +260,8 @@ class Planner:
         if fatal is None:
             return
         # Input that the provider cannot read would fail every later turn too. Trials have cleared the rest.
-        is_unreadable = fatal.code == "invalid_request" and not is_of_the_settings(failed.error)
-        is_withdrawn = is_unreadable or fatal.code == "context_overflow"
-        self._fail(submission, fatal, withdrawn=is_withdrawn, input_only=is_unreadable)
+        is_withdrawn = fatal.code in ("invalid_request", "context_overflow") and not is_of_the_settings(failed.error)
+        self._fail(submission, fatal, withdrawn=is_withdrawn, input_only=is_withdrawn)
 
     def _review(self, submission: Submission) -> None:
         turn = submission.begun_turn

@@ -57,7 +57,13 @@ class Email(Channel):
                 raise Refusal("invalid", f"Email: {address!r:.80} is not one address")
         self._addresses = list(dict.fromkeys(address for _, address in getaddresses(self._to)))
 
+    async def send(self, notice: Notice, world: World) -> None:
+        await self._send(notice, ())
+
     async def send_to_the_rest(self, notice: Notice, world: World, reached: Sequence[str]) -> None:
+        await (self._send(notice, reached) if reached else self.send(notice, world))
+
+    async def _send(self, notice: Notice, reached: Sequence[str]) -> None:
         message = EmailMessage()
         message["From"], message["To"] = self._sender, ", ".join(self._to)
         message["Subject"] = title_of(notice).replace("=?", "= ?")  # an encoded word could hold a line break
