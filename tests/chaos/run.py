@@ -70,7 +70,8 @@ class Chaos:
 
     async def start_server(self, number):
         config = self.folder / f"n{number}.conf"
-        config.write_text(f"max_payload: 8MB\n{jetstream_config(nats_server()) if self.is_synced else ''}")
+        as_shipped = jetstream_config(nats_server(), 'key: "a store is encrypted"')
+        config.write_text(f"max_payload: 8MB\n{as_shipped if self.is_synced else ''}")
         argv = [
             nats_server(),
             "-c",
