@@ -81,6 +81,15 @@ async def test_it_adapts_to_an_accounts_limits(server, config):
         await runs_to_its_end(rig)
 
 
+async def test_large_values_pass_a_server_with_the_default_max_payload(server):
+    async with Rig(await server("max_payload: 1MB"), "perdure") as rig:
+        await rig.serve(app=APP, lease=2)
+
+        await runs_to_its_end(rig, text="x" * 3 * MIB)
+
+        assert rig.bare.nats.max_payload == MIB
+
+
 async def test_streams_that_must_have_a_size_share_what_the_account_has_or_what_is_given(server):
     url = await server(limited("max_bytes_required: true"))
     async with Rig(url, "one") as one, Rig(url, "two") as two:

@@ -114,10 +114,10 @@ class History:
         call, request = submission.call_by_ref(event.ref), action.request
         if call.result is None and not isinstance(event, actions.ActionCorrected):
             return
-        (output, error), files = action.outcome, list[Block]()
-        outcome = (
-            f"was not carried out: {error}" if error else f"is done: {dumps(without_files(output, files)).decode()}"
-        )
+        output, error = action.outcome
+        files: list[Block] = []
+        output = without_files(output, files)
+        outcome = f"was not carried out: {error}" if error else f"is done: {dumps(output).decode()}"
         approver = f", approved by {action.decision.by}," if isinstance(action.decision, common.Approved) else ""
         text = f"The call {call.id} of {request.action} with {dumps(request.input).decode()}{approver} {outcome}"
         self._tell_of_action(request.action, text, event.timestamp, submission.id, files)

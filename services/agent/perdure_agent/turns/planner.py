@@ -216,7 +216,8 @@ class Planner:
                 self.add([result])
 
     def _fail(self, submission: Submission, error: Failure, **flags: bool) -> None:
-        current, raised = self._agenda.submissions[submission.id], {name: True for name, it in flags.items() if it}
+        current = self._agenda.submissions[submission.id]
+        raised = {name: True for name, is_set in flags.items() if is_set}
         self.add(self._agenda.end(current, events.Errored, error, **raised))
 
     def _end_must_wait(self, submission: Submission) -> bool:
