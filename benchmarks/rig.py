@@ -13,14 +13,15 @@ from perdure.local.deployment import Child, LocalDeployment, find_nats_server
 from perdure_shared.settings import Settings
 
 _LONGEST_SECONDS = 3 * 3_600
-_AS_SHIPPED = f"jetstream {{\n{(Path(__file__).parents[1] / 'deploy' / 'sync.conf').read_text()}\n}}"
+_SYNCING = (Path(__file__).parents[1] / "deploy" / "sync.conf").read_text()
+_AS_SHIPPED = f"jetstream {{\n{_SYNCING}\nkey: benchmark\n}}"
 
 
 @asynccontextmanager
 async def deployed(
     file: str, services: Sequence[str] = ("agent", "workflow", "notifier"), **env: str
 ) -> AsyncIterator[tuple[LocalDeployment, Client]]:
-    """The `app` of this file, on a server of its own that syncs every write."""
+    """The `app` of this file, on a server of its own that encrypts its store and syncs every write."""
     with tempfile.TemporaryDirectory() as folder:
         deployment = LocalDeployment(Path(folder), {"PERDURE_NAMESPACE": "perdure", **env})
         try:

@@ -1,4 +1,4 @@
-"""Perdure: three services in their own processes, on nats-server.
+"""Perdure: three services in their own processes, on nats-server with an encrypted store, as compose ships it.
 
 With --fsync on it needs nats-server 2.10 or later. `cluster` has three servers on this machine, and three replicas.
 """
@@ -84,7 +84,8 @@ def start_server(lab):
     routes = ", ".join(f"nats://{HOST}:{PORT + count + number}" for number in range(count))
     for number in range(count):
         name = f"server{number or ''}"
-        config = f"server_name: {name}\nlisten: {HOST}:{PORT + number}\njetstream {{\nstore_dir: {name}\n{sync}\n}}\n"
+        config = f"server_name: {name}\nlisten: {HOST}:{PORT + number}\n"
+        config += f"jetstream {{\nstore_dir: {name}\nkey: benchmark\n{sync}\n}}\n"
         if count > 1:
             config += f"cluster {{\nname: peers\nlisten: {HOST}:{PORT + count + number}\nroutes: [{routes}]\n}}\n"
         (lab.dir / f"{name}.conf").write_text(config)
