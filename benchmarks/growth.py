@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 
+from harness import deployed, load, memory
+
 from perdure import Agent, App, Step, workflow
 from perdure.testing import ScriptedModel
-from rig import deployed, load, memory
 
 talker = Agent("talker", model=ScriptedModel(["Noted."]))
 

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+from harness import app_of, deployed
+
 from perdure import App, Context, Step, workflow
-from rig import app_of, deployed
 
 GRACE_SECONDS = 0.5
 

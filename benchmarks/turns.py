@@ -1,13 +1,14 @@
 """1,000 turns at once in one agent process, through the real SDK, to a model that takes 5 s. Usage: turns.py"""
 
 import asyncio
-import importlib.util
+import sys
 from pathlib import Path
 from typing import Any
 
+from harness import cpu_seconds, deployed, load, memory
+
 from perdure import Agent, App
 from perdure.hosting.loops import run_loop
-from rig import cpu_seconds, deployed, load, memory
 
 AT_ONCE, MODEL_SECONDS = 1_000, 5
 
@@ -15,10 +16,11 @@ app = App(agents=[Agent("slow", instructions="You take your time.")])
 
 
 def messages_api() -> Any:
-    """The tests' local server."""
-    spec = importlib.util.spec_from_file_location("api", Path(__file__).parents[1] / "tests/rig/messages_api.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.MessagesApi()
+    """The tests' local server. It is imported late, since the measured services load this file too."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from rig.messages_api import MessagesApi
+
+    return MessagesApi()
 
 
 async def main() -> None:

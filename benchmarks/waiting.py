@@ -4,8 +4,9 @@ import asyncio
 import sys
 from statistics import median
 
+from harness import cpu_seconds, deployed, load, memory
+
 from perdure import App, Client, Step, workflow
-from rig import cpu_seconds, deployed, load, memory
 
 REST_SECONDS = 20
 
