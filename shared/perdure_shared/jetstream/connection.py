@@ -83,11 +83,16 @@ class Connection:
         }
 
     async def open(self, wait: float, connect: Callable[[], Awaitable[Client]] | None = None) -> None:
+        trying = asyncio.ensure_future(connect() if connect else nats.connect(**self.options(), **self.security))
         try:
             async with asyncio.timeout(max(wait, 0.5)) as self._patience:
-                self.nats = await (connect() if connect else nats.connect(**self.options(), **self.security))
+                self.nats = await asyncio.shield(trying)
         except (OSError, ValueError, nats.errors.Error) as error:
             raise Unavailable(self._why_unreachable(self._last_error or error)) from None
+        finally:
+            self._patience = None
+            if not hasattr(self, "nats"):
+                await _abandon(trying)
         self._abort_when_lost()
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
@@ -110,6 +115,8 @@ class Connection:
                     await self.nats.flush(timeout=1)
         finally:  # after a cancel too, or nats-py would go on reconnecting and keep the process alive
             impatience = asyncio.get_running_loop().call_later(2, self._abort)
+            if self.nats._reconnection_task is not None:
+                await _stop_trying(self.nats._reconnection_task)
             with suppress(*LINK_ERRORS):
                 await self.nats.close()
             impatience.cancel()
@@ -252,7 +259,7 @@ class Connection:
         if self._last_error is None and not hasattr(self, "nats") and self.settings.nats_wait > _SILENT_SECONDS:
             logger.warning("still trying: %s", self._why_unreachable(error))
         self._last_error = error
-        if self._patience and not hasattr(self, "nats") and "authoriz" in str(error).lower():
+        if self._patience and not self._patience.expired() and "authoriz" in str(error).lower():
             self._patience.reschedule(0)  # trying again would not make the credentials right
             self._patience = None
         denied = _DENIED.search(str(error))
@@ -282,6 +289,24 @@ class Connection:
     async def _on_closed(self) -> None:
         if hasattr(self, "nats"):
             self.closed.set()
+
+
+async def _stop_trying(attempts: asyncio.Future[Any]) -> None:
+    """One cancel is not enough: Python 3.11's `wait_for` drops one that comes as an attempt ends."""
+
+    def cancel() -> None:
+        if attempts.cancel():
+            attempts.get_loop().call_later(0.05, cancel)
+
+    cancel()
+    await asyncio.wait([attempts])
+
+
+async def _abandon(connecting: asyncio.Future[Client]) -> None:
+    await _stop_trying(connecting)
+    if not connecting.cancelled() and connecting.exception() is None:  # it got through at the last moment
+        with suppress(*LINK_ERRORS):
+            await connecting.result().close()
 
 
 @lru_cache(maxsize=8)
