@@ -1,5 +1,6 @@
 """What the generated permissions keep a sender from doing, and the ways to log in."""
 
+import asyncio
 import base64
 import ipaddress
 import json
@@ -116,6 +117,15 @@ async def test_a_client_with_anothers_name_or_a_wrong_password_is_told_at_once(s
         Client(secured.url.replace("//", "//ana:hunter2@")).__aenter__(), "unavailable", "credentials"
     )
     assert "hunter2" not in str(error)
+
+
+async def test_the_reset_that_follows_a_wrong_password_does_not_hide_it(secured, monkeypatch):
+    async def reset(_writer):
+        raise ConnectionResetError("Connection reset by peer")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio.StreamWriter, "wait_closed", reset)
+        await refused(Client(secured.url.replace("//", "//ana:wrong@")).__aenter__(), "unavailable", "credentials")
 
 
 async def test_no_reply_subject_message_id_or_header_does_harm(secured):

@@ -258,7 +258,8 @@ class Connection:
     async def _on_error(self, error: Exception) -> None:
         if self._last_error is None and not hasattr(self, "nats") and self.settings.nats_wait > _SILENT_SECONDS:
             logger.warning("still trying: %s", self._why_unreachable(error))
-        self._last_error = error
+        if self._last_error is None or not isinstance(error, ConnectionResetError | BrokenPipeError):
+            self._last_error = error  # a server hangs up after it refuses, and the refusal is the cause
         if self._patience and not self._patience.expired() and "authoriz" in str(error).lower():
             self._patience.reschedule(0)  # trying again would not make the credentials right
             self._patience = None
