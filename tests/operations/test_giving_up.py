@@ -85,3 +85,18 @@ async def test_closing_is_clean_at_every_turn_of_the_loop_after_a_link_is_lost(n
         assert not closing.cancelled() and closing.exception() is None, turns
         await until(lambda: asyncio.all_tasks() <= before)
         assert connection.nats.is_closed, turns
+
+
+async def test_a_cancel_while_the_reconnecting_is_being_stopped_still_closes(nats_url):
+    connection = Connection(Settings(nats_url=nats_url), "ana")
+    await connection.open(30)
+    connection.nats._transport._io_writer.transport.abort()
+    while not connection.nats.is_reconnecting:
+        await asyncio.sleep(0)
+    closing = asyncio.create_task(connection.close())
+    await asyncio.sleep(0)  # it now waits for the reconnecting to end
+
+    closing.cancel()
+
+    await asyncio.wait([closing])
+    assert closing.cancelled() and connection.nats.is_closed

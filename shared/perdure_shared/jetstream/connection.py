@@ -114,9 +114,14 @@ class Connection:
                 if self.nats.is_connected:
                     await self.nats.flush(timeout=1)
         finally:  # after a cancel too, or nats-py would go on reconnecting and keep the process alive
-            impatience = asyncio.get_running_loop().call_later(2, self._abort)
+            await self._hang_up()
+
+    async def _hang_up(self) -> None:
+        impatience = asyncio.get_running_loop().call_later(2, self._abort)
+        try:
             if self.nats._reconnection_task is not None:
                 await _stop_trying(self.nats._reconnection_task)
+        finally:
             with suppress(*LINK_ERRORS):
                 await self.nats.close()
             impatience.cancel()
