@@ -79,14 +79,16 @@ class Child:
         """`Process.wait` also waits for any process of its own that has inherited its output."""
         while self.process.returncode is None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.process.wait(), 1)
+                async with asyncio.timeout(1):
+                    await self.process.wait()
 
     async def stop(self, grace: float) -> None:
         """With no grace, by SIGKILL alone."""
         if grace:
             self.send(signal.SIGTERM)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.ended(), grace)
+                async with asyncio.timeout(grace):
+                    await self.ended()
         self.send(signal.SIGKILL)
         await self.ended()
 
