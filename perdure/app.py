@@ -8,8 +8,8 @@ from perdure_agent.tools.agent_tool import AgentTool
 from perdure_notifier.channels.channel import Channel
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import Action
-from perdure_shared.domain.address import check_name
-from perdure_shared.domain.identity import ScopeSource, scope_set
+from perdure_shared.domain.address import check_name, check_tenant
+from perdure_shared.domain.identity import ScopeSource, TenantSource, scope_set
 from perdure_shared.domain.shapes import Alert, Notice
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.options import expect, expect_function, expect_list, expect_text
@@ -26,6 +26,7 @@ class App:
 
     `scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything.
 
+    `tenant` gives each principal's tenant in the same way, or None for staff. Tenants see nothing of each other.
     `alerts` names the channel for all that needs a person, or for each of `approval`, `in_doubt`, `errored`, `stalled`.
     """
 
@@ -39,6 +40,7 @@ class App:
         channels: Mapping[str, Channel | Callable[[Notice], object]] | None = None,
         alerts: Mapping[Alert, str] | str | None = None,
         actions: Iterable[Action[..., Any]] = (),
+        tenant: TenantSource | None = None,
     ) -> None:
         self.agents = _by_name(agents, Agent, "agents", "an Agent")
         self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
@@ -53,6 +55,7 @@ class App:
         expect(channels, Mapping | None, "channels", "a mapping from name to channel")
         expect(alerts, Mapping | str | None, "alerts", "a channel's name, or a mapping from alert to channel")
         self.scopes = scopes
+        self.tenant = _checked_tenants(tenant)
         self.schedules = _by_name(schedules, Schedule, "schedules", "a Schedule")
         self.channels = {check_name(name, "channel"): channel for name, channel in (channels or {}).items()}
         routes = dict.fromkeys(get_args(Alert), alerts) if isinstance(alerts, str) else dict(alerts or {})
@@ -74,6 +77,10 @@ class App:
         for schedule in self.schedules.values():
             if self.scopes is not None and schedule.principal is None:
                 raise Refusal("invalid", f"schedule {schedule.name!r} needs principal=, since the App has scopes")
+            if self.tenant is not None and schedule.principal is None:
+                raise Refusal("invalid", f"schedule {schedule.name!r} needs principal=, since the App has tenants")
+            if self.tenant is None and schedule.definition.tenant is not None:
+                raise Refusal("invalid", f"schedule {schedule.name!r} names a tenant, so the App needs tenant=")
 
     def check(self) -> None:
         """Also when a service starts, since actions can be added to an agent later."""
@@ -83,6 +90,10 @@ class App:
                 raise Refusal("invalid", f"two actions are named {action.name!r}, and would share their ledger keys")
             if action.names_a_scope and self.scopes is None:
                 raise Refusal("invalid", f"action {action.name!r} names a scope, so the App needs scopes=")
+        guarded = [f"workflow {name!r}" for name, it in self.workflows.items() if it.start_scope]
+        guarded += [f"agent {name!r}" for name, it in self.agents.items() if it.submit_scope]
+        if guarded and self.scopes is None:
+            raise Refusal("invalid", f"{guarded[0]} names a scope, so the App needs scopes=")
 
     def _every_action(self) -> Iterator[Action[..., Any]]:
         for agent in self.agents.values():
@@ -100,6 +111,18 @@ class App:
         }
         named |= {it.definition.target for it in self.schedules.values() if it.definition.kind == "agent"}
         return named - self.agents.keys()
+
+
+def _checked_tenants(given: TenantSource | None) -> TenantSource | None:
+    if isinstance(given, dict):
+        for principal, tenant in given.items():
+            if tenant is not None:
+                check_tenant(tenant, f"tenant: {principal!r:.80}")
+    elif callable(given) and not isinstance(given, Mapping):
+        expect_function(given, "tenant", "a principal's name")
+    else:
+        expect(given, Mapping | None, "tenant", "a mapping from principal to tenant, or a function")
+    return given
 
 
 def _by_name(items: Iterable[Named], cls: type[Named], field: str, expected: str) -> dict[str, Named]:

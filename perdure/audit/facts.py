@@ -11,7 +11,8 @@ from perdure.audit.source import Source
 from perdure_agent.conversation import decisions
 from perdure_notifier.relay.routes import Outgoing, relays
 from perdure_notifier.schedules.ticker import Ticker
-from perdure_shared.domain.address import NOTIFIER, Address
+from perdure_shared.actions.ledger import key_of, lock_of
+from perdure_shared.domain.address import NOTIFIER, Address, tenant_in
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.errors import PerdureError, Refusal
@@ -63,7 +64,7 @@ class Facts:
             return self.used | ({self.origin} if self.origin else set())
         definition = ticker.plan and ticker.plan.definition
         named = definition and definition.body.get("conversation")
-        return {Address("agent", definition.target, named).key} if definition and named else set()
+        return {Address("agent", definition.target, named, definition.tenant).key} if definition and named else set()
 
     @property
     def unfinished(self) -> str | None:
@@ -86,12 +87,12 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
         for event in events:
             if isinstance(event, actions.ActionRequested):
                 facts.calls.add(event.ref)
-                facts.ledger |= {Address("ledger", event.action, id).key for id in (event.entry, event.lock) if id}
+                facts.ledger |= {it.key for it in (key_of(event), lock_of(event)) if it}
             elif isinstance(event, Tombstone):
                 facts.made.update(event.caused or ())
                 facts.calls.update(event.calls or ())
             elif isinstance(event, runs.Started) and event.origin is not None:
-                facts.origin = Address("agent", event.origin.agent, event.origin.conversation).key
+                facts.origin = aggregate.address.beside("agent", event.origin.agent, event.origin.conversation).key
         for request_id, outgoing in relays(aggregate.address, commit, events):
             to = outgoing.to
             refusal = to._replace(id=refusal_id(NOTIFIER, request_id))  # which shows even once it is pruned
@@ -146,11 +147,15 @@ async def with_all_it_caused(log_copy: LogCopy, root: str, *, shared_too: bool) 
     return found
 
 
-async def select(source: Source, root: Address | None, since: datetime | None, until: datetime | None) -> Source:
+async def select(
+    source: Source, root: Address | None, since: datetime | None, until: datetime | None, tenant: str | None = None
+) -> Source:
     """Each aggregate comes with its history from the start, so that its chain can be checked."""
     log_copy = await LogCopy.of(source)
     keys, end = log_copy.window(since, until)
     if root is not None:
         keys &= (await with_all_it_caused(log_copy, root.key, shared_too=True)).keys()
-    filter = {"of": root and root.key, "since": since, "until": until}
+    if tenant is not None:
+        keys = {key for key in keys if tenant_in(key) == tenant}
+    filter = {"of": root and root.key, "since": since, "until": until, "tenant": tenant}
     return log_copy.part(keys, {name: value for name, value in filter.items() if value}, end if until else None)

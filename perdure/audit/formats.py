@@ -4,7 +4,7 @@ import csv
 import html
 import io
 
-from perdure.audit.report import COLUMNS, Report
+from perdure.audit.report import Report
 from perdure.terminal import harmless
 from perdure_shared.values.json import Json, dumps
 
@@ -36,7 +36,7 @@ def as_csv(report: Report, section: str) -> str:
     """With a byte order mark, by which Excel knows UTF-8. All is quoted, since some locales split on semicolons."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerow(COLUMNS[section])
+    writer.writerow(report.columns[section])
     for row in report.sections[section]:
         cells = map(cell, row.values())
         writer.writerow(f"'{it}" if it.lstrip().startswith(_FORMULA_STARTS) else it for it in cells)
@@ -51,7 +51,7 @@ def as_html(report: Report, sections: list[str]) -> str:
         f'<p class="{"fault" if report.findings.faults else ""}">{html.escape(cell(verdict(report)))}</p>',
     ]
     for name in sections:
-        head = "".join(f"<th>{column.replace('_', ' ')}</th>" for column in COLUMNS[name])
+        head = "".join(f"<th>{column.replace('_', ' ')}</th>" for column in report.columns[name])
         rows = ["".join(f"<td>{html.escape(cell(it))}</td>" for it in row.values()) for row in report.sections[name]]
         table = "<div><table>" + "\n".join(f"<tr>{row}</tr>" for row in (head, *rows)) + "</table></div>"
         parts.append(f"<h2>{name.capitalize()}</h2>{table if rows else '<p>None.</p>'}")

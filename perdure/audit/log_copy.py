@@ -20,6 +20,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.commits import Commit
+from perdure_shared.store.tenancy import TENANCY, Tenancy
 from perdure_shared.values.json import Json
 from perdure_workflow.run import Run
 
@@ -30,6 +31,7 @@ _CLASSES: dict[str, type[Aggregate]] = {
     "channel": ChannelDelivery,
     "schedule": Ticker,
 }
+_IN_THE_LEDGER: dict[str, type[Aggregate]] = {ACCOUNTS: Account, TENANCY.name: Tenancy}
 _SCHEMA = """
 CREATE TABLE records (sequence INTEGER PRIMARY KEY, key TEXT, data BLOB, stray INTEGER, at REAL, relayed TEXT);
 CREATE TABLE payloads (name TEXT PRIMARY KEY, data BLOB);
@@ -50,8 +52,8 @@ class Moment(NamedTuple):
 
 
 def _blank(address: Address) -> Aggregate:
-    is_account = address.kind == "ledger" and address.name == ACCOUNTS
-    return Account.blank(address) if is_account else _CLASSES[address.kind].blank(address)
+    special = _IN_THE_LEDGER.get(address.name) if address.kind == "ledger" else None
+    return (special or _CLASSES[address.kind]).blank(address)
 
 
 def _time(stored: Stored) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from perdure.audit.log_copy import LogCopy
+from perdure_shared.domain.address import tenant_in
 from perdure_shared.errors import Unreadable
 from perdure_shared.events import conversations, runs
 from perdure_shared.events.common import Tombstone
@@ -17,9 +18,13 @@ class Found:
     erased: list[str] = field(default_factory=list)  # whoever they were of
 
 
-async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str]) -> Found:
+async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str | None) -> Found:
+    """With nothing wanted, all of the tenant's. The same value in two tenants need not be the same person."""
     found = Found()
     for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
+        its_tenant = tenant_in(key)
+        if its_tenant != tenant and (not wanted or None not in (its_tenant, tenant)):
+            continue
         given: list[dict[str, Json]] = []
         try:
             async for moment in log_copy.moments(key):
@@ -28,13 +33,19 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str]) -> Found:
                         given.append(event.metadata)
                     elif isinstance(event, Tombstone):
                         given = []
-                        found.erased += [key] if event.how == "erased" and event.caused else []
+                        found.erased += [key] if event.how == "erased" and event.caused and its_tenant == tenant else []
         except Unreadable as fault:
             found.undecided[key] = f"it cannot be read, so it may be one of them: {fault.message}"
             continue
+        if not wanted:
+            found.theirs.append(key)
+            continue
         if not any(wanted.keys() <= metadata.keys() and _agrees(metadata, wanted) for metadata in given):
             continue
-        if all(_agrees(metadata, wanted) for metadata in given):
+        if its_tenant != tenant:
+            how = "without --tenant" if its_tenant is None else f"with --tenant {its_tenant!r}"
+            found.undecided[key] = f"it has this metadata too; erase {how}, if that is the same person"
+        elif all(_agrees(metadata, wanted) for metadata in given):
             found.theirs.append(key)
         else:
             found.undecided[key] = "it also has turns with other metadata; erase it by name, if those may go too"

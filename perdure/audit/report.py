@@ -8,7 +8,7 @@ from datetime import datetime
 from perdure.audit.rule import Fields
 from perdure.audit.source import Cut, Source
 from perdure.audit.verify import Findings, Verifier
-from perdure_shared.domain.address import Address
+from perdure_shared.domain.address import Address, tenant_in
 from perdure_shared.domain.usage import Usage
 from perdure_shared.values.json import Json
 
@@ -39,6 +39,7 @@ class Report:
     cut: Cut
     findings: Findings
     sections: dict[str, list[Fields]]
+    columns: dict[str, tuple[str, ...]]  # with the tenant last, if the log has any
 
 
 async def make(source: Source, since: datetime | None, until: datetime | None) -> Report:
@@ -51,22 +52,26 @@ async def make(source: Source, since: datetime | None, until: datetime | None) -
             if commit["events"][0]["type"] != "tombstone":
                 for event in commit["events"]:
                     tally.take(Address.parse(commit["aggregate"]), commit, event)
-    usage = [dict(zip(COLUMNS["usage"], who, strict=False)) | sums for who, sums in sorted(tally.usage.items())]
-    rows = tally.rows | {"usage": usage}
-    sections = {name: [{column: row.get(column) for column in COLUMNS[name]} for row in rows[name]] for name in COLUMNS}
-    return Report(source.cut, verifier.findings, sections)
+    names = "agent", "principal", "model", "tenant"
+    usage = [dict(zip(names, who, strict=True)) | sums for who, sums in sorted(tally.usage.items())]
+    rows = tally.rows | {"usage": [row | {"tenant": row["tenant"] or None} for row in usage]}
+    columns = {name: (*listed, "tenant") if tally.has_tenants else listed for name, listed in COLUMNS.items()}
+    sections = {name: [{column: row.get(column) for column in columns[name]} for row in rows[name]] for name in COLUMNS}
+    return Report(source.cut, verifier.findings, sections, columns)
 
 
 class _Tally:
     def __init__(self) -> None:
         self.counting = True
+        self.has_tenants = False
         self.rows: dict[str, list[Fields]] = {name: [] for name in COLUMNS}
-        self.usage: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+        self.usage: dict[tuple[str, str, str, str], Counter[str]] = defaultdict(Counter)
         self._principals: dict[tuple[Address, str], str] = {}  # of open submissions
         self._open: dict[str, Fields] = {}  # rows that later events add to, by ref, approval or ledger key
         self._inputs: dict[str, Json] = {}
 
     def take(self, address: Address, commit: Fields, event: Fields) -> None:
+        self.has_tenants |= address.tenant is not None
         if address.kind == "ledger":
             self._ledger(address, commit, event)
         elif "approval" in event:
@@ -77,7 +82,7 @@ class _Tally:
             self._conversation(address, commit, event)
 
     def _add(self, section: str, commit: Fields, **row: Json) -> Fields:
-        row["at"] = commit["at"]
+        row |= {"at": commit["at"], "tenant": tenant_in(commit["aggregate"])}
         if self.counting:
             self.rows[section].append(row)
         return row
@@ -128,7 +133,8 @@ class _Tally:
 
     def _spend(self, address: Address, principal: str, spend: Fields) -> None:
         for model, usage in spend.items() if self.counting else ():
-            self.usage[address.name, principal, model].update(dict.fromkeys(Usage.model_fields, 0) | usage, calls=1)
+            who = address.name, principal, model, address.tenant or ""
+            self.usage[who].update(dict.fromkeys(Usage.model_fields, 0) | usage, calls=1)
 
     def _ledger(self, address: Address, commit: Fields, event: Fields) -> None:
         type, key = event["type"], address.key

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from perdure.audit import tenants
 from perdure.audit.authority import Narrowing, Restarts
 from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
 from perdure_shared.domain.address import Address
@@ -53,6 +54,8 @@ class Rules:
         self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
         self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
         self._add("ledger", dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger))
+        for kind, checks in tenants.CHECKS.items():
+            self._add(kind, checks)
         self._add("ledger", {"undone": self._undo, "reserved": self._reserve, "released": self._release})
 
     def _add(self, kind: str, checks: Mapping[str, Check]) -> None:
@@ -192,7 +195,7 @@ class Rules:
     def _attempt(self, key: str, event: Fields) -> None:
         owner = event["owner"]
         if (call := self._calls.get(owner["ref"])) is None or not call.began:
-            address = Address(owner["kind"], owner["name"], owner["id"])
+            address = Address(owner["kind"], owner["name"], owner["id"], owner.get("tenant"))
             self._unexplained.append((address.key, f"{key}: attempt {event['attempt']} was not begun by {address}"))
         elif call.approval is not None and not call.approved:
             raise Broken(f"an action is attempted without approval {call.approval}")

@@ -23,6 +23,15 @@ Reason = Annotated[str | None, typer.Option(help="Recorded in the log.")]
 JSON_HELP = "JSON, @file.json, or - for standard input."
 
 
+def checked_tenant(tenant: str | None) -> str | None:
+    from perdure_shared.domain.address import check_tenant
+
+    return None if tenant is None else check_tenant(tenant, "--tenant")
+
+
+Tenant = Annotated[str | None, typer.Option(callback=checked_tenant, help="For staff: the tenant to act in.")]
+
+
 def read_json(argument: str | None, field: str) -> Any:
     from perdure_shared import limits
     from perdure_shared.errors import Refusal
@@ -79,14 +88,14 @@ def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, No
     return run
 
 
-def with_wire(use: Callable[["Wire"], Awaitable[T]]) -> T:
+def with_wire(use: Callable[["Wire"], Awaitable[T]], tenant: str | None) -> T:
     import asyncio
 
     from perdure.hosting.telemetry import exporting_traces
     from perdure_shared.client.client import Client
 
     async def run() -> T:
-        async with Client() as client:
+        async with Client(tenant=tenant) as client:
             return await use(client._wire)
 
     with exporting_traces("perdure-cli"):
@@ -120,7 +129,13 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
 
 
 def send(
-    kind: "Kind", name: str, verb: str, body: dict[str, Any], as_json: bool, done: Callable[[dict[str, Any]], str]
+    kind: "Kind",
+    name: str,
+    verb: str,
+    body: dict[str, Any],
+    as_json: bool,
+    done: Callable[[dict[str, Any]], str],
+    tenant: str | None,
 ) -> None:
     """One command, and a line about its receipt."""
     from perdure.terminal import print_json, say
@@ -128,5 +143,5 @@ def send(
     async def run(wire: "Wire") -> dict[str, Any]:
         return await wire.command(await find_kind(wire, name, kind), name, verb, body)
 
-    receipt = with_wire(run)
+    receipt = with_wire(run, tenant)
     print_json(receipt) if as_json else say(done(receipt))

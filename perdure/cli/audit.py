@@ -10,7 +10,7 @@ import typer
 from perdure.cli import maintenance
 from perdure.cli.arguments import AsJson, read_json, read_time, read_window, run_async
 from perdure.cli.lists import Time
-from perdure.cli.logs import Conversation, File, Run, chosen, opened
+from perdure.cli.logs import Conversation, File, OfTenant, Run, chosen, opened
 
 if TYPE_CHECKING:
     from perdure.audit.report import Report
@@ -29,17 +29,18 @@ async def export(
     until: Time = None,
     run: Run = None,
     conversation: Conversation = None,
+    tenant: OfTenant = None,
 ) -> None:
     """Write the log to a file: all of it, what was active in a period, or one thing and all that it caused."""
     from perdure.audit import exports
     from perdure.terminal import harmless
 
-    root, window = chosen(run, conversation), read_window(since, until)
+    root, window = chosen(run, conversation, tenant), read_window(since, until)
     async with opened(None) as source:
-        if root or any(window):
+        if root or tenant or any(window):
             from perdure.audit.facts import select
 
-            source = await select(source, root, *window)
+            source = await select(source, root, *window, tenant)
         with exports.creating(file, is_export=True) as output:
             seal = await exports.write(source, output)
     print(harmless(f"exported {seal.lines - 1:,} records, sealed as {seal.sha256}"), file=sys.stderr)
@@ -112,19 +113,23 @@ async def replay(
     at: Annotated[str | None, typer.Option(help="A version, or a time.")] = None,
     app: Annotated[str | None, typer.Option("--app", help="Hold this app's workflows against the runs.")] = None,
     as_json: AsJson = False,
+    tenant: OfTenant = None,
 ) -> None:
     """Rebuild a run or conversation, with each request to the model; or check new code against every run."""
+    from perdure.audit.facts import select
     from perdure.audit.log_copy import LogCopy
     from perdure.cli import replays
     from perdure.hosting.loading import load_app
 
-    address = chosen(run, conversation)
+    address = chosen(run, conversation, tenant)
     if app is not None and conversation is not None:
         raise typer.BadParameter("--app checks runs, not conversations")
     when = int(at) if at is not None and at.isascii() and at.isdecimal() else read_time(at, "--at")
     workflows = None if app is None else load_app(app).workflows
     async with opened(file, address.key if address else "workflow.>" if app else None) as source:
-        log_copy = await LogCopy.of(source, address.key if address else None)
+        is_one_tenant = tenant is not None and address is None
+        chosen_part = await select(source, None, None, None, tenant) if is_one_tenant else source
+        log_copy = await LogCopy.of(chosen_part, address.key if address else None)
     if address is not None and (workflows is None or not log_copy.has(address.key)):
         await replays.show_one(log_copy, address, when, as_json)
     elif not await (
@@ -160,15 +165,17 @@ async def report(
     until: Time = None,
     output: Annotated[str, typer.Option("--output", "-o")] = "-",
     as_json: AsJson = False,
+    tenant: OfTenant = None,
 ) -> None:
     """Actions, approvals, denials, doubts and usage. Exits with 1 if the log does not verify."""
     from perdure.audit import exports, formats
+    from perdure.audit.facts import select
     from perdure.audit.report import make
 
     window = read_window(since, until)
     format = format or Format.__members__.get("json" if as_json else Path(output).suffix[1:].lower(), Format.table)
     async with opened(file) as source:
-        made = await make(source, *window)
+        made = await make(source if tenant is None else await select(source, None, None, None, tenant), *window)
     with exports.creating(output) as target:
         target.write(_render(made, format, section).encode())
     if made.findings.faults:
@@ -191,7 +198,7 @@ def _render(report: "Report", format: Format, section: Section | None) -> str:
     parts = [formats.cell(formats.verdict(report))]
     for name in names:
         rows = [[" ".join(formats.cell(it).split()) for it in row.values()] for row in report.sections[name]]
-        parts.append(f"{name.capitalize()}\n{table_text(COLUMNS[name], rows) if rows else 'none'}")
+        parts.append(f"{name.capitalize()}\n{table_text(report.columns[name], rows) if rows else 'none'}")
     return "\n\n".join(parts) + "\n"
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, find_kind, read_json, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Tenant, find_kind, read_json, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -24,6 +24,7 @@ def submit(
     metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the turn to end, and print its answer.")] = False,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Submit a prompt to an agent."""
     from perdure.terminal import print_json, print_value, say
@@ -57,12 +58,12 @@ def submit(
         done = "already submitted" if receipt["duplicate"] else "submitted"
         say(f"{done} {receipt['submission_id']} to {agent} {address.id}")
 
-    with_wire(run)
+    with_wire(run, tenant)
 
 
 @commands.command()
-def chat(agent: str, conversation: Conversation = None) -> None:
+def chat(agent: str, conversation: Conversation = None, tenant: Tenant = None) -> None:
     """Talk to an agent, and watch its replies stream."""
     from perdure.cli.chat import run_chat
 
-    with_wire(lambda wire: run_chat(wire, agent, conversation))
+    with_wire(lambda wire: run_chat(wire, agent, conversation), tenant)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import AsJson, read_window, with_wire
+from perdure.cli.arguments import AsJson, Tenant, read_window, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -50,6 +50,7 @@ def print_list(
     as_json: bool,
     headers: Sequence[str],
     row: Callable[[Any], Sequence[str]],
+    tenant: str | None,
 ) -> None:
     from perdure.terminal import print_json, print_table, say
     from perdure_shared.domain.address import ALL
@@ -66,10 +67,13 @@ def print_list(
         except Unavailable:  # it is there, and catching up
             return await wire.query(kind, ALL, verb, body)
 
-    page = with_wire(fetch)
+    page = with_wire(fetch, tenant)
     if as_json:
         return print_json(page)
-    if page["items"]:
+    tenants = [it.get("tenant") or it.get("notice", {}).get("tenant") or "" for it in page["items"]]
+    if any(tenants) and any(headers):  # a card has it in its id
+        print_table(["tenant", *headers], ([name, *row(it)] for name, it in zip(tenants, page["items"], strict=True)))
+    elif page["items"]:
         print_table(headers, map(row, page["items"]))
     else:
         say(f"none that {Settings.load().sender} may see")
@@ -87,6 +91,7 @@ def runs(
     limit: Limit = 50,
     cursor: Cursor = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """List runs, newest first."""
     from perdure.terminal import brief, local_time
@@ -97,7 +102,7 @@ def runs(
 
     body = {"name": workflow, "status": status, "metadata": _tags(metadata), "since": since, "until": until}
     headers = ["workflow", "id", "status", "started", ""]
-    print_list("workflow", "list", body | {"limit": limit, "cursor": cursor}, as_json, headers, row)
+    print_list("workflow", "list", body | {"limit": limit, "cursor": cursor}, as_json, headers, row, tenant)
 
 
 @commands.command()
@@ -111,6 +116,7 @@ def submissions(
     limit: Limit = 50,
     cursor: Cursor = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """List submissions, newest first."""
     from perdure.terminal import local_time
@@ -121,7 +127,13 @@ def submissions(
     body = {"name": agent, "status": status, "metadata": _tags(metadata), "since": since, "until": until}
     headers = ["agent", "conversation", "submission", "status", "submitted"]
     print_list(
-        "agent", "list", body | {"conversation": conversation, "limit": limit, "cursor": cursor}, as_json, headers, row
+        "agent",
+        "list",
+        body | {"conversation": conversation, "limit": limit, "cursor": cursor},
+        as_json,
+        headers,
+        row,
+        tenant,
     )
 
 
@@ -134,6 +146,7 @@ def approvals(
     limit: Limit = 50,
     cursor: Cursor = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """List approvals, each with its whole input."""
     from perdure.terminal import local_time
@@ -146,11 +159,13 @@ def approvals(
         return [f"{it['id']}\n  {summary}, for {it['requester']}{expiry}\n  {dumps(it['input']).decode()}"]
 
     body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}
-    print_list("workflow", "approvals", body, as_json, [""], card)
+    print_list("workflow", "approvals", body, as_json, [""], card, tenant)
 
 
 @commands.command()
-def in_doubt(agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False) -> None:
+def in_doubt(
+    agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False, tenant: Tenant = None
+) -> None:
     """List the actions whose outcome is unknown."""
     from perdure.terminal import brief, local_time
     from perdure_shared.values.json import dumps
@@ -162,4 +177,4 @@ def in_doubt(agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_js
             f"  look at the receiver for the key {it['idempotency_key']}"
         ]
 
-    print_list("agent", "in_doubt", {"name": agent, "limit": limit, "cursor": cursor}, as_json, [""], card)
+    print_list("agent", "in_doubt", {"name": agent, "limit": limit, "cursor": cursor}, as_json, [""], card, tenant)

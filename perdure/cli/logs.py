@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from perdure.cli.arguments import checked_tenant
+
 if TYPE_CHECKING:
     from perdure.audit.source import Progress, Source
     from perdure_shared.domain.address import Address
@@ -15,10 +17,11 @@ if TYPE_CHECKING:
 File = Annotated[str | None, typer.Argument(help="An export, or - for standard input. Default: the live log.")]
 Run = Annotated[str | None, typer.Option(metavar="WORKFLOW/ID")]
 Conversation = Annotated[str | None, typer.Option(metavar="AGENT/ID")]
+OfTenant = Annotated[str | None, typer.Option("--tenant", callback=checked_tenant, help="Only this tenant's.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Do it. Without this, it only shows what would be done.")]
 
 
-def chosen(run: str | None, conversation: str | None) -> "Address | None":
+def chosen(run: str | None, conversation: str | None, tenant: str | None) -> "Address | None":
     from perdure_shared.domain.address import Address, check_name
     from perdure_shared.domain.kinds import Kind
     from perdure_shared.errors import Refusal
@@ -31,7 +34,7 @@ def chosen(run: str | None, conversation: str | None) -> "Address | None":
     name, _, id = given.partition("/")
     if not id:
         raise Refusal("invalid", f"{given!r:.80} must be the {kind}'s name, a slash and the id, such as report/r-1")
-    return Address(kind, check_name(name, kind), id)
+    return Address(kind, check_name(name, kind), id, tenant)
 
 
 @contextmanager

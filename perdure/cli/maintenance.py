@@ -6,7 +6,7 @@ import typer
 
 from perdure.cli.arguments import JSON_HELP, AsJson, Reason, read_json, read_time, run_async
 from perdure.cli.lists import Tags, pairs_of
-from perdure.cli.logs import Conversation, Run, Yes, chosen, deployment
+from perdure.cli.logs import Conversation, OfTenant, Run, Yes, chosen, deployment
 
 if TYPE_CHECKING:
     from perdure.operations.recover import Recovered
@@ -25,6 +25,7 @@ async def prune(
     archive: Annotated[str | None, typer.Option(help="A new file. Default: one named after the time.")] = None,
     yes: Yes = False,
     as_json: AsJson = False,
+    tenant: OfTenant = None,
 ) -> None:
     """Archive finished runs, conversations and deliveries, and leave tombstones."""
     from perdure.operations import removal
@@ -35,7 +36,7 @@ async def prune(
         archive = (
             archive or f"{admin.world.settings.namespace}-archive-{admin.world.clock.now():%Y%m%dT%H%M%S}.jsonl.gz"
         )
-        done = await removal.prune(admin, time, archive if yes else None, progress)
+        done = await removal.prune(admin, time, archive if yes else None, progress, tenant)
     _print_removal(done, "prune", yes, as_json)
 
 
@@ -48,20 +49,21 @@ async def erase(
     reason: Reason = None,
     yes: Yes = False,
     as_json: AsJson = False,
+    tenant: OfTenant = None,
 ) -> None:
-    """Remove for good a finished run or conversation, or all with this metadata, and all that they caused."""
+    """Remove for good a finished run or conversation, or all with this metadata or tenant, and what they caused."""
     from perdure.operations import removal
 
-    root, wanted = chosen(run, conversation), pairs_of(metadata)
-    if (root is None) == (not wanted):
-        raise typer.BadParameter("give one of --run, --conversation and --metadata")
+    root, wanted = chosen(run, conversation, tenant), pairs_of(metadata)
+    if (root and wanted) or not (root or wanted or tenant):
+        raise typer.BadParameter("give one of --run, --conversation and --metadata, or --tenant alone for all of one")
     if len(wanted) < len(metadata or ()):
         raise typer.BadParameter("--metadata names a key twice; erase for one value at a time")
     if yes and not (reason or "").strip():
         raise typer.BadParameter("give --reason, for the log to keep")
     async with deployment() as (admin, progress):
         if root is None:
-            done = await removal.erase_by_metadata(admin, wanted, reason if yes else None, progress)
+            done = await removal.erase_by_metadata(admin, wanted, reason if yes else None, progress, tenant)
         else:
             done = await removal.erase(admin, root, reason if yes else None, progress)
     _print_removal(done, "erase", yes, as_json)

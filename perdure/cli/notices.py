@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import AsJson, Reason, send
+from perdure.cli.arguments import AsJson, Reason, Tenant, send
 from perdure.cli.lists import Cursor, Limit, Time, print_list
 
 commands = typer.Typer()
@@ -20,11 +20,14 @@ def notice(
     inform_model: Annotated[bool, typer.Option("--inform-model", help="Show it to the model too.")] = False,
     idempotency_key: str | None = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Add a notice to a conversation, without starting a turn."""
     body = {"conversation": conversation, "text": text, "source": source, "channel": channel}
     more = {"inform_model": inform_model, "idempotency_key": idempotency_key}
-    send("agent", agent, "notice", body | more, as_json, lambda it: "already sent" if it["duplicate"] else "sent")
+    send(
+        "agent", agent, "notice", body | more, as_json, lambda it: "already sent" if it["duplicate"] else "sent", tenant
+    )
 
 
 @commands.command()
@@ -36,6 +39,7 @@ def deliveries(
     limit: Limit = 50,
     cursor: Cursor = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """List what was sent through the channels, newest first."""
     from perdure.terminal import brief, local_time
@@ -52,10 +56,10 @@ def deliveries(
         ]
 
     body = {"name": channel, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}
-    print_list("channel", "list", body, as_json, ["channel", "id", "status", "made", "text", ""], row)
+    print_list("channel", "list", body, as_json, ["channel", "id", "status", "made", "text", ""], row, tenant)
 
 
 @commands.command()
-def resend(channel: str, id: str, reason: Reason = None, as_json: AsJson = False) -> None:
+def resend(channel: str, id: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """Try a failed delivery again."""
-    send("channel", channel, "resend", {"id": id, "reason": reason}, as_json, lambda _: f"sending {id} again")
+    send("channel", channel, "resend", {"id": id, "reason": reason}, as_json, lambda _: f"sending {id} again", tenant)

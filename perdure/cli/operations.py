@@ -7,7 +7,7 @@ import typer
 
 from perdure.cli.arguments import AsJson, run_async
 from perdure.cli.deployments import AppReference
-from perdure.cli.logs import deployment
+from perdure.cli.logs import Yes, deployment
 
 if TYPE_CHECKING:
     from perdure.operations.secret_files import Written
@@ -128,6 +128,21 @@ async def upgrade() -> None:
     async with deployment() as (admin, _):
         changed = await upgrade.upgrade(admin)
     say(f"upgraded {', '.join(changed)}" if changed else "the streams are up to date")
+
+
+@commands.command()
+@run_async
+async def adopt_tenants(app: AppReference, yes: Yes = False) -> None:
+    """Prepare a log that has had no tenants for an App with tenant=. Stop the services first."""
+    from perdure.hosting.loading import load_app
+    from perdure.operations.adoption import adopt
+    from perdure.terminal import print_table, say
+
+    async with deployment() as (admin, progress):
+        tenants = await adopt(admin, load_app(app), acting=yes, progress=progress)
+    unknown = "none: the keys that it settled stay taken in every tenant"
+    print_table(["principal", "tenant"], ([name, tenant or unknown] for name, tenant in tenants.items()))
+    say("The log has tenants now. Start the services." if yes else "Add --yes to record this, for good.", "bold")
 
 
 @commands.command()

@@ -28,7 +28,7 @@ async def show_one(log_copy: LogCopy, address: Address, at: int | datetime | Non
 
 
 async def show_all(log_copy: LogCopy, at: int | datetime | None, as_json: bool) -> bool:
-    rows, readable = [], True
+    items, rows, readable = [], [], True
     for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
         address = Address.parse(key)
         try:
@@ -37,11 +37,11 @@ async def show_all(log_copy: LogCopy, at: int | datetime | None, as_json: bool) 
             state, readable = refusal.message, readable and isinstance(refusal, Gone)
         except Refusal:
             continue  # it did not exist yet
-        rows.append(
-            ["--run" if address.kind == "workflow" else "--conversation", f"{address.name}/{address.id}", state]
-        )
+        option, name = "run" if address.kind == "workflow" else "conversation", f"{address.name}/{address.id}"
+        items.append({option: name, "status": state, **address.in_tenant})
+        rows.append([f"--{option}", name + (f" --tenant {address.tenant}" if address.tenant else ""), state])
     if as_json:
-        print_json({"ok": readable, "items": [{option[2:]: name, "status": state} for option, name, state in rows]})
+        print_json({"ok": readable, "items": items})
     else:
         print_table([""] * 3, rows) if rows else say("none")
     return readable
@@ -54,7 +54,7 @@ async def check(
     async for address, problem in replay.divergences(log_copy, workflows, at):
         checked += 1
         if problem is not None:
-            found.append({"workflow": address.name, "id": address.id, "message": problem})
+            found.append({"workflow": address.name, "id": address.id, "message": problem, **address.in_tenant})
             if not as_json:
                 say(problem, "red")
     if as_json:

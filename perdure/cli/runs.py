@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Reason, find_kind, read_json, send, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Reason, Tenant, find_kind, read_json, send, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -21,6 +21,7 @@ def start(
     metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the run to end, and print its result.")] = False,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Start a run of a workflow."""
     from perdure.terminal import print_json, print_value, say
@@ -43,7 +44,7 @@ def start(
             return print_json(receipt)
         say(f"{'already started' if receipt['duplicate'] else 'started'} {workflow} {receipt['id']}")
 
-    with_wire(run)
+    with_wire(run, tenant)
 
 
 @commands.command()
@@ -53,6 +54,7 @@ def show(
     agent: Annotated[bool, typer.Option("--agent", help="NAME is the agent, if a workflow has that name too.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Include leases and timers.")] = False,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Show a run or a conversation, and its timeline."""
     from perdure import timeline
@@ -74,11 +76,11 @@ def show(
         await timeline.print_unserved(wire, status)
         timeline.print_timeline(commits, everything=everything)
 
-    with_wire(run)
+    with_wire(run, tenant)
 
 
-def _send(workflow: str, verb: str, body: dict[str, Any], as_json: bool, done: str) -> None:
-    send("workflow", workflow, verb, body, as_json, lambda _: f"{done} {workflow} {body['id']}")
+def _send(workflow: str, verb: str, body: dict[str, Any], as_json: bool, done: str, tenant: str | None) -> None:
+    send("workflow", workflow, verb, body, as_json, lambda _: f"{done} {workflow} {body['id']}", tenant)
 
 
 @commands.command()
@@ -90,25 +92,26 @@ def signal(
     payload: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     idempotency_key: str | None = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Send a signal to a run."""
     if payload is not None and payload_argument is not None:
         raise typer.BadParameter("give the payload once")
     value = read_json(payload_argument if payload is None else payload, "payload")
     body = {"id": id, "name": name, "payload": value, "idempotency_key": idempotency_key}
-    _send(workflow, "signal", body, as_json, "signalled")
+    _send(workflow, "signal", body, as_json, "signalled", tenant)
 
 
 @commands.command()
-def pause(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False) -> None:
+def pause(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """Let a run's current step finish, and begin no other."""
-    _send(workflow, "pause", {"id": id, "reason": reason}, as_json, "paused")
+    _send(workflow, "pause", {"id": id, "reason": reason}, as_json, "paused", tenant)
 
 
 @commands.command()
-def resume(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False) -> None:
+def resume(workflow: str, id: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """Resume a paused run, or try a stalled one again."""
-    _send(workflow, "resume", {"id": id, "reason": reason}, as_json, "resumed")
+    _send(workflow, "resume", {"id": id, "reason": reason}, as_json, "resumed", tenant)
 
 
 @commands.command()
@@ -118,9 +121,10 @@ def restart(
     from_step: Annotated[str | None, typer.Option(help="Keep the results from before this step.")] = None,
     reason: Reason = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Run a run again, from the top or from a step."""
-    _send(workflow, "restart", {"id": id, "from_step": from_step, "reason": reason}, as_json, "restarted")
+    _send(workflow, "restart", {"id": id, "from_step": from_step, "reason": reason}, as_json, "restarted", tenant)
 
 
 @commands.command()
@@ -130,6 +134,7 @@ def cancel(
     submission: Annotated[str | None, typer.Argument(help="For an agent: which submission.")] = None,
     reason: Reason = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Cancel a run, or a submission."""
     from perdure.terminal import print_json, say
@@ -144,28 +149,28 @@ def cancel(
         await wire.query(await find_kind(wire, name, "agent"), name, "status", body)
         return await wire.command("agent", name, "cancel", body | {"reason": reason})
 
-    receipt = with_wire(run)
+    receipt = with_wire(run, tenant)
     state = "undoing its steps" if receipt["status"] == "running" else receipt["status"]
     print_json(receipt) if as_json else say(f"{name} {submission or id} is {state}")
 
 
-def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str) -> None:
+def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str, tenant: str | None) -> None:
     from perdure_shared.wire.commands import owner_of
 
     owner, body = owner_of(approval, "approval"), {"approval": approval, "reason": reason}
-    send(owner.kind, owner.name, verb, body, as_json, lambda it: f"already {done}" if it["duplicate"] else done)
+    send(owner.kind, owner.name, verb, body, as_json, lambda it: f"already {done}" if it["duplicate"] else done, tenant)
 
 
 @commands.command()
-def approve(approval: str, reason: Reason = None, as_json: AsJson = False) -> None:
+def approve(approval: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """Approve, by the id that `approvals` or `show` gives."""
-    _decide("approve", approval, reason, as_json, "approved")
+    _decide("approve", approval, reason, as_json, "approved", tenant)
 
 
 @commands.command()
-def reject(approval: str, reason: Reason = None, as_json: AsJson = False) -> None:
+def reject(approval: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """Reject, by the id that `approvals` or `show` gives."""
-    _decide("reject", approval, reason, as_json, "rejected")
+    _decide("reject", approval, reason, as_json, "rejected", tenant)
 
 
 @commands.command()
@@ -177,6 +182,7 @@ def settle(
     result: Annotated[str | None, typer.Option(help=f"If it happened, its result: {JSON_HELP}")] = None,
     reason: Reason = None,
     as_json: AsJson = False,
+    tenant: Tenant = None,
 ) -> None:
     """Say what became of an action in doubt."""
     from perdure_shared.wire.commands import owner_of
@@ -186,5 +192,11 @@ def settle(
     owner = owner_of(action, "action")
     body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
     send(
-        owner.kind, owner.name, "settle", body, as_json, lambda it: "already settled" if it["duplicate"] else "settled"
+        owner.kind,
+        owner.name,
+        "settle",
+        body,
+        as_json,
+        lambda it: "already settled" if it["duplicate"] else "settled",
+        tenant,
     )

@@ -18,7 +18,7 @@ from perdure.hosting.metrics import Metrics
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import CONSOLE
 from perdure_shared.domain.identity import READ, Access
-from perdure_shared.errors import Unavailable
+from perdure_shared.errors import Refusal, Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.host import Host
@@ -30,7 +30,7 @@ _ANSWERS_AT_ONCE = 20
 
 
 def routes(host: Host, app: App) -> list[Route]:
-    consumers, metrics, access = host.world.monitor.consumers, Metrics(host, app), Access(app.scopes)
+    consumers, metrics, access = host.world.monitor.consumers, Metrics(host, app), Access(app.scopes, app.tenant)
 
     def verdict(problems: list[str]) -> Response:
         return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
@@ -50,7 +50,10 @@ def routes(host: Host, app: App) -> list[Route]:
 
     async def scrape(request: Request) -> Response:
         if (person := getattr(request.state, "person", None)) is not None:  # on the console's port
-            (await access.caller(person, None, host.world.clock.now())).require(READ, "read the metrics")
+            caller = await access.caller(person, None, host.world.clock.now())
+            caller.require(READ, "read the metrics")
+            if caller.tenant is not None:
+                raise Refusal("forbidden", "the metrics are of all tenants together, so they are for staff")
         return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return [Route("/healthz", live), Route("/readyz", ready), Route("/metrics", scrape)]
@@ -65,7 +68,7 @@ async def application(name: str, host: Host, app: App) -> AsyncIterator[ASGIApp]
     from perdure_console.web.auth import Keys
 
     # A connection hears none of its own messages, so the pages need their own to ask this very console for lists.
-    settings = host.world.settings.model_copy(update={"sender": CONSOLE})
+    settings = host.world.settings.model_copy(update={"sender": CONSOLE, "tenant": None})
     connection = Connection(settings, CONSOLE)
     bus, opening = NatsBus(connection, CONSOLE), asyncio.create_task(connection.open(settings.nats_wait))
 

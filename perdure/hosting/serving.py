@@ -23,7 +23,7 @@ _COLLECT_AFTER = 20_000, 3, 3
 def build_service(name: str, app: App, world: World, *, simulated: bool = False) -> Service:
     """Each is imported only by the process that runs it."""
     app.check()
-    world = replace(world, access=Access(app.scopes), routing=app.routing)
+    world = replace(world, access=Access(app.scopes, app.tenant), routing=app.routing)
     if name == "agent":
         from perdure_agent import app as agent_app
 

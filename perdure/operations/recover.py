@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import cast
 
 from pydantic_core import from_json
 
@@ -11,7 +12,8 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live, Progress
 from perdure_notifier.relay.relay import send
 from perdure_notifier.relay.timers import Timers
-from perdure_shared.domain.address import escape
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.kinds import Kind
 from perdure_shared.engine.work_queue import queue_work
 from perdure_shared.errors import Unreadable
 from perdure_shared.events.common import Woken
@@ -20,6 +22,7 @@ from perdure_shared.jetstream.streams import provision
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change
 from perdure_shared.store.repository import Repository
+from perdure_shared.values.json import Json
 
 
 @dataclass
@@ -55,12 +58,17 @@ async def _already_queued(admin: Admin) -> set[object]:
                 if stream == "TIMERS":
                     found.add((body["aggregate"], datetime.fromisoformat(body["due"])))
                 elif stream == "WORK":
-                    found.add((".".join([*tokens[2:], escape(body["id"])]), body["version"]))
+                    found.add((_key(tokens[2:], body), body["version"]))
                 elif tokens[2] == "_notifier" and tokens[5] == "wake":
-                    found.add((".".join([*tokens[3:5], escape(body["id"])]), datetime.fromisoformat(body["due"])))
+                    found.add((_key(tokens[3:5], body), datetime.fromisoformat(body["due"])))
                 elif tokens[2] == "_notifier":
                     found.add(body["request_id"])
     return found
+
+
+def _key(kind_and_name: list[str], body: dict[str, Json]) -> str:
+    kind, name = kind_and_name
+    return Address(cast(Kind, kind), name, body["id"], body.get("tenant")).key
 
 
 async def _issue(admin: Admin, facts: Facts, queued: set[object], done: Recovered) -> None:

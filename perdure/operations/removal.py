@@ -15,7 +15,7 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.people import by_metadata
 from perdure.audit.source import Live, Progress, Stored, payload_names
 from perdure.audit.verify import Verifier
-from perdure_shared.domain.address import Address, escape
+from perdure_shared.domain.address import Address, tenant_in
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import ledger
 from perdure_shared.events.common import Tombstone
@@ -39,13 +39,16 @@ class Removal:
     archive: str | None = None
 
 
-async def prune(admin: Admin, before: datetime, archive: str | None, progress: Progress | None = None) -> Removal:
+async def prune(
+    admin: Admin, before: datetime, archive: str | None, progress: Progress | None = None, tenant: str | None = None
+) -> Removal:
     """A preview, without an `archive` to write. The ledger is archived too, but stays, with its results."""
     log_copy, removal = await _look(admin, archive is not None, progress), Removal()
     related: set[str] = set()
     links: dict[str, Json] = {}
     for key in log_copy.aggregates():
-        if key.startswith("ledger."):
+        is_left_out = tenant not in (None, tenant_in(key)) and not key.startswith("schedule.")  # which may need some
+        if key.startswith("ledger.") or is_left_out:
             continue
         try:
             facts = await facts_of(log_copy, key)
@@ -99,11 +102,15 @@ async def erase(admin: Admin, root: Address, reason: str | None, progress: Progr
 
 
 async def erase_by_metadata(
-    admin: Admin, wanted: Mapping[str, str], reason: str | None, progress: Progress | None = None
+    admin: Admin,
+    wanted: Mapping[str, str],
+    reason: str | None,
+    progress: Progress | None = None,
+    tenant: str | None = None,
 ) -> Removal:
     """A tombstone keeps no metadata, so this also finishes any erasure that was cut off."""
     log_copy = await _look(admin, reason is not None, progress)
-    found, family = await by_metadata(log_copy, wanted), dict[str, Facts]()
+    found, family = await by_metadata(log_copy, wanted, tenant), dict[str, Facts]()
     for key in found.theirs:
         family |= await with_all_it_caused(log_copy, key, shared_too=False)
     for key in found.erased:
@@ -150,7 +157,7 @@ async def _erase(admin: Admin, log_copy: LogCopy, family: dict[str, Facts], reas
 
 async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
     """Commands stay in their stream for a moment after they were dealt with. These go before what names them does."""
-    keys = {it.address.key for it in aggregates}
+    addresses = {it.address for it in aggregates}
     answered = {
         (it.address.kind, it.address.name, *identity, kept.digest)
         for it in aggregates
@@ -165,9 +172,10 @@ async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
         except Refusal:
             continue
         target = str(fields.get("conversation") or fields.get("id"))
+        named = kind, name, target, str(fields["tenant"]) if "tenant" in fields else None
         fingerprint = None if envelope.from_service else digest(envelope.verb, fields)  # other runs may share its id
         if (
-            f"{kind}.{name}.{escape(target)}" in keys
+            named in addresses
             or (kind, name, envelope.sender, str(fields.get("request_id")), fingerprint) in answered
             or (record.sequence in messages and await is_stored(admin.connection, stream, messages[record.sequence]))
         ):

@@ -135,7 +135,8 @@ class SimulatedWire(Wire):
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
     ) -> dict[str, Json]:
         receipt: dict[str, Json] = await self._call(super().command(kind, name, verb, body, request_id))
-        self._observations.receipts.append((Address.parse(f"{kind}.{name}."), verb, {**body, **receipt}))
+        target = Address.parse(f"{kind}.{name}.")._replace(tenant=receipt.get("tenant"))
+        self._observations.receipts.append((target, verb, {**body, **receipt}))
         return receipt
 
     def _on_receipt(self, request_id: str, receipt: bytes) -> None:
@@ -172,7 +173,9 @@ class SimulatedWire(Wire):
                 answer = await super().query(kind, name, verb, body, timeout=math.inf)
                 if answer.get("chunks") or answer["status"] in ENDED:
                     return answer
-                if answer["status"] == "stalled" and self._waits_in_vain(Address("workflow", name, body["id"])):
+                if answer["status"] == "stalled" and self._waits_in_vain(
+                    Address("workflow", name, body["id"], answer.get("tenant"))
+                ):
                     problem = answer["error"]["message"]
                     raise PerdureError(f"the run is stalled, so it will have no result: {problem}", code="stuck")
                 if answer["status"] == "stalled":

@@ -173,7 +173,8 @@ class Checks:
                 cancelled.add(body.get("submission_id") or body["id"])
             elif it.what == "appends" and it.data.split()[1].startswith((b"submitted", b"started")):
                 commit = from_json(self._server.log.records[int(it.data.split()[0])][0].data)
-                if (id := commit["events"][0].get("submission_id") or it.subject.rpartition(".")[2]) in cancelled:
+                id = commit["events"][0].get("submission_id") or Address.parse(commit["aggregate"]).id
+                if id in cancelled:
                     yield f"{id} began in {it.subject}, though its cancel had been dealt with"
 
     def _dead_timers(self) -> Iterator[str]:
@@ -201,7 +202,8 @@ class Checks:
                 yield f"set aside: {reason}"
         for record, _ in streams[subjects.stream("CMD")].records.values():
             if record.subject.endswith(".wake"):  # one that was put off is still its run's timer
-                timers.add(Address("workflow", record.subject.split(".")[4], from_json(record.data)["id"]).key)
+                body = from_json(record.data)
+                timers.add(Address("workflow", record.subject.split(".")[4], body["id"], body.get("tenant")).key)
         for key, facts in self.facts.items():
             aggregate = facts.aggregate
             for _, outgoing in facts.owed:

@@ -16,10 +16,10 @@ from perdure_workflow.run import Run
 _Item = tuple[str, ...]
 
 _QUERIES = {
-    "run": "SELECT name, id, '', owner, status, error FROM runs",
-    "submission": "SELECT name, conversation, id, owner, status, error FROM submissions",
-    "approval": "SELECT name, id, '', owner, status, NULL FROM approvals WHERE status = 'pending'",
-    "doubt": "SELECT name, ref, '', owner, 'open', NULL FROM doubts",
+    "run": "SELECT tenant, name, id, '', owner, status, error FROM runs",
+    "submission": "SELECT tenant, name, conversation, id, owner, status, error FROM submissions",
+    "approval": "SELECT tenant, name, id, '', owner, status, NULL FROM approvals WHERE status = 'pending'",
+    "doubt": "SELECT tenant, name, ref, '', owner, 'open', NULL FROM doubts",
 }
 
 
@@ -40,21 +40,21 @@ async def disagreements(world: World, facts: Mapping[str, Facts]) -> list[str]:
 
 def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
     aggregate = facts.aggregate
-    name, owner = aggregate.address.name, aggregate.owner
+    tenant, name, owner = aggregate.address.tenant or "", aggregate.address.name, aggregate.owner
 
     def said(status: str, error: Failure | None = None) -> Json:
         return owner, status, from_json(dumps(error))
 
     for approval in aggregate.approvals.pending:
-        yield ("approval", name, approval, ""), said("pending")
+        yield ("approval", tenant, name, approval, ""), said("pending")
     if isinstance(aggregate, Run) and aggregate.start is not None:
         run = aggregate.view(0)
-        yield ("run", name, aggregate.id, ""), said(run.status, run.error)
+        yield ("run", tenant, name, aggregate.id, ""), said(run.status, run.error)
     elif isinstance(aggregate, Conversation):
         for submission in aggregate.submissions.values():
             if submission.submitted is not None:
                 view = aggregate.view(submission, facts.last_at)
-                yield ("submission", name, aggregate.id, submission.id), said(view.status, view.error)
+                yield ("submission", tenant, name, aggregate.id, submission.id), said(view.status, view.error)
     for call in aggregate.actions.open.values() if isinstance(aggregate, Run | Conversation) else ():
         if call.doubt is not None:
-            yield ("doubt", name, call.ref, ""), said("open")
+            yield ("doubt", tenant, name, call.ref, ""), said("open")

@@ -98,10 +98,11 @@ class Simulation:
         """All that has happened in the simulation, a line each."""
         return "\n".join(map(str, self._faults.trace))
 
-    def client(self, sender: str = "local", *, on_behalf_of: str | None = None) -> Client:
+    def client(self, sender: str = "local", *, on_behalf_of: str | None = None, tenant: str | None = None) -> Client:
         """Make a `Client` that is already connected to the simulation, and sends as `sender`."""
         process = self._new_process(sender)
-        world = world_of(process, self._settings.model_copy(update={"sender": sender, "timeout": 600}))
+        own = {"sender": sender, "timeout": 600, "tenant": tenant}
+        world = world_of(process, self._settings.model_copy(update=own))
         return Client._on(
             SimulatedWire(world, on_behalf_of, self._bridge, process.context, self._server, self._observations)
         )

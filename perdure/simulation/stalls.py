@@ -53,7 +53,8 @@ class Stalls:
         _, _, sender, kind, name, _ = subject.split(".")
         if sender != NOTIFIER or kind != "workflow":
             return None
-        run = Address("workflow", name, from_json(data)["id"])
+        body = from_json(data)
+        run = Address("workflow", name, body["id"], body.get("tenant"))
         return run if run.key in self._stalled else None
 
     def holds_back(self, subject: str, data: bytes, store: Callable[[], object]) -> bool:

@@ -73,7 +73,7 @@ class StoreFull(Declined):
 
 
 class ScopesUnavailable(PerdureError):
-    """The app's scopes function failed, which says nothing about what the principal may do."""
+    """The app's scopes or tenant function failed, which says nothing about what the principal may do."""
 
     code = "unavailable"
 

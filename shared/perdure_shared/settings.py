@@ -42,6 +42,7 @@ class Settings(BaseSettings):
     replicas: int = Field(default=1, ge=1, le=5)
     storage_bytes: int | None = Field(default=None, ge=100 * limits.MIB)
     sender: str = Field(default="local", min_length=1, max_length=64)
+    tenant: str | None = Field(default=None, min_length=1, max_length=limits.TENANT_LENGTH)
     timeout: Seconds = Field(default=30, gt=0)
     model: str = "claude-sonnet-5-6"
     structured_output: Literal["auto", "tool"] = "auto"

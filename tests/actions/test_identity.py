@@ -1,6 +1,9 @@
-"""Every verb and query, as owner, approver, operator, reader and stranger."""
+"""Every verb and query, as owner, approver, operator, reader and stranger: of the same tenant, and of another."""
 
 import asyncio
+import itertools
+import json
+import re
 
 import pytest
 
@@ -79,9 +82,23 @@ bot.action(name="gated", approval=True)(lambda: None)
 flaky = bot.action(name="flaky")(lambda: 1 / 0)
 
 
+def tenant_of(principal):
+    """`owner` is of acme, `globex7-owner` of globex7, and `staff-owner` of none."""
+    tenant = principal.rpartition("-")[0] or "acme"
+    return None if tenant == "staff" else tenant
+
+
+@pytest.fixture(params=[None, tenant_of], ids=["without tenants", "with tenants"])
+def tenants(request):
+    return request.param
+
+
+with_tenants = pytest.mark.parametrize("tenants", [tenant_of], ids=[""])
+
+
 @pytest.fixture
-async def ids(rig):
-    app = App(agents=[bot], workflows=[flow], scopes=lambda principal: SCOPES.get(principal, ()))
+async def ids(rig, tenants):
+    app = App(agents=[bot], workflows=[flow], scopes=lambda it: SCOPES.get(it.rpartition("-")[2], ()), tenant=tenants)
     await rig.serve(app=app, services=["agent", "workflow", "notifier", "console"])
     owner = await rig.client_of("owner")
     run = await reaches(await owner.start(flow, id="r"), "waiting")
@@ -90,6 +107,10 @@ async def ids(rig):
     turn = await reaches(owner.conversation(bot, "c").submission("s"), "waiting")
     approvals = {"of the run": run.approvals[0].id, "of the turn": turn.approvals[0].id}
     return approvals | {"in doubt": turn.in_doubt[0].id, "in doubt in the run": run.in_doubt[0].id}
+
+
+def filled(body, ids):
+    return {name: ids.get(value, value) if isinstance(value, str) else value for name, value in body.items()}
 
 
 async def allowed(send, target, body):
@@ -101,16 +122,68 @@ async def allowed(send, target, body):
 
 async def test_commands(rig, ids):
     for target, body, who in COMMANDS:
-        body = {name: ids.get(value, value) if isinstance(value, str) else value for name, value in body.items()}
-        assert await allowed(rig.bare.command, target, body) == who, (target, body)
+        assert await allowed(rig.bare.command, target, filled(body, ids)) == who, (target, body)
 
 
 async def test_queries_and_lists(rig, ids):
     for target, body, who in QUERIES:
-        body = {name: ids.get(value, value) for name, value in body.items()}
-        assert await allowed(rig.bare.query, target, body) == who, target
+        assert await allowed(rig.bare.query, target, filled(body, ids)) == who, target
     for target, who in LISTS:
         assert {sender for sender in EVERYONE if (await rig.bare.query(target, {}, sender))["items"]} == who, target
+
+
+@with_tenants
+async def test_to_another_tenant_it_is_all_as_if_it_did_not_exist(rig, ids):
+    """Each request is also sent with ids that nobody has, and each from a tenant that has nothing yet."""
+    numbers = itertools.count(1000)
+
+    def unused(text):
+        return re.sub(r'(?<=[":])([rc])(?=[".])', r"unused-\1", text)
+
+    async def answer(send, target, body, role):
+        tenant = f"globex{next(numbers)}"
+        said = json.dumps(await send(target, body, f"{tenant}-{role}"))
+        return re.sub(r"\b[0-9a-f]{32}\b", "ID", said.replace(tenant, "globex").replace("unused-", ""))
+
+    async def compare(send, target, body, role):
+        ghost = json.loads(unused(json.dumps(body)))
+        of_acme, of_nobody = await asyncio.gather(answer(send, target, body, role), answer(send, target, ghost, role))
+        assert of_acme == of_nobody, (target, role)
+        named = json.loads(await answer(send, target, body | {"tenant": "acme"}, role))
+        assert named["error"]["code"] == "forbidden", (target, role)
+
+    async def of_acme():
+        return [it for it in await rig.bare.commits() if ".acme:" in it["aggregate"]]
+
+    await rig.bare.drained()
+    before = await of_acme()
+    rows = [(rig.bare.command, *row[:2]) for row in COMMANDS]
+    rows += [(rig.bare.query, *row[:2]) for row in QUERIES if "overview" not in row[0]]
+    roles = ("owner", "approver", "operator", "gateway")
+    for target, _ in LISTS:
+        for role in roles:
+            assert (await rig.bare.query(target, {}, f"globex-{role}"))["items"] == [], (target, role)
+    await asyncio.gather(*(compare(send, to, filled(body, ids), role) for send, to, body in rows for role in roles))
+
+    assert len(before) > 10 and await of_acme() == before
+    overview = await rig.bare.query("agent._all.overview", {}, "globex-operator")
+    assert (overview["approvals_waiting"], overview["actions_in_doubt"], overview["queues"]) == (0, 0, [])
+    assert (await rig.bare.query("agent._all.overview", {}, "operator"))["approvals_waiting"] == 2
+
+
+@with_tenants
+async def test_staff_have_the_same_rights_in_the_tenant_that_they_name(rig, ids):
+    async def as_staff(send, target, body):
+        roles = [it for it in EVERYONE if it != "owner"]
+        answers = {it: await send(target, filled(body, ids) | {"tenant": "acme"}, f"staff-{it}") for it in roles}
+        return {role for role, it in answers.items() if it["ok"] or it["error"]["code"] == "conflict"}
+
+    for target, _ in LISTS:
+        assert {it["tenant"] for it in (await rig.bare.query(target, {}, "staff-reader"))["items"]} == {"acme"}
+        assert (await rig.bare.query(target, {"tenant": "globex"}, "staff-reader"))["items"] == []
+    for send, table in [(rig.bare.query, QUERIES), (rig.bare.command, COMMANDS)]:
+        for target, body, who in table:
+            assert await as_staff(send, target, body) == who - {"owner", "stranger"}, (target, body)
 
 
 async def test_the_tables_above_miss_no_verb(rig, ids):
@@ -125,7 +198,7 @@ async def test_a_delegate_acts_as_the_principal_and_the_log_names_both(rig, ids)
 
     await as_owner.get_run(flow, "r").signal("x")
 
-    assert (await rig.bare.commits("workflow.flow.r"))[-1]["by"] == {"sender": "gateway", "principal": "owner"}
+    assert (await rig.bare.commits("workflow.flow.*"))[-1]["by"] == {"sender": "gateway", "principal": "owner"}
     await refused((await rig.client_of("gateway", on_behalf_of="stranger")).get_run(flow, "r").status(), "forbidden")
     await refused((await rig.client_of("gateway", on_behalf_of="_notifier")).get_run(flow, "r").status(), "forbidden")
 

@@ -11,7 +11,7 @@ from perdure_shared.actions.action import Action, ActionOptions
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
-from perdure_shared.usercode.options import expect, expect_list, expect_text
+from perdure_shared.usercode.options import checked_scope, expect, expect_list, expect_text
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function, accepts
 from perdure_shared.usercode.tool import FunctionTool, Tool
@@ -32,6 +32,7 @@ class Agent:
     `model` is a Claude model's name (default: `PERDURE_MODEL`), or any `Model`. `fallback` takes over when retries run
     out. `max_steps` limits the model's replies in a turn, and `max_tokens` the tokens in a reply. The history is
     summarized at `compact_at` tokens. The model is shown up to `tool_result_limit` characters of a tool's result.
+    A sender needs `submit_scope` to submit or add messages. The app's own code and schedules do not.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Agent:
         options: Mapping[str, Json] | None = None,
         compact_at: int | None = 150_000,
         tool_result_limit: int = 50_000,
+        submit_scope: str | None = None,
     ) -> None:
         self.name = check_name(name, "agent")
         where = f"agent {name!r}"
@@ -72,6 +74,7 @@ class Agent:
         self.options: dict[str, Json] = to_json(options or {}, "options")
         self.compact_at = compact_at and hooks.positive(compact_at, "compact_at")
         self.tool_result_limit = hooks.positive(tool_result_limit, "tool_result_limit")
+        self.submit_scope = checked_scope(submit_scope, f"{where}: submit_scope")
         self.tools: dict[str, Tool] = {}
         self.mcp_servers: list[MCPServer] = []
         self.hooks: dict[str, Function] = {}

@@ -34,16 +34,18 @@ def _subscribe(service: AgentService, name: str) -> None:
         def has_ended(conversation: Conversation) -> bool:
             return _find(conversation, query.submission_id).end is not None
 
-        conversation = await service.load(Address("agent", name, query.conversation), caller, query.wait, has_ended)
+        conversation = await service.load(
+            caller.address("agent", name, query.conversation), caller, query.wait, has_ended
+        )
         return conversation.view(_find(conversation, query.submission_id), service.world.clock.now())
 
     @subscriber("stream")
     async def stream(query: queries.StreamQuery, caller: Caller) -> Reply:
-        return await _next_chunks(service, Address("agent", name, query.conversation), query, caller)
+        return await _next_chunks(service, caller.address("agent", name, query.conversation), query, caller)
 
     @subscriber("history")
     async def history(page: queries.HistoryPage, caller: Caller) -> Reply:
-        conversation = await service.load_at(Address("agent", name, page.conversation), caller, page.at)
+        conversation = await service.load_at(caller.address("agent", name, page.conversation), caller, page.at)
         items = conversation.history
         if (max(0, len(items) - page.limit) if page.latest else page.after) < conversation.transcript.forgotten:
             items = await service.old_history.whole(conversation)
@@ -51,7 +53,7 @@ def _subscribe(service: AgentService, name: str) -> None:
 
     @subscriber("state")
     async def state(query: queries.ConversationQuery, caller: Caller) -> ConversationStatus:
-        return (await service.load_at(Address("agent", name, query.conversation), caller, query.at)).summary()
+        return (await service.load_at(caller.address("agent", name, query.conversation), caller, query.at)).summary()
 
     @subscriber("describe")
     async def describe(query: queries.Describe, caller: Caller) -> Reply:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from perdure_agent.conversation.turn import NEVER_RAN, Submission, ToolUse, Turn, TurnStep
 from perdure_agent.models.model import Model
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure, Refusal
@@ -31,6 +32,7 @@ class TurnInfo:
     metadata: dict[str, Json]
     state: dict[str, Json]
     scopes: frozenset[str] | None = None  # the principal's, in `authorize_turn` of an app that has scopes
+    tenant: str | None = None
 
     @property
     def text(self) -> str:
@@ -114,6 +116,7 @@ class WorkflowReport:
     data: Json
     error: Failure | None
     state: dict[str, Json]
+    tenant: str | None = None
 
 
 StopCondition = Callable[[Sequence[ModelStep]], Any]
@@ -188,13 +191,21 @@ class TurnConfig:
     options: Mapping[str, Json] | None = None
 
 
-def turn_info(agent: str, conversation: str, submission: Submission, state: dict[str, Json]) -> TurnInfo:
+def turn_info(conversation: Address, submission: Submission, state: dict[str, Json]) -> TurnInfo:
     """Copies throughout: a hook must not be able to change what the log holds."""
     submitted = submission.submitted
     assert submitted is not None
     messages, metadata, state = copy.deepcopy((submitted.messages, submitted.metadata or {}, state))
     return TurnInfo(
-        agent, conversation, submission.id, submitted.principal, submitted.source, messages, metadata, state
+        agent=conversation.name,
+        conversation=conversation.id,
+        submission_id=submission.id,
+        principal=submitted.principal,
+        source=submitted.source,
+        messages=messages,
+        metadata=metadata,
+        state=state,
+        tenant=conversation.tenant,
     )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from perdure_agent.agent import Agent
@@ -19,7 +20,6 @@ from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.settle import call_named, settle, settle_verb
 from perdure_shared.aio.tasks import Tasks
-from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.service import AggregateService
@@ -51,6 +51,8 @@ class AgentService(AggregateService[Conversation]):
                 **decisions.verbs(world.routing, report_hooks),
                 "settle": settle_verb(partial(self._settle, connected)),
             }
+            for word in ("submit", "add_messages"):
+                verbs[word] = replace(verbs[word], senders_need=connected.agent.submit_scope)
             work = partial(ConversationWork, connected, self._shared)
             self.serve(name, verbs, {}, work, partial(first_events, connected))
 
@@ -104,6 +106,6 @@ class AgentService(AggregateService[Conversation]):
         return command
 
     async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
-        address = Address("agent", connected.agent.name, command.aggregate_id())
+        address = caller.address("agent", connected.agent.name, command.aggregate_id())
         conversation = await self.load(address, caller, until=lambda it: call_named(it.actions, command) is not None)
         return await settle(self._shared.attempts.ledger, connected.actions, conversation.actions, command, caller)

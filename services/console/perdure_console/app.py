@@ -15,6 +15,8 @@ from perdure_shared.domain.address import ALL
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.errors import Unavailable
+from perdure_shared.store.tenancy import agree_on_tenants
+from perdure_shared.values.json import Json
 from perdure_shared.wire import queries
 from perdure_shared.world import World
 
@@ -30,6 +32,7 @@ class ConsoleService:
         path = world.settings.index or Path(".perdure", f"{world.settings.namespace}-index.sqlite")
         self._index = Index(world, None if on_demand else path)
         self._on_demand = on_demand
+        self._has_agreed = False
         self._world = world
         self._tasks = Tasks()
         self.verbs: dict[Any, Any] = {}
@@ -48,6 +51,7 @@ class ConsoleService:
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
 
     async def start(self) -> None:
+        await self._agree()
         if not self._on_demand:
             self._tasks.spawn(self._follow())
 
@@ -55,29 +59,44 @@ class ConsoleService:
         await self._tasks.stop()
         self._index.close()
 
-    async def backlog(self) -> dict[str, int]:
-        """What waits for a person."""
+    async def _agree(self) -> None:
+        """A query may come before the service has started."""
+        if not self._has_agreed:
+            await agree_on_tenants(self._world)
+            self._has_agreed = True
+
+    async def _catch_up(self) -> None:
+        await self._agree()
         await self._index.catch_up()
-        return lists.backlog(self._index.db)
+
+    async def backlog(self, tenant: str | None = None) -> dict[str, int]:
+        """What waits for a person."""
+        await self._catch_up()
+        return lists.backlog(self._index.db, tenant)
 
     async def _overview(self, query: queries.Overview, caller: Caller) -> Reply:
         caller.require(READ, "see the overview")
-        world, waiting, queues = self._world, await self.backlog(), dict[str, Counter[str]]()
+        waiting = await self.backlog(caller.tenant)
+        activity = lists.activity(self._index.db, self._world.clock.now(), query.hours, caller.tenant)
+        shared = await self._queues() if caller.tenant is None else {"queues": [], "timers": None}
+        return {**waiting, "activity": activity, **shared}
+
+    async def _queues(self) -> dict[str, Json]:
+        """All tenants share these."""
+        world, queues = self._world, dict[str, Counter[str]]()
         for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
             for subject, count in (await world.bus.depths(world.subjects.stream(stream))).items():
-                queues.setdefault(" ".join(subject.split(".")[first : first + 2]), Counter(commands=0, work=0))[
-                    column
-                ] += count
+                name = " ".join(subject.split(".")[first : first + 2])
+                queues.setdefault(name, Counter(commands=0, work=0))[column] += count
         deepest = sorted(queues.items(), key=lambda it: -it[1].total())[:_QUEUES]
-        return waiting | {
-            "activity": lists.activity(self._index.db, world.clock.now(), query.hours),
+        return {
             "queues": [{"name": name, **counts} for name, counts in deepest],
             "timers": sum((await world.bus.depths(world.subjects.stream("TIMERS"))).values()),
         }
 
     def _listing(self, body: type[queries.Listing], read: Callable[..., Any]) -> Query:
         async def answer(query: queries.Listing, caller: Caller) -> Reply:
-            await self._index.catch_up()
+            await self._catch_up()
             page: Reply = read(self._index.db, query, caller)
             return page
 

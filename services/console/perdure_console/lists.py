@@ -15,6 +15,7 @@ from perdure_shared.wire.queries import ApprovalList, DeliveryList, Listing, Run
 Row = dict[str, Json]
 
 _BUCKETS = 30
+_OF_THE_TENANT = "(:tenant IS NULL OR tenant = :tenant)"
 
 
 def runs(db: sqlite3.Connection, query: RunList, caller: Caller) -> Row:
@@ -51,19 +52,21 @@ def deliveries(db: sqlite3.Connection, query: DeliveryList, caller: Caller) -> R
 
 def conversations(db: sqlite3.Connection, query: Listing, caller: Caller) -> Row:
     def describe(row: sqlite3.Row) -> Row:
-        return {"agent": row["name"], "id": row["id"], "owner": row["owner"], "turns": row["turns"]} | _times(row)
+        return {"agent": row["name"], "id": row["id"], "owner": row["owner"], "turns": row["turns"]} | _stamp(row)
 
     return _page(db, "conversations", query, caller, {}, describe)
 
 
-def activity(db: sqlite3.Connection, now: datetime, hours: int) -> list[Row]:
+def activity(db: sqlite3.Connection, now: datetime, hours: int, tenant: str | None) -> list[Row]:
     """In `_BUCKETS` equal spans, of which the last is not over yet."""
     width = -(-hours * 60 // _BUCKETS)
     first = int(now.timestamp()) // 60 // width - _BUCKETS + 1
     sums = (
-        "SELECT minute / :width, sum(ended), sum(failed), sum(tokens) FROM activity WHERE minute >= :first GROUP BY 1"
+        "SELECT minute / :width, sum(ended), sum(failed), sum(tokens) FROM activity"
+        f" WHERE minute >= :first AND {_OF_THE_TENANT} GROUP BY 1"
     )
-    found = {bucket: counts for bucket, *counts in db.execute(sums, {"width": width, "first": first * width})}
+    given = {"width": width, "first": first * width, "tenant": tenant}
+    found = {bucket: counts for bucket, *counts in db.execute(sums, given)}
     return [
         {"at": datetime.fromtimestamp(bucket * width * 60, UTC)}
         | dict(zip(("ended", "failed", "tokens"), found.get(bucket, (0, 0, 0)), strict=True))
@@ -71,14 +74,17 @@ def activity(db: sqlite3.Connection, now: datetime, hours: int) -> list[Row]:
     ]
 
 
-def backlog(db: sqlite3.Connection) -> dict[str, int]:
+def backlog(db: sqlite3.Connection, tenant: str | None) -> dict[str, int]:
     counted = {
         "approvals_waiting": "approvals WHERE status = 'pending'",
-        "actions_in_doubt": "doubts",
+        "actions_in_doubt": "doubts WHERE 1",
         "runs_stalled": "runs WHERE status = 'stalled'",
         "deliveries_failed": "deliveries WHERE status = 'failed'",
     }
-    return {name: db.execute(f"SELECT count(*) FROM {rows}").fetchone()[0] for name, rows in counted.items()}
+    return {
+        name: db.execute(f"SELECT count(*) FROM {rows} AND {_OF_THE_TENANT}", {"tenant": tenant}).fetchone()[0]
+        for name, rows in counted.items()
+    }
 
 
 def _visible(table: str, caller: Caller, decidable: bool) -> tuple[str, list[Json]]:
@@ -100,12 +106,14 @@ def _common(row: sqlite3.Row) -> Row:
         "owner": row["owner"],
         "metadata": from_json(row["metadata"]),
         "error": from_json(row["error"] or "null"),
-        **_times(row),
+        **_stamp(row),
     }
 
 
-def _times(row: sqlite3.Row) -> Row:
-    return {name: datetime.fromtimestamp(row[name], UTC) for name in ("created_at", "updated_at")}
+def _stamp(row: sqlite3.Row) -> Row:
+    """Its times, and its tenant if it has one."""
+    times = {name: datetime.fromtimestamp(row[name], UTC) for name in ("created_at", "updated_at")}
+    return times | ({"tenant": row["tenant"]} if row["tenant"] else {})
 
 
 def _page(
@@ -119,6 +127,7 @@ def _page(
     filters = {
         **{f"{column} = ?": value for column, value in equal.items()},
         "status = ?": getattr(query, "status", None),
+        "tenant = ?": caller.tenant,
         "name = ?": query.name,
         "created_at >= ?": query.since and query.since.timestamp(),
         "created_at < ?": query.until and query.until.timestamp(),

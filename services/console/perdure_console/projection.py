@@ -10,67 +10,77 @@ from perdure_shared.store import approvals
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire.replies import describe_doubt
 
-VERSION = 4
+VERSION = 5
 
+# No tenant is stored as the empty text, since NULLs would never collide.
 SCHEMA = """
 CREATE TABLE position (sequence INTEGER, hash TEXT);
 INSERT INTO position VALUES (0, '');
 
 CREATE TABLE runs (
-    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, metadata TEXT,
+    number INTEGER PRIMARY KEY, tenant TEXT, name TEXT, id TEXT, owner TEXT, metadata TEXT,
     created_at REAL, updated_at REAL,
     activity TEXT DEFAULT 'queued', paused TEXT, stalled TEXT, ended TEXT,
     end_error TEXT, stall_error TEXT, unwinding_error TEXT,
     error TEXT AS (coalesce(end_error, stall_error, unwinding_error)),
     status TEXT AS (coalesce(ended, paused, stalled, activity)),
-    UNIQUE (name, id)
+    UNIQUE (name, id, tenant)
 );
 CREATE INDEX runs_by_status ON runs (status);
 CREATE INDEX runs_by_name ON runs (name);
 CREATE INDEX runs_by_owner ON runs (owner);
+CREATE INDEX runs_by_tenant ON runs (tenant);
 CREATE INDEX runs_by_owner_and_status ON runs (owner, status);
 
 CREATE TABLE submissions (
-    number INTEGER PRIMARY KEY, name TEXT, conversation TEXT, id TEXT, owner TEXT, source TEXT, metadata TEXT,
-    error TEXT, created_at REAL, updated_at REAL, status TEXT DEFAULT 'pending',
-    UNIQUE (name, conversation, id)
+    number INTEGER PRIMARY KEY, tenant TEXT, name TEXT, conversation TEXT, id TEXT, owner TEXT, source TEXT,
+    metadata TEXT, error TEXT, created_at REAL, updated_at REAL, status TEXT DEFAULT 'pending',
+    UNIQUE (name, conversation, id, tenant)
 );
 CREATE INDEX submissions_by_status ON submissions (status);
 CREATE INDEX submissions_by_conversation ON submissions (name, conversation, status);
 CREATE INDEX submissions_by_owner ON submissions (owner);
+CREATE INDEX submissions_by_tenant ON submissions (tenant);
 CREATE INDEX submissions_by_owner_and_status ON submissions (owner, status);
 
 CREATE TABLE conversations (
-    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, turns INTEGER, created_at REAL, updated_at REAL,
-    claimed INTEGER,
-    UNIQUE (name, id)
+    number INTEGER PRIMARY KEY, tenant TEXT, name TEXT, id TEXT, owner TEXT, turns INTEGER,
+    created_at REAL, updated_at REAL, claimed INTEGER,
+    UNIQUE (name, id, tenant)
 );
 CREATE INDEX conversations_by_name ON conversations (name);
 CREATE INDEX conversations_by_owner ON conversations (owner);
+CREATE INDEX conversations_by_tenant ON conversations (tenant);
 
-CREATE TABLE activity (minute INTEGER PRIMARY KEY, ended INTEGER, failed INTEGER, tokens INTEGER);
+CREATE TABLE activity (
+    minute INTEGER, tenant TEXT, ended INTEGER, failed INTEGER, tokens INTEGER, PRIMARY KEY (minute, tenant)
+) WITHOUT ROWID;
 
 CREATE TABLE tags (of TEXT, key TEXT, value TEXT, number INTEGER, PRIMARY KEY (of, key, value, number)) WITHOUT ROWID;
 CREATE INDEX tags_by_row ON tags (of, number);
 
 CREATE TABLE approvals (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
     requester TEXT, via TEXT,
     created_at REAL, status TEXT DEFAULT 'pending', decided_by TEXT
 );
 CREATE INDEX approvals_by_status ON approvals (status);
 
 CREATE TABLE doubts (
-    number INTEGER PRIMARY KEY, ref TEXT UNIQUE, name TEXT, owner TEXT, descriptor TEXT, created_at REAL
+    number INTEGER PRIMARY KEY, ref TEXT UNIQUE, tenant TEXT, name TEXT, owner TEXT, descriptor TEXT, created_at REAL
 );
 
 CREATE TABLE deliveries (
-    number INTEGER PRIMARY KEY, name TEXT, id TEXT, owner TEXT, notice TEXT, error TEXT, created_at REAL,
-    status TEXT DEFAULT 'pending', attempts INTEGER DEFAULT 0,
-    UNIQUE (name, id)
+    number INTEGER PRIMARY KEY, tenant TEXT, name TEXT, id TEXT, owner TEXT, notice TEXT, error TEXT,
+    created_at REAL, status TEXT DEFAULT 'pending', attempts INTEGER DEFAULT 0,
+    UNIQUE (name, id, tenant)
 );
 CREATE INDEX deliveries_by_status ON deliveries (status);
 """
+
+# The plus keeps SQLite from the index by tenant, which is for lists and would scan all of a tenant's rows here.
+_THIS_ONE = "+tenant = ? AND name = ? AND id = ?"
+_IN_THIS_ONE = "+tenant = ? AND name = ? AND conversation = ?"
 
 _RUN_CHANGES = {
     "woken": "activity = 'queued'",
@@ -118,7 +128,7 @@ def tag_value(value: Json) -> str:
 
 
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
-    _activity(db, event)
+    _activity(db, address, event)
     if address.kind == "agent" and (event.TOPIC in _BEGINNINGS or conversations.claimant(event)):
         _conversation(db, address, event)
     if isinstance(event, common.Tombstone):
@@ -135,14 +145,19 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _delivery(db, address, event)
 
 
-def _activity(db: sqlite3.Connection, event: Event) -> None:
+def _place(address: Address) -> tuple[str, str, str]:
+    return address.tenant or "", address.name, address.id
+
+
+def _activity(db: sqlite3.Connection, address: Address, event: Event) -> None:
     usage = getattr(event, "usage", None) if isinstance(event, conversations.ModelCall) else None
     if usage or isinstance(event, Ended):
         db.execute(
-            "INSERT INTO activity VALUES (?, ?, ?, ?) ON CONFLICT (minute) DO UPDATE"
+            "INSERT INTO activity VALUES (?, ?, ?, ?, ?) ON CONFLICT (minute, tenant) DO UPDATE"
             " SET ended = ended + excluded.ended, failed = failed + excluded.failed, tokens = tokens + excluded.tokens",
             (
                 event.timestamp.timestamp() // 60,
+                address.tenant or "",
                 not usage,
                 event.TOPIC == "errored",
                 usage.total_tokens if usage else 0,
@@ -154,10 +169,10 @@ def _conversation(db: sqlite3.Connection, address: Address, event: Event) -> Non
     """Until someone claims it, it is listed under whoever began it."""
     at, claims = event.timestamp.timestamp(), conversations.claimant(event) is not None
     db.execute(
-        "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, id) DO UPDATE"
+        "INSERT INTO conversations VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, id, tenant) DO UPDATE"
         " SET turns = turns + excluded.turns, updated_at = excluded.updated_at, claimed = claimed OR excluded.claimed,"
         " owner = CASE WHEN excluded.claimed AND NOT claimed THEN excluded.owner ELSE owner END",
-        (address.name, address.id, getattr(event, "principal", ""), event.TOPIC == "submitted", at, at, claims),
+        (*_place(address), getattr(event, "principal", ""), event.TOPIC == "submitted", at, at, claims),
     )
 
 
@@ -165,7 +180,7 @@ def _owner(db: sqlite3.Connection, address: Address, principal: str) -> str:
     """All in a conversation is its owner's to see, whoever asked for it. All in a run is asked for by its owner."""
     if address.kind != "agent":
         return principal
-    row = db.execute("SELECT owner FROM conversations WHERE name = ? AND id = ?", (address.name, address.id)).fetchone()
+    row = db.execute(f"SELECT owner FROM conversations WHERE {_THIS_ONE}", _place(address)).fetchone()
     return principal if row is None else str(row[0])
 
 
@@ -173,11 +188,11 @@ def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
     at = event.timestamp.timestamp()
 
     def update(changes: str, *values: Json) -> None:
-        sql = f"UPDATE runs SET {changes}, updated_at = ? WHERE name = ? AND id = ?"
-        db.execute(sql, (*values, at, address.name, address.id))
+        sql = f"UPDATE runs SET {changes}, updated_at = ? WHERE {_THIS_ONE}"
+        db.execute(sql, (*values, at, *_place(address)))
 
     if isinstance(event, runs.Started):
-        _insert(db, "runs", event.metadata, at, name=address.name, id=address.id, owner=event.owner)
+        _insert(db, "runs", address, event.metadata, at, id=address.id, owner=event.owner)
     elif isinstance(event, Ended):
         update("ended = ?, end_error = ?", event.TOPIC, dumps(event.error))
     elif isinstance(event, runs.Stalled):
@@ -192,13 +207,13 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
     at = event.timestamp.timestamp()
 
     def update(status: str, which: str, *values: Json, error: bytes | None = None) -> None:
-        sql = "UPDATE submissions SET status = ?, error = ?, updated_at = ? WHERE name = ? AND conversation = ?"
-        db.execute(f"{sql} AND {which}", (status, error, at, address.name, address.id, *values))
+        sql = f"UPDATE submissions SET status = ?, error = ?, updated_at = ? WHERE {_IN_THIS_ONE} AND {which}"
+        db.execute(sql, (status, error, at, *_place(address), *values))
 
     if isinstance(event, conversations.Submitted):
         owner = _owner(db, address, event.principal)
         row = {"conversation": address.id, "id": event.submission_id, "owner": owner, "source": event.source}
-        _insert(db, "submissions", event.metadata, at, name=address.name, **row)
+        _insert(db, "submissions", address, event.metadata, at, **row)
     elif isinstance(event, conversations.SubmissionEnded):
         update(event.TOPIC, "id = ?", event.submission_id, error=dumps(event.error))
     elif isinstance(event, conversations.Parked):
@@ -216,9 +231,9 @@ def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
         owner, descriptor = _owner(db, address, event.requester), dumps(approvals.describe(event))
         asked = event.scope, descriptor, event.requester, event.via, event.timestamp.timestamp()
         db.execute(
-            "INSERT OR IGNORE INTO approvals (id, name, owner, scope, descriptor, requester, via, created_at)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (event.approval, address.name, owner, *asked),
+            "INSERT OR IGNORE INTO approvals (id, tenant, name, owner, scope, descriptor, requester, via, created_at)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (event.approval, address.tenant or "", address.name, owner, *asked),
         )
     elif isinstance(event, common.Decided):
         db.execute(
@@ -231,19 +246,24 @@ def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
 def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, actions.ActionInDoubt):
         owner = _owner(db, address, event.requester)
-        row = event.ref, address.name, owner, dumps(describe_doubt(event)), event.timestamp.timestamp()
-        db.execute("REPLACE INTO doubts (ref, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?)", row)
+        doubt, at = dumps(describe_doubt(event)), event.timestamp.timestamp()
+        db.execute(
+            "REPLACE INTO doubts (ref, tenant, name, owner, descriptor, created_at) VALUES (?, ?, ?, ?, ?, ?)",
+            (event.ref, address.tenant or "", address.name, owner, doubt, at),
+        )
     elif isinstance(event, actions.ActionEnded):
         db.execute("DELETE FROM doubts WHERE ref = ?", (event.ref,))
 
 
 def _delivery(db: sqlite3.Connection, address: Address, event: Event) -> None:
     def update(changes: str, *values: Json) -> None:
-        db.execute(f"UPDATE deliveries SET {changes} WHERE name = ? AND id = ?", (*values, address.name, address.id))
+        db.execute(f"UPDATE deliveries SET {changes} WHERE {_THIS_ONE}", (*values, *_place(address)))
 
     if isinstance(event, deliveries.Queued):
-        row = address.name, address.id, dumps(event.notice), event.timestamp.timestamp()
-        db.execute("INSERT OR IGNORE INTO deliveries (name, id, notice, created_at) VALUES (?, ?, ?, ?)", row)
+        row = *_place(address), dumps(event.notice), event.timestamp.timestamp()
+        db.execute(
+            "INSERT OR IGNORE INTO deliveries (tenant, name, id, notice, created_at) VALUES (?, ?, ?, ?, ?)", row
+        )
     elif isinstance(event, deliveries.DeliveryFailed):
         status = "pending" if event.retry_at else "failed"
         update("status = ?, error = ?, attempts = attempts + 1", status, dumps(event.error))
@@ -254,17 +274,20 @@ def _delivery(db: sqlite3.Connection, address: Address, event: Event) -> None:
 
 
 def _remove(db: sqlite3.Connection, address: Address) -> None:
-    tables = {"workflow": ("runs", "id"), "agent": ("submissions", "conversation"), "channel": ("deliveries", "id")}
+    tables = {"workflow": "runs", "agent": "submissions", "channel": "deliveries"}
     if address.kind in tables:
-        table, column = tables[address.kind]
-        rows, place = f"FROM {table} WHERE name = ? AND {column} = ?", (address.name, address.id)
+        table, place = tables[address.kind], _place(address)
+        rows = f"FROM {table} WHERE {_IN_THIS_ONE if address.kind == 'agent' else _THIS_ONE}"
         db.execute(f"DELETE FROM tags WHERE of = ? AND number IN (SELECT number {rows})", (table, *place))
         db.execute(f"DELETE {rows}", place)
-        db.execute("DELETE FROM conversations WHERE name = ? AND id = ? AND ?", (*place, address.kind == "agent"))
+        db.execute(f"DELETE FROM conversations WHERE {_THIS_ONE} AND ?", (*place, address.kind == "agent"))
         db.execute("DELETE FROM approvals WHERE id > ? AND id < ?", (f"{address.key}.", f"{address.key}/"))
 
 
-def _insert(db: sqlite3.Connection, table: str, metadata: dict[str, Json] | None, at: float, **row: Json) -> None:
+def _insert(
+    db: sqlite3.Connection, table: str, address: Address, metadata: dict[str, Json] | None, at: float, **row: Json
+) -> None:
+    row |= {"tenant": address.tenant or "", "name": address.name}
     row |= {"metadata": dumps(metadata), "created_at": at, "updated_at": at}
     inserted = db.execute(
         f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", tuple(row.values())

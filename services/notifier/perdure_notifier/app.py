@@ -9,11 +9,13 @@ from perdure_notifier.relay.timers import Timers
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_notifier.schedules.scheduler import ScheduleService
 from perdure_shared.engine.service import Service
+from perdure_shared.store.tenancy import agree_on_tenants
 from perdure_shared.world import World
 
 
 class NotifierService:
     def __init__(self, world: World, channels: Mapping[str, AnyChannel], schedules: Iterable[Schedule]) -> None:
+        self._world = world
         timers = Timers(world)
         self._consumers = [Relay(world, timers).consumer, *timers.consumers]
         self._parts: list[Service] = [ChannelService(world, channels), ScheduleService(world, schedules)]
@@ -21,6 +23,7 @@ class NotifierService:
         self.queries = [queries for part in self._parts for queries in part.queries]
 
     async def start(self) -> None:
+        await agree_on_tenants(self._world)
         for part in self._parts:
             await part.start()
         for consumer in self._consumers:

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 from perdure_shared.actions.work import Actions
-from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.query_server import Reply
 from perdure_shared.errors import Refusal
@@ -37,7 +36,7 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
 
     @subscriber("status")
     async def status(query: RunQuery, caller: Caller) -> RunStatus:
-        address = Address("workflow", workflow.name, query.id)
+        address = caller.address("workflow", workflow.name, query.id)
         if query.at is None:
             run = await service.load(address, caller, query.wait, lambda run: not run.live)
         else:

@@ -210,6 +210,10 @@ class StepSource:
         self._is_open = is_open
 
     @property
+    def address(self) -> Address:
+        return self._run.address
+
+    @property
     def origin(self) -> Origin | None:
         return self._run.start.origin if self._run.start else None
 

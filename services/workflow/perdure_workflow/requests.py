@@ -7,7 +7,6 @@ from typing import Any
 
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
-from perdure_shared.domain.address import Address
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.shapes import Predecessors
 from perdure_shared.domain.usage import Budget
@@ -258,7 +257,7 @@ class Ask(Request):
         if self.to_kind == "workflow":
             lineage = lineage.model_copy(update={"predecessors": self._predecessors(commit)})
         body = lineage.added_to(self.body)
-        to = Address(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
+        to = run.address.beside(self.to_kind, self.to_name, body.pop("conversation", None) or ref)
         started = runs.StepStarted(
             step=self.id,
             kind=self.kind,

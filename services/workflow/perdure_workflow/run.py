@@ -87,11 +87,14 @@ class Run(Aggregate):
 
     def ref(self, step: str) -> str:
         """Names a step outside the run: as an idempotency key, a submission, or a child."""
-        return f"_{digest(self.address.name, self.id, self.generation, step)}"
+        return self._ref(self.id, self.generation, step)
 
     def first_ref(self, step: str) -> str:
         """As `ref`, but the same after a restart of this run, or of any above it."""
-        return f"_{digest(self.address.name, self.first_id, 1, step)}"
+        return self._ref(self.first_id, 1, step)
+
+    def _ref(self, id: str, generation: int, step: str) -> str:
+        return f"_{digest(self.address.name, id, generation, step, *self.address.in_tenant.values())}"
 
     @property
     def first_id(self) -> str:
@@ -137,6 +140,7 @@ class Run(Aggregate):
             metadata=self.start.metadata if self.start else None,
             origin=self.start.origin if self.start else None,
             in_doubt=self.actions.doubts(),
+            tenant=self.address.tenant,
             waiting_for=[call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)],
         )
 

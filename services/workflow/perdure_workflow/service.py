@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -49,11 +50,13 @@ class WorkflowService(AggregateService[Run]):
         self._needs_ledger = needs_ledger
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
-                "start": Verb(Start, partial(_start, workflow), prepare=self._check_origin),
+                "start": Verb(Start, partial(_start, workflow), prepare=partial(self._check_start, workflow)),
                 **decisions.VERBS,
                 "wake": Verb(Wake, self._shared.stalls.wake, internal=True),
                 "settle": settle_verb(partial(self._settle, workflow.name)),
             }
+            for word in ("start", "restart"):
+                verbs[word] = replace(verbs[word], senders_need=workflow.start_scope)
             self.serve(workflow.name, verbs, {}, partial(RunWork, workflow, self._shared))
 
     async def start(self) -> None:
@@ -75,17 +78,32 @@ class WorkflowService(AggregateService[Run]):
         await self._shared.attempts.stop()
 
     async def _settle(self, name: str, command: Settle, caller: Caller) -> Verdict:
-        run = await self.load(Address("workflow", name, command.aggregate_id()), caller)
+        run = await self.load(caller.address("workflow", name, command.aggregate_id()), caller)
         return await settle(self._shared.attempts.ledger, self._shared.actions, run.actions, command, caller)
 
-    async def _check_origin(self, command: Start, caller: Caller) -> Start:
+    async def _check_start(self, workflow: Workflow[Any], command: Start, caller: Caller) -> Start:
+        may_be_old = self.world.access.before_tenants is not None and not (command.id or "").startswith("_")
+        if caller.tenant is not None and may_be_old:
+            await self._check_id_is_new(Address("workflow", workflow.name, command.id or caller.derived_id), caller)
+        await self._check_origin(command, caller)
+        return command
+
+    async def _check_id_is_new(self, address: Address, caller: Caller) -> None:
+        """A start that is repeated must not run again just because its sender has a tenant now."""
+        with self.repository.open(address) as cached:
+            await self.repository.refresh(cached)
+            old = cached.aggregate
+        is_unknown = old.tombstone is not None  # which keeps no owner
+        if is_unknown or old.tenant_before(self.world.access.before_tenants) == caller.tenant:
+            raise Refusal("conflict", f"id: {address} is from before the App had tenants, and its id stays taken")
+
+    async def _check_origin(self, command: Start, caller: Caller) -> None:
         """The conversation checks again as reports arrive. This is so that the sender is told."""
         if command.origin is not None and not caller.has(OPERATE):
-            conversation = Address("agent", command.origin.agent, command.origin.conversation)
+            conversation = caller.address("agent", command.origin.agent, command.origin.conversation)
             if (owner := await self._owner(conversation)) is None:
                 caller.check_new_id(conversation.id, "origin.conversation")
             caller.check_access(owner, OPERATE, conversation)
-        return command
 
     async def _owner(self, conversation: Address) -> str | None:
         """Whoever the first event with a claimant names."""

@@ -49,7 +49,7 @@ from perdure_workflow.requests import (
 )
 
 T = TypeVar("T")
-_SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", *Start.SERVICE_FIELDS}
+_SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", "tenant", *Start.SERVICE_FIELDS}
 Key = str | int | UUID | None
 
 logger = logging.getLogger("perdure")
@@ -89,6 +89,11 @@ class Step:
     def run_id(self) -> str:
         """The id of this run."""
         return self._execution.run.id
+
+    @property
+    def tenant(self) -> str | None:
+        """The run's tenant. None in an app without tenants, and in staff's own runs."""
+        return self._execution.run.address.tenant
 
     @property
     def metadata(self) -> dict[str, Json]:
@@ -199,7 +204,7 @@ class Step:
                 raise Refusal("invalid", f"act {name!r}: {message}")
         requested: ActionRequested | Failure
         try:
-            requested = action.request(action.given(args, kwargs), ref="")
+            requested = action.request(action.given(args, kwargs), "", self.tenant)
         except PerdureError as error:
             requested = Failure(code="invalid_input" if error.code == "invalid" else error.code, message=error.message)
         request = ActRequest(action=action, requested=requested, undo=undo, output=action.output)

@@ -8,6 +8,7 @@ from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.functions import is_inside_perdure
+from perdure_shared.usercode.options import checked_scope
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.json import Packed
@@ -25,6 +26,7 @@ class Workflow(Generic[R]):
         name: str | None,
         agent: AgentLike | str | None,
         budget: Budget | int | None,
+        start_scope: str | None = None,
     ) -> None:
         self.fn = fn
         self.name = check_name(name or name_of(fn), "workflow")
@@ -32,6 +34,7 @@ class Workflow(Generic[R]):
         self.budgets = Budget.of(budget)
         self.__doc__ = inspect.getdoc(innermost(fn))
         signature, where = signature_of(fn), f"workflow {self.name!r}"
+        self.start_scope = checked_scope(start_scope, f"{where}: start_scope")
         if not signature.is_async or not 1 <= len(signature.parameters) <= 2:
             raise Refusal("invalid", f"{where} must be an async function of (step) or (step, input)")
         step, *rest = signature.parameters
@@ -76,7 +79,11 @@ def workflow(fn: Callable[..., Awaitable[R]], /) -> Workflow[R]: ...
 
 @overload
 def workflow(
-    *, name: str | None = None, agent: AgentLike | str | None = None, budget: Budget | int | None = None
+    *,
+    name: str | None = None,
+    agent: AgentLike | str | None = None,
+    budget: Budget | int | None = None,
+    start_scope: str | None = None,
 ) -> Callable[[Callable[..., Awaitable[R]]], Workflow[R]]: ...
 
 
@@ -87,10 +94,14 @@ def workflow(
     name: str | None = None,
     agent: AgentLike | str | None = None,
     budget: Budget | int | None = None,
+    start_scope: str | None = None,
 ) -> Any:
-    """Make an async function durable. `agent` is the one that its prompts go to, unless they name another."""
+    """Make an async function durable. `agent` is the one that its prompts go to, unless they name another.
+
+    A sender needs `start_scope` to start or restart a run. The app's own code and schedules do not.
+    """
 
     def define(fn: Callable[..., Awaitable[R]]) -> Workflow[R]:
-        return Workflow(fn, name, agent, budget)
+        return Workflow(fn, name, agent, budget, start_scope)
 
     return define if fn is None else define(fn)

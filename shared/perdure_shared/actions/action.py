@@ -21,7 +21,7 @@ from perdure_shared.usercode.tool import FunctionTool
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.exact.likeness import Likeness
-from perdure_shared.values.json import Json, Packed, dumps, to_json
+from perdure_shared.values.json import Json, Packed, digest, dumps, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -181,12 +181,14 @@ class Action(FunctionTool[P, R]):
     def permissions(self, input: Packed) -> frozenset[str]:
         return scope_set(self.rule("permissions", input), "permissions")
 
-    def request(self, input: Packed, ref: str, submission_id: str | None = None) -> ActionRequested:
+    def request(self, input: Packed, ref: str, tenant: str | None, submission_id: str | None = None) -> ActionRequested:
         """Works out the key and the lock. Without `once_per`, the key is that of the call, `ref`."""
-        entry, lock = own_key(self.name, ref), None
+        entry, bare_entry, lock = own_key(self.name, ref), None, None
         try:
             if self.has_shared_keys:
                 entry = fingerprint(self.name, "key", self.rule("once_per", input))
+                if tenant is not None:  # the receiver is given this key, and may serve every tenant
+                    entry, bare_entry = digest(tenant, entry), entry
             if self.options.get("lock") is not None:
                 lock = f"lock-{fingerprint(self.rule('lock', input))}"
         except Exception as error:
@@ -201,6 +203,8 @@ class Action(FunctionTool[P, R]):
             input_hash=self.input_hash(input),
             entry=entry,
             lock=lock,
+            tenant=tenant,
+            bare_entry=bare_entry,
         )
 
     @property

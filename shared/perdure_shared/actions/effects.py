@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from perdure_shared.actions.action import Action
+from perdure_shared.actions.before_tenants import old_key
 from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.findings import Findings, Reconciled
 from perdure_shared.actions.gate import Gate
@@ -59,6 +60,13 @@ class ReadLedger(CallEffect):
         return self.call.state is CallState.BEGUN
 
     async def find_out(self, job: CallJob) -> Findings:
+        findings = await self._read(job)
+        old = await old_key(job.work.ledger, job.work.world.access.before_tenants, self.call.request)
+        if old is None or findings.key.attempts:
+            return findings
+        return replace(findings, key=old.entry, may_be_anothers=not old.is_own)
+
+    async def _read(self, job: CallJob) -> Findings:
         call, read = self.call, job.work.ledger.read
         is_only_asking = call.doubt is not None and not self.may_retry  # its reconciler, perhaps for days
         if call.state is not CallState.BEGUN or is_only_asking:

@@ -60,6 +60,7 @@ class Findings:
     key: LedgerEntry
     lock: LedgerEntry | None = None  # this and the hold are read once the call has begun
     hold: LedgerEntry | None = None
+    may_be_anothers: bool = False  # the key, which was settled before the app had tenants
     checked: Checked | None = None
     is_checked_under_lock: bool = False
     reconciled: Reconciled | None = None

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from perdure_shared.actions.action import Action
+from perdure_shared.actions.before_tenants import old_keys_under_lock
 from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.findings import Checked, Passed, Question, ScopesUnknown, Stop
 from perdure_shared.actions.ledger import LedgerEntry, lock_of
@@ -55,8 +56,9 @@ class Gate:
         needed, requester = self._rule("permissions", self._action.permissions), self._call.requester
         if not needed:
             return
-        held = await self._work.world.access.scopes_within(requester.principal, requester.scope_limit) or frozenset()
-        if missing := sorted(needed - held):
+        access = self._work.world.access
+        held = await access.scopes_within(requester.principal, requester.scope_limit, requester.address.tenant)
+        if missing := sorted(needed - (held or frozenset())):
             raise _Stopped("forbidden", f"{requester.principal} lacks {', '.join(missing)}", missing)
 
     async def _run_check(self, lock: LedgerEntry | None) -> None:
@@ -103,12 +105,12 @@ class Gate:
         if (address := lock_of(request)) is None:
             return []
         lock = lock or await ledger.read(address)
-        found = dict(lock.settled_under)
+        old = await old_keys_under_lock(ledger, self._work.world.access.before_tenants, request)
+        found = {entry.id: _input_and_output(entry) for entry in old} | lock.settled_under
         for id in sorted(lock.freed_under - found.keys()):
             entry = await ledger.read(address._replace(id=id))
             if entry.settlement is not None:
-                attempt, settlement = entry.attempts[entry.settlement.attempt - 1], entry.settlement
-                found[id] = Packed(attempt.input, attempt.exact), Packed(settlement.output, settlement.exact)
+                found[id] = _input_and_output(entry)
         found.pop(request.entry, None)
         if any(input.json is None for input, _ in found.values()):
             raise _Stopped("check_failed", "something that settled under its lock was erased, so it cannot be checked")
@@ -117,6 +119,12 @@ class Gate:
         except Refusal as refusal:
             message = f"what settled earlier no longer fits the action's input: {refusal}"
             raise _Stopped("check_failed", message) from None
+
+
+def _input_and_output(entry: LedgerEntry) -> tuple[Packed, Packed]:
+    assert entry.settlement is not None
+    attempt, settlement = entry.attempts[entry.settlement.attempt - 1], entry.settlement
+    return Packed(attempt.input, attempt.exact), Packed(settlement.output, settlement.exact)
 
 
 def _typed(action: Action[..., Any], output: Packed) -> Any:

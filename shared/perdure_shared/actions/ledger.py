@@ -14,14 +14,14 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from perdure_shared import limits
-from perdure_shared.domain.address import Address
+from perdure_shared.domain.address import Address, is_service
 from perdure_shared.domain.shapes import ReplyTo
 from perdure_shared.errors import Declined, Denied, Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store.aggregate import Aggregate
-from perdure_shared.store.commits import By, Cause, Change
+from perdure_shared.store.commits import By, Cause, Change, Commit
 from perdure_shared.store.repository import Repository
 from perdure_shared.values.json import Json, Packed
 from perdure_shared.world import World
@@ -39,6 +39,7 @@ class LedgerEntry(Aggregate):
         super().__init__(address)
         self.state: Literal["free", "live", "in_doubt", "settled"] = "free"
         self.attempts: list[events.Attempted] = []
+        self.attempted_for: list[str | None] = []  # the principal of each, unless an operator wrote or restated it
         self.conclusions: dict[int, events.Concluded] = {}
         self.settlement: events.Settled | None = None
         self.late: events.LateResult | None = None
@@ -49,6 +50,11 @@ class LedgerEntry(Aggregate):
         self.unlocked_at = NEVER
         self.settled_under: dict[str, tuple[Packed, Packed]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
+
+    def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
+        super().absorb(commit, absorbed)
+        principal = commit.by.principal if is_service(commit.by.sender) else None
+        self.attempted_for += [principal] * (len(self.attempts) - len(self.attempted_for))
 
     @property
     def outcome(self) -> str | None:
@@ -159,11 +165,11 @@ class LedgerEntry(Aggregate):
 
 
 def key_of(request: ActionRequested) -> Address:
-    return Address("ledger", request.action, request.entry)
+    return Address("ledger", request.action, request.entry, request.tenant)
 
 
 def lock_of(request: ActionRequested) -> Address | None:
-    return None if request.lock is None else Address("ledger", request.action, request.lock)
+    return None if request.lock is None else Address("ledger", request.action, request.lock, request.tenant)
 
 
 Decide = Callable[[LedgerEntry], Sequence[Event]]

@@ -228,6 +228,8 @@ class _BeforeAnAttempt(_Stage):
     def _defer_to_the_key(self) -> Plan:
         """Another call has attempted it."""
         key, settlement = self.key, self.key.settlement
+        if self.findings.may_be_anothers:
+            return self._stop(Stop("conflict", "its key was settled before the App had tenants, so nothing was done"))
         attempt = key.attempts[settlement.attempt - 1 if settlement else -1]
         if attempt.input_hash != self.call.request.input_hash:
             return self._stop(Stop("conflict", "its key was already used with other input, so nothing was done"))

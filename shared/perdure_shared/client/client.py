@@ -26,7 +26,8 @@ class Client:
     """A connection to a deployment, through which to start runs, talk to agents and decide approvals.
 
     Use it as `async with Client() as client`. `on_behalf_of` names another principal to act as, and needs the scope
-    `perdure:delegate`. Each other argument defaults to its `PERDURE_*` variable.
+    `perdure:delegate`. Each other argument defaults to its `PERDURE_*` variable. Staff name in `tenant` the one that
+    they act in.
 
     A call that is refused raises a `PerdureError`, with a `code` such as `forbidden` or `conflict`.
     """
@@ -41,8 +42,11 @@ class Client:
         namespace: str | None = None,
         timeout: Duration | None = None,
         on_behalf_of: str | None = None,
+        tenant: str | None = None,
     ) -> None:
-        self._settings = Settings.load(nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout)
+        self._settings = Settings.load(
+            nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout, tenant=tenant
+        )
         if self._settings.sender.startswith("_"):
             raise Refusal("invalid", "sender: names that begin with _ are the services' own")
         self._on_behalf_of = on_behalf_of
@@ -170,7 +174,8 @@ class Client:
 
     async def resend(self, delivery: DeliverySummary, reason: str | None = None) -> None:
         """Try a failed delivery again, with the same id."""
-        await self._wire.command("channel", delivery.channel, "resend", {"id": delivery.id, "reason": reason})
+        body = {"id": delivery.id, "reason": reason, "tenant": delivery.notice.tenant}
+        await self._wire.command("channel", delivery.channel, "resend", body)
 
     async def schedules(self) -> list[ScheduleStatus]:
         """List the schedules, with their last and next ticks."""

@@ -24,7 +24,7 @@ class ConversationHandle:
         self.agent = agent
         self.id = id
         self._wire = wire
-        self._address = Address("agent", agent, id)
+        self._address = Address("agent", agent, id, wire.tenant)
 
     def __repr__(self) -> str:
         return f"<{self._address}>"

@@ -32,7 +32,9 @@ class TurnResult(Generic[T]):
 
 
 def check_not_own(conversation: Address) -> None:
-    if inside_turn.get() == conversation:
+    """A client that names no tenant may be of the turn's own."""
+    own = inside_turn.get()
+    if own is not None and conversation in (own, own._replace(tenant=None)):
         raise Refusal("conflict", f'a turn cannot wait on its own {conversation}; use mode="submit"')
 
 

@@ -45,7 +45,8 @@ class Wire:
         self._sender = escape(settings.sender)
         self._timeout = settings.timeout
         self.closed = False
-        self._identity = {} if on_behalf_of is None else {"on_behalf_of": on_behalf_of}
+        self.tenant = settings.tenant
+        self._on_behalf_of = on_behalf_of
 
     async def command(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
@@ -163,8 +164,11 @@ class Wire:
             )
 
     def _encode(self, body: Mapping[str, Json]) -> bytes:
+        fields = {**body, "tenant": body.get("tenant") or self.tenant}
+        if self._on_behalf_of is not None:
+            fields["on_behalf_of"] = self._on_behalf_of
         try:
-            return dumps({name: value for name, value in body.items() if value is not None} | self._identity)
+            return dumps({name: value for name, value in fields.items() if value is not None})
         except ValueError as error:
             raise Refusal("invalid", f"cannot be sent as JSON: {error!a:.200}") from None
 

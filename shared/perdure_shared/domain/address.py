@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple, cast
 from urllib.parse import quote, unquote
 
+from perdure_shared import limits
 from perdure_shared.domain.kinds import KINDS, Kind
 from perdure_shared.errors import Refusal
 
@@ -40,30 +41,58 @@ def check_name(name: str, kind: str) -> str:
     return name
 
 
+def check_tenant(tenant: object, field: str = "tenant") -> str:
+    if not isinstance(tenant, str) or not 0 < len(tenant) <= limits.TENANT_LENGTH or not tenant.isprintable():
+        raise Refusal("invalid", f"{field}: {tenant!a:.80} must be text of 1 to {limits.TENANT_LENGTH} characters")
+    return tenant
+
+
 class Address(NamedTuple):
-    """One aggregate, such as a run of a workflow or a conversation with an agent."""
+    """One aggregate, such as a run of a workflow or a conversation with an agent.
+
+    Its tenant is part of its name, so nothing that is looked up within one tenant can be another's.
+    """
 
     kind: Kind
     name: str
     id: str
+    tenant: str | None = None
 
     @property
     def key(self) -> str:
-        return f"{self.kind}.{self.name}.{escape(self.id)}"
+        prefix = "" if self.tenant is None else f"{escape(self.tenant)}:"
+        return f"{self.kind}.{self.name}.{prefix}{escape(self.id)}"
 
     @classmethod
     def parse(cls, key: str) -> "Address":
         kind, name, token = key.split(".")
         if kind not in KINDS:
             raise ValueError(f"unknown kind {kind!r}")
-        return cls(cast(Kind, kind), name, unescape(token))
+        return cls(cast(Kind, kind), name, unescape(token.rpartition(":")[2]), tenant_in(key))
+
+    def beside(self, kind: Kind, name: str, id: str) -> "Address":
+        """Another aggregate of the same tenant."""
+        return Address(kind, name, id, self.tenant)
+
+    @property
+    def in_tenant(self) -> dict[str, str]:
+        """To add to a body that names it."""
+        return {} if self.tenant is None else {"tenant": self.tenant}
 
     @property
     def fields(self) -> dict[str, str]:
         """For a log line."""
-        return {self.kind: self.name, "id" if self.kind == "schedule" else KINDS[self.kind].noun: self.id}
+        noun = "id" if self.kind == "schedule" else KINDS[self.kind].noun
+        return {self.kind: self.name, noun: self.id, **self.in_tenant}
 
     def __str__(self) -> str:
         if self.kind == "schedule":
             return f"schedule {self.name!r}"
-        return f"{KINDS[self.kind].noun} {self.id!r} of {self.kind} {self.name!r}"
+        where = "" if self.tenant is None else f" in tenant {self.tenant!r}"
+        return f"{KINDS[self.kind].noun} {self.id!r} of {self.kind} {self.name!r}{where}"
+
+
+def tenant_in(key: str) -> str | None:
+    """A colon in an id or a tenant is escaped, so the one that is not comes between them."""
+    token = key.rpartition(".")[2].rpartition(":")[0]
+    return unescape(token) if token else None

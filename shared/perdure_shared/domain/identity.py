@@ -1,22 +1,19 @@
-"""Who is asking, and what they may do. NATS authenticates the sender; the app says which scopes each principal has."""
+"""Who is asking, and what they may do.
 
-import asyncio
-import inspect
-import logging
-import time
+NATS authenticates the sender; the app gives each principal's scopes and tenant.
+"""
+
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from perdure_shared.aio.allowance import Allowance
-from perdure_shared.aio.recent import Recent
-from perdure_shared.aio.threads import in_thread
-from perdure_shared.domain.address import CONSOLE, is_service
-from perdure_shared.errors import Refusal, ScopesUnavailable, Spinning
-
-logger = logging.getLogger("perdure")
+from perdure_shared.domain.address import CONSOLE, Address, check_tenant, is_service
+from perdure_shared.domain.kinds import Kind
+from perdure_shared.domain.lookup import Lookup
+from perdure_shared.domain.shapes import BeforeTenants
+from perdure_shared.errors import Refusal
 
 READ = "perdure:read"
 NOTIFY = "perdure:notify"
@@ -26,9 +23,7 @@ DELEGATE = "perdure:delegate"
 
 ScopeSource = Mapping[str, Collection[str]] | Callable[[str], Any]
 
-_LOOKUP_SECONDS = 5
-_REST_SECONDS = 60  # after a lookup has blocked the event loop, since every retry would block it again
-_RESTING = 1_000
+TenantSource = Mapping[str, str | None] | Callable[[str], Any]
 
 
 @dataclass(frozen=True)
@@ -38,10 +33,19 @@ class Caller:
     sent_at: datetime
     scopes: frozenset[str] | None = None  # None allows everything: a service, or anyone in an app without scopes
     derived_id: str = ""  # for an id that the command left out
+    tenant: str | None = None  # in which it acts
 
     @property
     def is_service(self) -> bool:
         return is_service(self.sender)
+
+    def address(self, kind: Kind, name: str, id: str) -> Address:
+        """What an id means to this caller."""
+        return Address(kind, name, id, self.tenant)
+
+    def may_see(self, tenant: str | None) -> bool:
+        """In a list. Whoever acts in no tenant is staff, and sees across all."""
+        return self.tenant in (None, tenant)
 
     def has(self, scope: str) -> bool:
         return self.scopes is None or scope in self.scopes or (scope in (READ, NOTIFY) and OPERATE in self.scopes)
@@ -75,45 +79,74 @@ def scope_set(scopes: Iterable[str] | None, field: str) -> frozenset[str]:
 
 
 class Access:
-    def __init__(self, source: ScopeSource | None = None) -> None:
-        self._source = source
-        self._rests_until: Recent[str, float] = Recent(_RESTING)
+    def __init__(self, scopes: ScopeSource | None = None, tenants: TenantSource | None = None) -> None:
+        self._scopes = None if scopes is None else Lookup("scopes", scopes, partial(scope_set, field="scopes"))
+        self._tenants = None if tenants is None else Lookup("tenant", tenants, _tenant_or_none)
+        self.before_tenants: BeforeTenants | None = None  # read from the log as a service starts
+
+    @property
+    def has_tenants(self) -> bool:
+        return self._tenants is not None
 
     async def scopes_of(self, principal: str) -> frozenset[str] | None:
-        """Looked up afresh each time, so that a scope that is taken away stops counting at once."""
-        source = self._source
-        if source is None:
-            return None
-        if isinstance(source, Mapping):
-            return scope_set(source.get(principal), "scopes")
-        unavailable = ScopesUnavailable(f"the scopes of {principal} could not be looked up")
-        if time.monotonic() < (self._rests_until.get(principal) or 0):
-            raise unavailable
-        try:
-            async with asyncio.timeout(_LOOKUP_SECONDS):
-                is_async = inspect.iscoroutinefunction(source)
-                with Allowance(_LOOKUP_SECONDS):
-                    found = source(principal) if is_async else await in_thread(partial(source, principal))
-                    return scope_set(await found if inspect.isawaitable(found) else found, "scopes")
-        except Exception as error:
-            logger.warning("the app's scopes function failed for %r: %r", principal, error)
-            if isinstance(error, Spinning):
-                self._rests_until[principal] = time.monotonic() + _REST_SECONDS
-            raise unavailable from None
+        return None if self._scopes is None else await self._scopes.of(principal)
 
-    async def scopes_within(self, principal: str, limit: Collection[str] | None) -> frozenset[str] | None:
-        """Within what `authorize_turn` left, here or above."""
+    async def tenant_of(self, principal: str) -> str | None:
+        """None for staff."""
+        return None if self._tenants is None or principal.startswith("_") else await self._tenants.of(principal)
+
+    async def scopes_within(
+        self, principal: str, limit: Collection[str] | None, tenant: str | None
+    ) -> frozenset[str] | None:
+        """Within what `authorize_turn` left, here or above. One who has moved to another tenant has none here."""
         held = await self.scopes_of(principal)
+        if held and await self.tenant_of(principal) not in (None, tenant):
+            return frozenset()
         return held if held is None or limit is None else held & frozenset(limit)
 
-    async def caller(self, sender: str, on_behalf_of: str | None, sent_at: datetime, derived_id: str = "") -> Caller:
+    async def caller(
+        self,
+        sender: str,
+        on_behalf_of: str | None,
+        sent_at: datetime,
+        derived_id: str = "",
+        *,
+        tenant: str | None = None,
+        implied: str | None = None,
+    ) -> Caller:
+        """`tenant` is the one that the request names, and `implied` the one in an id that it gives."""
         principal = on_behalf_of or sender
+        if tenant is not None and not self.has_tenants:
+            raise Refusal("invalid", "tenant: this App has no tenants")
+        if is_service(sender):
+            scopes = None if principal.startswith("_") else await self.scopes_within(principal, None, tenant)
+            return Caller(sender, principal, sent_at, scopes, derived_id, tenant)
         if sender == CONSOLE and principal == sender:
             return Caller(sender, principal, sent_at, frozenset(), derived_id)
-        if principal != sender and not is_service(sender):
-            if principal.startswith("_"):
-                raise Refusal("forbidden", "on_behalf_of: names that begin with _ are the services' own")
-            if sender != CONSOLE:
-                Caller(sender, sender, sent_at, await self.scopes_of(sender)).require(DELEGATE, "use on_behalf_of")
-        scopes = None if principal.startswith("_") else await self.scopes_of(principal)
-        return Caller(sender, principal, sent_at, scopes, derived_id)
+        if principal != sender:
+            await self._check_delegate(sender, principal, sent_at)
+        caller = Caller(sender, principal, sent_at, await self.scopes_of(principal), derived_id)
+        return await self._in_its_tenant(caller, tenant, implied) if self.has_tenants else caller
+
+    async def _check_delegate(self, sender: str, principal: str, sent_at: datetime) -> None:
+        if principal.startswith("_"):
+            raise Refusal("forbidden", "on_behalf_of: names that begin with _ are the services' own")
+        if sender != CONSOLE:
+            Caller(sender, sender, sent_at, await self.scopes_of(sender)).require(DELEGATE, "use on_behalf_of")
+
+    async def _in_its_tenant(self, caller: Caller, named: str | None, implied: str | None) -> Caller:
+        own = await self.tenant_of(caller.principal)
+        if caller.sender != caller.principal and await self.tenant_of(caller.sender) not in (None, own):
+            raise Refusal("forbidden", f"on_behalf_of: {caller.sender} may act only for those of its own tenant")
+        if own is not None:
+            if named not in (None, own):
+                raise Refusal("forbidden", f"tenant: {caller.principal} may act only in the tenant {own!r}")
+            return replace(caller, tenant=own)
+        chosen = named or implied
+        if chosen is not None and caller.scopes == frozenset():  # to the app, it may be nobody at all
+            raise Refusal("forbidden", f"{caller.principal} is of no tenant, and needs some scope to act in one")
+        return replace(caller, tenant=chosen)
+
+
+def _tenant_or_none(found: object) -> str | None:
+    return None if found is None else check_tenant(found)

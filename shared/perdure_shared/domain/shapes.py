@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from perdure_shared import limits
-from perdure_shared.domain.address import Address, check_name
+from perdure_shared.domain.address import Address, check_name, check_tenant
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
@@ -24,11 +24,24 @@ def _name(name: str) -> str:
         raise ValueError(refusal.message) from None
 
 
+def _tenant(tenant: str) -> str:
+    try:
+        return check_tenant(tenant, "it")
+    except Refusal as refusal:
+        raise ValueError(refusal.message.removeprefix("it: ")) from None
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 ReportKind = Literal["progress", "event", "state", "error", "complete", "notice"]
 Alert = Literal["approval", "in_doubt", "errored", "stalled"]
 
 Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Name = Annotated[str, AfterValidator(_name)]
+# Left out where there is none, so an app without tenants stores, hashes and sends no trace of them.
+Tenant = Annotated[Annotated[str, AfterValidator(_tenant)] | None, Field(exclude_if=_is_none)]
 
 
 class Stored(BaseModel):
@@ -39,17 +52,22 @@ class _AddressFields(Stored):
     kind: Kind
     name: Name
     id: Id
+    tenant: Tenant = None
 
     @property
     def address(self) -> Address:
-        return Address(self.kind, self.name, self.id)
+        return Address(self.kind, self.name, self.id, self.tenant)
 
 
 def checked_address(given: object) -> Address:
     return _AddressFields.model_validate(given._asdict() if isinstance(given, Address) else given).address
 
 
-StoredAddress = Annotated[Address, PlainValidator(checked_address), PlainSerializer(Address._asdict)]
+def _as_stored(address: Address) -> dict[str, str]:
+    return {"kind": address.kind, "name": address.name, "id": address.id, **address.in_tenant}
+
+
+StoredAddress = Annotated[Address, PlainValidator(checked_address), PlainSerializer(_as_stored)]
 
 
 class ReplyTo(_AddressFields):
@@ -87,6 +105,7 @@ class Notice(Stored):
     command: str | None = None  # that resolves it
     url: str | None = None  # in the console
     at: datetime
+    tenant: Tenant = None
 
 
 class ChatMessage(Stored):
@@ -171,3 +190,13 @@ class SettledAction(Stored):
     action: str
     input: Json = None
     output: Json = None
+
+
+class BeforeTenants(Stored):
+    """What a log had when its app got tenants. All of that had ended, and no attempt had a deadline after `until`."""
+
+    until: datetime
+    tenants: dict[str, str]  # of those who had acted in it, by the digest of each name
+
+    def tenant_of(self, principal: str | None) -> str | None:
+        return None if principal is None else self.tenants.get(digest(principal))

@@ -78,6 +78,7 @@ class Verb(Generic[A]):
     scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
     prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
     prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
+    senders_need: str | None = None  # a scope, even as its owner; what the app's own code asks for needs none
 
 
 class _Decided(NamedTuple):
@@ -124,7 +125,9 @@ class Commands(Generic[A]):
         work: WorkQueue[A],
         first_events: FirstEvents[A] | None,
         shares: Shares,
+        locate: Callable[[str, str, Caller], Awaitable[Address]],
     ) -> None:
+        self._locate = locate
         self._shares = shares
         self._first_events = first_events
         self._world = world
@@ -194,6 +197,8 @@ class Commands(Generic[A]):
                 verb, command = await self._read(incoming)
                 if (scope_limit := command.scope_limit()) is not None:
                     incoming = replace(incoming, scope_limit=scope_limit)
+                if self._world.access.has_tenants and not incoming.envelope.from_service:
+                    incoming = replace(incoming, caller=await self._caller_of(incoming, command))
                 return incoming, await self._execute(incoming, verb, command)
             except (Refusal, Unreadable, ScopesUnavailable) as refusal:
                 return incoming, await self._refuse(incoming, refusal)
@@ -208,16 +213,29 @@ class Commands(Generic[A]):
             return await commits.load_payload(self._world.payloads, *stored.rsplit("/", 1))
         return incoming.delivery.data
 
+    async def _caller_of(self, incoming: Incoming, command: Command) -> Caller:
+        with self._kept_here(incoming):
+            caller = await self._world.access.caller(
+                incoming.envelope.sender,
+                command.on_behalf_of,
+                incoming.delivery.stored_at,
+                digest(*incoming.identity),
+                tenant=command.tenant,
+                implied=command.implied_tenant(),
+            )
+        return caller.within(incoming.scope_limit)
+
     async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
-        derived_id = digest(*incoming.identity)
-        address = Address(self._kind, self._name, command.aggregate_id() or derived_id)
+        id = command.aggregate_id() or digest(*incoming.identity)
+        if incoming.caller is not None:
+            address = await self._locate(self._name, id, incoming.caller)
+        else:
+            address = Address(self._kind, self._name, id, command.tenant if incoming.envelope.from_service else None)
         log_fields.set(address.fields)
         async with self._shares.lines.turn(address, self.consumer, incoming.delivery, incoming.size):
-            return await self._execute_in_turn(incoming, verb, command, address, derived_id)
+            return await self._execute_in_turn(incoming, verb, command, address)
 
-    async def _execute_in_turn(
-        self, incoming: Incoming, verb: Verb[A], command: Command, address: Address, derived_id: str
-    ) -> Outcome:
+    async def _execute_in_turn(self, incoming: Incoming, verb: Verb[A], command: Command, address: Address) -> Outcome:
         envelope = incoming.envelope
         if incoming.is_killer:
             killer = Refusal("crash_loop", "the service died each time that it took up this command")
@@ -226,18 +244,14 @@ class Commands(Generic[A]):
             earlier = await self._apply(incoming, address, envelope.sender, lambda _: None)
             if earlier != Ack() or (verb.prepare_acts and incoming.is_probe):
                 return earlier
-        afresh = partial(self._execute_afresh, incoming, verb, command, address, derived_id)
+        afresh = partial(self._execute_afresh, incoming, verb, command, address)
         return await (self._shares.suspects.try_probe(incoming.delivery, afresh) if incoming.is_probe else afresh())
 
-    async def _execute_afresh(
-        self, incoming: Incoming, verb: Verb[A], command: Command, address: Address, derived_id: str
-    ) -> Outcome:
+    async def _execute_afresh(self, incoming: Incoming, verb: Verb[A], command: Command, address: Address) -> Outcome:
         envelope = incoming.envelope
         try:
-            sent_at = incoming.delivery.stored_at
+            caller = incoming.caller or await self._caller_of(incoming, command)
             with self._kept_here(incoming):
-                caller = await self._world.access.caller(envelope.sender, command.on_behalf_of, sent_at, derived_id)
-                caller = caller.within(incoming.scope_limit)
                 prepared = await verb.prepare(command, caller) if verb.prepare else command
         except (Refusal, ScopesUnavailable) as refusal:
             if isinstance(refusal, ScopesUnavailable) and envelope.from_service:
@@ -246,8 +260,12 @@ class Commands(Generic[A]):
             return await self._apply(incoming, address, envelope.sender, partial(_refuse_with, refusal))
 
         def decide(aggregate: A) -> Verdict:
+            if verb.senders_need is not None and not caller.is_service:
+                caller.require(verb.senders_need, f"send {envelope.verb} to the {self._kind} {self._name!r}")
             if verb.scope is not None:
                 caller.check_access(aggregate.owner, verb.scope, address)
+            if not verb.internal and aggregate.tenant_before(self._world.access.before_tenants) is not None:
+                raise Refusal("conflict", f"{address} is from before the App had tenants, and can only be read")
             with self._kept_here(incoming), Allowance(0 if incoming.is_probe else None):
                 return verb.decide(aggregate, prepared, caller)
 
@@ -330,11 +348,11 @@ class Commands(Generic[A]):
             return _Decided(None, kept.receipt)
         if (verdict := self._verdict(incoming, aggregate, decide)) is None:
             return _Decided(None, {})
-        receipt, events = {"ok": True, **verdict.receipt}, list(verdict.events)
+        receipt, events = {"ok": True, **verdict.receipt, **aggregate.address.in_tenant}, list(verdict.events)
         if not events:
             return _Decided(None, receipt, verdict.put_off)
         if verdict.wakes and not aggregate.awake:
-            is_lease = self._may_lease(delivery) and self._repository.cache.may_work_on(cached) and slot.borrow()
+            is_lease = self._may_lease(incoming) and self._repository.cache.may_work_on(cached) and slot.borrow()
             events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
         message = delivery.id if incoming.request_id is None else None
         cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)
@@ -380,8 +398,11 @@ class Commands(Generic[A]):
             and not self._work.holds(cached)
         )
 
-    def _may_lease(self, delivery: Delivery) -> bool:
+    def _may_lease(self, incoming: Incoming) -> bool:
         """Only while no other delivery of the command can exist, because that one might acknowledge it."""
+        delivery = incoming.delivery
+        if incoming.caller is not None:  # were its principal to change tenants, it would come back to another run
+            return False
         if delivery.count > 1 or self._age(delivery) > 0.75 * self._world.settings.lease:
             return False
         is_elsewhere = commits.PAYLOAD_HEADER in delivery.headers or uploads.UPLOAD_HEADER in delivery.headers
@@ -432,7 +453,7 @@ class Commands(Generic[A]):
         ):
             target = refusal_id(*incoming.identity)
         verdict = Verdict([event], refusal_body(refusal))
-        address = Address(self._kind, self._name, target)
+        address = Address(self._kind, self._name, target, fields.get("tenant"))
         try:
             return await self._apply(incoming, address, incoming.envelope.sender, lambda _: verdict)
         except Gone as gone:

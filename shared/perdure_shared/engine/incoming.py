@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from perdure_shared import limits
+from perdure_shared.domain.identity import Caller
 from perdure_shared.errors import PerdureError
 from perdure_shared.ports import PROBE_HEADER, Delivery
 from perdure_shared.store.aggregate import command_identity
@@ -18,6 +19,7 @@ class Incoming:
     scope_limit: list[str] | None = None
     size: int = 0  # of its body
     is_killer: bool = False
+    caller: Caller | None = None  # if it had to be known before the aggregate was
 
     @property
     def request_id(self) -> str | None:

@@ -72,7 +72,9 @@ class Queries:
         if isinstance(body, PerdureError):
             return refusal_body(body)
         try:
-            caller = await self._world.access.caller(sender, body.on_behalf_of, self._world.clock.now())
+            caller = await self._world.access.caller(
+                sender, body.on_behalf_of, self._world.clock.now(), tenant=body.tenant, implied=body.implied_tenant()
+            )
             answer = await self.verbs[question.envelope.verb].answer(body, caller)
             return {"ok": True, **dict(answer)}
         except PerdureError as refusal:

@@ -25,6 +25,7 @@ from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.store.repository import A, Repository
+from perdure_shared.store.tenancy import agree_on_tenants
 from perdure_shared.values.json import Json, abridged, dumps
 from perdure_shared.wire.commands import Decide, Wake, owner_of
 from perdure_shared.wire.queries import ApprovalQuery, ConversationPage, Describe, PageQuery, RunPage
@@ -86,12 +87,18 @@ class AggregateService(Generic[A]):
             }
         world = self.world
         work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
-        self._served[name] = (
-            Commands(
-                world, self.repository, self.kind, name, {**common, **verbs}, work_queue, first_events, self._shares
-            ),
+        commands = Commands(
+            world,
+            self.repository,
+            self.kind,
+            name,
+            common | dict(verbs),
             work_queue,
+            first_events,
+            self._shares,
+            self.locate,
         )
+        self._served[name] = commands, work_queue
         self.queries_of[name] = Queries(world, world.subjects.query("*", self.kind, name, "*"), queries)
         self.queries.append(self.queries_of[name])
 
@@ -99,7 +106,13 @@ class AggregateService(Generic[A]):
     def verbs(self) -> dict[tuple[Kind, str], Mapping[str, Verb[Any]]]:
         return {(self.kind, name): commands.verbs for name, (commands, _) in self._served.items()}
 
+    async def locate(self, name: str, id: str, caller: Caller) -> Address:
+        """The aggregate that a sender's command is for, in an app with tenants."""
+        return caller.address(self.kind, name, id)
+
     async def start(self) -> None:
+        if self.kind in ("agent", "workflow"):
+            await agree_on_tenants(self.world, commits.by(f"_{self.kind}", f"_{self.kind}"))
         subject = self.world.subjects.changed(self.kind, "*")
         self._unsubscribe = await self.world.bus.subscribe(subject, self.repository.hear)
         for name in self._served:
@@ -196,7 +209,7 @@ class AggregateService(Generic[A]):
 
     async def _verify(self, name: str, page: PageQuery, caller: Caller) -> Reply:
         """A chain that does not hold is answered as `corrupt`."""
-        address = Address(self.kind, name, page.aggregate_id() or "")
+        address = caller.address(self.kind, name, page.aggregate_id() or "")
         aggregate = await self.load(address, caller)
         if aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
@@ -206,7 +219,7 @@ class AggregateService(Generic[A]):
         return {"commits": stored}
 
     async def _approval(self, name: str, query: ApprovalQuery, caller: Caller) -> ApprovalDetail:
-        address = Address(self.kind, name, owner_of(query.approval, "approval").id)
+        address = caller.address(self.kind, name, owner_of(query.approval, "approval").id)
         with self.repository.open(address) as cached:
             await self.repository.refresh(cached)
             request = await self.repository.look(cached, lambda it: it.approvals.requests.get(query.approval))
@@ -224,7 +237,7 @@ class AggregateService(Generic[A]):
 
     async def _commits(self, name: str, page: PageQuery, caller: Caller) -> Reply:
         """The commits of one aggregate as they are stored. `after` and `next` are positions in the log."""
-        address = Address(self.kind, name, page.aggregate_id() or "")
+        address = caller.address(self.kind, name, page.aggregate_id() or "")
         aggregate = await self.load(address, caller)
         subject = self.world.subjects.log(address.key)
         tail = await self.world.log.last(subject)
@@ -246,8 +259,12 @@ class AggregateService(Generic[A]):
                     return {"commits": found, "next": record.sequence, "position": record.sequence}
         return {"commits": found, "next": None, "position": tail.sequence}
 
+    def names_for(self, caller: Caller) -> list[str]:
+        return sorted(self._served)
+
     def _directory(self) -> dict[str, Query]:
         async def names(query: Describe, caller: Caller) -> Reply:
-            return {"names": sorted(self._served), "troubles": [it._asdict() for it in self.world.monitor.troubles]}
+            troubles = self.world.monitor.troubles if caller.tenant is None else []  # they may tell of any tenant
+            return {"names": self.names_for(caller), "troubles": [it._asdict() for it in troubles]}
 
         return {"names": Query(Describe, names)}

@@ -13,7 +13,7 @@ from perdure_shared.aio.recent import Recent
 from perdure_shared.aio.tasks import ends_within
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.kinds import Kind
-from perdure_shared.domain.shapes import Id
+from perdure_shared.domain.shapes import Id, Tenant
 from perdure_shared.engine.consumer import Consumer
 from perdure_shared.engine.driver import Driver
 from perdure_shared.engine.lease import Fenced, Lease, current_lease
@@ -40,12 +40,12 @@ _WEIGHTS_KNOWN = 10_000
 class WorkMessage(BaseModel):
     id: Id
     version: int
+    tenant: Tenant = None
 
 
 async def queue_work(world: World, address: Address, version: int) -> None:
-    await world.bus.store(
-        world.subjects.work(address.kind, address.name), dumps({"id": address.id, "version": version})
-    )
+    message = {"id": address.id, "version": version, **address.in_tenant}
+    await world.bus.store(world.subjects.work(address.kind, address.name), dumps(message))
 
 
 class WorkQueue(Generic[A]):
@@ -111,7 +111,7 @@ class WorkQueue(Generic[A]):
             return  # it comes again after a lease, perhaps to another replica
         delivery.keep_alive(self._world.clock.monotonic() + limits.UNATTENDED_SECONDS)  # loading can be slow
         try:
-            with self._repository.open(Address(self._kind, self._name, message.id)) as cached:
+            with self._repository.open(Address(self._kind, self._name, message.id, message.tenant)) as cached:
                 await self._claim(cached, message, delivery)
         except Corrupt:
             await delivery.nak(CORRUPT_RETRY_SECONDS)

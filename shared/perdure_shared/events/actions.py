@@ -24,6 +24,7 @@ class ActionRequested(ActionEvent):
     """Fixes the validated input, the ledger entry and the lock, so that no deploy changes them under the call.
 
     With `again`, it is a call from before a restart, which has passed its checks already if its key is settled.
+    `bare_entry` is what a tenant's `once_per` key would have been before the app had tenants.
     """
 
     TOPIC = "action_requested"
@@ -34,6 +35,8 @@ class ActionRequested(ActionEvent):
     lock: str | None = None
     exact: Note | None = None
     again: bool | None = None
+    tenant: str | None = None
+    bare_entry: str | None = None
 
     @property
     def packed(self) -> Packed:

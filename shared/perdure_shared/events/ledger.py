@@ -6,7 +6,7 @@ An account is a budget that turns share.
 from datetime import datetime
 from typing import Literal
 
-from perdure_shared.domain.shapes import ReplyTo
+from perdure_shared.domain.shapes import BeforeTenants, ReplyTo
 from perdure_shared.domain.usage import Budget, Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
@@ -129,3 +129,10 @@ class Released(Drawing):
 
     TOPIC = "released"
     usage: Usage | None = None
+
+
+class TenantsBegan(Event):
+    """From here on the log is one of an app with tenants. Without `before`, it always has been."""
+
+    TOPIC = "tenants_began"
+    before: BeforeTenants | None = None

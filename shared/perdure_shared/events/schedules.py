@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from perdure_shared.domain.shapes import Tenant
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
 from perdure_shared.values.json import Json
@@ -36,6 +37,7 @@ class Definition(BaseModel):
     principal: str
     missed: Missed
     overlap: Overlap
+    tenant: Tenant = None
 
 
 class Tick(BaseModel):

@@ -16,6 +16,7 @@ from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import service_of
+from perdure_shared.domain.shapes import BeforeTenants
 from perdure_shared.errors import Corrupt, Gone, NotApplied, Refusal, RefusalCode
 from perdure_shared.events import common
 from perdure_shared.events.event import NEVER, Event
@@ -62,6 +63,7 @@ class Aggregate(BaseAggregate[str]):
         self.owner: str | None = None
         self.begun_by: str | None = None  # who told a conversation something before it had an owner
         self.commits = 0
+        self.began_at: datetime | None = None
         self.log_bytes = 0  # counted only by a repository
         self.answers: Table[tuple[str, str], KeptReceipt] = Table()
         self.unchanged = 0  # commits that only keep a receipt
@@ -90,7 +92,7 @@ class Aggregate(BaseAggregate[str]):
         return aggregate
 
     def absorb(self, commit: Commit, events: Sequence[Event], /) -> None:
-        self.commits = commit.version
+        self.commits, self.began_at = commit.version, self.began_at or commit.at
         cause = commit.cause
         self.commit_trace = cause.trace
         has_acted = cause.verb and not isinstance(events[0], common.Unchanged)
@@ -139,6 +141,12 @@ class Aggregate(BaseAggregate[str]):
     def unclaimed(self) -> bool:
         """There is work, and only a work message can claim it."""
         return self.awake and (self.holder is None or self.holder.message is None)
+
+    def tenant_before(self, before: BeforeTenants | None) -> str | None:
+        """The tenant that it would have been in, if it is from before the app had any."""
+        if before is None or self.address.tenant is not None or self.began_at is None or self.began_at > before.until:
+            return None
+        return before.tenant_of(self.owner)
 
     def is_hidden_from(self, caller: Caller) -> bool:
         """Until a conversation has an owner, it looks empty to whoever might yet become that."""

@@ -1,6 +1,6 @@
 """The approvals of one aggregate. The first decision wins, and binds to the exact input that was shown."""
 
-from perdure_shared.domain.address import Address
+from perdure_shared.domain.address import Address, tenant_in
 from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Corrupt, Refusal
@@ -20,9 +20,8 @@ def approval_id(owner: Address, ref: str, input: Json, round: int) -> str:
 
 
 def describe(request: ApprovalRequested) -> replies.Approval:
-    return replies.Approval(
-        id=request.approval, requested_at=request.timestamp, **request.model_dump(exclude_none=True)
-    )
+    tenant, asked = tenant_in(request.approval.rpartition(".")[0]), request.model_dump(exclude_none=True)
+    return replies.Approval(id=request.approval, requested_at=request.timestamp, tenant=tenant, **asked)
 
 
 def check_approver(grant: Grant, caller: Caller) -> None:

@@ -17,6 +17,9 @@ class ContextSource(Protocol):
     """The run or conversation in which the code runs."""
 
     @property
+    def address(self) -> Address: ...
+
+    @property
     def origin(self) -> Origin | None: ...
 
     @property
@@ -50,6 +53,11 @@ class Context:
     _calls: int = field(default=0, repr=False)
 
     @property
+    def tenant(self) -> str | None:
+        """The tenant of the run or conversation. None in an app without tenants, and in staff's own work."""
+        return self._source.address.tenant
+
+    @property
     def state(self) -> dict[str, Json]:
         """A copy of the conversation's state. Empty in a workflow's step."""
         return self._source.state
@@ -66,7 +74,7 @@ class Context:
         ref = self._next_ref()
         body = start_body(workflow, input, id=id, metadata=metadata, origin=self._source.origin)
         body = self._source.handed_down().added_to(body)
-        to = Address("workflow", workflow_name(workflow), body.pop("id", ref))
+        to = self._source.address.beside("workflow", workflow_name(workflow), body.pop("id", ref))
         await self._source.ask_once(Asked(ref=ref, to=to, body=body, principal=self.principal, awaited=False))
         return to.id
 

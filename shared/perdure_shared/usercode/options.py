@@ -23,6 +23,13 @@ def expect_text(value: object, field: str, *, optional: bool = False) -> None:
         raise Refusal("invalid", f"{field}: is not valid Unicode")
 
 
+def checked_scope(value: str | None, field: str) -> str | None:
+    expect_text(value, field, optional=True)
+    if value == "":
+        raise Refusal("invalid", f"{field}: give the name of a scope, or None")
+    return value
+
+
 def expect_flag(value: object, field: str, expected: str = "True or False") -> None:
     if value not in (None, True, False):
         raise Refusal("invalid", f"{field}: give {expected}, not {_shown(value)}")

@@ -18,6 +18,7 @@ from perdure_shared.domain.shapes import (
     ReplyTo,
     ReportKind,
     SettledAction,
+    Tenant,
     checked_address,
 )
 from perdure_shared.domain.usage import Spend
@@ -29,6 +30,8 @@ def _bounded(metadata: dict[str, Json]) -> dict[str, Json]:
     check_size(len(dumps(metadata)), "metadata", limits.METADATA_BYTES)
     return metadata
 
+
+OWNED_ID_LENGTH = 4_000  # of an approval or a doubt, with its run's id and tenant escaped
 
 RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
 SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
@@ -49,10 +52,15 @@ class Body(Shape):
     SERVICE_FIELDS: ClassVar[frozenset[str]] = frozenset()
 
     on_behalf_of: Id | None = None
+    tenant: Tenant = None
 
     def aggregate_id(self) -> str | None:
         """None lets the service derive one."""
         return getattr(self, "conversation", None) or getattr(self, "id", None)
+
+    def implied_tenant(self) -> str | None:
+        """The one in the id that it gives, which staff then need not name."""
+        return None
 
 
 class Command(Body):
@@ -115,15 +123,18 @@ class Restart(Control):
 class Decide(Command):
     """`approve` and `reject`."""
 
-    approval: Annotated[str, Field(max_length=3_000)]
+    approval: Annotated[str, Field(max_length=OWNED_ID_LENGTH)]
     reason: Reason | None = None
 
     def aggregate_id(self) -> str:
         return owner_of(self.approval, "approval").id
 
+    def implied_tenant(self) -> str | None:
+        return owner_of(self.approval, "approval").tenant
+
 
 class Settle(Command):
-    action: Annotated[str, Field(max_length=3_000)]
+    action: Annotated[str, Field(max_length=OWNED_ID_LENGTH)]
     happened: Annotated[bool, Field(strict=True)]
     result: Json = None
     exact: Note | None = None
@@ -131,6 +142,9 @@ class Settle(Command):
 
     def aggregate_id(self) -> str:
         return owner_of(self.action, "action").id
+
+    def implied_tenant(self) -> str | None:
+        return owner_of(self.action, "action").tenant
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -292,6 +306,7 @@ class Receipt(TypedDict, total=False):
     skipped: int
     aborted: int
     at: str
+    tenant: str
 
 
 def refusal_body(refusal: PerdureError) -> Receipt:

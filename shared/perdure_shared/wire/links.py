@@ -1,6 +1,6 @@
 """Where the console shows a run or a conversation."""
 
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from perdure_shared.domain.address import Address
 
@@ -9,5 +9,7 @@ COLLECTIONS = {"workflow": "runs", "agent": "conversations"}
 
 def path_of(address: Address, rest: str = "") -> str:
     """A browser would take the ids `.` and `..` for steps along the path, however they are escaped."""
-    id, query = ("-", f"?id={address.id}") if address.id in (".", "..") else (quote(address.id, safe=""), "")
-    return f"/{COLLECTIONS[address.kind]}/{address.name}/{id}{rest}{query}"
+    is_dots = address.id in (".", "..")
+    query = urlencode(({"id": address.id} if is_dots else {}) | address.in_tenant)
+    id = "-" if is_dots else quote(address.id, safe="")
+    return f"/{COLLECTIONS[address.kind]}/{address.name}/{id}{rest}{'?' if query else ''}{query}"

@@ -7,7 +7,15 @@ from pydantic import AwareDatetime, Field
 from perdure_shared import limits
 from perdure_shared.domain.shapes import Id, Name
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import ApprovalState, Body, DeliveryState, RunState, SubmissionState
+from perdure_shared.wire.commands import (
+    OWNED_ID_LENGTH,
+    ApprovalState,
+    Body,
+    DeliveryState,
+    RunState,
+    SubmissionState,
+    owner_of,
+)
 
 Wait = Annotated[float, Field(ge=0, le=limits.QUERY_WAIT_SECONDS, strict=True)]
 
@@ -20,7 +28,10 @@ Version = Annotated[int, Field(ge=1, lt=2**63)]
 
 
 class ApprovalQuery(Body):
-    approval: Annotated[str, Field(max_length=3_000)]
+    approval: Annotated[str, Field(max_length=OWNED_ID_LENGTH)]
+
+    def implied_tenant(self) -> str | None:
+        return owner_of(self.approval, "approval").tenant
 
 
 class Overview(Body):

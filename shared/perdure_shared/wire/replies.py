@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from perdure_shared.domain.shapes import Notice, Origin, SettledAction
+from perdure_shared.domain.address import tenant_in
+from perdure_shared.domain.shapes import Notice, Origin, SettledAction, Tenant
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.actions import ActionInDoubt
@@ -38,6 +39,7 @@ class Approval(View):
     expires_at: datetime | None = None
     status: ApprovalState = "pending"
     decided_by: str | None = None
+    tenant: Tenant = None
 
 
 class Doubt(View):
@@ -51,6 +53,7 @@ class Doubt(View):
     since: datetime
     deadline: datetime
     error: Failure
+    tenant: Tenant = None
 
 
 class Decision(View):
@@ -97,6 +100,7 @@ class RunStatus(View):
     origin: Origin | None = None
     in_doubt: list[Doubt] = []
     waiting_for: list[str] = []  # why each of its actions waits
+    tenant: Tenant = None
 
 
 class SubmissionStatus(View):
@@ -125,6 +129,7 @@ class Summary(View):
     error: Failure | None = None
     created_at: datetime
     updated_at: datetime
+    tenant: Tenant = None
 
 
 class RunSummary(Summary):
@@ -169,6 +174,7 @@ class ScheduleStatus(View):
     next: datetime | None = None
     last: Tick | None = None
     running: int
+    tenant: Tenant = None
 
 
 class HistoryMessage(View):
@@ -213,6 +219,7 @@ class ConversationSummary(View):
     turns: int
     created_at: datetime
     updated_at: datetime
+    tenant: Tenant = None
 
 
 class ConversationStatus(View):
@@ -227,6 +234,7 @@ class ConversationStatus(View):
     version: int = 0
     approvals: list[Approval] = []
     in_doubt: list[Doubt] = []
+    tenant: Tenant = None
 
 
 class Chunk(View):
@@ -244,7 +252,7 @@ class Chunk(View):
 
 
 def describe_doubt(event: ActionInDoubt) -> Doubt:
-    return Doubt(since=event.timestamp, **event.model_dump())
+    return Doubt(since=event.timestamp, tenant=tenant_in(event.id.rpartition(".")[0]), **event.model_dump())
 
 
 def text_of(content: list[dict[str, Json]]) -> str:

@@ -122,6 +122,7 @@ class Conversation(Aggregate):
             version=self.commits,
             approvals=self.approvals.views(),
             in_doubt=self.actions.doubts(),
+            tenant=self.address.tenant,
         )
 
     # Forgetting

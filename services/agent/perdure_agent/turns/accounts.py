@@ -100,7 +100,8 @@ class Draw:
         """False if there is no room yet. Raises `Exhausted` if there never will be."""
         patience = self._accounts.world.clock.monotonic() + _WAIT_SECONDS
         for allowance in allowances:
-            with self._accounts.repository.open(Address("ledger", ACCOUNTS, allowance.account)) as entry:
+            address = self._lease.aggregate.address.beside("ledger", ACCOUNTS, allowance.account)
+            with self._accounts.repository.open(address) as entry:
                 if not await self._reserve_on(entry, allowance.budget, most, patience):
                     return False
         self._renewing = self._accounts.tasks.spawn(self._renew())

@@ -50,7 +50,7 @@ class TurnContext:
     @property
     def info(self) -> hooks.TurnInfo:
         conversation = self._conversation
-        return hooks.turn_info(conversation.address.name, conversation.id, self.submission, conversation.reports.state)
+        return hooks.turn_info(conversation.address, self.submission, conversation.reports.state)
 
     @cached_property
     def span(self) -> Span:
@@ -111,6 +111,10 @@ class TurnSource:
         self._conversation: Conversation = job.work.aggregate
         self._submission = submission
         self._grants = grants
+
+    @property
+    def address(self) -> Address:
+        return self._conversation.address
 
     @property
     def origin(self) -> Origin:

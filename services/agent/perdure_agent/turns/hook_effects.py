@@ -146,7 +146,8 @@ class OpenTurn(TurnEffect):
         limit = context.submission.scope_limit
         if "authorize_turn" not in job.work.connected.agent.hooks:
             return limit
-        held = await job.work.world.access.scopes_within(context.submission.principal, limit)
+        tenant = job.work.aggregate.address.tenant
+        held = await job.work.world.access.scopes_within(context.submission.principal, limit, tenant)
         try:
             verdict = await ask_hook(job, "authorize_turn", lambda: replace(context.info, scopes=held))
             if verdict is None or verdict is True:
@@ -210,7 +211,7 @@ class AfterToolCall(Effect[TurnWork]):
         conversation = job.work.aggregate
         submission, address = conversation.submissions[self.submission_id], conversation.address
         enter_turn(address, submission.id)
-        info = hooks.turn_info(address.name, address.id, submission, conversation.reports.state)
+        info = hooks.turn_info(address, submission, conversation.reports.state)
         await tell_hook(job, "after_tool_call", lambda: hooks.tool_call_info(submission.call_by_ref(self.ref), info))
 
 
@@ -241,8 +242,9 @@ class RunOwedHook(Effect[TurnWork]):
         conversation, about = work.aggregate, self.owed.about
         if isinstance(about, events.ReportReceived):
             data, state = copy.deepcopy((about.data, self.owed.state))
-            return hooks.WorkflowReport(about.workflow, about.run_id, conversation.id, data, about.error, state)
+            tenant = conversation.address.tenant
+            return hooks.WorkflowReport(about.workflow, about.run_id, conversation.id, data, about.error, state, tenant)
         submission = conversation.submissions[about]
-        info = hooks.turn_info(conversation.address.name, conversation.id, submission, self.owed.state)
+        info = hooks.turn_info(conversation.address, submission, self.owed.state)
         view = conversation.view(submission, work.lease.now())
         return hooks.TurnEnd(info, view.status, copy.deepcopy(view.output), view.stop_reason, view.error, view.usage)

@@ -12,7 +12,6 @@ from perdure_agent.turns import spans
 from perdure_agent.turns.context import TurnContext, TurnSource
 from perdure_agent.turns.hook_effects import HookFailed, TurnEffect, TurnJob, ask_hook
 from perdure_shared.actions.action import Action
-from perdure_shared.domain.address import Address
 from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.common import Asked
@@ -73,7 +72,9 @@ class RunTool(TurnEffect):
         tool = self.tool
         if isinstance(tool, Action):
             await job.confirm()
-            return tool.request(tool.validated(self._input), self.call.ref, submission.id)
+            return tool.request(
+                tool.validated(self._input), self.call.ref, job.work.aggregate.address.tenant, submission.id
+            )
         if isinstance(tool, AgentTool):
             return self._delegation(job, submission, tool)
         is_unchecked = isinstance(tool, MCPTool) and self.cleared is None
@@ -104,7 +105,9 @@ class RunTool(TurnEffect):
             home=TurnSource(job, submission).origin,
         )
         ref, body = self.call.ref, lineage.added_to(tool.submit_body(self._input))
-        return Asked(ref=ref, to=Address("agent", tool.agent, ref), body=body, principal=submission.principal)
+        return Asked(
+            ref=ref, to=conversation.address.beside("agent", tool.agent, ref), body=body, principal=submission.principal
+        )
 
     async def _invoke(self, job: TurnJob, submission: Submission) -> events.ToolReturned:
         call, tool = self.call, self.tool

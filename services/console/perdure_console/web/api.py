@@ -43,8 +43,8 @@ class Reasoned(_Shape):
 
 
 def _body(command: type[commands.Body], name: str, *in_the_path: str) -> Any:
-    """The command's own fields. The person and the request id are the console's to give."""
-    left_out = {"on_behalf_of", "request_id", "exact", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
+    """The command's own fields. The person, the tenant and the request id are the session's to give."""
+    left_out = {"on_behalf_of", "tenant", "request_id", "exact", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
     fields: dict[str, Any] = {
         key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
     }
@@ -73,10 +73,11 @@ async def me(session: InSession) -> Fields:
 
 
 def _list(path: str, kind: str, verb: str, query: type[commands.Body], view: Any) -> None:
-    shape = _body(query, f"{path.title()}Filters", "metadata")
+    own = _body(query, f"{path.title()}Filters", "metadata")
+    more: dict[str, Any] = {"tenant": (str | None, Field(None, exclude=True))}  # which the session reads
     if "metadata" in query.model_fields:
-        tags: Any = Field([], description="Each is `key=value`.")
-        shape = create_model(shape.__name__, __base__=shape, metadata=(list[str], tags))
+        more["metadata"] = list[str], Field([], description="Each is `key=value`.")
+    shape: Any = create_model(own.__name__, __base__=own, **more)
 
     async def handler(session: InSession, filters: Annotated[shape, Query()]) -> Fields:
         given = _given(filters)

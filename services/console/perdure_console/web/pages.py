@@ -112,7 +112,7 @@ async def start(request: Request, session: InSession, form: Form, name: str) -> 
     except PerdureError as refusal:
         fields = forms.fields_of(workflow["input_schema"])
         return render(request, "start", 400, workflow=workflow, fields=fields, given=form, problem=refusal.message)
-    return _go(path_of(Address("workflow", name, receipt["id"])))
+    return _go(path_of(Address("workflow", name, receipt["id"], session.wire.tenant)))
 
 
 @router.get("/runs/{name}/{id}")
@@ -150,7 +150,7 @@ async def conversations(request: Request, session: InSession, name: str = "", cu
 @router.get("/chat")
 async def new_conversation(session: InSession, name: str) -> Response:
     await session.describe("agent", name)
-    return _go(path_of(Address("agent", name, session.wire.entropy.new_id()[:16])))
+    return _go(path_of(Address("agent", name, session.wire.entropy.new_id()[:16], session.wire.tenant)))
 
 
 @router.get("/conversations/{name}/{id}")

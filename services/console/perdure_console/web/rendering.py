@@ -98,7 +98,7 @@ _templates.filters["readable"] = readable
 _templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with, "short": _short}
 _templates.globals |= {
     "style": Markup(_STYLE),
-    "path": lambda kind, name, id, rest="": path_of(Address(kind, name, id), rest),
+    "path": lambda kind, name, id, tenant=None, rest="": path_of(Address(kind, name, id, tenant or None), rest),
     "owner_of": lambda id: owner_of(id, "id"),
     "new_key": secrets.token_hex,
 }
@@ -106,4 +106,5 @@ _templates.globals |= {
 
 def render(request: Request, template: str, status_code: int = 200, /, **values: object) -> HTMLResponse:
     common = {"person": getattr(request.state, "person", None), "here": request.scope["path"]}
+    common["tenant"] = getattr(request.state, "tenant", None)  # that staff have named
     return HTMLResponse(_templates.get_template(f"{template}.html").render(common | values), status_code)

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated
 from urllib.parse import unquote
 
-from fastapi import Depends, Header, Request
+from fastapi import Depends, Header, Query, Request
 
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import ALL, Address, check_name
+from perdure_shared.domain.address import ALL, Address, check_name, check_tenant
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unavailable
 from perdure_shared.values.json import Json, digest
@@ -78,16 +78,20 @@ def _naming(address: Address) -> dict[str, str]:
 
 
 async def _session(
-    request: Request, idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None
+    request: Request,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
+    tenant: Annotated[str | None, Query(description="For staff: the tenant to act in.")] = None,
 ) -> Session:
-    connect: Callable[[str], Wire] = request.app.state.wire_for
-    return Session(connect(request.state.person), request.state.person, idempotency_key)
+    wire: Wire = request.app.state.wire_for(request.state.person)
+    wire.tenant = request.state.tenant = check_tenant(tenant) if tenant else None
+    return Session(wire, request.state.person, idempotency_key)
 
 
 def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:
     async def read(request: Request, name: str, id: str) -> Address:
         dots = request.query_params.get("id", "")  # see `path_of`
-        return Address(kind, check_name(name, kind), dots if id == "-" and dots in (".", "..") else unquote(id))
+        id = dots if id == "-" and dots in (".", "..") else unquote(id)
+        return Address(kind, check_name(name, kind), id, request.query_params.get("tenant") or None)
 
     return read
 

@@ -11,7 +11,7 @@ from perdure_shared.values.json import dumps
 
 
 def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Notice:
-    place = {"id": id, "about": about.key, "at": event.timestamp}
+    place = {"id": id, "about": about.key, "at": event.timestamp, "tenant": about.tenant}
     if isinstance(event, common.Noticed):
         return Notice(**place, type="notice", text=event.text, source=event.source, principal=event.principal)
     text, command = _describe(about, event)
@@ -28,7 +28,8 @@ def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Not
 
 
 def _describe(about: Address, event: Alerting) -> tuple[str, str]:
-    run = shlex.join([about.name, *["--"] * about.id.startswith("-"), about.id])
+    option = [] if about.tenant is None else [f"--tenant={about.tenant}"]
+    run = shlex.join([*option, about.name, *["--"] * about.id.startswith("-"), about.id])
     match event:
         case common.ApprovalRequested():
             expiry = f"\nIt expires at {event.expires_at:%Y-%m-%d %H:%M} UTC." if event.expires_at else ""

@@ -31,8 +31,9 @@ class Outgoing(NamedTuple):
 
     @property
     def body(self) -> dict[str, Json]:
-        given = self.command.model_fields_set
-        return {name: value for name, value in self.command if name in given and value is not None}
+        given = self.command.model_fields_set - {"tenant"}
+        body = {name: value for name, value in self.command if name in given and value is not None}
+        return body | self.to.in_tenant
 
 
 def relays(source: Address, commit: Commit, events: Sequence[Event]) -> Iterator[tuple[str, Outgoing]]:
@@ -46,7 +47,7 @@ def _route(source: Address, event: Event, ref: str) -> list[Outgoing]:
     found = [it for kind, route in _ROUTES.items() if isinstance(event, kind) for it in route(source, event)]
     if isinstance(event, Alerting | common.Noticed) and event.channel is not None:
         deliver = commands.Deliver(id=ref, notice=notice_for(source, event, ref))
-        found.append(Outgoing(Address("channel", event.channel, ref), "deliver", deliver))
+        found.append(Outgoing(source.beside("channel", event.channel, ref), "deliver", deliver))
     return found
 
 
@@ -151,7 +152,7 @@ def _report(source: Address, to: Addressee, kind: ReportKind, **content: Json) -
         kind=kind,
         **content,
     )
-    return Outgoing(Address("agent", to.origin.agent, to.origin.conversation), "report", report)
+    return Outgoing(source.beside("agent", to.origin.agent, to.origin.conversation), "report", report)
 
 
 _ROUTES: dict[type[Event], Callable[[Address, Any], Iterator[Outgoing]]] = {

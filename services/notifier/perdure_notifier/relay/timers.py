@@ -60,7 +60,7 @@ class Timers:
         left = (due - now).total_seconds()
         if left <= 0:
             subject = world.subjects.command(NOTIFIER, address.kind, address.name, "wake")
-            return await world.bus.store(subject, dumps({"id": address.id, "due": due}))
+            return await world.bus.store(subject, dumps({"id": address.id, "due": due, **address.in_tenant}))
         stay = max(stay for stay in STAYS if stay <= left)
         leaves = now + timedelta(seconds=stay or left)
         timer = Timer(aggregate=address.key, due=due, leaves=leaves, was_ahead=was_ahead, version=version)

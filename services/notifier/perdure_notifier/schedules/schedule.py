@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from perdure_notifier.schedules import timing
-from perdure_shared.domain.address import check_name
+from perdure_shared.domain.address import check_name, check_tenant
 from perdure_shared.errors import Refusal
 from perdure_shared.events.schedules import Definition, Missed, Overlap
 from perdure_shared.values.durations import Duration
@@ -26,7 +26,8 @@ class Schedule:
 
     `when` is a cron expression, an interval, or words such as "daily at 7am". It starts `workflow` with `input`, or a
     turn of `agent` with what `run_turn` takes, as `principal`. `missed` says what becomes of ticks that could not start
-    in time, and `overlap` of one that is due while an earlier one runs.
+    in time, and `overlap` of one that is due while an earlier one runs. It belongs to its principal's tenant,
+    or to `tenant` if that is one of staff.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Schedule:
         principal: str | None = None,
         missed: Missed = "latest",
         overlap: Overlap = "skip",
+        tenant: str | None = None,
     ) -> None:
         self.name = check_name(name, "schedule")
         self.principal = principal
@@ -77,6 +79,7 @@ class Schedule:
                 principal=principal or "schedule",
                 missed=missed,
                 overlap=overlap,
+                tenant=None if tenant is None else check_tenant(tenant),
             )
         except Refusal as refusal:
             raise Refusal("invalid", f"schedule {name!r}: {refusal}") from None

@@ -21,7 +21,7 @@ from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
-from perdure_shared.errors import PerdureError
+from perdure_shared.errors import PerdureError, Refusal, ScopesUnavailable
 from perdure_shared.ports import Message
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.commits import Cause, Change
@@ -42,6 +42,7 @@ class ScheduleService(AggregateService[Ticker]):
         super().__init__(world, "schedule", Ticker)
         self._definitions = {schedule.name: schedule.definition for schedule in schedules}
         self._digests = {name: digest_of(definition) for name, definition in self._definitions.items()}
+        self._unplaced = set(self._definitions) if world.access.has_tenants else set()  # its tenant is not known yet
         self._heard: dict[tuple[str, str], float] = {}
         self._contending: set[str] = set()
         self._tasks = Tasks()
@@ -56,15 +57,17 @@ class ScheduleService(AggregateService[Ticker]):
                 "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
                 "count": Verb(commands.Count, lambda *_: Verdict(), internal=True),
             }
-            self.serve(name, verbs, {"describe": Query(queries.Describe, partial(_describe, name))}, None)
+            self.serve(name, verbs, {"describe": Query(queries.Describe, partial(self._describe, name))}, None)
         listing = {"list": Query(queries.Describe, self._list)}
         self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), listing))
 
     async def start(self) -> None:
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.roll_call(), self._hear)
         for name in self._definitions:  # first, so that an overdue tick does not start what was replaced
+            with suppress(ScopesUnavailable):
+                await self._place(name)
             with suppress(PerdureError):
-                if await self._define(name, lambda _: False):
+                if name not in self._unplaced and await self._define(name, lambda _: False):
                     continue
             self._contend(name)
         await self._call(asks=False)
@@ -76,7 +79,34 @@ class ScheduleService(AggregateService[Ticker]):
         if self._stop_hearing is not None:
             await self._stop_hearing()
 
+    async def _place(self, name: str) -> None:
+        """Gives the schedule the tenant of its principal."""
+        if name not in self._unplaced:
+            return
+        definition = self._definitions[name]
+        own = await self.world.access.tenant_of(definition.principal)
+        if own is not None and definition.tenant not in (None, own):
+            raise Refusal("invalid", f"schedule {name!r}: its principal may act only in the tenant {own!r}")
+        self._definitions[name] = definition.model_copy(update={"tenant": own or definition.tenant})
+        self._digests[name] = digest_of(self._definitions[name])
+        self._unplaced.discard(name)
+
+    async def locate(self, name: str, id: str, caller: Caller) -> Address:
+        """The app names its schedules, so their names are not within tenants. Their definitions say whose they are."""
+        if name not in self.names_for(caller):
+            raise Refusal("not_found", f"there is no schedule {name!r}")
+        return Address("schedule", name, id)
+
+    def names_for(self, caller: Caller) -> list[str]:
+        tenants = {name: None if name in self._unplaced else it.tenant for name, it in self._definitions.items()}
+        return sorted(name for name, tenant in tenants.items() if caller.may_see(tenant))
+
+    async def _describe(self, name: str, query: queries.Describe, caller: Caller) -> Reply:
+        return {"name": (await self.locate(name, TICKS, caller)).name}
+
     def _wake(self, ticker: Ticker, command: commands.Wake, caller: Caller) -> Verdict:
+        if ticker.address.name in self._unplaced:
+            return Verdict(put_off=self.world.settings.lease)
         if ticker.plan is not None and digest_of(ticker.plan.definition) != self._digests[ticker.address.name]:
             self._contend(ticker.address.name)
         return ticker.tick(command, caller, self.world.clock.now)
@@ -117,6 +147,7 @@ class ScheduleService(AggregateService[Ticker]):
 
     async def _define(self, name: str, is_deserted: Callable[[str], bool]) -> bool:
         """Whether this replica's definition now holds."""
+        await self._place(name)
         mine = self._digests[name]
         with self.repository.open(Address("schedule", name, TICKS)) as entry:
 
@@ -141,8 +172,5 @@ class ScheduleService(AggregateService[Ticker]):
             with self.repository.open(Address("schedule", name, TICKS)) as entry, suppress(PerdureError):
                 await self.repository.refresh(entry)
                 items.append(entry.aggregate.view())
+        items = [it for it in items if caller.may_see(it.tenant)]
         return {"items": [it for it in items if caller.has(READ) or it.principal == caller.principal], "cursor": None}
-
-
-async def _describe(name: str, query: queries.Describe, caller: Caller) -> Reply:
-    return {"name": name}

@@ -57,7 +57,7 @@ class Ticker(Aggregate):
         return ScheduleStatus(
             name=self.address.name,
             timezone=plan.definition.timing.timezone,
-            **plan.definition.model_dump(include={"when", "kind", "target", "principal"}),
+            **plan.definition.model_dump(include={"when", "kind", "target", "principal", "tenant"}),
             paused=plan.paused,
             next=plan.next,
             last=plan.last,
@@ -75,6 +75,8 @@ class Ticker(Aggregate):
             draft.set(definition=definition, superseded=earlier[-_REMEMBERED_DEFINITIONS:])
             if (old.definition.kind, old.definition.target) != (definition.kind, definition.target):
                 draft.set(running=[])  # if the old name was mistyped, those never end
+            if old.definition.tenant not in (None, definition.tenant):
+                draft.set(running=[], last=None)  # they are another's
         if old is None or old.definition.timing != definition.timing:
             draft.begin_afresh()
         return draft.finish()
@@ -200,7 +202,7 @@ class Draft:
         definition, body = self.plan.definition, dict(self.plan.definition.body)
         id = f"_{self.name}-manual-{manual}" if manual else f"_{self.name}-{due:%Y%m%dT%H%M%SZ}"
         body["metadata"] = {"schedule": self.name, "tick": due.isoformat()} | body.get("metadata", {})
-        to = Address(definition.kind, definition.target, body.pop("conversation", id))
+        to = Address(definition.kind, definition.target, body.pop("conversation", id), definition.tenant)
         tick = Tick(due=due, id=id, at=to.key)
         self.events.append(events.Ticked(due=due, manual=bool(manual) or None, reason=reason))
         self.events.append(common.Asked(ref=id, to=to, body=body, principal=definition.principal))
