@@ -43,6 +43,7 @@ from perdure_shared.errors import (
     WaitTimeout,
 )
 from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.values.files import File
 from perdure_shared.wire.replies import Approval, Doubt, RunStatus, SubmissionStatus
@@ -63,6 +64,7 @@ __all__ = [
     "Doubt",
     "Email",
     "File",
+    "Limit",
     "MCPServer",
     "Model",
     "ModelError",

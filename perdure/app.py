@@ -12,6 +12,7 @@ from perdure_shared.domain.address import check_name, check_tenant
 from perdure_shared.domain.identity import ScopeSource, TenantSource, scope_set
 from perdure_shared.domain.shapes import Alert, Notice
 from perdure_shared.errors import Refusal
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.options import expect, expect_function, expect_list, expect_text
 from perdure_shared.wire.notices import Routing
 from perdure_workflow.workflow import Workflow
@@ -90,10 +91,22 @@ class App:
                 raise Refusal("invalid", f"two actions are named {action.name!r}, and would share their ledger keys")
             if action.names_a_scope and self.scopes is None:
                 raise Refusal("invalid", f"action {action.name!r} names a scope, so the App needs scopes=")
+        self._check_limits()
         guarded = [f"workflow {name!r}" for name, it in self.workflows.items() if it.start_scope]
         guarded += [f"agent {name!r}" for name, it in self.agents.items() if it.submit_scope]
         if guarded and self.scopes is None:
             raise Refusal("invalid", f"{guarded[0]} names a scope, so the App needs scopes=")
+
+    def _check_limits(self) -> None:
+        """Those of steps show only as they run."""
+        given = [it.limit for it in self.workflows.values()] + [it.limit for it in self.actions.values()]
+        for agent in self.agents.values():
+            given += [agent.limit, *(tool.limit for tool in agent.tools.values())]
+        named: dict[str, Limit] = {}
+        for limit in filter(None, given):
+            first = named.setdefault(limit.name, limit)
+            if (first.terms, first.per) != (limit.terms, limit.per):
+                raise Refusal("invalid", f"two limits are named {limit.name!r}, and their numbers differ")
 
     def _every_action(self) -> Iterator[Action[..., Any]]:
         for agent in self.agents.values():

@@ -7,6 +7,7 @@ from perdure.terminal import brief, print_table, print_value, say
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import Address, is_service
 from perdure_shared.errors import Unavailable
+from perdure_shared.usercode.limit import describe
 from perdure_shared.values.json import Json
 
 Stored = dict[str, Json]
@@ -21,6 +22,9 @@ _MACHINERY = {
     "action_woken",
     "planned",
     "admitted",
+    "limit_waits",
+    "limit_woken",
+    "limit_left",
 }
 
 
@@ -48,6 +52,8 @@ def print_summary(address: Address, status: Stored) -> None:
         say(f"waits for approval of {approval['summary']}: perdure approve {approval['id']}")
     for doubt in status.get("in_doubt", ()):
         say(f"{doubt['action']} is in doubt: perdure settle {doubt['id']} --happened, or --did-not-happen")
+    for reason in status.get("waiting_for", ()):
+        say(reason)
     if any((usage := status["usage"]).values()):
         say(
             "tokens: "
@@ -99,6 +105,8 @@ def _details(event: Stored) -> str:
             return " ".join(event["to"][field] for field in ("kind", "name", "id"))
         case "approval_requested" if "action" in event:
             return brief(event["summary"])
+        case "limit_wanted":
+            return f"the {describe(Address.parse(event['limit']))}, for " + _USES[event["use"]].format(event["of"])
         case "withheld":
             return _withheld(event)
         case "taken_over":
@@ -127,6 +135,14 @@ _NAMES = (
     "source",
     "channel",
 )
+_USES = {
+    "run": "the run",
+    "step": "{}",
+    "action": "an action",
+    "retry": "another attempt of an action",
+    "model": "a model call",
+    "tool": "a tool call",
+}
 _VALUES = ("input", "output", "payload", "data", "text", "reason")
 _TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
 

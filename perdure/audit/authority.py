@@ -28,7 +28,7 @@ class Restarts:
         self._last_step = ""
         self.checks: dict[str, Check] = {
             "started": self._start,
-            "step_started": self._begin_step,
+            **dict.fromkeys(("step_queued", "step_started"), self._begin_step),
             "step_reopened": self._reopen,
             **dict.fromkeys(("step_completed", "step_abandoned"), self._end_step),
             "approval_requested": self._ask,

@@ -14,6 +14,7 @@ from perdure_agent.turns.accounts import ACCOUNTS, Account
 from perdure_notifier.channels.delivery import ChannelDelivery
 from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.admission.limiter import Limiter
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer, NotApplied
 from perdure_shared.events.event import Event
@@ -21,13 +22,13 @@ from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.commits import Commit
 from perdure_shared.store.tenancy import TENANCY, Tenancy
+from perdure_shared.usercode.limit import LIMITS
 from perdure_shared.values.json import Json
 from perdure_workflow.run import Run
 
 _CLASSES: dict[str, type[Aggregate]] = {
     "workflow": Run,
     "agent": Conversation,
-    "ledger": LedgerEntry,
     "channel": ChannelDelivery,
     "schedule": Ticker,
 }
@@ -52,8 +53,11 @@ class Moment(NamedTuple):
 
 
 def _blank(address: Address) -> Aggregate:
-    special = _IN_THE_LEDGER.get(address.name) if address.kind == "ledger" else None
-    return (special or _CLASSES[address.kind]).blank(address)
+    if address.kind != "ledger":
+        return _CLASSES[address.kind].blank(address)
+    return (Limiter if address.name.startswith(LIMITS) else _IN_THE_LEDGER.get(address.name, LedgerEntry)).blank(
+        address
+    )
 
 
 def _time(stored: Stored) -> float | None:

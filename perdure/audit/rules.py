@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from perdure.audit import tenants
+from perdure.audit.admissions import Limits
 from perdure.audit.authority import Narrowing, Restarts
 from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
 from perdure_shared.domain.address import Address
@@ -54,6 +55,10 @@ class Rules:
         self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
         self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
         self._add("ledger", dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger))
+        limits = Limits()
+        self._add("ledger", limits.of_the_ledger)
+        self._add("workflow", limits.of_owners)
+        self._add("agent", limits.of_owners)
         for kind, checks in tenants.CHECKS.items():
             self._add(kind, checks)
         self._add("ledger", {"undone": self._undo, "reserved": self._reserve, "released": self._release})

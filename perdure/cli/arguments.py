@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Reason = Annotated[str | None, typer.Option(help="Recorded in the log.")]
+Priority = Annotated[int | None, typer.Option(help="Higher goes first at every limit. Default: 0.")]
 JSON_HELP = "JSON, @file.json, or - for standard input."
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Tenant, find_kind, read_json, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Priority, Tenant, find_kind, read_json, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -23,6 +23,7 @@ def submit(
     idempotency_key: str | None = None,
     metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the turn to end, and print its answer.")] = False,
+    priority: Priority = None,
     as_json: AsJson = False,
     tenant: Tenant = None,
 ) -> None:
@@ -38,6 +39,7 @@ def submit(
         "output_schema": read_json(schema, "schema"),
         "idempotency_key": idempotency_key,
         "metadata": read_json(metadata, "metadata"),
+        "priority": priority,
     }
 
     async def run(wire: "Wire") -> None:

@@ -178,3 +178,18 @@ def in_doubt(
         ]
 
     print_list("agent", "in_doubt", {"name": agent, "limit": limit, "cursor": cursor}, as_json, [""], card, tenant)
+
+
+@commands.command()
+def limits(as_json: AsJson = False, tenant: Tenant = None) -> None:
+    """List the limits, with their use and their queues."""
+    from perdure.terminal import local_time
+
+    def row(it: Any) -> list[str]:
+        use = f"{it['in_use']:,}" + (f" of {it['at_once']:,}" if it["at_once"] else "")
+        since = local_time(it["waiting_since"]) if it["waiting_since"] else ""
+        held = f"held back until {local_time(it['held_until'])}" if it["held_until"] else ""
+        name = it["name"] + ("" if it["key"] is None else f" of {it['key']}")
+        return [name, use, it["rate"] or "", f"{it['waiting']:,}", since, held]
+
+    print_list("workflow", "limits", {}, as_json, ["limit", "in use", "rate", "waiting", "since", ""], row, tenant)

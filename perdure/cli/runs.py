@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Reason, Tenant, find_kind, read_json, send, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Priority, Reason, Tenant, find_kind, read_json, send, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -20,6 +20,7 @@ def start(
     id: Annotated[str | None, typer.Option(help="Starting an id again gives the same run.")] = None,
     metadata: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the run to end, and print its result.")] = False,
+    priority: Priority = None,
     as_json: AsJson = False,
     tenant: Tenant = None,
 ) -> None:
@@ -31,7 +32,7 @@ def start(
     if input is not None and input_argument is not None:
         raise typer.BadParameter("give the input once")
     value = read_json(input_argument if input is None else input, "input")
-    body = {"id": id, "input": value, "metadata": read_json(metadata, "metadata")}
+    body = {"id": id, "input": value, "metadata": read_json(metadata, "metadata"), "priority": priority}
 
     async def run(wire: "Wire") -> None:
         receipt = await wire.command(await find_kind(wire, workflow, "workflow"), workflow, "start", body)

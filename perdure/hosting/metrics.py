@@ -15,6 +15,7 @@ from perdure_shared.events import conversations
 from perdure_shared.events.event import Event
 from perdure_shared.jetstream.admin import queue_state
 from perdure_shared.jetstream.host import Host
+from perdure_shared.wire.replies import LimitStatus
 
 _MODELS = 50  # a hook can choose any name
 _COUNTED = {
@@ -33,6 +34,11 @@ _COUNTED_OF = {
     "agent": ("taken_over", "model_failed"),
     "ledger": ("doubted",),
     "channel": ("taken_over",),
+}
+_OF_LIMITS = {
+    "in_use": "Places that are taken under a limit, over all its keys and tenants.",
+    "waiting": "Those that wait for a place under it.",
+    "wait_seconds": "How long the one that has waited longest has waited.",
 }
 _BACKLOG = ("approvals_waiting", "actions_in_doubt", "runs_stalled", "deliveries_failed")
 
@@ -69,6 +75,9 @@ class Metrics:
         self._age = gauge("queue_age_seconds", "How long the first of those that wait has waited.", "stream", "queue")
         has_index = hasattr(host.service, "backlog")
         self._backlog = {name: gauge(name, f"{name.replace('_', ' ').capitalize()}.") for name in _BACKLOG if has_index}
+        self._limits = {
+            field: gauge(f"limit_{field}", about, "limit") for field, about in _OF_LIMITS.items() if has_index
+        }
         host.world.monitor.on_commit.append(self._count)
         self._begin_at_zero(app)
 
@@ -102,7 +111,7 @@ class Metrics:
     async def render(self) -> bytes:
         """What cannot be read just now is left out, rather than shown stale."""
         host = self._host
-        for gauge in (self._depth, self._in_flight, self._age):
+        for gauge in (self._depth, self._in_flight, self._age, *self._limits.values()):
             gauge.clear()
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(3):
@@ -114,4 +123,16 @@ class Metrics:
                 if (backlog := getattr(host.service, "backlog", None)) is not None:
                     for name, count in (await backlog()).items():
                         self._backlog[name].set(count)
+                if (limits := getattr(host.service, "limits", None)) is not None:
+                    self._show_limits(await limits())
         return generate_latest(self._registry)
+
+    def _show_limits(self, statuses: Sequence[LimitStatus]) -> None:
+        now, by_name = self._host.world.clock.now(), dict[str, list[LimitStatus]]()
+        for status in statuses:
+            by_name.setdefault(status.name, []).append(status)
+        for name, parts in by_name.items():
+            since = min(it.waiting_since or now for it in parts)
+            self._limits["in_use"].labels(name).set(sum(it.in_use for it in parts))
+            self._limits["waiting"].labels(name).set(sum(it.waiting for it in parts))
+            self._limits["wait_seconds"].labels(name).set((now - since).total_seconds())

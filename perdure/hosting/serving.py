@@ -31,8 +31,9 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
     if name == "workflow":
         from perdure_workflow import app as workflow_app
 
+        needs_ledger = bool(app.actions) or any(it.limit for it in app.workflows.values())
         return workflow_app.create_app(
-            world, app.workflows.values(), app.actions_for_workflows(), needs_ledger=bool(app.actions)
+            world, app.workflows.values(), app.actions_for_workflows(), needs_ledger=needs_ledger
         )
     if name == "console":
         from perdure_console.app import ConsoleService

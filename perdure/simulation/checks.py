@@ -16,13 +16,16 @@ from perdure.simulation.faults import Happening
 from perdure.simulation.listings import disagreements
 from perdure.simulation.model_calls import faults_of_model_calls
 from perdure.simulation.observations import Observations
+from perdure.simulation.places import leaks
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure_agent.conversation.conversation import Conversation
 from perdure_shared.actions.ledger import LedgerEntry, key_of, lock_of
+from perdure_shared.admission.limiter import Limiter
 from perdure_shared.domain.address import Address
 from perdure_shared.events import common, conversations, ledger, runs
 from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.usercode.limit import describe
 from perdure_shared.usercode.signatures import name_of
 from perdure_shared.wire.commands import owner_of
 from perdure_shared.world import World
@@ -76,6 +79,7 @@ class Checks:
             *self._cancels(),
             *self._at_rest(),
             *self._dead_timers(),
+            *leaks(self.facts, self._world.clock.now()),
             *conduct.overall(self.facts),
         ):
             yield problem
@@ -226,7 +230,11 @@ class Checks:
             lock = lock_of(action.request) if action.wait and action.wait.on == "lock" else None
             entry = self._aggregate(lock or key_of(action.request))
             named += [action.waits_for] * (entry is not None and entry.outcome is None)
-        if isinstance(aggregate, Run):
+        for ticket in aggregate.tickets.waiting() if isinstance(aggregate, Run | Conversation) else ():
+            named.append(f"a place under the {describe(ticket.limit)}")
+        if isinstance(aggregate, Limiter):
+            named.append("those who have its places")
+        elif isinstance(aggregate, Run):
             named += ["being resumed, as it is paused"] * aggregate.paused
             if aggregate.stall is not None:
                 named = [f"a deploy, as it is stalled: {aggregate.stall.error.message}"]

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from perdure.simulation.faults import Faults
 from perdure.simulation.loop import VirtualLoop
 from perdure.simulation.process import Process
-from perdure.simulation.server import Consumer, Pending, Pull, Server, Stream, Subscription
+from perdure.simulation.server import Consumer, Pending, Pull, Server, Stream, Subscription, matches
 from perdure_shared import limits
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
 from perdure_shared.ports import PART_HEADER, PARTS_HEADER, Delivery, Entropy, Headers, Message, Queue, Record
@@ -84,6 +84,10 @@ class MemoryLog(Appending):
 
     async def next(self, subject: str, after: int) -> Record | None:
         return next(iter(await self._ask(subject, after, 2**62)), None)
+
+    async def subjects(self, wanted: str) -> dict[str, int]:
+        await self._process.hop()
+        return dict(Counter(it.subject for it, _ in self._stream.records.values() if matches(wanted, it.subject)))
 
     async def purge(self, subject: str) -> None:
         await self._process.hop()

@@ -108,6 +108,9 @@ class Log(Protocol):
     def read(self, subject: str, after: int, until: int, expected: int) -> AsyncGenerator[Record, None]:
         """The records in (`after`, `until`], of which there are about `expected`."""
 
+    async def subjects(self, wanted: str) -> dict[str, int]:
+        """Those that match, with how many records each has."""
+
     async def purge(self, subject: str) -> None: ...
 
 

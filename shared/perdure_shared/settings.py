@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     model: str = "claude-sonnet-5-6"
     structured_output: Literal["auto", "tool"] = "auto"
     concurrency: int = Field(default=128, ge=1, le=100_000)
+    sender_queue: int = Field(default=10_000, ge=1, le=1_000_000)
     lease: Seconds = Field(default=10, ge=0.5, le=3_600)
     grace: Seconds = 10
     cache_size: int = Field(default=2_048, ge=0)

@@ -56,7 +56,7 @@ QUERIES = [
     *((f"agent.bot.{verb}", CHAT, SEE) for verb in ("history", "state", "commits", "verify")),
     ("workflow.flow.approval", {"approval": "of the run"}, SEE | {"approver"}),
     ("agent.bot.approval", {"approval": "of the turn"}, SEE | {"approver"}),
-    ("agent._all.overview", {}, {"operator", "reader"}),
+    *((f"agent._all.{verb}", {}, {"operator", "reader"}) for verb in ("overview", "limits")),
     ("workflow.flow.status", RUN | {"on_behalf_of": "owner"}, {"owner"}),
     *((f"{target}.describe", {}, set(EVERYONE)) for target in ("agent.bot", "workflow.flow")),
 ]

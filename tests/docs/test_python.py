@@ -25,6 +25,8 @@ TESTED = {
         "models",
         "actions",
         "identity",
+        "tenants",
+        "limits",
         "notices",
         "schedules",
         "testing",
@@ -228,3 +230,34 @@ def test_architecture():
     (commit,) = examples("architecture", "json")
 
     assert commits.decode(commit.encode()).events == [{"type": "step_started", "step": "store", "kind": "do"}]
+
+
+async def test_tenants(simulation):
+    async def pay(**payment):
+        payments.append(payment)
+        return payment["account"]
+
+    payments = []
+    (code,) = examples("tenants")
+    sim = simulation(run(code, bank=SimpleNamespace(pay=pay)).app)
+
+    runs = [await sim.client(who).start("settle", "C-1", id="C-1") for who in ("ana", "bob")]
+
+    assert [await it.result() for it in runs] == ["acme", "globex"]
+    assert len({it["reference"] for it in payments}) == 2
+
+
+async def test_limits(simulation):
+    async def post(invoice: str) -> str:
+        await asyncio.sleep(60)
+        return invoice
+
+    (code,) = examples("limits")
+    page = run(code, post=post, tenant_of=lambda name: name)
+    page.clerk.model = ScriptedModel([])
+    sim = simulation(page.app)
+
+    runs = [await sim.client(who).start("import_invoice", "I") for who in ("acme", "acme", "acme", "globex")]
+
+    assert [(await it.status()).status for it in runs] == ["running", "running", "queued", "running"]
+    assert [await it.result() for it in runs] == ["I"] * 4

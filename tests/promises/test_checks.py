@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from perdure import Agent, App, File, ModelError, PerdureError, Step, action, workflow
+from limits.test_steps_and_runs import posting
+from limits.vendor import Vendor
+from perdure import Agent, App, File, Limit, ModelError, PerdureError, Step, action, workflow
 from perdure.testing import ScriptedModel, tool_call
 from perdure_agent.conversation import decisions, reports, withholding
 from perdure_agent.turns import follow_up, model_effect
@@ -17,8 +19,14 @@ from perdure_notifier.relay import timers
 from perdure_shared.actions.findings import ScopesUnknown, Stop
 from perdure_shared.actions.gate import Gate
 from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.admission import limiter
+from perdure_shared.admission.effects import Leave
+from perdure_shared.admission.room import Room
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.events import ledger
+from perdure_shared.events.event import NEVER
+from perdure_shared.events.tickets import LimitLeft
 from perdure_shared.usercode import functions
 from perdure_shared.values.codec import Codec
 from perdure_shared.values.json import Packed
@@ -28,6 +36,7 @@ from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
 from promises import test_approvals, test_prompts, test_replay, test_scopes, test_timers
+from tenants.office import Office
 from values.kinds import Declined, Paid
 
 
@@ -62,6 +71,44 @@ async def an_action_has_no_guard(simulation, patch):
     sim = simulation(App(agents=[clerk]))
     await sim.client().conversation(clerk).run_turn("Pay")
     return sim, "after its deadline"
+
+
+async def two_under_a_limit(simulation, limit):
+    sim = simulation(posting(Vendor(), limit))
+    for label in "ab":
+        await sim.client().start("post", label)
+    await sim.advance(5)
+    return sim
+
+
+async def places_are_not_counted(simulation, patch):
+    patch.setattr(Room, "_has_place", lambda _, now: now)
+    return await two_under_a_limit(simulation, Limit("vendor", at_once=1)), "does not verify.*more than 1 have a place"
+
+
+async def uses_are_not_counted(simulation, patch):
+    patch.setattr(Room, "_rate_allows", lambda _: NEVER)
+    return await two_under_a_limit(simulation, Limit("vendor", rate="1/min")), "does not verify.*more than 1 may begin"
+
+
+async def a_place_is_not_given_back(simulation, patch):
+    async def forget(self, job):
+        return LimitLeft(ticket=self.ticket.id)
+
+    patch.setattr(Leave, "perform", forget)
+    return await two_under_a_limit(simulation, Limit("vendor", at_once=1)), "its limit still counts it"
+
+
+async def nobody_watches_a_rate(simulation, patch):
+    patch.setattr(limiter._Decision, "_post_a_watcher", lambda _: None)
+    return await two_under_a_limit(simulation, Limit("vendor", rate="1/min")), "has room, now or soon, and wakes nobody"
+
+
+async def a_child_leaves_its_tenant(simulation, patch):
+    patch.setattr(Address, "beside", lambda _, *address: Address(*address))
+    sim = simulation(Office().app())
+    await sim.client("acme:ana").start("outer")
+    return sim, "does not verify.*it crosses from the tenant 'acme'"
 
 
 async def dead_timers_run_out(simulation, patch):
@@ -304,6 +351,11 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         json_alone_is_stored,
         a_restart_makes_new_keys,
         a_key_is_undone_by_all_who_got_its_result,
+        places_are_not_counted,
+        uses_are_not_counted,
+        a_place_is_not_given_back,
+        nobody_watches_a_rate,
+        a_child_leaves_its_tenant,
         dead_timers_run_out,
         the_input_is_not_spared,
         a_request_has_more_than_the_log,

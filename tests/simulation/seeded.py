@@ -1,4 +1,4 @@
-"""One seed: a busy app under every fault, with people who cancel, restart and decide at random.
+"""One seed: a busy app under every fault, with people who cancel, restart and decide at random. claims.py is another.
 
 `python -m simulation.seeded SEED` prints its trace, and `python -m simulation.seeded FIRST LAST` is the soak.
 """
@@ -35,6 +35,7 @@ from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared import limits
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
+from simulation.claims import Claims
 from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
 from simulation.reading import Reading
@@ -303,14 +304,18 @@ class Shop:
         assert all(listed[it.id] == it.status for it in statuses), "the index and the services differ"
 
 
-async def simulate(seed):
+async def simulate(seed, day=Shop):
     """The simulation, once it has passed. A failure has the seed and the end of the trace."""
     with with_little_memory(seed):
-        return await _simulate(seed)
+        return await _simulate(seed, day)
 
 
-async def _simulate(seed):
-    shop = Shop(random.Random(seed))
+async def both_days(seed):
+    return [await simulate(seed, day) for day in (Shop, Claims)]
+
+
+async def _simulate(seed, day):
+    shop = day(random.Random(seed))
     async with Simulation(shop.build(), seed=seed, replicas=2, faults=True) as sim:
         shop.sim = sim
         try:
@@ -331,7 +336,7 @@ def _collect_seldom():
 def _try(seed):
     logging.disable(logging.WARNING)
     try:
-        return asyncio.run(simulate(seed))._faults.fired
+        return sum((it._faults.fired for it in asyncio.run(both_days(seed))), Counter())
     except Exception as error:
         print(f"seed {seed} failed: {str(error)[:600]}", flush=True)
         return Counter(failed=1)
@@ -346,7 +351,7 @@ if __name__ == "__main__":
         print(f"{last[0] - first + 1:,} seeds, {failed} failed; faults: {dict(fired.most_common())}")
         sys.exit(bool(failed))
     try:
-        print(asyncio.run(simulate(first)).trace)
+        print(*(it.trace for it in asyncio.run(both_days(first))), sep="\n")
     except Exception as error:
         print(error.trace)
         raise

@@ -20,7 +20,8 @@ from perdure_shared.engine.suspects import Suspects
 from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.store.forgetting import Table
 from rig.processes import ROOT
-from simulation.seeded import simulate
+from simulation.claims import Claims
+from simulation.seeded import both_days, simulate
 
 ONCE_FAILED = [93, 433, 612]
 
@@ -28,6 +29,11 @@ ONCE_FAILED = [93, 433, 612]
 @pytest.mark.parametrize("seed", [*range(1, 13), *ONCE_FAILED])
 async def test_the_promises_hold(seed):
     await simulate(seed)
+
+
+@pytest.mark.parametrize("seed", range(1, 13))
+async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
+    await simulate(seed, Claims)
 
 
 async def test_every_kind_of_fault_fires_and_leaves_its_mark():
@@ -65,9 +71,10 @@ async def test_a_seed_gives_the_same_trace_in_another_process():
     env = os.environ | {"PYTHONHASHSEED": "4711"}
     argv = [sys.executable, "-m", "simulation.seeded", "7"]
     printed = subprocess.run(argv, cwd=ROOT / "tests", env=env, capture_output=True, check=True).stdout
-    here, other = [f"{(await simulate(seed)).trace}\n".encode() for seed in (7, 8)]
+    here = "".join(f"{it.trace}\n" for it in await both_days(7)).encode()
+    other = (await simulate(8)).trace.encode()
 
-    assert hashlib.sha256(printed).digest() == hashlib.sha256(here).digest() and here != other
+    assert hashlib.sha256(printed).digest() == hashlib.sha256(here).digest() and not here.startswith(other)
 
 
 def no_conditional_append(patch):

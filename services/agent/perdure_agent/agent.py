@@ -11,6 +11,7 @@ from perdure_shared.actions.action import Action, ActionOptions
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
+from perdure_shared.usercode.limit import Limit, checked_limit
 from perdure_shared.usercode.options import checked_scope, expect, expect_list, expect_text
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function, accepts
@@ -33,6 +34,7 @@ class Agent:
     out. `max_steps` limits the model's replies in a turn, and `max_tokens` the tokens in a reply. The history is
     summarized at `compact_at` tokens. The model is shown up to `tool_result_limit` characters of a tool's result.
     A sender needs `submit_scope` to submit or add messages. The app's own code and schedules do not.
+    Each call of the model takes a place under `limit`.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Agent:
         compact_at: int | None = 150_000,
         tool_result_limit: int = 50_000,
         submit_scope: str | None = None,
+        limit: Limit | None = None,
     ) -> None:
         self.name = check_name(name, "agent")
         where = f"agent {name!r}"
@@ -75,6 +78,7 @@ class Agent:
         self.compact_at = compact_at and hooks.positive(compact_at, "compact_at")
         self.tool_result_limit = hooks.positive(tool_result_limit, "tool_result_limit")
         self.submit_scope = checked_scope(submit_scope, f"{where}: submit_scope")
+        self.limit = checked_limit(limit, where)
         self.tools: dict[str, Tool] = {}
         self.mcp_servers: list[MCPServer] = []
         self.hooks: dict[str, Function] = {}
@@ -100,7 +104,13 @@ class Agent:
 
     @overload
     def tool(
-        self, /, *, name: str | None = None, description: str | None = None, timeout: Duration = ...
+        self,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: Duration = ...,
+        limit: Limit | None = None,
     ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 
     def tool(
@@ -111,14 +121,16 @@ class Agent:
         name: str | None = None,
         description: str | None = None,
         timeout: Duration = _TOOL_TIMEOUT,
+        limit: Limit | None = None,
     ) -> Any:
         """Make a function a tool of this agent. It may run again after a crash, so it should only read.
 
-        Its schema comes from its signature and docstring. For an effect, use `action`.
+        Its schema comes from its signature and docstring. Each call takes a place under `limit`. For an effect, use
+        `action`.
         """
 
         def define(fn: Callable[P, R]) -> FunctionTool[P, R]:
-            tool = FunctionTool(fn, name, description, seconds(timeout, "timeout"))
+            tool = FunctionTool(fn, name, description, seconds(timeout, "timeout"), limit)
             add_tool(self.tools, tool, self.name)
             return tool
 

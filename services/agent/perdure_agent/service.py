@@ -19,6 +19,7 @@ from perdure_agent.turns.planner import ConversationWork, first_events
 from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.settle import call_named, settle, settle_verb
+from perdure_shared.admission.limiters import Limiters
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.command_loop import Verb
@@ -40,7 +41,9 @@ class AgentService(AggregateService[Conversation]):
         self.old_history = OldHistory(self.repository)
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
         clients = SharedClients()
-        self._shared = Shared(self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor))
+        self._shared = Shared(
+            self.chunks, Attempts(world), Accounts(world), Schemas(world.monitor), Limiters(world, "_agent")
+        )
         self._held_up: dict[str, PerdureError] = {}
         self._tasks = Tasks()
         self.agents = {agent.name: ConnectedAgent(agent, world.settings, clients) for agent in agents}
@@ -66,6 +69,9 @@ class AgentService(AggregateService[Conversation]):
             raise next(iter(self._held_up.values()))
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.chunked(), self.chunks.hear)
         await super().start()
+        agents = [connected.agent for connected in self.agents.values()]
+        declared = [it.limit for it in agents] + [tool.limit for it in agents for tool in it.tools.values()]
+        self._shared.limiters.start(filter(None, declared))
 
     async def start_serving(self, name: str) -> None:
         if name not in self._held_up:
@@ -94,6 +100,7 @@ class AgentService(AggregateService[Conversation]):
         await super().stop()
         await self._shared.attempts.stop()
         await self._shared.accounts.stop()
+        await self._shared.limiters.stop()
         await self._shared.schemas.close()
         if self._stop_hearing is not None:
             await self._stop_hearing()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perdure_console import lists
+from perdure_console import limit_index, lists
 from perdure_console.index import Index
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import ALL
@@ -18,6 +18,7 @@ from perdure_shared.errors import Unavailable
 from perdure_shared.store.tenancy import agree_on_tenants
 from perdure_shared.values.json import Json
 from perdure_shared.wire import queries
+from perdure_shared.wire.replies import LimitStatus
 from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
@@ -49,6 +50,8 @@ class ConsoleService:
         ]
         overview = {"overview": Query(queries.Overview, self._overview)}
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
+        of_limits = {"limits": Query(queries.Describe, self._limits)}
+        self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "limits"), of_limits))
 
     async def start(self) -> None:
         await self._agree()
@@ -74,12 +77,20 @@ class ConsoleService:
         await self._catch_up()
         return lists.backlog(self._index.db, tenant)
 
+    async def limits(self, tenant: str | None = None) -> list[LimitStatus]:
+        await self._catch_up()
+        return limit_index.statuses(self._index.db, tenant, self._world.clock.now())
+
+    async def _limits(self, query: queries.Describe, caller: Caller) -> Reply:
+        caller.require(READ, "see the limits")
+        return {"items": await self.limits(caller.tenant), "cursor": None}
+
     async def _overview(self, query: queries.Overview, caller: Caller) -> Reply:
         caller.require(READ, "see the overview")
         waiting = await self.backlog(caller.tenant)
         activity = lists.activity(self._index.db, self._world.clock.now(), query.hours, caller.tenant)
         shared = await self._queues() if caller.tenant is None else {"queues": [], "timers": None}
-        return {**waiting, "activity": activity, **shared}
+        return {**waiting, "activity": activity, **shared, "limits": (await self.limits(caller.tenant))[:_QUEUES]}
 
     async def _queues(self) -> dict[str, Json]:
         """All tenants share these."""

@@ -3,27 +3,28 @@
 import json
 import sqlite3
 
+from perdure_console import limit_index
 from perdure_shared.domain.address import Address
-from perdure_shared.events import actions, common, conversations, deliveries, runs
+from perdure_shared.events import actions, common, conversations, deliveries, runs, tickets
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.store import approvals
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire.replies import describe_doubt
 
-VERSION = 5
+VERSION = 6
 
 # No tenant is stored as the empty text, since NULLs would never collide.
-SCHEMA = """
+SCHEMA = f"""{limit_index.SCHEMA}
 CREATE TABLE position (sequence INTEGER, hash TEXT);
 INSERT INTO position VALUES (0, '');
 
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY, tenant TEXT, name TEXT, id TEXT, owner TEXT, metadata TEXT,
     created_at REAL, updated_at REAL,
-    activity TEXT DEFAULT 'queued', paused TEXT, stalled TEXT, ended TEXT,
+    activity TEXT DEFAULT 'queued', paused TEXT, stalled TEXT, ended TEXT, ticket TEXT,
     end_error TEXT, stall_error TEXT, unwinding_error TEXT,
     error TEXT AS (coalesce(end_error, stall_error, unwinding_error)),
-    status TEXT AS (coalesce(ended, paused, stalled, activity)),
+    status TEXT AS (coalesce(ended, paused, stalled, CASE WHEN ticket IS NULL THEN activity ELSE 'queued' END)),
     UNIQUE (name, id, tenant)
 );
 CREATE INDEX runs_by_status ON runs (status);
@@ -90,7 +91,7 @@ _RUN_CHANGES = {
     "paused": "paused = 'paused'",
     "resumed": "paused = NULL",
     "mended": "stalled = NULL, stall_error = NULL",
-    "restarted": "paused = NULL, stalled = NULL, ended = NULL,"
+    "restarted": "paused = NULL, stalled = NULL, ended = NULL, ticket = NULL,"
     " end_error = NULL, stall_error = NULL, unwinding_error = NULL",
 }
 _ENDS = {"completed", "errored", "cancelled", "aborted", "skipped"}
@@ -103,6 +104,7 @@ _TURN_MOVES = {
     "action_began",
     "turn_resumed",
     "parked",
+    "limit_granted",
 }
 _BEGINNINGS = {"submitted", "noticed", "messages_added", "report_received"}
 _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
@@ -113,6 +115,9 @@ INDEXED = frozenset(
         "submitted",
         "stalled",
         "unwinding",
+        "limit_wanted",
+        "limit_left",
+        *limit_index.INDEXED,
         *_RUN_CHANGES,
         *_ENDS,
         *_TURN_MOVES,
@@ -143,6 +148,8 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _submission(db, address, event)
     elif address.kind == "channel":
         _delivery(db, address, event)
+    elif address.kind == "ledger":
+        limit_index.project(db, address, event)
 
 
 def _place(address: Address) -> tuple[str, str, str]:
@@ -199,6 +206,10 @@ def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
         update("stalled = 'stalled', stall_error = ?", dumps(event.error))
     elif isinstance(event, runs.Unwinding):
         update("paused = NULL, stalled = NULL, stall_error = NULL, unwinding_error = ?", dumps(event.error))
+    elif isinstance(event, tickets.LimitWanted) and event.use == "run":
+        update("ticket = ?", event.ticket)
+    elif isinstance(event, tickets.LimitGranted | tickets.LimitLeft):
+        update("ticket = nullif(ticket, ?)", event.ticket)
     elif event.TOPIC in _RUN_CHANGES:
         update(_RUN_CHANGES[event.TOPIC])
 

@@ -6,13 +6,14 @@ from perdure_shared.engine.command_loop import Verb
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.store.aggregate import Verdict
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.values.json import Packed, digest
 from perdure_shared.wire.commands import Control, Count, LookAgain, Resolve, Restart, Signal, Start
 from perdure_workflow import restarts
 from perdure_workflow.run import Run
 
 
-def begin(run: Run, command: Start, caller: Caller, input: Packed) -> Verdict:
+def begin(run: Run, command: Start, caller: Caller, input: Packed, limit: Limit | None = None) -> Verdict:
     started = runs.Started(
         input=input.json,
         exact=input.exact,
@@ -24,7 +25,9 @@ def begin(run: Run, command: Start, caller: Caller, input: Packed) -> Verdict:
         lineage=command.lineage_for(caller.sender, caller.principal),
     )
     caller.check_new_id(run.id, "id")
-    return Verdict([started], {"id": run.id, "duplicate": False}, wakes=True)
+    priority = started.lineage.priority if started.lineage else None
+    queued = [] if limit is None else [run.tickets.want(limit, "run", str(run.generation), started.owner, priority)]
+    return Verdict([started, *queued], {"id": run.id, "duplicate": False}, wakes=True)
 
 
 def repeated_start(run: Run, command: Start, caller: Caller) -> Verdict | None:
@@ -85,7 +88,7 @@ def cancel(run: Run, command: Control, caller: Caller) -> Verdict:
         events = run.halt("cancelled", Failure(code="cancelled", type="Cancelled", message=reason))
     unwinds = isinstance(events[-1], runs.Unwinding)
     status = "running" if unwinds else events[-1].TOPIC
-    return Verdict(events, {"id": run.id, "status": status}, wakes=unwinds or bool(run.actions.open))
+    return Verdict(events, {"id": run.id, "status": status}, wakes=unwinds or run.has_more_to_do)
 
 
 def restart(run: Run, command: Restart, caller: Caller) -> Verdict:
@@ -117,7 +120,7 @@ def count(run: Run, command: Count, caller: Caller) -> Verdict:
 
 
 def look_again(run: Run, command: LookAgain, caller: Caller) -> Verdict:
-    return run.actions.look_again(command)
+    return run.tickets.look_again(command.ref) or run.actions.look_again(command)
 
 
 def _must_exist(run: Run) -> None:

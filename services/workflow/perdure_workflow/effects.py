@@ -10,6 +10,7 @@ from typing import Any
 from perdure_shared.actions.keys import own_key
 from perdure_shared.actions.ledger import key_of
 from perdure_shared.actions.work import ActionWork
+from perdure_shared.admission.work import Place
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
@@ -113,6 +114,7 @@ class RunStep(Effect[ActionWork[Run]]):
 
     request: DoRequest
     history: History  # of its generation
+    place: Place | None = None
     has_returned: bool = False
 
     @property
@@ -166,7 +168,7 @@ class RunStep(Effect[ActionWork[Run]]):
         appended = await work.ledger.append(key_of(act.request), by, lambda it: it.undo(ref, settled_in))
         return appended.entry.undone_by == ref
 
-    async def _call(self, job: Job[Work[Run]]) -> functions.Outcome:
+    async def _call(self, job: Job[ActionWork[Run]]) -> functions.Outcome:
         request, run = self.request, job.work.aggregate
         attempt = self.history.steps[request.id].attempts
 
@@ -179,7 +181,8 @@ class RunStep(Effect[ActionWork[Run]]):
         key = run.ref(request.id)[1:]
         about = {"perdure.step": request.id, "perdure.attempt": attempt}
         with tracing.span(f"step {step_name(request.id)}", None, about) as span:
-            outcome = await job.run_user_code(call, request.timeout)
+            with job.work.using(self.place):
+                outcome = await job.run_user_code(call, request.timeout)
             if outcome.error is not None:
                 span.fail(type(outcome.error).__name__)
         return outcome

@@ -1,7 +1,7 @@
 """The steps of one generation of a run, and the order in which their outcomes were recorded."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -70,11 +70,14 @@ class StepRecord:
         """The wait itself, as opposed to something that it waited for."""
         return self.error is not None and self.error.code == "timeout" and self.error.type is None
 
-    def view(self) -> StepStatus:
+    def view(self, queued: Container[str | None] = ()) -> StepStatus:
+        """`queued` are the steps and calls that wait for a limit."""
+        is_queued = self.ended_at is None and (self.ref if self.kind == "act" else self.id) in queued
+        status = "waiting" if is_queued else self.status
         return StepStatus(
             id=self.id,
             kind=self.kind,
-            status=self.status if self.late_result is None else "completed",
+            status=status if self.late_result is None else "completed",
             attempts=self.attempts,
             started_at=self.started_at,
             ended_at=self.ended_at,

@@ -13,6 +13,7 @@ from perdure_shared.engine.plan import Plan, Results
 from perdure_shared.errors import Failure, Refusal, Spinning
 from perdure_shared.events import runs
 from perdure_shared.events.event import Event
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Packed
@@ -50,7 +51,7 @@ class Planner:
             return self._unwind(run.unwinding)
         if execution.nondeterminism is not None:
             return self._stall(execution.nondeterminism)
-        if (blocked := self._blocked_act()) is not None:
+        if (blocked := self._lacks_the_ledger()) is not None:
             return self._stall(blocked)
         if run.stall is not None:
             return Plan([runs.Mended()])
@@ -67,10 +68,22 @@ class Planner:
             [*self._retries(), *self._unstarted(execution.unstarted, 1), *self._unstarted(execution.urgent, 2)]
         )
 
-    def _blocked_act(self) -> Failure | None:
+    def limit_of(self, step: str) -> Limit | None:
+        """The one under which this step is waiting for its next attempt, if it is."""
+        record, run, execution = self._history.open.get(step), self._run, self._execution
+        if run.stall is not None or (record is not None and not self._is_ready(record)):
+            return None
+        call: Request | None = None
+        if run.unwinding is None and step in execution.waiting:
+            call = execution.waiting[step][0]
+        elif run.unwinding is not None and self._history.to_undo and undo_id(self._history.to_undo[-1].id) == step:
+            call = execution.undoable.get(self._history.to_undo[-1].id)
+        return call.limit if isinstance(call, DoRequest) else None
+
+    def _lacks_the_ledger(self) -> Failure | None:
         if (obstacle := self._commit.obstacle) is not None:
             for step, (request, _) in self._execution.waiting.items():
-                if isinstance(request, ActRequest):
+                if isinstance(request, ActRequest) or (isinstance(request, DoRequest) and request.limit):
                     return Failure(code="stalled", step=step, message=f"{self._run.address}: step {step!r}: {obstacle}")
         return None
 
@@ -152,10 +165,14 @@ class Planner:
                 put_off.append(earlier.unsure_until)
                 continue
             if isinstance(request, DoRequest):
+                place = self._commit.admissions.place(request.limit, "step", request.id)
+                if request.limit is not None and place is None:
+                    plan.events += request.queue(self._commit)
+                    continue
                 settled = False
                 if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
                     continue
-                plan.effects.append(RunStep(request, self._history))
+                plan.effects.append(RunStep(request, self._history, place))
             elif isinstance(request, Note | ActRequest) or (
                 isinstance(request, SignalWait) and request.signal in self._run.unread
             ):
@@ -199,7 +216,7 @@ class Planner:
         )
         if isinstance(call, ActRequest):
             return replace(undo, undoes=record)
-        return replace(undo, retry=call.retry, timeout=call.timeout)
+        return replace(undo, retry=call.retry, timeout=call.timeout, limit=call.limit)
 
     def _stall(self, error: Failure) -> Plan:
         """Only running the code shows whether a deploy has mended it, so look again, ever less often."""

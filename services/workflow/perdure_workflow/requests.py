@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
+from perdure_shared.admission.planner import Admissions
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.shapes import Predecessors
 from perdure_shared.domain.usage import Budget
@@ -24,6 +25,7 @@ from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Entropy
 from perdure_shared.store import approvals
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.values.codec import Codec, codec
@@ -53,6 +55,7 @@ class NextCommit:
     actions: Mapping[str, Action[..., Any]]  # the app's
     obstacle: str | None  # why this process cannot call them
     earlier: Earlier | None  # it has been read, if an act or a child is to start
+    admissions: Admissions
     claims: set[Hashable] = field(default_factory=set)
     reports: int = 0
     notice_keys: set[str | None] = field(default_factory=set)
@@ -104,9 +107,17 @@ class DoRequest(Request):
     retry: Retry
     undo: Function | None = None
     undoes: StepRecord | None = None  # an act
+    limit: Limit | None = None
 
     def start(self, commit: NextCommit) -> list[Event]:
         return [runs.StepStarted(step=self.id, kind=self.kind, undoable=True if self.undo else None)]
+
+    def queue(self, commit: NextCommit) -> list[Event]:
+        """In place of `start`, until it has a place under its limit."""
+        assert self.limit is not None
+        run = commit.run
+        first = [] if self.id in run.history.steps else [runs.StepQueued(step=self.id, kind=self.kind)]
+        return [*first, *commit.admissions.want(self.limit, "step", self.id, commit.principal, run.lineage.priority)]
 
 
 @dataclass(kw_only=True)

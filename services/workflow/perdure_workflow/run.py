@@ -15,11 +15,12 @@ from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Addressee, Lineage
 from perdure_shared.errors import Failure
-from perdure_shared.events import common, runs
+from perdure_shared.events import common, runs, tickets
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import Commit
+from perdure_shared.store.tickets import Tickets
 from perdure_shared.values.json import Json, Packed, digest
 from perdure_shared.wire import notices
 from perdure_shared.wire.commands import (
@@ -40,6 +41,7 @@ class Run(Aggregate):
         self.signals_received = 0
         self.asked_once: set[str] = set()
         self.acts = Acts()
+        self.tickets = Tickets(address)
         self.children: list[Child] = []  # of all its generations
         self._outcomes_before_commit = 0
         self._begin_generation(1, History())
@@ -52,6 +54,7 @@ class Run(Aggregate):
         self.unread_count = 0
         self.reports = 0
         self.error_just_reported = False
+        self.is_admitted = False  # it needs no place under its workflow's limit any more
         self.paused = False
         self.stall: runs.Stalled | None = None
         self.unwinding: runs.Unwinding | None = None
@@ -71,15 +74,22 @@ class Run(Aggregate):
             return self.end.TOPIC  # type: ignore[return-value]
         if self.paused or self.stall:
             return "paused" if self.paused else "stalled"
+        if self.tickets.is_queued("run", str(self.generation)):
+            return "queued"
         if self.awake:
             return "running" if self.holder else "queued"
         return "waiting"
 
     @property
     def outcome(self) -> str | None:
-        if self.live or self.awake or self.actions.open:
+        if self.live or self.awake or self.has_more_to_do:
             return None
         return self.status if self.end else "refused"
+
+    @property
+    def has_more_to_do(self) -> bool:
+        """Even once it has ended: calls to follow to their outcomes, or places to give back."""
+        return bool(self.actions.open or self.tickets.open)
 
     @property
     def actions(self) -> ActionCalls:
@@ -123,7 +133,11 @@ class Run(Aggregate):
 
     def view(self, steps: int) -> RunStatus:
         problem = self.end or self.stall or self.unwinding
-        started = self.history.started
+        started, waiting = self.history.started, self.tickets.waiting() if self.live else []
+        queued = {ticket.wanted.of for ticket in waiting if ticket.wanted.use != "run"}
+        reasons = [call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)]
+        reasons += [f"the run {it.waits_for}" for it in waiting if it.wanted.use == "run"]
+        reasons += [f"step {it.wanted.of!r} {it.waits_for}" for it in waiting if it.wanted.use == "step"]
         return RunStatus(
             id=self.id,
             workflow=self.address.name,
@@ -133,7 +147,7 @@ class Run(Aggregate):
             owner=self.owner,
             output=self.end.output if self.end else None,
             error=problem.error if problem else None,
-            steps=[record.view() for record in started[max(0, len(started) - steps) :]],
+            steps=[record.view(queued) for record in started[max(0, len(started) - steps) :]],
             step_count=len(started),
             approvals=self.approvals.views(),
             usage=usage.total(self.spend),
@@ -141,7 +155,7 @@ class Run(Aggregate):
             origin=self.start.origin if self.start else None,
             in_doubt=self.actions.doubts(),
             tenant=self.address.tenant,
-            waiting_for=[call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)],
+            waiting_for=reasons,
         )
 
     # Ways to end
@@ -207,16 +221,30 @@ class Run(Aggregate):
     def on_started(self, event: runs.Started) -> None:
         self.start, self.owner = event, event.owner
 
-    def on_step_started(self, event: runs.StepStarted) -> None:
+    def _record_of(self, event: runs.StepQueued | runs.StepStarted) -> StepRecord:
         history = self.history
-        record = history.steps.get(event.step) or history.add(
-            StepRecord(event.step, event.kind, event.timestamp, len(history.outcomes))
-        )
+        history.seen, self.is_admitted = self._outcomes_before_commit, True
+        if event.step not in history.steps:
+            history.add(StepRecord(event.step, event.kind, event.timestamp, len(history.outcomes)))
+        return history.steps[event.step]
+
+    def on_step_queued(self, event: runs.StepQueued) -> None:
+        self._record_of(event)
+
+    def _move_ticket(self, event: tickets.TicketEvent) -> None:
+        ticket = self.tickets.absorb(event)
+        self.actions.follow(ticket, self.tickets)
+        is_its_own = (ticket.wanted.use, ticket.wanted.of) == ("run", str(self.generation))
+        self.is_admitted |= is_its_own and isinstance(event, tickets.LimitGranted)
+
+    on_limit_wanted = on_limit_waits = on_limit_woken = on_limit_granted = on_limit_left = _move_ticket
+
+    def on_step_started(self, event: runs.StepStarted) -> None:
+        record = self._record_of(event)
         record.attempts += 1
         record.status = "running" if event.kind in ATTEMPTED else "waiting"
         record.deadline, record.signal = event.deadline, event.signal
         record.undoable, record.keep_on_timeout = bool(event.undoable), bool(event.keep_on_timeout)
-        history.seen = self._outcomes_before_commit
         if event.kind != "undo":
             self.error_just_reported = False
 
@@ -245,7 +273,7 @@ class Run(Aggregate):
 
     def on_action_requested(self, event: ActionRequested) -> None:
         lineage = self.lineage
-        requester = Requester(self.address, self.owner or "", lineage.via, lineage.scopes)
+        requester = Requester(self.address, self.owner or "", lineage.via, lineage.scopes, priority=lineage.priority)
         self.acts.add(event, requester, self._link(event.ref), self.history)
 
     def _move_action(self, event: Event) -> None:

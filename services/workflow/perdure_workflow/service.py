@@ -1,7 +1,7 @@
 """The workflow service: the commands and the work of each workflow. Its queries are in app.py."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.settle import settle, settle_verb
 from perdure_shared.actions.work import Actions
+from perdure_shared.admission.limiters import Limiters
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.command_loop import Verb
@@ -30,7 +31,7 @@ from perdure_workflow.workflow import Workflow
 logger = logging.getLogger("perdure")
 
 _NO_LEDGER = (
-    "NATS does not let the workflow service write to the ledger, which step.act needs: "
+    "NATS does not let the workflow service write to the ledger, which step.act and limits need: "
     "run `perdure secure APP` again, and then restart NATS and this service"
 )
 
@@ -39,15 +40,18 @@ class WorkflowService(AggregateService[Run]):
     def __init__(
         self,
         world: World,
-        workflows: Iterable[Workflow[Any]],
+        workflows: Collection[Workflow[Any]],
         actions: Actions | None = None,
         *,
         needs_ledger: bool = False,
     ) -> None:
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
-        self._shared = Shared(actions or {}, Attempts(world), self.repository, Stalls(world.clock))
+        self._shared = Shared(
+            actions or {}, Attempts(world), self.repository, Stalls(world.clock), Limiters(world, "_workflow")
+        )
         self._needs_ledger = needs_ledger
+        self._limits = [it.limit for it in workflows] + [it.limit for it in self._shared.actions.values()]
         for workflow in workflows:
             verbs: dict[str, Verb[Run]] = {
                 "start": Verb(Start, partial(_start, workflow), prepare=partial(self._check_start, workflow)),
@@ -63,12 +67,14 @@ class WorkflowService(AggregateService[Run]):
         shared = self._shared
         for action in shared.actions.values():
             action.output.complete()
-        if shared.actions and self.verbs and not await shared.attempts.ledger.may_append():
+        if self.verbs and not await shared.attempts.ledger.may_append():
             if self._needs_ledger:
                 raise Refusal("forbidden", _NO_LEDGER)
-            logger.warning("%s. Until then, a run that comes to step.act stalls", _NO_LEDGER)
+            logger.warning("%s. Until then, a run that comes to either stalls", _NO_LEDGER)
             shared.obstacle = _NO_LEDGER
         await super().start()
+        if shared.obstacle is None:
+            shared.limiters.start(filter(None, self._limits))
 
     async def finish_effects(self) -> None:
         await self._shared.attempts.finish()
@@ -76,6 +82,7 @@ class WorkflowService(AggregateService[Run]):
     async def stop(self) -> None:
         await super().stop()
         await self._shared.attempts.stop()
+        await self._shared.limiters.stop()
 
     async def _settle(self, name: str, command: Settle, caller: Caller) -> Verdict:
         run = await self.load(caller.address("workflow", name, command.aggregate_id()), caller)
@@ -125,4 +132,4 @@ def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) ->
     if (repeated := decisions.repeated_start(run, command, caller)) is not None:
         return repeated
     input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
-    return decisions.begin(run, command, caller, input)
+    return decisions.begin(run, command, caller, input, workflow.limit)

@@ -39,7 +39,7 @@ class Stalls:
         return verdict
 
     def _is_in_vain(self, run: Run) -> bool:
-        if run.stall is None or run.awake or run.actions.open or not run.live:
+        if run.stall is None or run.awake or run.has_more_to_do or not run.live:
             return False
         stall, tried_at = self._tried.get(run.address) or (None, 0)
         return stall == run.stall.timestamp and self._clock.monotonic() - tried_at < _TRY_AGAIN_SECONDS

@@ -16,6 +16,7 @@ from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Failure, PerdureError, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.runs import Reported
+from perdure_shared.usercode.limit import Limit, checked_limit
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec, offer
@@ -112,6 +113,7 @@ class Step:
         retry: Retry = ...,
         timeout: Duration = ...,
         undo: Function | None = ...,
+        limit: Limit | None = ...,
     ) -> T: ...
 
     @overload
@@ -125,6 +127,7 @@ class Step:
         retry: Retry = ...,
         timeout: Duration = ...,
         undo: Function | None = ...,
+        limit: Limit | None = ...,
     ) -> T: ...
 
     async def do(
@@ -137,10 +140,12 @@ class Step:
         retry: Retry = Retry(),
         timeout: Duration = "10 min",
         undo: Function | None = None,
+        limit: Limit | None = None,
     ) -> Any:
         """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs.
 
         Each attempt has `timeout`, and one that a crash cuts off runs again. Raises `StepFailed` if it fails for good.
+        Each attempt, and the undo, first waits for a place under `limit`.
         """
         if not isinstance(retry, Retry):
             raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
@@ -149,6 +154,7 @@ class Step:
             signature_of(undo)
         output = codec(resolved(signature_of(fn).returns, f"step {name!r}")).complete()
         call = DoRequest(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
+        call.limit = checked_limit(limit, f"step {name!r}")
         return await self._request(name, key, call)
 
     @overload

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from perdure_shared.actions.attempts import Attempts
@@ -11,13 +12,18 @@ from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.actions.planner import plan_calls, put_off
 from perdure_shared.actions.work import Actions, ActionWork
+from perdure_shared.admission.limiters import Limiters
+from perdure_shared.admission.planner import Admissions
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Job, Plan, Results
 from perdure_shared.errors import Failure
 from perdure_shared.events import actions, runs
+from perdure_shared.events.event import Event
 from perdure_shared.store.repository import Repository
+from perdure_shared.store.tickets import Ticket
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
+from perdure_shared.usercode.limit import Limit
 from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, step_slot, warm_execution
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import step_name
@@ -27,7 +33,7 @@ from perdure_workflow.run import Run
 from perdure_workflow.stalls import Stalls
 from perdure_workflow.workflow import Workflow
 
-_BEAR_ON_CALLS = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded)
+_BEAR_ON_THE_REST = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded)
 
 
 @dataclass
@@ -38,12 +44,13 @@ class Shared:
     attempts: Attempts
     repository: Repository[Run]
     stalls: Stalls
-    obstacle: str | None = None  # why this process cannot call actions
+    limiters: Limiters
+    obstacle: str | None = None  # why this process cannot call actions, or use limits
 
 
 class RunWork(ActionWork[Run]):
     def __init__(self, workflow: Workflow[Any], shared: Shared, lease: Lease[Run]) -> None:
-        super().__init__(lease, shared.attempts)
+        super().__init__(lease, shared.attempts, shared.limiters)
         self._workflow = workflow
         self._shared = shared
 
@@ -52,14 +59,20 @@ class RunWork(ActionWork[Run]):
         returned = [slot for slot, it in results.finished.items() if isinstance(it.effect, RunStep)]
         if returned:  # alone, so that code which then kills its process does not repeat the step
             return Plan([results.take(slot) for slot in returned])
+        admissions = Admissions(run.tickets, results, now, self.lease.since, self.used)
         if not run.live or run.paused:
-            return self._with_actions(Plan(rests=True), results, now, may_begin=False)
+            return self._completed(Plan(rests=True), None, admissions, admissions.news(), results, now)
+        if (limit := self._workflow.limit) is not None and not (run.is_admitted or run.unwinding):
+            news = admissions.news()
+            wanted = admissions.want(limit, "run", str(run.generation), run.owner or "", run.lineage.priority)
+            plan = Plan(wanted, rests=admissions.place(limit, "run", str(run.generation)) is None)
+            return self._completed(plan, None, admissions, news, results, now)
         if CODE in results.running:
             return Plan()
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
             return Plan(effects=[RunCode(self._workflow.main, self._shared.repository)])
-        world, shared = self.world, self._shared
+        world, shared, news = self.world, self._shared, admissions.news()
         commit = NextCommit(
             run,
             now,
@@ -69,22 +82,53 @@ class RunWork(ActionWork[Run]):
             shared.actions,
             shared.obstacle,
             execution.earlier,
+            admissions,
         )
-        plan = Planner(execution, commit, results).plan()
-        return self._with_actions(plan, results, now, may_begin=run.stall is None)
+        planner = Planner(execution, commit, results)
+        return self._completed(planner.plan(), planner, admissions, news, results, now)
 
-    def _with_actions(self, plan: Plan, results: Results, now: datetime, *, may_begin: bool) -> Plan:
+    def _completed(
+        self,
+        plan: Plan,
+        planner: Planner | None,
+        admissions: Admissions,
+        news: list[Event],
+        results: Results,
+        now: datetime,
+    ) -> Plan:
+        """With what its calls and its tickets need. There is no `planner` while its code may not run."""
+        run = self.aggregate
+        if run.has_more_to_do and any(isinstance(event, _BEAR_ON_THE_REST) for event in plan.events):
+            plan.events, plan.rests = [*news, *plan.events], False
+            return plan
+        if self.calls.open:
+            self._add_calls(plan, admissions, results, now, may_begin=planner is not None and run.stall is None)
+            plan.rests = plan.rests and not news
+        plan.events = [*news, *plan.events]
+        admissions.conclude(plan, partial(self._limit_of, planner, now))
+        return plan
+
+    def _limit_of(self, planner: Planner | None, now: datetime, ticket: Ticket) -> Limit | None:
+        run, wanted, own = self.aggregate, ticket.wanted, self._workflow.limit
+        if wanted.use == "step":
+            return None if planner is None else planner.limit_of(wanted.of)
+        if wanted.use != "run":
+            return self.calls.limit_of(ticket, self._shared.actions, now)
+        if own is None or not run.live or wanted.of != str(run.generation):
+            return None
+        if run.is_admitted:
+            return own if own.terms.at_once is not None and ticket.is_granted else None
+        return own if ticket.is_granted or not (run.paused or run.unwinding) else None
+
+    def _add_calls(
+        self, plan: Plan, admissions: Admissions, results: Results, now: datetime, *, may_begin: bool
+    ) -> None:
         """A call that has begun goes on whatever state the run is in. The others wait for a resume or a deploy."""
-        if not self.calls.open:
-            return plan
-        if any(isinstance(event, _BEAR_ON_CALLS) for event in plan.events):
-            plan.rests = False
-            return plan
 
         def to_work_on(calls: ActionCalls) -> list[ActionCall]:
             return [call for call in calls.awake(now) if may_begin or call.state is CallState.BEGUN]
 
-        of_calls = plan_calls(to_work_on(self.calls), self._shared.actions, results, now)
+        of_calls = plan_calls(to_work_on(self.calls), self._shared.actions, results, admissions, now)
         after = self.calls.draft()
         for event in of_calls.events:
             after.absorb(event)
@@ -94,13 +138,14 @@ class RunWork(ActionWork[Run]):
         plan.rests = plan.rests and not has_news and not to_work_on(after)
         times = [time for time in after.due_times() if time > now]
         plan.due = min(filter(None, [plan.due, *times]), default=None)
-        return plan
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         run = self.aggregate
         if not run.live:
             awake = self.calls.awake(now)
-            return Plan([put_off(call, now) for call in awake]) if awake else self.plan(Results(), now)
+            if awake:
+                return Plan([put_off(call, now) for call in awake])
+            return Plan(due=now, rests=True) if run.tickets.open else self.plan(Results(), now)
         if run.unwinding is None:
             return Plan(run.halt("errored", failure))
         for record in run.history.open.values():  # it fails alone, and the other compensations still run

@@ -8,6 +8,7 @@ from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.functions import is_inside_perdure
+from perdure_shared.usercode.limit import Limit, checked_limit
 from perdure_shared.usercode.options import checked_scope
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec
@@ -27,6 +28,7 @@ class Workflow(Generic[R]):
         agent: AgentLike | str | None,
         budget: Budget | int | None,
         start_scope: str | None = None,
+        limit: Limit | None = None,
     ) -> None:
         self.fn = fn
         self.name = check_name(name or name_of(fn), "workflow")
@@ -35,6 +37,7 @@ class Workflow(Generic[R]):
         self.__doc__ = inspect.getdoc(innermost(fn))
         signature, where = signature_of(fn), f"workflow {self.name!r}"
         self.start_scope = checked_scope(start_scope, f"{where}: start_scope")
+        self.limit = checked_limit(limit, where)
         if not signature.is_async or not 1 <= len(signature.parameters) <= 2:
             raise Refusal("invalid", f"{where} must be an async function of (step) or (step, input)")
         step, *rest = signature.parameters
@@ -84,6 +87,7 @@ def workflow(
     agent: AgentLike | str | None = None,
     budget: Budget | int | None = None,
     start_scope: str | None = None,
+    limit: Limit | None = None,
 ) -> Callable[[Callable[..., Awaitable[R]]], Workflow[R]]: ...
 
 
@@ -95,13 +99,15 @@ def workflow(
     agent: AgentLike | str | None = None,
     budget: Budget | int | None = None,
     start_scope: str | None = None,
+    limit: Limit | None = None,
 ) -> Any:
     """Make an async function durable. `agent` is the one that its prompts go to, unless they name another.
 
     A sender needs `start_scope` to start or restart a run. The app's own code and schedules do not.
+    `limit` counts runs from start to end, and those that wait for it are `queued`.
     """
 
     def define(fn: Callable[..., Awaitable[R]]) -> Workflow[R]:
-        return Workflow(fn, name, agent, budget, start_scope)
+        return Workflow(fn, name, agent, budget, start_scope, limit)
 
     return define if fn is None else define(fn)

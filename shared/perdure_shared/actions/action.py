@@ -15,6 +15,7 @@ from perdure_shared.domain.identity import APPROVE, scope_set
 from perdure_shared.errors import Failure, NonRetryable, PerdureError, Refusal
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.usercode.functions import is_inside_perdure
+from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.options import expect_flag, expect_function, expect_text
 from perdure_shared.usercode.signatures import Function, resolved, signature_of
 from perdure_shared.usercode.tool import FunctionTool
@@ -38,6 +39,7 @@ class ActionOptions(TypedDict, total=False):
     `permissions` are the scopes that the principal needs. `once_per` gives the key for which the effect happens once.
     One attempt at a time runs for each value of `lock`. With `approval`, a person who has `approver_scope` decides
     first, and is shown `summary` and `risk`. `idempotent` says that the receiver honours `ctx.idempotency_key`.
+    Each attempt takes a place under `limit`.
     """
 
     name: str
@@ -52,6 +54,7 @@ class ActionOptions(TypedDict, total=False):
     risk: str
     idempotent: bool
     timeout: Duration
+    limit: Limit
 
 
 def _check_options(options: Mapping[str, Any], where: str) -> None:
@@ -83,7 +86,7 @@ class Action(FunctionTool[P, R]):
     def __init__(self, fn: Callable[P, R], options: ActionOptions, *, is_of_an_agent: bool = False) -> None:
         self.is_of_an_agent = is_of_an_agent
         timeout = seconds(options.get("timeout", 30), "timeout")
-        super().__init__(fn, options.get("name"), options.get("description"), timeout)
+        super().__init__(fn, options.get("name"), options.get("description"), timeout, options.get("limit"))
         where = f"action {check_name(self.name, 'action')!r}"
         _check_options(options, where)
         self.options = options

@@ -19,6 +19,8 @@ from perdure_shared.domain.shapes import Grant, ReplyTo, SettledAction
 from perdure_shared.errors import Corrupt, Failure
 from perdure_shared.events import actions, common
 from perdure_shared.events.event import Event
+from perdure_shared.events.tickets import Use
+from perdure_shared.store.tickets import Ticket
 from perdure_shared.values.json import Json
 
 
@@ -77,6 +79,7 @@ class Requester:
     via: str | None = None  # the sender that acts for the principal
     scope_limit: list[str] | None = None  # the most that `authorize_turn` left
     trace: str | None = None
+    priority: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,7 @@ class ActionCall:
     is_recalled: bool = False  # its turn or step has ended, so it makes no first attempt
     late: actions.ActionWoken | actions.ActionCorrected | None = None  # it happened after all
     end: actions.ActionEnded | None = None
+    ticket: Ticket | None = None  # while it is in line for its limit
 
     def after(self, event: Event) -> "ActionCall":
         state = self.state if isinstance(event, _IN_ANY_STATE) else TRANSITIONS[self.state].get(type(event))
@@ -145,6 +149,8 @@ class ActionCall:
 
     def is_asleep(self, now: datetime) -> bool:
         wait = self.wait
+        if self.ticket is not None:
+            return self.ticket.has_to_wait
         if wait is None or wait.wakes != self.wakes:  # a wake that came while it was deciding to wait counts too
             return False
         if self.is_recalled and wait.on in _BEFORE_AN_ATTEMPT:
@@ -155,8 +161,15 @@ class ActionCall:
 
     @property
     def waits_for(self) -> str:
+        if self.ticket is not None:
+            return f"{self.request.action} {self.ticket.waits_for}"
         reason = _WAITS_FOR[self.wait.on if self.wait else "approval"]
         return f"{self.request.action} waits for {reason}"
+
+    def needs_its_place(self, use: Use, now: datetime) -> bool:
+        if self.is_recalled and use == "action":
+            return False
+        return self.ticket is not None or not self.is_asleep(now)
 
     # Outcomes
 

@@ -2,16 +2,22 @@
 
 import copy
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 from datetime import datetime
 
 from perdure_shared.actions.call import ActionCall, CallState, Requester
 from perdure_shared.events import actions, common
 from perdure_shared.events.event import Event
+from perdure_shared.events.tickets import Use
 from perdure_shared.store.aggregate import Verdict
+from perdure_shared.store.tickets import Ticket, Tickets
+from perdure_shared.usercode.limit import Limit
+from perdure_shared.usercode.tool import Tool
 from perdure_shared.wire.commands import LookAgain
 from perdure_shared.wire.replies import Doubt, describe_doubt
+
+_USES: tuple[Use, ...] = ("action", "retry")
 
 
 class ActionCalls:
@@ -26,13 +32,21 @@ class ActionCalls:
         return draft
 
     def awake(self, now: datetime) -> list[ActionCall]:
-        return [call for call in self.open.values() if not call.is_asleep(now)]
+        """Those that can get on. One that is in line for its limit cannot."""
+        return [call for call in self.open.values() if call.ticket is None and not call.is_asleep(now)]
 
     def due_times(self) -> list[datetime]:
         return [call.due for call in self.open.values() if call.due is not None]
 
     def doubts(self) -> list[Doubt]:
         return [describe_doubt(call.doubt) for call in self.open.values() if call.doubt]
+
+    def limit_of(self, ticket: Ticket, known: Mapping[str, Tool], now: datetime) -> Limit | None:
+        """The one under which the ticket's call still needs a place."""
+        call = self.open.get(ticket.wanted.of)
+        if call is None or call.request.action not in known or not call.needs_its_place(ticket.wanted.use, now):
+            return None
+        return known[call.request.action].limit
 
     def look_again(self, command: LookAgain) -> Verdict:
         call = self.by_ref.get(command.ref)
@@ -57,6 +71,13 @@ class ActionCalls:
         """The call as the event leaves it. None if the event is not about a call."""
         call = self._call_of(event)
         return None if call is None else self._put(call.after(event))
+
+    def follow(self, changed: Ticket, tickets: Tickets) -> None:
+        """After an event of this ticket."""
+        use, ref = changed.wanted.use, changed.wanted.of
+        if use in _USES and (call := self.open.get(ref)) is not None:
+            queued = [tickets.latest(it, ref) for it in _USES if tickets.is_queued(it, ref)]
+            self._put(replace(call, ticket=next(iter(queued), None)))
 
     def recall(self, ref: str) -> None:
         if (call := self.open.get(ref)) is not None:

@@ -15,17 +15,20 @@ from perdure_shared.actions.findings import Findings, Reconciled
 from perdure_shared.actions.gate import Gate
 from perdure_shared.actions.ledger import HOLD, Decide, LedgerEntry, key_of, lock_of
 from perdure_shared.actions.work import ActionWork
+from perdure_shared.admission.effects import waiter_for
+from perdure_shared.admission.work import Place
 from perdure_shared.engine.plan import Effect, Job
 from perdure_shared.errors import ActionFailed, Failure, Refusal, Spinning
 from perdure_shared.events.event import Event
 from perdure_shared.events.ledger import Attempted
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
+from perdure_shared.values.json import Json
 
 logger = logging.getLogger("perdure")
 
 CallJob = Job[ActionWork[Any]]
-Book = Literal["key", "lock", "hold"]  # the three ledger entries that a call deals with
+Book = Literal["key", "hold"]  # the ledger entries that a call deals with, besides its lock
 
 
 def slot_of(ref: str) -> str:
@@ -107,6 +110,46 @@ class AppendLedger(CallEffect):
 
 
 @dataclass
+class Lock(CallEffect):
+    """Takes the call's lock, or joins its line."""
+
+    findings: Findings
+
+    async def find_out(self, job: CallJob) -> Findings:
+        call, work, lock = self.call, job.work, self.findings.lock
+        assert lock is not None
+        who = call.requester
+        waiter = waiter_for(who.address, call.ref, lock.address, who.principal, who.priority)
+        await job.confirm()
+        appended = await work.ledger.append(
+            lock.address, work.by(who.principal), lambda it: it.lock(waiter, work.lease.since)
+        )
+        return replace(self.findings, lock=appended.entry, checked=None, has_unlocked=False)
+
+
+@dataclass
+class Unlock(CallEffect):
+    """Gives up the lock, or the place in its line. Not if a successor has got either since `standing` was read."""
+
+    findings: Findings
+    standing: int | None
+    under: Mapping[str, Json]
+
+    may_start_at_shutdown = True
+
+    async def find_out(self, job: CallJob) -> Findings:
+        ref, work, lock = self.call.ref, job.work, self.findings.lock
+        assert lock is not None
+
+        def decide(entry: LedgerEntry) -> list[Event]:
+            return entry.unlock(ref, work.lease.since, **self.under) if entry.standing.get(ref) == self.standing else []
+
+        await job.confirm()
+        appended = await work.ledger.append(lock.address, work.by(self.call.requester.principal), decide)
+        return replace(self.findings, lock=appended.entry, has_unlocked=appended.is_done)
+
+
+@dataclass
 class CheckAction(CallEffect):
     findings: Findings
     action: Action[..., Any]
@@ -162,6 +205,7 @@ class RunAction(CallEffect):
     findings: Findings
     action: Action[..., Any]
     version: int
+    place: Place | None = None
 
     async def find_out(self, job: CallJob) -> Findings:
         call, work, key = self.call, job.work, self.findings.key
@@ -178,8 +222,9 @@ class RunAction(CallEffect):
             )
             if not is_done:
                 return replace(findings, key=key)
-            work.attempts.launch(self.action, key.address, attempt, _context(job, call, key, attempt), by)
-            await _wait_for(work, key, attempt)
+            with work.using(self.place):
+                work.attempts.launch(self.action, key.address, attempt, _context(job, call, key, attempt), by)
+                await _wait_for(work, key, attempt)
             return replace(findings, key=cached.aggregate, has_just_attempted=True)
 
 

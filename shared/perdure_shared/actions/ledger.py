@@ -4,7 +4,8 @@
       ▲                   ├──────────────────┴──▶ settled
       └──────freed────────┘
 
-The same aggregate, under another id, is a lock: held by one call at a time, and remembering what settled under it.
+The same aggregate, under another id, is a lock. That is a limit of one, with the same line, which also remembers what
+settled under it.
 """
 
 import asyncio
@@ -15,13 +16,15 @@ from typing import Literal, NamedTuple
 
 from perdure_shared import limits
 from perdure_shared.domain.address import Address, is_service
-from perdure_shared.domain.shapes import ReplyTo
+from perdure_shared.domain.shapes import ReplyTo, Waiter
+from perdure_shared.engine.lease import Fenced
 from perdure_shared.errors import Declined, Denied, Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change, Commit
+from perdure_shared.store.line import Line
 from perdure_shared.store.repository import Repository
 from perdure_shared.values.json import Json, Packed
 from perdure_shared.world import World
@@ -47,6 +50,9 @@ class LedgerEntry(Aggregate):
         self.undone_by: str | None = None
         self.waiters: dict[str, ReplyTo] = {}
         self.locked_by: str | None = None
+        self.line = Line()  # for the lock; `waiters` are all woken at once
+        self.standing: dict[str, int] = {}  # of its holder and those in line: the commit that made them so
+        self._left_under: dict[str, int] = {}  # by call, the latest lease that gave the lock up
         self.unlocked_at = NEVER
         self.settled_under: dict[str, tuple[Packed, Packed]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
@@ -120,10 +126,22 @@ class LedgerEntry(Aggregate):
         """Nothing, if the call has made an attempt after all."""
         return [] if self.attempts_of(ref) else [events.Withdrawn(ref=ref)]
 
-    def unlock(self, ref: str, **under: Json) -> list[Event]:
+    def lock(self, waiter: Waiter, lease: int) -> list[Event]:
+        """Takes it, or joins its line. A holder that was replaced could leave it to a call that has since ended."""
+        ref = waiter.owner.ref
+        if lease < self._left_under.get(ref, 0):
+            raise Fenced
+        if self.locked_by is None:
+            return [events.Locked(ref=ref)]
+        return [] if ref in self.standing or not self.line.room else [events.LockWanted(waiter=waiter)]
+
+    def unlock(self, ref: str, lease: int | None = None, **under: Json) -> list[Event]:
         if self.locked_by != ref:
-            return [events.Withdrawn(ref=ref)]
-        return [events.Unlocked(ref=ref, wake=list(self.waiters.values()) or None, **under)]
+            return [events.Withdrawn(ref=ref, lease=lease)]
+        wake = list(self.waiters.values())
+        if (following := next(self.line.in_turn(), None)) is None:
+            return [events.Unlocked(ref=ref, lease=lease, wake=wake or None, **under)]
+        return [events.LockPassed(ref=ref, lease=lease, to=following.owner.ref, wake=[following.owner, *wake], **under)]
 
     # Events
 
@@ -152,11 +170,28 @@ class LedgerEntry(Aggregate):
 
     def on_withdrawn(self, event: events.Withdrawn) -> None:
         self.waiters.pop(event.ref, None)
+        self._note_left(event)
+
+    def _note_left(self, event: events.Withdrawn | events.Unlocked) -> None:
+        self.line.remove(event.ref)
+        self.standing.pop(event.ref, None)
+        if event.lease is not None:
+            self._left_under[event.ref] = max(event.lease, self._left_under.get(event.ref, 0))
+
+    def on_lock_wanted(self, event: events.LockWanted) -> None:
+        self.line.add(event.waiter)
+        self.standing[event.waiter.owner.ref] = self.commits
 
     def on_locked(self, event: events.Locked) -> None:
-        self.locked_by = event.ref
+        self.locked_by, self.standing[event.ref] = event.ref, self.commits
+
+    def on_lock_passed(self, event: events.LockPassed) -> None:
+        self.on_unlocked(event)
+        self.line.remove(event.to, had_its_turn=True)
+        self.locked_by, self.standing[event.to] = event.to, self.commits
 
     def on_unlocked(self, event: events.Unlocked) -> None:
+        self._note_left(event)
         self.locked_by, self.waiters, self.unlocked_at = None, {}, event.timestamp
         if event.entry is not None and event.settled:
             self.settled_under[event.entry] = Packed(event.input, event.input_exact), Packed(event.output, event.exact)

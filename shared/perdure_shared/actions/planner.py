@@ -1,13 +1,12 @@
 """What to do next about one call of an action. Nothing here does I/O.
 
     read the key ─▶ scopes and check ─▶ approval ─▶ began
-        ─▶ take the lock ─▶ scopes and check again ─▶ the attempt ─▶ its outcome ─▶ release the lock ─▶ ended
+        ─▶ its lock ─▶ its limit ─▶ scopes and check again ─▶ the attempt ─▶ its outcome ─▶ release the lock ─▶ ended
 
 Each plan works out where the call stands from its events and the ledger, so any replica can take it up at any point.
 
 Worker A reads the key and freezes. Worker B takes over, and the call is cancelled. B writes to the key and to the lock
-before it ends the call. A's writes are conditional on the versions that it read, so when it wakes they fail, and it
-does not pay.
+before it ends the call. A's writes are conditional on what it read, so when it wakes they fail, and it does not pay.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,19 +21,23 @@ from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.findings import Findings, Passed, Question, Reconciled, ScopesUnknown, Stop
 from perdure_shared.actions.ledger import LedgerEntry, as_output
 from perdure_shared.actions.work import Actions
+from perdure_shared.admission.effects import POLL
+from perdure_shared.admission.planner import Admissions
 from perdure_shared.engine.plan import Effect, Plan, Results
 from perdure_shared.errors import Failure
 from perdure_shared.events import actions, common, ledger
 from perdure_shared.events.event import Event
+from perdure_shared.events.tickets import Use
 from perdure_shared.store import approvals
 from perdure_shared.usercode.retry import doubling_pause
 from perdure_shared.values.json import Json
 
-_POLL = timedelta(seconds=30)  # for a call that found no room among the waiters
 _AFTER_A_CRASH_LOOP = timedelta(hours=1)
 
 
-def plan_calls(calls: Iterable[ActionCall], known: Actions, results: Results, now: datetime) -> Plan:
+def plan_calls(
+    calls: Iterable[ActionCall], known: Actions, results: Results, admissions: Admissions, now: datetime
+) -> Plan:
     """Of these calls, which are awake, all that have no effect running."""
     plan = Plan()
     busy = sum(isinstance(it, effects.CallEffect) for it in results.running.values())
@@ -46,7 +49,7 @@ def plan_calls(calls: Iterable[ActionCall], known: Actions, results: Results, no
             if slot in results.running or busy >= limits.ACTIONS_AT_ONCE:
                 continue
             busy += 1
-        one = plan_call(call, known.get(call.request.action), findings, now)
+        one = plan_call(call, known.get(call.request.action), findings, admissions, now)
         plan.events += one.events
         plan.effects += one.effects
     return plan
@@ -57,15 +60,17 @@ def put_off(call: ActionCall, now: datetime) -> Event:
     return call.waiting("retry", now + _AFTER_A_CRASH_LOOP, call.wakes)
 
 
-def plan_call(call: ActionCall, action: Action[..., Any] | None, findings: Findings | None, now: datetime) -> Plan:
+def plan_call(
+    call: ActionCall, action: Action[..., Any] | None, findings: Findings | None, admissions: Admissions, now: datetime
+) -> Plan:
     """Either events, or one effect. There is no `action` if a deploy has removed it."""
     if events := _follow_decision(call, action, now):
         return Plan(events)
     if findings is None:
         return _do(effects.ReadLedger(call, may_retry=action is not None and action.idempotent))
     if attempts := findings.key.attempts_of(call.ref):
-        return _AfterAnAttempt(call, action, findings, now).plan(attempts)
-    return _BeforeAnAttempt(call, action, findings, now).plan()
+        return _AfterAnAttempt(call, action, findings, admissions, now).plan(attempts)
+    return _BeforeAnAttempt(call, action, findings, admissions, now).plan()
 
 
 def _follow_decision(call: ActionCall, action: Action[..., Any] | None, now: datetime) -> list[Event]:
@@ -101,7 +106,15 @@ def _do(effect: Effect[Any]) -> Plan:
 
 
 class _Stage:
-    def __init__(self, call: ActionCall, action: Action[..., Any] | None, findings: Findings, now: datetime) -> None:
+    def __init__(
+        self,
+        call: ActionCall,
+        action: Action[..., Any] | None,
+        findings: Findings,
+        admissions: Admissions,
+        now: datetime,
+    ) -> None:
+        self.admissions = admissions
         self.call = call
         self.action = action
         self.findings = findings
@@ -122,17 +135,18 @@ class _Stage:
     def unlock(self, **under: Json) -> Plan:
         lock = self.findings.lock
         assert lock is not None
-        return _do(
-            effects.AppendLedger(
-                self.call,
-                self.findings,
-                "lock",
-                lambda it: it.unlock(self.call.ref, **under),
-                version=lock.commits,
-                if_done={"has_unlocked": True},
-                ends_the_call=True,
-            )
-        )
+        return _do(effects.Unlock(self.call, self.findings, lock.standing.get(self.call.ref), under))
+
+    def take_place(self, action: Action[..., Any], use: Use) -> Plan | None:
+        """None once the call has one, or if the action has no limit."""
+        if action.limit is None or self.admissions.place(action.limit, use, self.call.ref) is not None:
+            return None
+        who = self.call.requester
+        return Plan(self.admissions.want(action.limit, use, self.call.ref, who.principal, who.priority))
+
+    def run(self, action: Action[..., Any], use: Use) -> Plan:
+        place = self.admissions.place(action.limit, use, self.call.ref)
+        return _do(effects.RunAction(self.call, self.findings, action, self.key.commits, place))
 
     def wait(self, on: actions.ActionWait, until: datetime | None = None, first: Iterable[Event] = ()) -> Plan:
         return Plan([*first, self.call.waiting(on, until, self.findings.wakes)])
@@ -166,7 +180,8 @@ class _BeforeAnAttempt(_Stage):
         if self.key.state != "free":
             return self._check(action) or self._defer_to_the_key()
         if call.state is CallState.BEGUN:
-            return self._take_lock() or self._heed_hold(action) or self._check(action) or self._attempt(action)
+            waits = self._take_lock() or self._heed_hold(action) or self.take_place(action, "action")
+            return waits or self._check(action) or self._attempt(action)
         return self._check(action) or self._ask(action)
 
     def _check(self, action: Action[..., Any]) -> Plan | None:
@@ -246,10 +261,9 @@ class _BeforeAnAttempt(_Stage):
         lock, ref = self.findings.lock, self.call.ref
         if lock is None or lock.locked_by == ref:
             return None
-        if lock.locked_by is not None:
-            return self._wait_on("lock", "lock", lambda it: it.locked_by not in (None, ref))
-        unchecked = replace(self.findings, checked=None, has_unlocked=False)  # only a check under the lock counts
-        return _do(effects.AppendLedger(self.call, unchecked, "lock", lambda _: [ledger.Locked(ref=ref)], lock.commits))
+        if ref in lock.line or not lock.line.room:
+            return self.wait("lock", None if ref in lock.line else self.now + POLL)
+        return _do(effects.Lock(self.call, self.findings))
 
     def _heed_hold(self, action: Action[..., Any]) -> Plan | None:
         """A restored log does not know what was done after its export, so the receiver is asked first."""
@@ -271,13 +285,13 @@ class _BeforeAnAttempt(_Stage):
     def _attempt(self, action: Action[..., Any]) -> Plan:
         if not self.findings.is_checked_under_lock:
             return _do(effects.CheckAction(self.call, self.findings, action))
-        return _do(effects.RunAction(self.call, self.findings, action, self.key.commits))
+        return self.run(action, "action")
 
     def _wait_on(self, book: effects.Book, on: actions.ActionWait, is_taken: Callable[[LedgerEntry], bool]) -> Plan:
         entry: LedgerEntry = getattr(self.findings, book)
         if entry.add_waiter(self.call.reply_to):
             return self._join_waiters(book, is_taken)
-        return self.wait(on, None if self.call.ref in entry.waiters else self.now + _POLL)
+        return self.wait(on, None if self.call.ref in entry.waiters else self.now + POLL)
 
     def _join_waiters(self, book: effects.Book, is_taken: Callable[[LedgerEntry], bool]) -> Plan:
         def join(entry: LedgerEntry) -> list[Event]:
@@ -332,10 +346,12 @@ class _AfterAnAttempt(_Stage):
             return self.wait("retry", self.after_a_pause)
         if isinstance(findings.checked, Stop) or findings.reconciled is not None:
             return None
+        if (waits := self.take_place(action, "retry")) is not None:
+            return waits
         if findings.checked is None:
             return _do(effects.CheckAction(call, findings, action, only_scopes=True))
         if isinstance(findings.checked, Passed):
-            return _do(effects.RunAction(call, findings, action, self.key.commits))
+            return self.run(action, "retry")
         return self.wait("retry", self.after_a_pause)
 
     def _reconcile(self, attempt: ledger.Attempted, doubt: Failure) -> Plan:

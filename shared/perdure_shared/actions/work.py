@@ -3,27 +3,32 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.calls import ActionCalls
+from perdure_shared.actions.ledger import key_of
+from perdure_shared.admission.limiters import Limiters
+from perdure_shared.admission.work import LimitedWork
 from perdure_shared.engine.lease import Lease
-from perdure_shared.engine.plan import Job, Work
+from perdure_shared.engine.plan import Job
 from perdure_shared.events import actions
 from perdure_shared.events.event import Event
 from perdure_shared.store.commits import By, by
 from perdure_shared.store.repository import A
+from perdure_shared.store.tickets import Ticket
 from perdure_shared.telemetry.tracing import Span
 from perdure_shared.usercode.context import ContextSource
 
 Actions = Mapping[str, Action[..., Any]]
 
 
-class ActionWork(Work[A]):
-    def __init__(self, lease: Lease[A], attempts: Attempts) -> None:
-        super().__init__(lease)
+class ActionWork(LimitedWork[A]):
+    def __init__(self, lease: Lease[A], attempts: Attempts, limiters: Limiters) -> None:
+        super().__init__(lease, limiters)
         self.attempts = attempts
         self.ledger = attempts.ledger
         self._call_spans: dict[str, Span] = {}
@@ -50,7 +55,16 @@ class ActionWork(Work[A]):
         with self._call_spans[call.ref].current():
             yield
 
+    async def may_run_until(self, ticket: Ticket) -> datetime | None:
+        """An attempt that a dead or frozen process made may be running for as long as its deadline allows."""
+        if (call := self.calls.open.get(ticket.wanted.of)) is None or ticket.wanted.use not in ("action", "retry"):
+            return None
+        key = await self.ledger.read(key_of(call.request))
+        attempts = key.attempts_of(call.ref)
+        return attempts[-1].deadline if attempts and key.is_open(attempts[-1].attempt) else None
+
     def on_committed(self, events: Sequence[Event]) -> None:
+        super().on_committed(events)
         for event in events:
             if isinstance(event, actions.ActionEnded | actions.ActionWaits) and event.ref in self._call_spans:
                 self.end_span(self._call_spans.pop(event.ref), self.calls.by_ref[event.ref])

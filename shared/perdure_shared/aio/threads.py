@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.aio.activity import note_begun
 from perdure_shared.aio.allowance import own_allowance
 from perdure_shared.aio.bare_loop import BareLoop
 
@@ -126,6 +127,7 @@ async def in_thread(fn: Callable[[], Any], while_waiting: Callable[[], None] | N
             while_waiting()
         await _wait_uncounted(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+    note_begun(lambda: not call.has_ended)
     try:
         value, error = await done
     finally:

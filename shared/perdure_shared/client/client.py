@@ -16,7 +16,15 @@ from perdure_shared.values.codec import codec, offer
 from perdure_shared.values.durations import Duration
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import ApprovalState, DeliveryState, owner_of
-from perdure_shared.wire.replies import Approval, DeliverySummary, Doubt, RunSummary, ScheduleStatus, SubmissionSummary
+from perdure_shared.wire.replies import (
+    Approval,
+    DeliverySummary,
+    Doubt,
+    LimitStatus,
+    RunSummary,
+    ScheduleStatus,
+    SubmissionSummary,
+)
 from perdure_shared.wire.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
 
 R = TypeVar("R")
@@ -94,15 +102,16 @@ class Client:
         id: str | None = None,
         metadata: Mapping[str, Json] | None = None,
         origin: ConversationHandle | Mapping[str, str] | None = None,
+        priority: int = 0,
     ) -> RunHandle[R]:
         """Start a run of a workflow, and return a handle on it without waiting for its result.
 
         Starting the same `id` again with the same payload gives the same run, and with another is a `conflict`.
-        `origin` is a conversation that hears how the run goes.
+        `origin` is a conversation that hears how the run goes. A higher `priority` goes first at every `Limit`.
         """
         if isinstance(origin, ConversationHandle):
             origin = {"agent": origin.agent, "conversation": origin.id}
-        body = start_body(workflow, input, id=id, metadata=metadata, origin=origin)
+        body = start_body(workflow, input, id=id, metadata=metadata, origin=origin, priority=priority or None)
         receipt = await self._wire.command("workflow", workflow_name(workflow), "start", body)
         run = self.get_run(workflow, receipt["id"])
         run.duplicate = receipt["duplicate"]
@@ -176,6 +185,10 @@ class Client:
         """Try a failed delivery again, with the same id."""
         body = {"id": delivery.id, "reason": reason, "tenant": delivery.notice.tenant}
         await self._wire.command("channel", delivery.channel, "resend", body)
+
+    async def limits(self) -> list[LimitStatus]:
+        """List the limits, with their use and their queues. Needs the console service."""
+        return await fetch_page(self._wire, "workflow", "limits", LimitStatus)
 
     async def schedules(self) -> list[ScheduleStatus]:
         """List the schedules, with their last and next ticks."""

@@ -38,6 +38,7 @@ class ConversationHandle:
         output: type[T] = ...,
         idempotency_key: str | None = ...,
         metadata: Metadata = ...,
+        priority: int = ...,
     ) -> Coroutine[Any, Any, TurnResult[T]]: ...
 
     @overload
@@ -49,6 +50,7 @@ class ConversationHandle:
         output: type[T] = ...,
         idempotency_key: str | None = ...,
         metadata: Metadata = ...,
+        priority: int = ...,
     ) -> Coroutine[Any, Any, SubmissionHandle[T]]: ...
 
     @overload
@@ -60,6 +62,7 @@ class ConversationHandle:
         output: type[T] = ...,
         idempotency_key: str | None = ...,
         metadata: Metadata = ...,
+        priority: int = ...,
     ) -> TurnStream[T]: ...
 
     def run_turn(
@@ -70,11 +73,12 @@ class ConversationHandle:
         output: Any = None,
         idempotency_key: str | None = None,
         metadata: Metadata = None,
+        priority: int = 0,
     ) -> Any:
         """Submit text, a list of texts and `File`s, or messages. The answer is text, or of type `output`.
 
         Mode `wait` gives a `TurnResult`, or raises a `PromptError` if the turn ends without an answer. `submit` gives a
-        handle at once, and `stream` an async iterator of chunks.
+        handle at once, and `stream` an async iterator of chunks. A higher `priority` goes first at every `Limit`.
         """
         if mode not in ("wait", "submit", "stream"):
             raise Refusal("invalid", f"mode: {mode!r:.80} must be wait, submit or stream")
@@ -82,7 +86,9 @@ class ConversationHandle:
             check_not_own(self._address)
 
         async def submit() -> SubmissionHandle[Any]:
-            body = submit_body(self.id, input, output, idempotency_key=idempotency_key, metadata=metadata)
+            body = submit_body(
+                self.id, input, output, idempotency_key=idempotency_key, metadata=metadata, priority=priority or None
+            )
             receipt = await self._wire.command("agent", self.agent, "submit", body)
             id, duplicate = receipt["submission_id"], receipt["duplicate"]
             return SubmissionHandle(self._wire, self._address, id, codec(output or str), duplicate=duplicate)

@@ -150,6 +150,7 @@ class Lineage(Stored):
     home: Origin | None = None  # the conversation of the nearest turn above
     grants: list[Grant] | None = None
     predecessors: Predecessors | None = None
+    priority: int | None = None
 
     def limit_on_reports(self, origin: Origin | None) -> list[str] | None:
         """However a turn was narrowed, what it starts may report back to it."""
@@ -171,6 +172,7 @@ class Lineage(Stored):
             budgets=list(budgets) or None,
             allowances=list(allowances) or None,
             via=self.via,
+            priority=self.priority,
             scopes=limit,
             home=None if limit is None else home or self.home,
             grants=list(dict.fromkeys([*(self.grants or ()), *grants])) or None,
@@ -184,6 +186,22 @@ class Lineage(Stored):
         """The outermost first: all who draw on several accounts must do so in the same order."""
         own = [Allowance(account=digest(*owner, index), budget=budget) for index, budget in enumerate(budgets)]
         return [*(self.allowances or ()), *own]
+
+
+class Terms(Stored):
+    """The numbers of a limit: so many `at_once`, and `count` in any span of `seconds`."""
+
+    at_once: int | None = None
+    count: int | None = None
+    seconds: float | None = None
+
+
+class Waiter(Stored):
+    """One who waits for a limit or a lock. Parties take turns."""
+
+    owner: ReplyTo
+    party: str
+    priority: int = 0
 
 
 class SettledAction(Stored):

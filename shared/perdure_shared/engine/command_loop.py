@@ -23,10 +23,11 @@ from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.domain.kinds import Kind
+from perdure_shared.engine import senders
 from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
 from perdure_shared.engine.lines import Lines
-from perdure_shared.engine.refusals import LASTING, after_fault, is_early, is_worth_keeping, turn_down
+from perdure_shared.engine.refusals import LASTING, after_fault, is_early, is_worth_keeping, past_the_bound, turn_down
 from perdure_shared.engine.suspects import Suspects
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
@@ -138,15 +139,22 @@ class Commands(Generic[A]):
         self._public = [word for word, verb in verbs.items() if not verb.internal]
         self._work = work
         queue = Queue(world.subjects.stream("CMD"), f"{kind}_{name}", world.subjects.command("*", kind, name, "*"))
-        self.consumer = Consumer(world, queue, limits.COMMANDS_IN_FLIGHT, self._handle, shares.intake)
+        self.consumer = Consumer(world, queue, senders.SLOTS, self._handle, shares.intake)
+        self._senders = senders.Senders(world, self.consumer)
 
     async def _handle(self, delivery: Delivery) -> None:
         if PART_HEADER in delivery.headers:  # a piece of an answer, aimed here in another's name by its reply subject
             return await delivery.ack()
         envelope = Envelope.of(delivery.subject)
+        waiting, bound = self._senders.waiting_of(envelope.sender), self._world.settings.sender_queue
+        if (turned_away := past_the_bound(Incoming(delivery, envelope), waiting, bound)) is not None:
+            return await self._carry_out(*turned_away)
         verb = envelope.verb if envelope.verb in self.verbs else "unknown"
-        with tracing.span(f"process {verb} {self._name}", delivery.headers.get(tracing.HEADER), kind="CONSUMER"):
-            await self._shares.suspects.handle(self.consumer, delivery, partial(self._deal_with, delivery, envelope))
+        async with self._senders.turn(envelope.sender, delivery):
+            with tracing.span(f"process {verb} {self._name}", delivery.headers.get(tracing.HEADER), kind="CONSUMER"):
+                await self._shares.suspects.handle(
+                    self._senders, delivery, partial(self._deal_with, delivery, envelope)
+                )
 
     async def _deal_with(self, delivery: Delivery, envelope: Envelope, is_killer: bool) -> Outcome:
         is_stored = envelope.from_service and commits.PAYLOAD_HEADER in delivery.headers
@@ -232,7 +240,7 @@ class Commands(Generic[A]):
         else:
             address = Address(self._kind, self._name, id, command.tenant if incoming.envelope.from_service else None)
         log_fields.set(address.fields)
-        async with self._shares.lines.turn(address, self.consumer, incoming.delivery, incoming.size):
+        async with self._shares.lines.turn(address, self._senders, incoming.delivery, incoming.size):
             return await self._execute_in_turn(incoming, verb, command, address)
 
     async def _execute_in_turn(self, incoming: Incoming, verb: Verb[A], command: Command, address: Address) -> Outcome:

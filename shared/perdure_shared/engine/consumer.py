@@ -40,6 +40,7 @@ class Consumer:
         self._queue = queue
         self._handle = handle
         self._free = slots
+        self.is_behind = False  # so it asks for many at once, though a freeze would then delay them all
         self._promised = 0  # slots set aside for the pull that is out
         self._freed = asyncio.Event()
         self._starved = False
@@ -114,7 +115,7 @@ class Consumer:
                 self._freed.clear()
                 await self._freed.wait()
             self._starved = False
-            self._promised = max(1, min(self._free // 2, 128))
+            self._promised = max(1, min(self._free // 2, 1_024 if self.is_behind else 128))
             self._free -= self._promised
             try:
                 await self._world.bus.pull(self._queue, self._promised, self._receive)

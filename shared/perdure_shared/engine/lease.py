@@ -49,6 +49,11 @@ class Lease(Generic[A]):
         return self.cached.aggregate is self.aggregate and holder is not None and holder.since == self.since
 
     @property
+    def is_confirmed(self) -> bool:
+        """The log said so recently enough that nobody can have taken it over since."""
+        return self.held and self.world.clock.monotonic() - self.cached.confirmed_at <= self.world.settings.lease / 2
+
+    @property
     def idled(self) -> bool:
         return self.aggregate.last_idled == self.since
 

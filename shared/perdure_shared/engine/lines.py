@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from perdure_shared import limits
-from perdure_shared.engine.consumer import Consumer
+from perdure_shared.engine.senders import Senders
 from perdure_shared.errors import Unavailable
 from perdure_shared.ports import Clock, Delivery
 
@@ -46,7 +46,7 @@ class Lines:
         self._without_slots = _Load()
 
     @asynccontextmanager
-    async def turn(self, key: Hashable, consumer: Consumer, delivery: Delivery, size: int) -> AsyncIterator[None]:
+    async def turn(self, key: Hashable, senders: Senders, delivery: Delivery, size: int) -> AsyncIterator[None]:
         """In order of arrival."""
         line = self._lines.get(key) or self._lines.setdefault(key, _Line())
         line.length += 1
@@ -54,7 +54,7 @@ class Lines:
             if line.length == 1:
                 await line.lock.acquire()
             else:
-                await self._wait(line, consumer, delivery, size)
+                await self._wait(line, senders, delivery, size)
             try:
                 yield
             finally:
@@ -64,24 +64,24 @@ class Lines:
             if line.length == 0:
                 del self._lines[key]
 
-    async def _wait(self, line: _Line, consumer: Consumer, delivery: Delivery, size: int) -> None:
+    async def _wait(self, line: _Line, senders: Senders, delivery: Delivery, size: int) -> None:
         delivery.keep_alive(self._clock.monotonic() + limits.UNATTENDED_SECONDS)
         try:
             if line.length - line.without_slots.count <= _IN_SLOTS:
                 await line.lock.acquire()
             else:
-                await self._wait_without_a_slot(line, consumer, size)
+                await self._wait_without_a_slot(line, senders, size)
         finally:
             delivery.let_go()
 
-    async def _wait_without_a_slot(self, line: _Line, consumer: Consumer, size: int) -> None:
+    async def _wait_without_a_slot(self, line: _Line, senders: Senders, size: int) -> None:
         if not (line.without_slots.has_room(size, 1) and self._without_slots.has_room(size, _FULL_LINES)):
             raise LineIsFull("too many commands wait for their turn")
         loads = line.without_slots, self._without_slots
         for load in loads:
             load.add(1, size)
         try:
-            with consumer.slot_lent():
+            with senders.slot_lent():
                 await line.lock.acquire()
         finally:
             for load in loads:

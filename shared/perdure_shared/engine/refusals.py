@@ -1,6 +1,8 @@
 """Which refusals are kept, which are put off, and what becomes of a command that met a fault."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 
 from perdure_shared import limits
@@ -16,6 +18,8 @@ _EARLY_SECONDS = 2  # how long a command waits for a run that another replica ma
 _EARLY_DELIVERIES_AT_LEAST = 5
 _EARLY_DELIVERIES_AT_MOST = 40
 _FAULT_DELIVERIES = 3
+_PROBES_SHARE = 10
+_PUT_OFF_SECONDS = 5
 LASTING = ("invalid", "too_large", "conflict")  # of refusals that the log does not keep, those that time will not mend
 
 
@@ -44,6 +48,24 @@ def turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:
     if incoming.is_probe:  # the real command may still be queued, so it says only what will be as true of that
         return Ack(dict(refusal_body(refusal))) if refusal.code in LASTING else Ack()
     return Drop(refusal)
+
+
+def past_the_bound(incoming: Incoming, waiting: int, bound: int) -> tuple[Incoming, Outcome] | None:
+    """None if it may join the others of its sender that are `waiting`. What cannot be refused is only put off."""
+    delivery = incoming.delivery
+    if incoming.is_probe and waiting > bound // _PROBES_SHARE:  # its client will send another
+        return incoming, Ack()
+    if waiting < bound or incoming.envelope.from_service:
+        return None
+    with suppress(Refusal):
+        incoming = replace(incoming, fields=incoming.envelope.fields(delivery.data))
+    if delivery.count > 1 or not incoming.gets_receipt:
+        return incoming, Retry(min(_PUT_OFF_SECONDS * delivery.count, 60))
+    full = Unavailable(
+        f"{incoming.envelope.sender} has {bound:,} commands queued here already, which is all that one sender may "
+        "(PERDURE_SENDER_QUEUE). This one was dropped: send it again later, with the same request_id"
+    )
+    return incoming, Drop(full)
 
 
 def after_fault(incoming: Incoming, error: Exception, *, may_give_up: bool) -> Outcome:

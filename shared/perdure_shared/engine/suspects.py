@@ -15,9 +15,9 @@ from datetime import datetime, timedelta
 from pydantic import AwareDatetime, BaseModel
 
 from perdure_shared.aio.recent import Recent
-from perdure_shared.engine.consumer import Consumer
 from perdure_shared.engine.incoming import Ack, Leave, Outcome, Retry
 from perdure_shared.engine.lines import LineIsFull, Lines
+from perdure_shared.engine.senders import Senders
 from perdure_shared.errors import Declined, Denied, Spinning, Unavailable
 from perdure_shared.ports import PROBE_HEADER, Delivery
 from perdure_shared.store.aside import Incident
@@ -52,7 +52,7 @@ class Suspects:
         self._survived: Recent[str, bool] = Recent(_SURVIVORS)
         self._may_read_marks = True
 
-    async def handle(self, consumer: Consumer, delivery: Delivery, handle: Handle) -> None:
+    async def handle(self, senders: Senders, delivery: Delivery, handle: Handle) -> None:
         may_have_killed = self._may_have_killed(delivery)
         if may_have_killed and PROBE_HEADER in delivery.headers:  # its client has sent another since
             return await delivery.ack()
@@ -67,7 +67,7 @@ class Suspects:
             await self._let_rest(delivery, mark, left)
         else:
             with suppress(LineIsFull):
-                async with self._lines.turn(self, consumer, delivery, len(delivery.data)):
+                async with self._lines.turn(self, senders, delivery, len(delivery.data)):
                     await self._try(delivery, mark, handle)
 
     async def try_probe(self, delivery: Delivery, decide: Callable[[], Awaitable[Outcome]]) -> Outcome:

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from perdure_shared.events import actions, common, conversations, deliveries, ledger, runs, schedules
+from perdure_shared.events import actions, common, conversations, deliveries, ledger, limiters, runs, schedules, tickets
 from perdure_shared.events.event import Event
 
 
@@ -12,9 +12,9 @@ def _by_topic(*modules: ModuleType) -> dict[str, type[Event]]:
 
 
 EVENTS: dict[str, dict[str, type[Event]]] = {
-    "workflow": _by_topic(common, actions, runs),
-    "agent": _by_topic(common, actions, conversations),
-    "ledger": _by_topic(ledger) | {common.Tombstone.TOPIC: common.Tombstone},
+    "workflow": _by_topic(common, actions, tickets, runs),
+    "agent": _by_topic(common, actions, tickets, conversations),
+    "ledger": _by_topic(ledger, limiters) | {common.Tombstone.TOPIC: common.Tombstone},
     "channel": _by_topic(common, deliveries),
     "schedule": _by_topic(common, schedules),
 }

@@ -6,7 +6,7 @@ An account is a budget that turns share.
 from datetime import datetime
 from typing import Literal
 
-from perdure_shared.domain.shapes import BeforeTenants, ReplyTo
+from perdure_shared.domain.shapes import BeforeTenants, ReplyTo, Waiter
 from perdure_shared.domain.usage import Budget, Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
@@ -87,6 +87,12 @@ class Withdrawn(Event):
 
     TOPIC = "withdrawn"
     ref: str
+    lease: int | None = None  # of the call's holder; an earlier one can no longer ask for this lock
+
+
+class LockWanted(Event):
+    TOPIC = "lock_wanted"
+    waiter: Waiter
 
 
 class Locked(Event):
@@ -99,12 +105,20 @@ class Unlocked(Waking):
 
     TOPIC = "unlocked"
     ref: str
+    lease: int | None = None
     entry: str | None = None
     settled: bool | None = None
     input: Json = None
     input_exact: Note | None = None
     output: Json = None
     exact: Note | None = None
+
+
+class LockPassed(Unlocked):
+    """The next in line has it now, and alone of them is woken."""
+
+    TOPIC = "lock_passed"
+    to: str
 
 
 class Drawing(Event):

@@ -29,6 +29,14 @@ class Started(Event):
         state["closes_generators"] = False
 
 
+class StepQueued(Event):
+    """A step is there, and waits for a limit before its first attempt."""
+
+    TOPIC = "step_queued"
+    step: str
+    kind: str
+
+
 class StepStarted(Event):
     """One for each attempt of a `do` or an `undo`, and one for any other step."""
 

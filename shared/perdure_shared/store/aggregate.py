@@ -57,6 +57,7 @@ class KeptReceipt(NamedTuple):
 
 class Aggregate(BaseAggregate[str]):
     TAIL_SUFFICES: ClassVar[bool] = False  # every commit holds the whole state
+    HAS_SNAPSHOTS: ClassVar[bool] = False  # some do, and every commit says where the latest is
 
     def __init__(self, address: Address) -> None:
         self.address = address

@@ -51,6 +51,7 @@ class Cause(BaseModel):
     receipt: dict[str, Json] | None = None
     lease: int | None = None
     trace: str | None = None  # a W3C traceparent
+    snapshot_after: int | None = None  # the sequence that the aggregate's latest snapshot is the next commit after
 
 
 class Commit(BaseModel):

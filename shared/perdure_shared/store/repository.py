@@ -16,6 +16,7 @@ from perdure_shared.errors import (
     Refusal,
     ScopesUnavailable,
     Unavailable,
+    Unreadable,
 )
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.ports import Message, Record
@@ -197,8 +198,9 @@ class Repository(Generic[A]):
             leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
             with self._loads.begin(cached.weight) as load:
                 if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
-                    records = world.log.read(subject, cached.sequence, tail.sequence - 1, missing)
-                    await self._absorb_all(cached, records, load)
+                    start = _snapshot_after(cached, tail) if missing > _WORTH_SKIPPING else None
+                    records = world.log.read(subject, start or cached.sequence, tail.sequence - 1, missing)
+                    leap = await self._absorb_all(cached, records, load, leap=start is not None) or leap
                 if not commits.is_stray(tail):
                     await self._absorb(cached, tail.data, {}, load, leap=leap)
             cached.sequence = tail.sequence
@@ -207,18 +209,26 @@ class Repository(Generic[A]):
             cached.tell_listeners()
 
     async def _absorb_all(
-        self, cached: Cached[A], records: AsyncGenerator[Record, None], load: Load, version: int | None = None
-    ) -> None:
-        """Up to this version. It lets other work through."""
+        self,
+        cached: Cached[A],
+        records: AsyncGenerator[Record, None],
+        load: Load,
+        version: int | None = None,
+        *,
+        leap: bool = False,
+    ) -> bool:
+        """Up to this version. It lets other work through. Whether the `leap` is still to be made."""
         async with aclosing(records):
             async for record in records:
                 if cached.aggregate.commits == version:
                     break
                 if not commits.is_stray(record):
-                    await self._absorb(cached, record.data, {}, load)
+                    await self._absorb(cached, record.data, {}, load, leap=leap)
+                    leap = False
                 cached.sequence = record.sequence
                 if cached.aggregate.commits % _COMMITS_AT_ONCE == 0:
                     await asyncio.sleep(0)
+        return leap
 
     async def _absorb(
         self, cached: Cached[A], data: bytes, at_hand: dict[str, bytes], load: Load | None = None, *, leap: bool = False
@@ -279,3 +289,13 @@ class Repository(Generic[A]):
         cached.aggregate = self._class.blank(cached.aggregate.address)
         cached.sequence, cached.hash, cached.confirmed_at = 0, None, -math.inf
         cached.tell_listeners()
+
+
+def _snapshot_after(cached: Cached[A], tail: Record) -> int | None:
+    """Where to read on from, if that spares reading all that came before a snapshot."""
+    if not cached.aggregate.HAS_SNAPSHOTS or commits.is_stray(tail):
+        return None
+    with suppress(Unreadable):  # which absorbing it will report
+        after = commits.decode(tail.data).cause.snapshot_after
+        return after if after is not None and after > cached.sequence else None
+    return None

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from perdure_shared.aio.activity import note_begun
 from perdure_shared.aio.allowance import Allowance, own_allowance
 from perdure_shared.aio.tasks import ends_within
 from perdure_shared.aio.threads import in_thread
@@ -83,6 +84,7 @@ def start(work: Coroutine[Any, Any, Any], allowance: Allowance) -> asyncio.Task[
 
     task = asyncio.create_task(guarded())
     task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+    note_begun(lambda: not task.done())
     return task
 
 

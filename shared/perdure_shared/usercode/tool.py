@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar
 
 import docstring_parser
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_mod
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
+from perdure_shared.usercode.limit import Limit, checked_limit
 from perdure_shared.usercode.options import expect_text
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.values.codec import Codec
@@ -34,6 +35,7 @@ class Tool:
     description: str
     schema: dict[str, Json]
     timeout: float
+    limit: Limit | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name) or self.name == OUTPUT_TOOL:
@@ -59,7 +61,9 @@ class Tool:
 class FunctionTool(Tool, Generic[P, R]):
     """Still callable as the plain function that it was."""
 
-    def __init__(self, fn: Callable[P, R], name: str | None, description: str | None, timeout: float) -> None:
+    def __init__(
+        self, fn: Callable[P, R], name: str | None, description: str | None, timeout: float, limit: Limit | None
+    ) -> None:
         functools.update_wrapper(self, fn)
         self._parameters = signature_of(fn).parameters
         self.fn = fn
@@ -74,6 +78,7 @@ class FunctionTool(Tool, Generic[P, R]):
         if (schema := as_object(self.input.schema())) is None:
             raise Refusal("invalid", f"tool {name!r}: its input must be an object")
         super().__init__(name, description or (doc.description or "").strip(), schema, timeout)
+        self.limit = checked_limit(limit, f"tool {name!r}")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)

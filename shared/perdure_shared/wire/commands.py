@@ -78,6 +78,7 @@ class Relayable(Command):
 
     reply_to: ReplyTo | None = None
     lineage: Lineage | None = None
+    priority: Annotated[int, Field(strict=True, ge=-limits.PRIORITY, le=limits.PRIORITY)] | None = None
 
     def scope_limit(self) -> list[str] | None:
         return None if self.lineage is None else self.lineage.scopes
@@ -85,7 +86,10 @@ class Relayable(Command):
     def lineage_for(self, sender: str, principal: str) -> Lineage | None:
         if self.lineage is not None and self.lineage.depth > limits.NESTING_DEPTH:
             raise Refusal("too_large", f"children and sub-agents are nested more than {limits.NESTING_DEPTH} deep")
-        return self.lineage or (None if sender == principal or sender.startswith("_") else Lineage(via=sender))
+        lineage = self.lineage or (None if sender == principal or sender.startswith("_") else Lineage(via=sender))
+        if self.priority is None:
+            return lineage
+        return (lineage or Lineage()).model_copy(update={"priority": self.priority})
 
 
 class Start(Relayable):

@@ -99,7 +99,7 @@ class RunStatus(View):
     metadata: dict[str, Json] | None = None
     origin: Origin | None = None
     in_doubt: list[Doubt] = []
-    waiting_for: list[str] = []  # why each of its actions waits
+    waiting_for: list[str] = []  # why each of its actions waits, and what waits for a limit
     tenant: Tenant = None
 
 
@@ -175,6 +175,23 @@ class ScheduleStatus(View):
     last: Tick | None = None
     running: int
     tenant: Tenant = None
+
+
+class LimitStatus(View):
+    """How a `Limit` stands: for one `key` if it has one, and for one `tenant` if each has its own.
+
+    A tenant is told only of its own places and waiters. `held_until` is when a provider's `retry-after` ends.
+    """
+
+    name: str
+    key: str | None = None
+    tenant: Tenant = None
+    at_once: int | None = None
+    rate: str | None = None
+    in_use: int
+    waiting: int
+    waiting_since: datetime | None = None
+    held_until: datetime | None = None
 
 
 class HistoryMessage(View):

@@ -69,12 +69,13 @@ def start_body(
     id: str | None = None,
     metadata: Mapping[str, Json] | None = None,
     origin: Origin | Mapping[str, str] | None = None,
+    priority: int | None = None,
 ) -> dict[str, Json]:
     value, exact = offered = offer(input, "input")
     if not isinstance(workflow, str) and workflow.accept(offered, trusted=True).exact is None:
         exact = None
     extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
-    return checked(Start, {"id": id, "input": value, "exact": exact, **extras})
+    return checked(Start, {"id": id, "input": value, "exact": exact, "priority": priority, **extras})
 
 
 def messages_of(input: Any) -> Any:

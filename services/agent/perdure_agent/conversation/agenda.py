@@ -20,6 +20,8 @@ from perdure_shared.errors import Failure
 from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.events.tickets import LimitWanted, TicketEvent
+from perdure_shared.store.tickets import Ticket, Tickets
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import SubmissionState
 
@@ -44,6 +46,7 @@ class Agenda:
         self.parked: dict[str, None] = {}
         self.active_id: str | None = None
         self.actions = ActionCalls()
+        self.tickets = Tickets(address)
         self.owed_hooks: deque[OwedHook] = deque()
         self.settings: events.TurnSettings | None = None
         self.spend: usage.Spend = {}
@@ -56,6 +59,7 @@ class Agenda:
         draft.submissions, draft.makers = ChainMap({}, self.submissions), ChainMap({}, self.makers)
         draft.pending, draft.parked = dict(self.pending), dict(self.parked)
         draft.actions, draft.owed_hooks = self.actions.draft(), self.owed_hooks.copy()
+        draft.tickets = self.tickets.draft()
         return draft
 
     @property
@@ -64,7 +68,8 @@ class Agenda:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.active_id or self.pending or self.parked or self.actions.open or self.owed_hooks)
+        has_turns = self.active_id or self.pending or self.parked
+        return not (has_turns or self.actions.open or self.owed_hooks or self.tickets.open)
 
     def maker_of(self, ref: str) -> Submission | None:
         return self.submissions[self.makers[ref]] if ref in self.makers else None
@@ -75,7 +80,19 @@ class Agenda:
         """The submission whose turn there is work on."""
         if (active := self.active) is None:
             return self._next_in_line(now)
-        return None if active.begun_turn.is_blocked(now) or active.is_postponed(now) else active
+        is_held_up = active.begun_turn.is_blocked(now) or active.is_postponed(now) or self.queued_for(active)
+        return None if is_held_up else active
+
+    def queued_for(self, submission: Submission) -> list[Ticket]:
+        """The tickets that its turn is in line with, if it has nothing else to do."""
+        if not self.tickets.open or submission.turn is None:
+            return []
+        calls = [call for call in submission.turn.open_calls if not call.is_elsewhere]
+        tickets = [self.tickets.latest("tool", call.ref) for call in calls] or [
+            self.tickets.latest("model", submission.id)
+        ]
+        queued = [ticket for ticket in tickets if ticket is not None and not ticket.is_granted]
+        return queued if len(queued) == len(tickets) else []
 
     def _next_in_line(self, now: datetime) -> Submission | None:
         ready = (id for id in self.parked if not self.submissions[id].begun_turn.open_calls)
@@ -122,6 +139,9 @@ class Agenda:
             return [_POSTPONED_FOR[submission.postponed.on]]
         if turn is not None and turn.is_parked and not turn.open_calls:
             return ["its actions have ended, and it goes on after the turn that is under way"]
+        if (queued := self.queued_for(submission)) and all(ticket.has_to_wait for ticket in queued):
+            names = {call.ref: call.name for call in submission.begun_turn.calls}
+            return [f"{names.get(ticket.wanted.of, 'the model call')} {ticket.waits_for}" for ticket in queued]
         if turn is None or not turn.is_blocked(now):
             return []
         reasons = []
@@ -266,7 +286,20 @@ class Agenda:
 
     def on_action_requested(self, event: actions.ActionRequested) -> None:
         it = self._change_call(event.ref, action="open")
-        self.actions.add(event, Requester(self.address, it.principal, it.lineage.via, it.scope_limit, self.trace))
+        lineage = it.lineage
+        self.actions.add(
+            event, Requester(self.address, it.principal, lineage.via, it.scope_limit, self.trace, lineage.priority)
+        )
+
+    def _move_ticket(self, event: TicketEvent) -> None:
+        self.actions.follow(self.tickets.absorb(event), self.tickets)
+
+    on_limit_waits = on_limit_woken = on_limit_granted = on_limit_left = _move_ticket
+
+    def on_limit_wanted(self, event: LimitWanted) -> None:
+        self._move_ticket(event)
+        if event.use == "model":  # its last step has been reviewed, and is not again
+            self._change(event.of, turn=replace(self.submissions[event.of].begun_turn, needs_reply=True))
 
     def _move_action(self, event: Event) -> None:
         self.actions.absorb(event)

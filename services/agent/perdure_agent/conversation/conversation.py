@@ -28,6 +28,7 @@ from perdure_shared.store import approvals
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import Commit
 from perdure_shared.store.forgetting import Fingerprints, Table
+from perdure_shared.store.tickets import Tickets
 from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionStatus, describe_doubt
 
 _CONTEXT_MESSAGES = 12
@@ -50,6 +51,10 @@ class Conversation(Aggregate):
     @property
     def actions(self) -> ActionCalls:
         return self.agenda.actions
+
+    @property
+    def tickets(self) -> Tickets:
+        return self.agenda.tickets
 
     @property
     def transcript(self) -> Transcript:
@@ -162,6 +167,11 @@ class Conversation(Aggregate):
         self.agenda.absorb(event)
         self.words.absorb(event)
         self.past.absorb(event, self.log_bytes)
+
+    def note_progress(self) -> None:
+        """Going back into line is none, or a call that kills its process would never be found out."""
+        if (active := self.agenda.active) is None or not self.agenda.queued_for(active):
+            super().note_progress()
 
     def _claim(self, event: Event) -> None:
         self.owner = self.owner or events.claimant(event)

@@ -153,7 +153,7 @@ def count(conversation: Conversation, command: commands.Count, caller: Caller) -
 
 
 def look_again(conversation: Conversation, command: commands.LookAgain, caller: Caller) -> Verdict:
-    return conversation.actions.look_again(command)
+    return conversation.tickets.look_again(command.ref) or conversation.actions.look_again(command)
 
 
 def report(conversation: Conversation, command: commands.Report, caller: Caller, hooks: frozenset[str]) -> Verdict:

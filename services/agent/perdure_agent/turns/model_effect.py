@@ -29,16 +29,19 @@ from perdure_agent.turns.follow_up import FailedCall, TooMuchToSummarize
 from perdure_agent.turns.hook_effects import TurnEffect, TurnFailed, TurnJob, ask_hook, config_of
 from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
+from perdure_shared.admission.work import Place
 from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.usage import Spend, Usage
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
+from perdure_shared.events.limiters import HeldBack
 from perdure_shared.values.json import digest, dumps, to_json
 from perdure_shared.wire.replies import text_of
 
 _BUDGET_PAUSE = 5
 _LONGEST_BUDGET_PAUSE = 30
+_LONGEST_HOLD = 3_600
 
 
 class CheckAnswers(TurnEffect):
@@ -53,6 +56,7 @@ class CheckAnswers(TurnEffect):
 @dataclass
 class CallModel(TurnEffect):
     follows_a_hook: bool = False  # which a successor would run again
+    place: Place | None = None
     cost: Spend = field(default_factory=dict)  # so far
     _draw: Draw | None = None
     _sent: str | None = None
@@ -81,6 +85,7 @@ class CallModel(TurnEffect):
             await context.stream.flush()
             return TurnFailed(exhausted.failure)
         except ModelError as error:
+            await self._hold_back(job, error)
             await self._release(error.usage)
             await context.stream.flush()
             retry = job.work.connected.agent.retry
@@ -89,6 +94,12 @@ class CallModel(TurnEffect):
         finally:
             if self._draw is not None:
                 self._draw.release(self.cost.get(turn.model))
+
+    async def _hold_back(self, job: TurnJob, error: ModelError) -> None:
+        """Before its place is given back, or the next in line would be turned away too."""
+        if self.place is not None and error.retry_after:
+            until = job.work.world.clock.now() + timedelta(seconds=min(error.retry_after, _LONGEST_HOLD))
+            await job.work.limiters.tell(self.place.ticket.limit, lambda _: [HeldBack(until=until)])
 
     def _to_withhold(self, job: TurnJob, error: ModelError) -> events.Withheld | None:
         if error.code not in MAY_BE_OF_THE_HISTORY or is_of_the_settings(error):
@@ -186,7 +197,7 @@ class CallModel(TurnEffect):
         await job.confirm()
         try:
             self._sent = digest_sent(as_sent(model, request))
-            with spans.chat(model, request) as span, Allowance(limits.UNATTENDED_SECONDS):
+            with spans.chat(model, request) as span, Allowance(limits.UNATTENDED_SECONDS), job.work.using(self.place):
                 reply = await model.reply(safe_for(model, request), emit)
                 spans.describe_reply(span, request, reply)
             self.cost = {request.model: reply.usage}

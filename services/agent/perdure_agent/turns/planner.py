@@ -24,15 +24,21 @@ from perdure_agent.turns.model_effect import CallModel, CheckAnswers
 from perdure_agent.turns.tool_effect import Cleared, RunTool
 from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
+from perdure_shared.actions.action import Action
 from perdure_shared.actions.effects import slot_of
 from perdure_shared.actions.planner import plan_calls, put_off
+from perdure_shared.admission.planner import Admissions
+from perdure_shared.admission.work import Place
 from perdure_shared.domain.shapes import SettledAction
 from perdure_shared.engine.plan import Effect, Plan, Results
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import actions
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.usercode.tool import OUTPUT_TOOL
+from perdure_shared.events.tickets import Use
+from perdure_shared.store.tickets import Ticket
+from perdure_shared.usercode.limit import Limit
+from perdure_shared.usercode.tool import OUTPUT_TOOL, Tool
 
 _ROUNDS = 16  # in one commit; the rest goes into the next
 
@@ -40,8 +46,9 @@ _ROUNDS = 16  # in one commit; the rest goes into the next
 class ConversationWork(TurnWork):
     def plan(self, results: Results, now: datetime) -> Plan:
         unsent = self.unsent
-        plan = Planner(self.aggregate, self.connected, results, now, unsent, self.answers).plan()
-        if plan.rests and unsent and not results.running:
+        admissions = Admissions(self.aggregate.tickets, results, now, self.lease.since, self.used)
+        plan = Planner(self.aggregate, self.connected, results, now, unsent, self.answers, admissions).plan()
+        if plan.rests and unsent and not (results.running or plan.effects):
             results.taken.clear()
             return Plan(effects=[effects.FlushStreams()])
         return plan
@@ -61,14 +68,19 @@ class ConversationWork(TurnWork):
             if call.is_recalled:
                 return Plan([put_off(call, now)])
             return Plan(agenda.end(agenda.submissions[agenda.makers[call.ref]], events.Errored, failure))
-        return self.plan(Results(), now)
+        if agenda.active is not None and agenda.queued_for(agenda.active):
+            return Plan(agenda.end(agenda.active, events.Errored, failure))
+        return Plan(due=now, rests=True) if agenda.tickets.open else self.plan(Results(), now)
 
 
 def first_events(
     connected: ConnectedAgent, conversation: Conversation, decided: Sequence[Event], now: datetime
 ) -> list[Event]:
     """What the holder would commit first, up to the end of a call: a stream and a hook must be told of that."""
-    planner = Planner(conversation, connected, Results(), now, (), Answers())
+    results = Results()
+    planner = Planner(
+        conversation, connected, results, now, (), Answers(), Admissions(conversation.tickets, results, now)
+    )
     planner.add(decided)
     planned = planner.plan().events[len(decided) :]
     return list(takewhile(lambda it: not isinstance(it, events.ToolReturned | actions.ActionEnded), planned))
@@ -83,6 +95,7 @@ class Planner:
         now: datetime,
         unsent: Container[str],
         answers: Answers,
+        admissions: Admissions,
     ) -> None:
         """`unsent` are the submissions whose streams have chunks that are not stored yet."""
         self._conversation = conversation
@@ -93,11 +106,13 @@ class Planner:
         self._now = now
         self._unsent = unsent
         self._answers = answers
+        self._admissions = admissions
         self._plan = Plan()
         self._has_results_to_stream = False  # once they are committed
 
     def plan(self) -> Plan:
         plan = self._plan
+        self.add(self._admissions.news())
         for _ in range(_ROUNDS):
             before = len(plan.events)
             self._plan_owed_hook()
@@ -107,6 +122,7 @@ class Planner:
                 break
         plan.due = self._agenda.next_due(self._now)
         plan.rests = not (plan.effects or self._has_results_to_stream or self._agenda.has_work(self._now))
+        self._admissions.conclude(plan, self._limit_of)
         return plan
 
     def add(self, decided: Sequence[Event]) -> None:
@@ -123,6 +139,25 @@ class Planner:
     def _is_busy(self, slot: str) -> bool:
         return slot in self._results.running
 
+    # Limits
+
+    def _place(self, limit: Limit, use: Use, of: str, submission: Submission) -> Place | None:
+        """If there is none yet, it is asked for."""
+        self.add(self._admissions.want(limit, use, of, submission.principal, submission.lineage.priority))
+        return self._admissions.place(limit, use, of)
+
+    def _limit_of(self, ticket: Ticket) -> Limit | None:
+        wanted, active = ticket.wanted, self._agenda.active
+        if wanted.use in ("action", "retry"):
+            return self._agenda.actions.limit_of(ticket, self._connected.actions, self._now)
+        if active is None or active.is_postponed(self._now) or active.begun_turn.is_blocked(self._now):
+            return None
+        if wanted.use == "model":
+            return self._connected.agent.limit if active.id == wanted.of and active.state is TurnState.ASKING else None
+        call = next((call for call in active.begun_turn.open_calls if call.ref == wanted.of), None)
+        tool = None if call is None else self._connected.tools.get(call.name)
+        return None if tool is None or isinstance(tool, Action) else tool.limit
+
     # Owed hooks and actions
 
     def _plan_owed_hook(self) -> None:
@@ -135,7 +170,7 @@ class Planner:
         if not self._agenda.actions.open:
             return
         calls = self._agenda.actions.awake(self._now)
-        plan = plan_calls(calls, self._connected.actions, self._results, self._now)
+        plan = plan_calls(calls, self._connected.actions, self._results, self._admissions, self._now)
         for effect in plan.effects:
             self._launch(effect)
         for event in plan.events:
@@ -248,9 +283,12 @@ class Planner:
         for budget in self._connected.budgets_left(submission, self._agenda.spend):
             if objection := budget.objection(submission.begun_turn.model):
                 return None if self._end_must_wait(submission) else self._fail(submission, objection)
+        limit, place = self._connected.agent.limit, None
+        if limit is not None and (place := self._place(limit, "model", submission.id, submission)) is None:
+            return None
         if "before_step" not in self._hooks:  # otherwise those that come during the hook are admitted with them
             self.add(self._conversation.admit_notices(submission))
-        return self._launch(CallModel(submission.id, after_a_hook))
+        return self._launch(CallModel(submission.id, after_a_hook, place))
 
     def _record_failure(self, submission: Submission, failed: follow_up.FailedCall) -> None:
         model, fallback = self._connected.fallback, None
@@ -310,7 +348,14 @@ class Planner:
             self.add([events.ToolBegan(submission_id=submission.id, call_id=call.id)])
             self._launch(RunTool(submission.id, call, effect.tool, result))
         else:
-            self._launch(RunTool(submission.id, call, self._connected.tools[call.name]))
+            self._run_tool(submission, call, self._connected.tools[call.name])
+
+    def _run_tool(self, submission: Submission, call: ToolUse, tool: Tool) -> None:
+        """An action takes its place later, for its attempt."""
+        if tool.limit is None or isinstance(tool, Action):
+            self._launch(RunTool(submission.id, call, tool))
+        elif (place := self._place(tool.limit, "tool", call.ref, submission)) is not None:
+            self._launch(RunTool(submission.id, call, tool, place=place))
 
     def _result_without_running(self, submission: Submission, call: ToolUse) -> events.ToolReturned | None:
         def refused(code: str, message: str) -> events.ToolReturned:

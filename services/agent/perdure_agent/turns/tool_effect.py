@@ -12,6 +12,7 @@ from perdure_agent.turns import spans
 from perdure_agent.turns.context import TurnContext, TurnSource
 from perdure_agent.turns.hook_effects import HookFailed, TurnEffect, TurnJob, ask_hook
 from perdure_shared.actions.action import Action
+from perdure_shared.admission.work import Place
 from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.common import Asked
@@ -34,6 +35,7 @@ class RunTool(TurnEffect):
     call: ToolUse
     tool: Tool
     cleared: Cleared | None = None
+    place: Place | None = None
 
     @property
     def slot(self) -> str:
@@ -120,7 +122,8 @@ class RunTool(TurnEffect):
                 Context(call.ref[1:], call.interruptions + 1, deadline, submission.principal, source)
             )
 
-        value, error, timed_out = await job.run_user_code(invoke, tool.timeout)
+        with job.work.using(self.place):
+            value, error, timed_out = await job.run_user_code(invoke, tool.timeout)
         if timed_out:
             doubt = "" if tool.repeatable else "; whether it took effect is unknown"
             return self._returned(error=Failure(code="tool_timeout", message=f"{error}{doubt}"))

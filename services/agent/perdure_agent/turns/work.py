@@ -18,6 +18,7 @@ from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.actions.work import ActionWork
+from perdure_shared.admission.limiters import Limiters
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Job
 from perdure_shared.events import conversations
@@ -33,13 +34,14 @@ class Shared:
     attempts: Attempts
     accounts: Accounts
     schemas: Schemas
+    limiters: Limiters
 
 
 class TurnWork(ActionWork[Conversation]):
     """All but the planning, which needs the effects, as they need this."""
 
     def __init__(self, connected: ConnectedAgent, shared: Shared, lease: Lease[Conversation]) -> None:
-        super().__init__(lease, shared.attempts)
+        super().__init__(lease, shared.attempts, shared.limiters)
         self.connected = connected
         self.accounts = shared.accounts
         self.schemas = shared.schemas

@@ -93,6 +93,7 @@ _list("submissions", "agent", "list", queries.SubmissionList, replies.Submission
 _list("approvals", "agent", "approvals", queries.ApprovalList, replies.Approval)
 _list("doubts", "agent", "in_doubt", queries.DoubtList, replies.Doubt)
 _list("deliveries", "channel", "list", queries.DeliveryList, replies.DeliverySummary)
+_list("limits", "workflow", "limits", queries.Describe, replies.LimitStatus)
 _list("schedules", "schedule", "list", queries.Describe, replies.ScheduleStatus)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from perdure_shared.domain.address import Address
+from perdure_shared.usercode.limit import describe
 from perdure_shared.values.json import Json
 
 Fields = dict[str, Json]
@@ -46,6 +48,7 @@ class Timeline:
         self._calls: dict[str, Row] = {}  # of acts, by ref and approval; a call may outlive its step and generation
         self._latest: Row | None = None  # a question directly follows the start of its step
         self._signals: list[Json] = []
+        self._wanted: dict[str, Fields] = {}  # by ticket
         times = [datetime.fromisoformat(commit["at"]).timestamp() for commit in commits]
         for at, commit in zip(times, commits, strict=True):
             for event in commit["events"]:
@@ -71,8 +74,10 @@ class Timeline:
             self._move_act(act, event, at)
         elif type == "started":
             self.input = event.get("input")
-        elif type in ("step_started", "step_reopened"):
+        elif type in ("step_queued", "step_started", "step_reopened"):
             self._begin(row, event, at)
+        elif type.startswith("limit_"):
+            self._move_ticket(event, at, commit)
         elif type in ("asked", "approval_requested") and event.get("awaited", True):
             row = self._open[event.get("approval") or event["ref"]] = self._latest or self.rows[-1]
             body, row.asked = event.get("body", event), event.get("to")
@@ -92,10 +97,24 @@ class Timeline:
             self.rows.append(row := Row(event["step"], event["kind"], self._generation))
             self._open[row.id] = row
         self._latest = row
-        works = row.kind in ("do", "undo")
+        is_attempt = event["type"] != "step_queued"
+        works = is_attempt and row.kind in ("do", "undo")
         row.close(at, "failed" if row.status == "running" else row.status)
-        row.status, row.attempts = "running" if works else "waiting", row.attempts + 1
+        row.status, row.attempts = "running" if works else "waiting", row.attempts + is_attempt
         row.spans.append(Span("working" if works else "waiting", at))
+
+    def _move_ticket(self, event: Fields, at: float, commit: Fields) -> None:
+        """Only a place that was not to be had at once is worth showing."""
+        if event["type"] == "limit_wanted":
+            self._wanted[event["ticket"]] = event
+        elif event["type"] == "limit_waits" and (wanted := self._wanted.pop(event["ticket"], None)) is not None:
+            limit = describe(Address.parse(wanted["limit"]))
+            if (row := (self._open if wanted["use"] == "step" else self._calls).get(wanted["of"])) is None:
+                return self.remarks.append((commit["at"], f"queued for the {limit}"))
+            row.details.append(("waited for", f"the {limit}"))
+            if row.status == "running":
+                row.close(at, "waiting")
+                row.spans.append(Span("waiting", at))
 
     def _move_act(self, row: Row, event: Fields, at: float) -> None:
         type = event["type"]

@@ -1,0 +1,46 @@
+"""At rest, each place under a limit or a lock is someone's who knows of it, and nobody waits who could go."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+
+from perdure.audit.facts import Facts
+from perdure_agent.conversation.conversation import Conversation
+from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.admission.limiter import Limiter
+from perdure_shared.store.tickets import Ticket
+from perdure_shared.usercode.limit import describe
+from perdure_workflow.run import Run
+
+
+def leaks(facts: Mapping[str, Facts], now: datetime) -> Iterator[str]:
+    aggregates = [it.aggregate for it in facts.values()]
+    owners = [it for it in aggregates if isinstance(it, Run | Conversation)]
+    tickets = {id: ticket for owner in owners for id, ticket in owner.tickets.open.items()}
+    calls = {ref for owner in owners for ref in owner.actions.open}
+    known: set[str] = set()
+    for aggregate in aggregates:
+        if isinstance(aggregate, Limiter):
+            known.update(aggregate.room.places, (it.owner.ref for it in aggregate.line.latest_first()))
+            yield from (f"the {describe(aggregate.address)} {it}" for it in _of_a_limit(aggregate, tickets, now))
+        elif isinstance(aggregate, LedgerEntry) and aggregate.line and not calls >= aggregate.standing.keys():
+            yield f"{aggregate.address} has a call in line that has ended"
+    for owner in owners:
+        for ticket in owner.tickets.open.values():
+            if ticket.id not in known:
+                yield f"{owner.address} has a ticket that the {describe(ticket.limit)} does not know"
+            if ticket.is_granted and not (isinstance(owner, Run) and owner.live and ticket.wanted.use == "run"):
+                yield f"{owner.address} rests, and keeps a place under the {describe(ticket.limit)}"
+
+
+def _of_a_limit(limiter: Limiter, tickets: Mapping[str, Ticket], now: datetime) -> Iterator[str]:
+    def comes_back(id: str) -> bool:
+        wait = tickets[id].wait if id in tickets else None
+        return wait is not None and wait.until is not None
+
+    if any(id not in tickets for id in (*limiter.room.places, *(it.owner.ref for it in limiter.line.latest_first()))):
+        yield "keeps a place or a waiter for nobody"
+    elif any(not (tickets[id].is_granted or comes_back(id)) for id in limiter.room.places):
+        yield "has granted a place to one who sleeps on"
+    is_watched = limiter.watcher is not None and comes_back(limiter.watcher[0])
+    if limiter.line and limiter.room.next_grant(now) is not None and not is_watched:
+        yield "has room, now or soon, and wakes nobody"

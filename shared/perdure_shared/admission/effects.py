@@ -1,0 +1,118 @@
+"""Entering a limit, and leaving it. The result of each is the event that records it."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from perdure_shared.admission.limiter import Limiter
+from perdure_shared.admission.limiters import LINGER
+from perdure_shared.admission.room import AHEAD
+from perdure_shared.admission.work import LimitedWork
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import ReplyTo, Terms, Waiter
+from perdure_shared.engine.plan import Effect, Job
+from perdure_shared.events import limiters, tickets
+from perdure_shared.events.event import Event
+from perdure_shared.store.tickets import Ticket
+
+TicketJob = Job[LimitedWork[Any]]
+
+POLL = timedelta(seconds=30)  # for one that found no room among the waiters
+_SOON = timedelta(seconds=0.05)
+
+
+def slot_of(ticket: Ticket) -> str:
+    return f"limit {ticket.id}"
+
+
+def waiter_for(owner: Address, ref: str, limit: Address, principal: str, priority: int | None) -> Waiter:
+    """Tenants take turns at what they share, and principals at what is one tenant's own."""
+    party = f"tenant {owner.tenant}" if owner.tenant != limit.tenant else principal
+    return Waiter(owner=ReplyTo(**owner._asdict(), ref=ref), party=party, priority=priority or 0)
+
+
+@dataclass
+class Enter(Effect[LimitedWork[Any]]):
+    """Joins the line if it is not in it, and sees where it stands."""
+
+    ticket: Ticket
+    terms: Terms
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.ticket)
+
+    async def perform(self, job: TicketJob) -> Event:
+        id, limiter = self.ticket.id, await self._join(job)
+        if (place := limiter.room.places.get(id)) is not None:
+            return await self._take(job, max(place.not_before, limiter.room.held_until))
+        if id in limiter.gone:  # an earlier holder had it leave
+            return tickets.LimitLeft(ticket=id)
+        if id not in limiter.line:
+            return self._waits(job, job.work.world.clock.now() + POLL)
+        watcher, at = limiter.watcher or (None, None)
+        return self._waits(job, at if watcher == id else None)
+
+    async def _join(self, job: TicketJob) -> Limiter:
+        ticket, wanted, lease = self.ticket, self.ticket.wanted, job.work.lease
+        waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
+        has_said = False
+
+        def say(now: datetime) -> list[Event]:
+            """Nothing after a freeze, during which a successor may have given this ticket up."""
+            nonlocal has_said
+            has_said = lease.is_confirmed
+            return [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)] if has_said else []
+
+        while True:
+            await job.confirm()
+            limiter = await job.work.limiters.tell(ticket.limit, say, ticket.id)
+            if has_said:
+                return limiter
+
+    async def _take(self, job: TicketJob, start: datetime) -> Event:
+        ticket, work = self.ticket, job.work
+        left = start - work.world.clock.now()
+        if left > 2 * AHEAD:
+            return self._waits(job, start)
+        if left > timedelta(0):
+            await asyncio.sleep(left.total_seconds())
+        if ticket.wanted.use == "run" and self.terms.count is not None:  # which begins as this is recorded
+            await work.limiters.tell(ticket.limit, lambda now: [limiters.Used(ticket=ticket.id, at=now)])
+        return tickets.LimitGranted(ticket=ticket.id, lease=work.lease.since)
+
+    def _waits(self, job: TicketJob, until: datetime | None) -> Event:
+        """A timer may have put the lease's time ahead of this clock, by which the limit goes."""
+        if until is not None:
+            until = job.work.lease.now() + max(until - job.work.world.clock.now(), _SOON)
+        return tickets.LimitWaits(ticket=self.ticket.id, wakes=self.ticket.wakes, until=until)
+
+
+@dataclass
+class Leave(Effect[LimitedWork[Any]]):
+    ticket: Ticket
+
+    may_start_at_shutdown = True
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.ticket)
+
+    async def perform(self, job: TicketJob) -> Event:
+        ticket, work = self.ticket, job.work
+        use, until = work.used.get(ticket.id), None
+        if use is not None and use.counting is not None:
+            use.counting.cancel()
+        if use is not None and use.activity.is_running:  # what was cancelled needs a moment
+            await asyncio.sleep(_SOON.total_seconds())
+        runs_on = use is not None and use.activity.is_running
+        if runs_on:
+            until = work.world.clock.now() + LINGER
+        elif ticket.lease not in (None, work.lease.since):
+            until = await work.may_run_until(ticket)
+        await job.confirm()
+        await work.limiters.tell(ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until)])
+        if use is not None and runs_on:
+            work.limiters.keep_while_running(ticket.limit, ticket.id, use.activity)
+        return tickets.LimitLeft(ticket=ticket.id)

@@ -1,0 +1,176 @@
+"""A limit as the ledger has it: its room, and the line of those who wait. No I/O.
+
+Whoever changes it also grants, in the same commit, all that can then go, and the notifier wakes just those.
+
+A leaves a limit of one, and B and C wait. A's commit says `left A, granted B`. C hears nothing, and costs nothing.
+"""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import chain
+
+from perdure_shared.admission.room import Room
+from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import ReplyTo, Waiter
+from perdure_shared.events import limiters as events
+from perdure_shared.events.event import NEVER, Event
+from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.store.commits import Commit
+from perdure_shared.store.line import Line
+
+GRANTS_PER_COMMIT = 100
+_GONE_KEPT = 1_000
+_EVENTS_PER_SNAPSHOT = 2_000  # and four more for each thing in it, so that snapshots stay a fixed share of the writing
+_BYTES_EACH = 300
+_LONGEST_WATCH = timedelta(minutes=10)  # so that a deploy's new rate is soon taken up
+_BRIEF = timedelta(seconds=1)
+
+
+class Limiter(Aggregate):
+    HAS_SNAPSHOTS = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self.room = Room()
+        self.line = Line()
+        self.watcher: tuple[str, datetime] | None = None
+        self.gone: OrderedDict[str, None] = OrderedDict()  # the latest to leave, which a frozen holder must not rejoin
+        self.snapshot_after: int | None = None
+        self._events_since_snapshot = 0
+
+    @property
+    def outcome(self) -> str | None:
+        return None if self.room.places or self.line else "free"
+
+    @property
+    def _size(self) -> int:
+        return len(self.line) + len(self.room.places) + len(self.room.lingering) + len(self.room.uses)
+
+    @property
+    def weight(self) -> int:
+        return _BYTES_EACH * (self._size + len(self.gone))
+
+    def decide(self, asked: Sequence[Event], now: datetime, awake: Container[object] = ()) -> list[Event]:
+        """Those of the events that are news, and what follows from them. Those `awake` look for themselves."""
+        return _Decision(self, now, awake).of(asked)
+
+    def snapshot_if_due(self) -> events.Snapshot | None:
+        if self._events_since_snapshot < _EVENTS_PER_SNAPSHOT + 4 * self._size:
+            return None
+        room = self.room
+        return events.Snapshot(
+            terms=room.terms,
+            places=room.places,
+            lingering=room.lingering,
+            uses=room.uses,
+            held_until=None if room.held_until == NEVER else room.held_until,
+            waiters=list(self.line.in_turn()),
+            watcher=self.watcher,
+            gone=list(self.gone),
+        )
+
+    # Events
+
+    def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
+        super().absorb(commit, absorbed)
+        self.snapshot_after = commit.cause.snapshot_after
+
+    def handle(self, event: Event) -> None:
+        self._events_since_snapshot += 1
+        self.room.absorb(event)
+        match event:
+            case events.Joined():
+                self.line.add(event.waiter)
+            case events.Granted():
+                self.line.remove(event.ticket, had_its_turn=True)
+            case events.Left():
+                self.line.remove(event.ticket)
+                self.gone[event.ticket] = None
+                if len(self.gone) > _GONE_KEPT:
+                    self.gone.popitem(last=False)
+            case events.Watching():
+                self.watcher = None if event.at is None else (event.ticket, event.at)
+            case events.Snapshot():
+                self._restore(event)
+
+    def _restore(self, snapshot: events.Snapshot) -> None:
+        self.room, self.line, self.watcher = Room.of(snapshot), Line(), snapshot.watcher
+        self.gone, self._events_since_snapshot = OrderedDict.fromkeys(snapshot.gone), 0
+        for waiter in snapshot.waiters:
+            self.line.add(waiter)
+
+
+class _Decision:
+    """Those who were in line go first, and then those who join in this commit, as if they had come just after it."""
+
+    def __init__(self, limiter: Limiter, now: datetime, awake: Container[object]) -> None:
+        self._limiter = limiter
+        self._now = now
+        self._awake = awake
+        self._room = limiter.room.draft()
+        self._events: list[Event] = []
+        self._joining: dict[str, Waiter] = {}
+        self._out_of_line: set[str] = set()
+
+    def of(self, asked: Sequence[Event]) -> list[Event]:
+        for event in asked:
+            if self._is_news(event):
+                self._add(event)
+        self._grant()
+        self._post_a_watcher()
+        return self._events
+
+    def _add(self, event: Event) -> None:
+        self._events.append(event)
+        self._room.absorb(event)
+        if isinstance(event, events.Joined):
+            self._joining[event.waiter.owner.ref] = event.waiter
+        elif isinstance(event, events.Left | events.Granted):
+            self._out_of_line.add(event.ticket)
+
+    def _is_news(self, event: Event) -> bool:
+        """A `left` always is: it must fail the append of a frozen holder that was about to join."""
+        limiter, room = self._limiter, self._room
+        match event:
+            case events.TermsSet():
+                return event.terms != room.terms
+            case events.HeldBack():
+                return event.until > room.held_until
+            case events.Used():
+                return event.ticket in room.places and not room.places[event.ticket].is_counted
+            case events.Joined():
+                known = limiter.line, room.places, limiter.gone, self._joining, self._out_of_line
+                return len(self._joining) < limiter.line.room and all(event.waiter.owner.ref not in it for it in known)
+        return True
+
+    def _waiting(self, waiters: Iterator[Waiter]) -> Iterator[Waiter]:
+        return (it for it in waiters if it.owner.ref not in self._out_of_line)
+
+    def _in_turn(self) -> Iterator[Waiter]:
+        joining = sorted(self._joining.values(), key=lambda it: -it.priority)
+        return self._waiting(chain(self._limiter.line.in_turn(), joining))
+
+    def _wake(self, waiter: Waiter) -> list[ReplyTo] | None:
+        return None if waiter.owner.ref in self._awake else [waiter.owner]
+
+    def _grant(self) -> None:
+        for _, waiter in zip(range(GRANTS_PER_COMMIT), self._in_turn(), strict=False):
+            if (start := self._room.start_of_next(self._now)) is None:
+                return
+            self._add(events.Granted(ticket=waiter.owner.ref, at=self._now, not_before=start, wake=self._wake(waiter)))
+
+    def _post_a_watcher(self) -> None:
+        due, first = self._room.next_grant(self._now), next(self._in_turn(), None)
+        ticket, at = self._limiter.watcher or ("", NEVER)
+        is_watching = ticket in self._limiter.line and ticket not in self._out_of_line
+        if first is None or due is None or due <= self._now:
+            if is_watching and ticket in self._awake:
+                self._add(events.Watching(ticket=ticket))
+            return
+        due = min(due, self._now + _LONGEST_WATCH)
+        if is_watching and self._now < at <= due:
+            return
+        if due - self._now <= _BRIEF:  # the first would soon be granted, and another have to be woken each time
+            first = next(self._waiting(chain(reversed(self._joining.values()), self._limiter.line.latest_first())))
+        self._add(events.Watching(ticket=first.owner.ref, at=due, wake=self._wake(first)))
