@@ -14,7 +14,7 @@ def _refers_within(field: str) -> Check:
 
 
 def _uses_its_own_ledger(key: str, commit: Fields, event: Fields) -> None:
-    _expect_own(key, event.get("tenant"), f"a key of {event['action']}")
+    _expect_own(key, event.get("tenant"), "a key")
 
 
 def _expect_own(key: str, tenant: str | None, what: str) -> None:

@@ -132,7 +132,8 @@ async def test_openapi_describes_the_commands_without_the_services_own_fields(co
 
     assert "idempotency-key" in [it["name"] for it in start["parameters"]]
     assert "application/problem+json" in start["responses"]["default"]["content"]
-    assert document["components"]["schemas"]["Start"]["properties"].keys() == {"id", "input", "metadata", "origin"}
+    fields = document["components"]["schemas"]["Start"]["properties"]
+    assert fields.keys() == {"id", "input", "metadata", "origin", "priority"}
     assert all(it.startswith("/api/") for it in document["paths"])
 
 

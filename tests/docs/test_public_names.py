@@ -36,6 +36,7 @@ INTERNAL = {
     "App": {"actions_for_workflows", "agents_elsewhere", "check"},
     "Budget": {"less", "objection", "of"},
     "Claude": {"body", "renamed", "use"},
+    "Limit": {"address"},
     "OpenAICompatible": {"body"},
     "ServerTool": {"bind", "definition", "repeatable"},
     "MCPServer": {"call", "close", "tools"},

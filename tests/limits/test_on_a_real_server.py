@@ -67,7 +67,7 @@ async def test_a_providers_retry_after_holds_back_other_conversations(rig, api):
 
 async def test_a_limit_is_loaded_from_its_latest_snapshot(rig, monkeypatch):
     monkeypatch.setattr(limiter, "_EVENTS_PER_SNAPSHOT", 10)
-    limit, reads = Limit("claims", at_once=2, rate="1000/s"), []
+    limit, reads = Limit("claims", at_once=2, rate="3/10ms"), []
     await rig.serve(app=napping(limit))
     runs = [await rig.client.start("post", "") for _ in range(45)]
     for run in runs[:40]:

@@ -77,9 +77,9 @@ class Rig:
         """The ports, for a test that uses them as a service would."""
         connection = Connection(Settings(**self.settings | settings), "_test")
         await connection.open(5)
-        await provision(connection)
         bus = NatsBus(connection, "_test")
-        self._stack.push_async_callback(bus.close)
+        self._stack.push_async_callback(bus.close)  # first: left open, it would try to reconnect through the teardown
+        await provision(connection)
         return world_on(connection, bus)
 
 

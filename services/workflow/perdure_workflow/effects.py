@@ -30,6 +30,7 @@ from perdure_shared.wire.commands import NoticeDraft
 from perdure_workflow.earlier import Earlier
 from perdure_workflow.execution import Execution, Main
 from perdure_workflow.history import History, StepRecord, step_name
+from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
 
@@ -55,6 +56,7 @@ class RunCode(Effect[Work[Run]]):
 
     main: Main
     repository: Repository[Run]
+    ledger_access: LedgerAccess
 
     slot = CODE
     may_start_at_shutdown = True
@@ -70,6 +72,8 @@ class RunCode(Effect[Work[Run]]):
         is_stale = earlier is None or (earlier.unsure_until is not None and earlier.unsure_until <= lease.now())
         if is_stale and any(request.needs_earlier for request in execution.unstarted.values()):
             execution.earlier = await self._read_earlier(lease)
+        if not self.ledger_access.is_known and any(getattr(it, "limit", None) for it in execution.unstarted.values()):
+            await self.ledger_access.find_out()
         return execution
 
     async def _read_earlier(self, lease: Lease[Run]) -> Earlier:

@@ -53,7 +53,7 @@ class NextCommit:
     budgets: Sequence[Budget]  # the workflow's own
     routing: Routing
     actions: Mapping[str, Action[..., Any]]  # the app's
-    obstacle: str | None  # why this process cannot call them
+    obstacle: str | None  # why this process cannot call them, or use a limit
     earlier: Earlier | None  # it has been read, if an act or a child is to start
     admissions: Admissions
     claims: set[Hashable] = field(default_factory=set)

@@ -23,17 +23,13 @@ from perdure_shared.values.json import Packed
 from perdure_shared.wire.commands import Settle, Start, Wake
 from perdure_shared.world import World
 from perdure_workflow import decisions
+from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.run import Run
 from perdure_workflow.stalls import Stalls
 from perdure_workflow.work import RunWork, Shared
 from perdure_workflow.workflow import Workflow
 
 logger = logging.getLogger("perdure")
-
-_NO_LEDGER = (
-    "NATS does not let the workflow service write to the ledger, which step.act and limits need: "
-    "run `perdure secure APP` again, and then restart NATS and this service"
-)
 
 
 class WorkflowService(AggregateService[Run]):
@@ -47,8 +43,9 @@ class WorkflowService(AggregateService[Run]):
     ) -> None:
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
+        attempts, limiters = Attempts(world), Limiters(world, "_workflow")
         self._shared = Shared(
-            actions or {}, Attempts(world), self.repository, Stalls(world.clock), Limiters(world, "_workflow")
+            actions or {}, attempts, self.repository, Stalls(world.clock), limiters, LedgerAccess(attempts.ledger)
         )
         self._needs_ledger = needs_ledger
         self._limits = [it.limit for it in workflows] + [it.limit for it in self._shared.actions.values()]
@@ -67,13 +64,14 @@ class WorkflowService(AggregateService[Run]):
         shared = self._shared
         for action in shared.actions.values():
             action.output.complete()
-        if self.verbs and not await shared.attempts.ledger.may_append():
+        if self.verbs and (shared.actions or self._needs_ledger):
+            await shared.ledger_access.find_out()
+        if (obstacle := shared.ledger_access.obstacle) is not None:
             if self._needs_ledger:
-                raise Refusal("forbidden", _NO_LEDGER)
-            logger.warning("%s. Until then, a run that comes to either stalls", _NO_LEDGER)
-            shared.obstacle = _NO_LEDGER
+                raise Refusal("forbidden", obstacle)
+            logger.warning("%s. Until then, a run that comes to either stalls", obstacle)
         await super().start()
-        if shared.obstacle is None:
+        if obstacle is None:
             shared.limiters.start(filter(None, self._limits))
 
     async def finish_effects(self) -> None:

@@ -27,6 +27,7 @@ from perdure_shared.usercode.limit import Limit
 from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, step_slot, warm_execution
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import step_name
+from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.planner import Planner
 from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
@@ -45,7 +46,7 @@ class Shared:
     repository: Repository[Run]
     stalls: Stalls
     limiters: Limiters
-    obstacle: str | None = None  # why this process cannot call actions, or use limits
+    ledger_access: LedgerAccess
 
 
 class RunWork(ActionWork[Run]):
@@ -71,7 +72,7 @@ class RunWork(ActionWork[Run]):
             return Plan()
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
-            return Plan(effects=[RunCode(self._workflow.main, self._shared.repository)])
+            return Plan(effects=[RunCode(self._workflow.main, self._shared.repository, self._shared.ledger_access)])
         world, shared, news = self.world, self._shared, admissions.news()
         commit = NextCommit(
             run,
@@ -80,7 +81,7 @@ class RunWork(ActionWork[Run]):
             self._workflow.budgets,
             world.routing,
             shared.actions,
-            shared.obstacle,
+            shared.ledger_access.obstacle,
             execution.earlier,
             admissions,
         )

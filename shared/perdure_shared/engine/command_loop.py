@@ -302,7 +302,10 @@ class Commands(Generic[A]):
                 raise envelope.unknown_verb(self._public)
             if verb.internal and not envelope.from_service:
                 raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
-            return verb, envelope.body(verb.body, incoming.fields)
+            command = envelope.body(verb.body, incoming.fields)
+            if envelope.from_service and command.tenant is not None and not self._world.access.has_tenants:
+                raise Newer(f"{envelope.verb} is for a tenant, which only a later deploy has")
+            return verb, command
         except Newer as unknown:
             queue = Address(self._kind, self._name, "_commands")
             raise await leave_to_newer(self._world, queue.key, f"{self._kind} {self._name!r}: {unknown}") from None
