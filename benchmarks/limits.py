@@ -81,16 +81,18 @@ async def pace(count: int) -> None:
 async def burst() -> None:
     async with deployed(__file__) as (deployment, client):
         flood = await nats.connect(deployment.url)
-        for number in range(BURST):
-            await flood.publish("perdure.cmd.flood.workflow.plain.start", json.dumps({"id": f"f{number}"}).encode())
-        await flood.flush()
-        began, waits = time.perf_counter(), []
+        subject, began = "perdure.cmd.flood.workflow.plain.start", time.perf_counter()
+        for number in range(BURST - 1):
+            await flood.publish(subject, json.dumps({"id": f"f{number}"}).encode())
+        await flood.jetstream().publish(subject, json.dumps({"id": f"f{BURST - 1}"}).encode(), timeout=300)
+        print(f"NATS stores a burst of {BURST:,} starts in {time.perf_counter() - began:.1f} s")
+        waits = []
         while not await exists(client, f"f{BURST - 1}"):
             asked = time.perf_counter()
             await client.start(plain)
             waits.append(time.perf_counter() - asked)
         took = time.perf_counter() - began
-        print(f"{BURST:,} starts from one sender take {took:.0f} s, and meanwhile another's take:", end=" ")
+        print(f"all have started after {took:.0f} s, and meanwhile another sender's take:", end=" ")
         print(f"the first {waits[0]:.1f} s, the median {median(waits):.1f} s, the longest {max(waits):.1f} s")
         await flood.close()
 
