@@ -14,7 +14,7 @@ from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import key_of, lock_of
 from perdure_shared.domain.address import NOTIFIER, Address, tenant_in
 from perdure_shared.domain.identity import Caller
-from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.events import actions, runs
 from perdure_shared.events.common import Tombstone, Unchanged

@@ -22,8 +22,8 @@ from perdure_shared.actions.settle import call_named, settle, settle_verb
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.identity import Caller
-from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.service import AggregateService
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal, Unavailable
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.wire import commands

@@ -2,7 +2,7 @@
 
 from perdure_shared import limits
 from perdure_shared.domain.identity import Caller
-from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.store.aggregate import Verdict

@@ -13,8 +13,8 @@ from perdure_shared.actions.work import Actions
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
-from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.service import AggregateService
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Refusal
 from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits

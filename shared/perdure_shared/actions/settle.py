@@ -12,7 +12,7 @@ from perdure_shared.actions.ledger import Ledger, LedgerEntry, as_output, key_of
 from perdure_shared.actions.work import Actions
 from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.identity import OPERATE, Caller
-from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Refusal, Spinning
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event

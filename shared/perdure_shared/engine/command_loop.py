@@ -10,32 +10,38 @@ that is not committed, say because the store is full, is sent only once its comm
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Generic, NamedTuple
-
-from pydantic import ValidationError
+from typing import Generic, NamedTuple
 
 from perdure_shared import limits
 from perdure_shared.aio.allowance import WITHOUT_A_TIMEOUT, Allowance
 from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import Address
-from perdure_shared.domain.identity import OPERATE, Caller
+from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.engine import senders
 from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
 from perdure_shared.engine.lines import Lines
-from perdure_shared.engine.refusals import LASTING, after_fault, is_early, is_worth_keeping, past_the_bound, turn_down
+from perdure_shared.engine.reading import body_of, read_command
+from perdure_shared.engine.refusals import (
+    LASTING,
+    after_fault,
+    as_event,
+    is_early,
+    is_worth_keeping,
+    past_the_bound,
+    turn_down,
+)
 from perdure_shared.engine.suspects import Suspects
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
     Corrupt,
-    Failure,
     Gone,
     NeedsAnotherRelease,
-    Newer,
     NotYet,
     PerdureError,
     Refusal,
@@ -44,12 +50,12 @@ from perdure_shared.errors import (
     Unavailable,
     Unreadable,
 )
-from perdure_shared.events.common import Leased, Refused, Woken
+from perdure_shared.events.common import Leased, Woken
 from perdure_shared.events.event import Event
 from perdure_shared.ports import PART_HEADER, Delivery, Queue
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict, refusal_id
-from perdure_shared.store.aside import leave_to_newer, pause_for_newer
+from perdure_shared.store.aside import pause_for_newer
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change
 from perdure_shared.store.repository import A, Repository
@@ -69,17 +75,6 @@ _LEASE_BYTES = 64 * 1024  # a larger command leaves its queue at once, rather th
 # What its holder would commit first after these events. That rides along if the command becomes the lease.
 FirstEvents = Callable[[A, Sequence[Event], datetime], Sequence[Event]]
 Decide = Callable[[A], Verdict | None]  # None only looks for an earlier receipt
-
-
-@dataclass(frozen=True)
-class Verb(Generic[A]):
-    body: type[Command]
-    decide: Callable[[A, Any, Caller], Verdict]
-    internal: bool = False
-    scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
-    prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
-    prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
-    senders_need: str | None = None  # a scope, even as its owner; what the app's own code asks for needs none
 
 
 class _Decided(NamedTuple):
@@ -136,7 +131,6 @@ class Commands(Generic[A]):
         self._kind = kind
         self._name = name
         self.verbs = verbs
-        self._public = [word for word, verb in verbs.items() if not verb.internal]
         self._work = work
         queue = Queue(world.subjects.stream("CMD"), f"{kind}_{name}", world.subjects.command("*", kind, name, "*"))
         self.consumer = Consumer(world, queue, senders.SLOTS, self._handle, shares.intake)
@@ -195,14 +189,15 @@ class Commands(Generic[A]):
             try:
                 if incoming.delivery.headers.get(uploads.UPLOAD_HEADER):
                     incoming = replace(incoming, fields={"request_id": salvage_request_id(incoming.delivery.data)})
-                if (data := await self._body_of(incoming)) is None:
+                if (data := await body_of(self._world, incoming)) is None:
                     return incoming, _without_its_parts(incoming)
                 try:
                     incoming = replace(incoming, fields=incoming.envelope.fields(data), size=len(data))
                 except Refusal:
                     incoming = replace(incoming, fields={"request_id": salvage_request_id(data)})
                     raise
-                verb, command = await self._read(incoming)
+                queue = Address(self._kind, self._name, "_commands")
+                verb, command = await read_command(self._world, incoming, self.verbs, queue)
                 if (scope_limit := command.scope_limit()) is not None:
                     incoming = replace(incoming, scope_limit=scope_limit)
                 if self._world.access.has_tenants and not incoming.envelope.from_service:
@@ -212,14 +207,6 @@ class Commands(Generic[A]):
                 return incoming, await self._refuse(incoming, refusal)
         except Exception as error:
             return incoming, after_fault(incoming, error, may_give_up=not incoming.envelope.from_service)
-
-    async def _body_of(self, incoming: Incoming) -> bytes | None:
-        if (parts := uploads.parts_subject(incoming.delivery.subject, incoming.delivery.headers)) is not None:
-            return await uploads.body_from_parts(self._world.commands, parts)
-        stored = incoming.delivery.headers.get(commits.PAYLOAD_HEADER)
-        if incoming.envelope.from_service and stored:
-            return await commits.load_payload(self._world.payloads, *stored.rsplit("/", 1))
-        return incoming.delivery.data
 
     async def _caller_of(self, incoming: Incoming, command: Command) -> Caller:
         with self._kept_here(incoming):
@@ -268,12 +255,7 @@ class Commands(Generic[A]):
             return await self._apply(incoming, address, envelope.sender, partial(_refuse_with, refusal))
 
         def decide(aggregate: A) -> Verdict:
-            if verb.senders_need is not None and not caller.is_service:
-                caller.require(verb.senders_need, f"send {envelope.verb} to the {self._kind} {self._name!r}")
-            if verb.scope is not None:
-                caller.check_access(aggregate.owner, verb.scope, address)
-            if not verb.internal and aggregate.tenant_before(self._world.access.before_tenants) is not None:
-                raise Refusal("conflict", f"{address} is from before the App had tenants, and can only be read")
+            verb.check_allowed(envelope.verb, aggregate, caller, self._world.access.before_tenants)
             with self._kept_here(incoming), Allowance(0 if incoming.is_probe else None):
                 return verb.decide(aggregate, prepared, caller)
 
@@ -294,21 +276,6 @@ class Commands(Generic[A]):
             yield
         finally:
             incoming.delivery.let_go()
-
-    async def _read(self, incoming: Incoming) -> tuple[Verb[A], Command]:
-        envelope = incoming.envelope
-        try:
-            if (verb := self.verbs.get(envelope.verb)) is None:
-                raise envelope.unknown_verb(self._public)
-            if verb.internal and not envelope.from_service:
-                raise Refusal("forbidden", f"only services may send {envelope.verb!r}")
-            command = envelope.body(verb.body, incoming.fields)
-            if envelope.from_service and command.tenant is not None and not self._world.access.has_tenants:
-                raise Newer(f"{envelope.verb} is for a tenant, which only a later deploy has")
-            return verb, command
-        except Newer as unknown:
-            queue = Address(self._kind, self._name, "_commands")
-            raise await leave_to_newer(self._world, queue.key, f"{self._kind} {self._name!r}: {unknown}") from None
 
     async def _apply(self, incoming: Incoming, address: Address, principal: str, decide: Decide[A]) -> Outcome:
         decided, delivery = _Decided(None, {}), incoming.delivery
@@ -439,16 +406,7 @@ class Commands(Generic[A]):
     async def _commit_refusal(self, incoming: Incoming, refusal: PerdureError) -> Outcome | None:
         """So that whoever waits hears of it, and so that `recover` knows that it is not owed."""
         fields = incoming.fields
-        try:
-            event = Refused(
-                verb=incoming.envelope.verb,
-                error=Failure(code=refusal.code, message=refusal.message),
-                reply_to=fields.get("reply_to"),
-                origin=fields.get("origin"),
-                principal=fields.get("on_behalf_of"),
-                scopes=incoming.scope_limit,
-            )
-        except ValidationError:
+        if (event := as_event(incoming, refusal)) is None:
             return None
         unheard = event.reply_to is None and event.origin is None
         if unheard and (incoming.request_id is None or isinstance(refusal, Corrupt | Gone | NotYet)):

@@ -76,7 +76,7 @@ class Queries:
                 sender, body.on_behalf_of, self._world.clock.now(), tenant=body.tenant, implied=body.implied_tenant()
             )
             answer = await self.verbs[question.envelope.verb].answer(body, caller)
-            return {"ok": True, **dict(answer)}
+            return {"ok": True, **{name: it for name, it in dict(answer).items() if (name, it) != ("tenant", None)}}
         except PerdureError as refusal:
             return refusal_body(refusal)
         except Exception:

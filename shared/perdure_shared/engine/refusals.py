@@ -5,10 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
+from pydantic import ValidationError
+
 from perdure_shared import limits
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Leave, Outcome, Retry
 from perdure_shared.engine.lines import LineIsFull
-from perdure_shared.errors import NotYet, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.errors import Failure, NotYet, PerdureError, Refusal, StoreFull, Unavailable
+from perdure_shared.events.common import Refused
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.wire.commands import refusal_body
 
@@ -39,6 +42,21 @@ def is_early(incoming: Incoming, refusal: PerdureError, now: datetime) -> bool:
         return False
     age = (now - delivery.stored_at).total_seconds()
     return delivery.count < _EARLY_DELIVERIES_AT_LEAST or age < _EARLY_SECONDS
+
+
+def as_event(incoming: Incoming, refusal: PerdureError) -> Refused | None:
+    """Of a relayed command, with whoever must hear of it. None if even that is malformed."""
+    try:
+        return Refused(
+            verb=incoming.envelope.verb,
+            error=Failure(code=refusal.code, message=refusal.message),
+            reply_to=incoming.fields.get("reply_to"),
+            origin=incoming.fields.get("origin"),
+            principal=incoming.fields.get("on_behalf_of"),
+            scopes=incoming.scope_limit,
+        )
+    except ValidationError:
+        return None
 
 
 def turn_down(incoming: Incoming, refusal: PerdureError) -> Outcome:

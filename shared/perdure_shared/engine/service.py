@@ -14,10 +14,11 @@ from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import Kind
-from perdure_shared.engine.command_loop import Commands, FirstEvents, Shares, Verb
+from perdure_shared.engine.command_loop import Commands, FirstEvents, Shares
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Work
 from perdure_shared.engine.query_server import Queries, Query, Reply
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.errors import Corrupt, Refusal
 from perdure_shared.store import approvals, commits

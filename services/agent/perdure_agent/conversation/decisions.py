@@ -9,7 +9,7 @@ from perdure_agent.conversation.turn import Submission
 from perdure_shared import limits
 from perdure_shared.domain.identity import NOTIFY, OPERATE, Caller
 from perdure_shared.domain.shapes import ChatMessage
-from perdure_shared.engine.command_loop import Verb
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events

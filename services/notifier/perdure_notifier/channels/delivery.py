@@ -15,11 +15,11 @@ from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, P
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Notice
-from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Plan, Results, Work
 from perdure_shared.engine.query_server import Query, Reply
 from perdure_shared.engine.service import AggregateService
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Failure, Refusal, Spinning
 from perdure_shared.events import deliveries as events
 from perdure_shared.events.event import Event

@@ -18,9 +18,9 @@ from perdure_notifier.schedules.ticker import Ticker, digest_of
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import ALL, TICKS, Address
 from perdure_shared.domain.identity import READ, Caller
-from perdure_shared.engine.command_loop import Verb
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
+from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal, ScopesUnavailable
 from perdure_shared.ports import Message
 from perdure_shared.store.aggregate import Verdict

@@ -1,0 +1,32 @@
+"""A verb: the body of its command, who may send it, and what decides it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from perdure_shared.domain.identity import OPERATE, Caller
+from perdure_shared.domain.shapes import BeforeTenants
+from perdure_shared.errors import Refusal
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.store.repository import A
+from perdure_shared.wire.commands import Command
+
+
+@dataclass(frozen=True)
+class Verb(Generic[A]):
+    body: type[Command]
+    decide: Callable[[A, Any, Caller], Verdict]
+    internal: bool = False
+    scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
+    prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
+    prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
+    senders_need: str | None = None  # a scope, even as its owner; what the app's own code asks for needs none
+
+    def check_allowed(self, word: str, aggregate: A, caller: Caller, before: BeforeTenants | None) -> None:
+        address = aggregate.address
+        if self.senders_need is not None and not caller.is_service:
+            caller.require(self.senders_need, f"send {word} to the {address.kind} {address.name!r}")
+        if self.scope is not None:
+            caller.check_access(aggregate.owner, self.scope, address)
+        if not self.internal and aggregate.tenant_before(before) is not None:
+            raise Refusal("conflict", f"{address} is from before the App had tenants, and can only be read")
