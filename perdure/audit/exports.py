@@ -29,7 +29,7 @@ FORMAT = 1
 _LINE_BYTES = 2 * commits.EVENT_BYTES
 _COMMIT = re.compile(rb'\{"sequence":([0-9]{1,18}),"sha256":"([0-9a-f]{64})","commit":')
 _PAYLOAD = re.compile(rb'\{"payload":"([^"\\]+/([0-9a-f]{64}))","event":')
-_OPENING = re.compile(rb'\{"format":[0-9]+,"id":"\w+","aggregate":"([\w.%-]+)"')
+_OPENING = re.compile(rb'\{"format":[0-9]+,"id":"\w+","aggregate":"([\w.%:-]+)"')
 
 
 class Seal(NamedTuple):

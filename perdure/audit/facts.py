@@ -8,11 +8,12 @@ from typing import Any
 
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Source
+from perdure.audit.whose import Whose
 from perdure_agent.conversation import decisions
 from perdure_notifier.relay.routes import Outgoing, relays
 from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import key_of, lock_of
-from perdure_shared.domain.address import NOTIFIER, Address, tenant_in
+from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal
@@ -156,6 +157,7 @@ async def select(
     if root is not None:
         keys &= (await with_all_it_caused(log_copy, root.key, shared_too=True)).keys()
     if tenant is not None:
-        keys = {key for key in keys if tenant_in(key) == tenant}
+        whose = await Whose.of(log_copy)
+        keys = {key for key in keys if await whose.tenant_of(key) == tenant}
     filter = {"of": root and root.key, "since": since, "until": until, "tenant": tenant}
     return log_copy.part(keys, {name: value for name, value in filter.items() if value}, end if until else None)

@@ -21,6 +21,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
 from perdure_shared.store.commits import Commit
+from perdure_shared.store.homes import HOMES, Home
 from perdure_shared.store.tenancy import TENANCY, Tenancy
 from perdure_shared.usercode.limit import LIMITS
 from perdure_shared.values.json import Json
@@ -32,7 +33,7 @@ _CLASSES: dict[str, type[Aggregate]] = {
     "channel": ChannelDelivery,
     "schedule": Ticker,
 }
-_IN_THE_LEDGER: dict[str, type[Aggregate]] = {ACCOUNTS: Account, TENANCY.name: Tenancy}
+_IN_THE_LEDGER: dict[str, type[Aggregate]] = {ACCOUNTS: Account, HOMES: Home, TENANCY.name: Tenancy}
 _SCHEMA = """
 CREATE TABLE records (sequence INTEGER PRIMARY KEY, key TEXT, data BLOB, stray INTEGER, at REAL, relayed TEXT);
 CREATE TABLE payloads (name TEXT PRIMARY KEY, data BLOB);

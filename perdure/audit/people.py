@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from perdure.audit.log_copy import LogCopy
-from perdure_shared.domain.address import tenant_in
+from perdure.audit.whose import Whose
 from perdure_shared.errors import Unreadable
 from perdure_shared.events import conversations, runs
 from perdure_shared.events.common import Tombstone
@@ -20,10 +20,10 @@ class Found:
 
 async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str | None) -> Found:
     """With nothing wanted, all of the tenant's. The same value in two tenants need not be the same person."""
-    found = Found()
+    found, whose = Found(), await Whose.of(log_copy)
     for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
-        its_tenant = tenant_in(key)
-        if its_tenant != tenant and (not wanted or None not in (its_tenant, tenant)):
+        its_tenant = await whose.tenant_of(key)
+        if its_tenant != tenant and None not in (its_tenant, tenant):
             continue
         given: list[dict[str, Json]] = []
         try:
@@ -33,12 +33,12 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str 
                         given.append(event.metadata)
                     elif isinstance(event, Tombstone):
                         given = []
-                        found.erased += [key] if event.how == "erased" and event.caused and its_tenant == tenant else []
+                        found.erased += [key] if event.how == "erased" and event.caused else []
         except Unreadable as fault:
             found.undecided[key] = f"it cannot be read, so it may be one of them: {fault.message}"
             continue
         if not wanted:
-            found.theirs.append(key)
+            found.theirs += [key] if its_tenant == tenant else []
             continue
         if not any(wanted.keys() <= metadata.keys() and _agrees(metadata, wanted) for metadata in given):
             continue

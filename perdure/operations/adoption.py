@@ -10,6 +10,7 @@ from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.identity import Access
 from perdure_shared.domain.shapes import BeforeTenants
 from perdure_shared.errors import Refusal
+from perdure_shared.events.event import NEVER
 from perdure_shared.events.ledger import TenantsBegan
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.store import tenancy
@@ -31,24 +32,29 @@ async def adopt(admin: Admin, app: App, *, acting: bool, progress: Progress | No
         raise Refusal("conflict", f"stop the services first; these are running: {', '.join(running)}")
 
     log_copy = await LogCopy.of(await Live.of(world, progress))
-    principals, until = await _who_and_until(log_copy)
+    principals, at, until = await _survey(log_copy)
     access = Access(app.scopes, app.tenant)
     tenants = {name: await access.tenant_of(name) for name in sorted(principals)}
     if acting:
         if await world.log.end() != log_copy.cut.end:
             raise Refusal("conflict", "the log has changed meanwhile, so some service still runs; stop it")
-        before = BeforeTenants(until=until, tenants={digest(name): it for name, it in tenants.items() if it})
+        known = {digest(name): tenant for name, tenant in tenants.items() if tenant is not None}
+        before = BeforeTenants(at=at, end=log_copy.cut.end, until=until, tenants=known)
         await tenancy.mark(world, TenantsBegan(before=before), by(world.settings.sender, world.settings.sender))
     return tenants
 
 
-async def _who_and_until(log_copy: LogCopy) -> tuple[set[str], datetime]:
-    """Refuses unfinished work, which could go on to pay under a key that its tenant has since paid too."""
-    principals, until, unfinished = set[str](), log_copy.cut.at, list[str]()
+async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
+    """The principals, the time of the last commit, and the last deadline of an attempt.
+
+    It refuses unfinished work, which could go on to pay under a key that its tenant has since paid too.
+    """
+    principals, unfinished = set[str](), list[str]()
+    at = until = NEVER
     for key in log_copy.aggregates():
         facts = await facts_of(log_copy, key)
         aggregate = facts.aggregate
-        until = max(until, facts.last_at)
+        at = max(at, facts.last_at)
         if isinstance(aggregate, LedgerEntry):
             principals.update(filter(None, aggregate.attempted_for))
             until = max([until, *(attempt.deadline for attempt in aggregate.attempts)])
@@ -64,4 +70,4 @@ async def _who_and_until(log_copy: LogCopy) -> tuple[set[str], datetime]:
             f"these have not ended: {'; '.join(unfinished[:_NAMED])}{more}. "
             "Let them end, or cancel them, under the App without tenant=",
         )
-    return principals, until
+    return principals, at, until

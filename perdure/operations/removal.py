@@ -15,7 +15,8 @@ from perdure.audit.log_copy import LogCopy
 from perdure.audit.people import by_metadata
 from perdure.audit.source import Live, Progress, Stored, payload_names
 from perdure.audit.verify import Verifier
-from perdure_shared.domain.address import Address, tenant_in
+from perdure.audit.whose import Whose, before_tenants
+from perdure_shared.domain.address import Address, is_service, tenant_in
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import ledger
 from perdure_shared.events.common import Tombstone
@@ -44,11 +45,12 @@ async def prune(
 ) -> Removal:
     """A preview, without an `archive` to write. The ledger is archived too, but stays, with its results."""
     log_copy, removal = await _look(admin, archive is not None, progress), Removal()
+    whose = await Whose.of(log_copy)
     related: set[str] = set()
     links: dict[str, Json] = {}
     for key in log_copy.aggregates():
-        is_left_out = tenant not in (None, tenant_in(key)) and not key.startswith("schedule.")  # which may need some
-        if key.startswith("ledger.") or is_left_out:
+        is_left_out = tenant is not None and await whose.tenant_of(key) != tenant
+        if key.startswith("ledger.") or (is_left_out and not key.startswith("schedule.")):  # which may need some
             continue
         try:
             facts = await facts_of(log_copy, key)
@@ -184,7 +186,7 @@ async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
 
 async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list[Event]:
     """The events of a ledger entry or lock, without what these calls put there. None, if that is nothing."""
-    changed = False
+    changed, before = False, await before_tenants(log_copy) if tenant_in(key) is None else None
     restated: list[Event] = []
     owners: list[bool] = []  # of each attempt: whether it is erased
     async for moment in log_copy.moments(key):
@@ -205,6 +207,9 @@ async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list
             if not isinstance(event, Tombstone):
                 restated.append(event.model_copy(update=blanks))
                 changed = changed or restated[-1] != event
+            if isinstance(event, ledger.Attempted) and before is not None and is_service(moment.commit.by.sender):
+                its_tenant = before.tenant_of(moment.commit.by.principal)  # which the commit will no longer show
+                restated[-1] = restated[-1].model_copy(update={"tenant_before": its_tenant})
     return restated if changed else []
 
 

@@ -1,12 +1,14 @@
 """Two customers on one deployment."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 
 from perdure import Agent, App, PerdureError, Schedule, Step, workflow
-from perdure.testing import ScriptedModel, Simulation
+from perdure.testing import ScriptedModel, Simulation, crash_everywhere
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.identity import Access
 from rig.waiting import refused
 from tenants.office import Claim, Office, scopes_of, tenant_of
 
@@ -59,7 +61,9 @@ async def test_all_that_a_run_begins_is_in_its_tenant(sender, named):
         keys = [it.subject.split(".", 2)[2] for it, _ in sim._server.log.records.values()]
 
     assert office.seen == dict.fromkeys(("child", "turn", "tool", "step", "report"), "a.c:m é*")
-    assert {Address.parse(key).tenant for key in keys if "_tenants" not in key} == {"a.c:m é*"}
+    assert {Address.parse(key).tenant for key in keys if not key.startswith(("ledger._tenants", "ledger._homes"))} == {
+        "a.c:m é*"
+    }
     assert [it.tenant for it in office.notices] == ["a.c:m é*"]
 
 
@@ -104,6 +108,53 @@ async def test_a_run_outlives_a_crash_and_the_removal_of_its_owner():
         assert await sim.client("ops", tenant="acme").get_run(slow, "r").result() == "acme"
         await sim.heal()
         assert len(await sim.client("ops").runs()) == 1
+
+
+@pytest.mark.parametrize("moved_to", ["globex", None])
+async def test_a_start_that_comes_again_finds_its_run_though_its_sender_has_moved(moved_to):
+    @workflow
+    async def once(step: Step) -> None:
+        await step.sleep("a moment", 1)
+
+    async def scenario(sim):
+        def tenant_of_ana():
+            has_started = any("workflow.once" in it.subject for it, _ in sim._server.log.records.values())
+            return moved_to if has_started else "acme"
+
+        homes["ana"] = tenant_of_ana
+        await sim.client("ana")._wire._call(
+            sim.client("ana")._wire._bus.store("perdure.cmd.ana.workflow.once.start", b'{"id": "r"}')
+        )
+        await sim.advance(60)
+        assert [(it.tenant, it.status) for it in await sim.client("ops").runs()] == [("acme", "completed")]
+
+    homes = {}
+    assert await crash_everywhere(App(workflows=[once], tenant=lambda it: homes.get(it, lambda: None)()), scenario) > 10
+
+
+@pytest.mark.parametrize("change", ["added", "removed"])
+async def test_one_who_is_added_or_removed_between_two_look_ups_is_never_staff(change):
+    looked_up = []
+
+    def exists():
+        looked_up.append(True)
+        return (len(looked_up) > 1) == (change == "added")
+
+    access = Access(lambda _: ["perdure:read"] * exists(), lambda _: "globex" if exists() else None)
+    caller = await access.caller("eve", None, datetime.now(UTC))
+
+    assert caller.tenant == "globex"
+
+
+async def test_a_schedule_stays_in_its_tenant_when_its_principal_moves():
+    office, homes = Office(), {"ana": "acme"}
+    schedules = [Schedule("daily", "1 day", workflow="claim", input={"id": "A"}, principal="ana")]
+    async with Simulation(office.app(tenant=homes, schedules=schedules)) as sim:
+        homes["ana"] = "globex"
+        await sim.restart("notifier")
+        await sim.advance("25 hours")
+
+        assert [(it.tenant, it.error.code) for it in await sim.client("ops").runs()] == [("acme", "forbidden")]
 
 
 @pytest.mark.parametrize("answer", [ConnectionError(), "", 7, "x" * 65])

@@ -7,12 +7,12 @@ import pytest
 
 from perdure.operations.adoption import adopt
 from perdure.operations.recover import recover
-from perdure.operations.removal import erase
+from perdure.operations.removal import erase, erase_by_metadata
 from perdure_shared.domain.address import Address
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.processes import ROOT, perdure
-from rig.waiting import reaches, refused
+from rig.waiting import reaches, refused, until
 from tenants.office import Claim, Office
 
 SERVICES = ("agent", "workflow", "notifier", "console")
@@ -60,7 +60,7 @@ async def test_turning_tenants_on_frees_no_key_and_strands_no_run(rig, cli):
     await rig.serve(app=office.app(), services=SERVICES)
 
     assert await pay(rig, "acme:ana", "C-1", 50) == "receipt 1"
-    await refused(pay(rig, "acme:ana", "C-1", 50, id="old"), "conflict", "its id stays taken")
+    await refused(pay(rig, "acme:ana", "C-1", 50, id="old"), "conflict", "stays taken")
     await refused(pay(rig, "acme:ana", "erased", fund="other"), "conflict", "before the App had tenants")
     await refused((await rig.client_of("ops")).get_run("claim", "old").restart(), "conflict", "can only be read")
     assert (await (await rig.client_of("ops")).get_run("claim", "old").status()).output == "receipt 1"
@@ -84,6 +84,45 @@ async def test_an_old_key_counts_for_its_own_tenant_and_staffs_for_all(rig):
     assert await pay(rig, "acme:ana", "C-2", 40) == "receipt 4"
 
 
+async def test_a_tenants_erasure_takes_its_old_runs_and_holds_up_no_other(rig):
+    office, ana = Office(), await rig.client_of("acme:ana")
+    await rig.serve(app=office.app(tenant=None))
+    await pay(rig, "acme:ana", "C-1", id="old")
+    await ana.conversation("helper", "c").run_turn("Hi", idempotency_key="mail-1")
+    await rig.bare.drained()
+    await rig.stop()
+    async with Admin.connect(Settings(**rig.settings)) as admin:
+        await adopt(admin, office.app(), acting=True)
+        await rig.serve(app=office.app())
+        await refused(
+            ana.conversation("helper", "c").run_turn("Hi", idempotency_key="mail-1"), "conflict", "not run again"
+        )
+        receipt = await pay(rig, "globex:ana", "C-1", id="old")
+
+        erased = await erase_by_metadata(admin, {}, "they left", tenant="acme")
+
+    assert {"workflow.claim.old", "agent.helper.c"} <= erased.outcomes.keys()
+    assert await pay(rig, "globex:ana", "C-1", id="old") == receipt
+    assert await pay(rig, "initech:ana", "C-1") != receipt
+
+
+async def test_a_replica_without_tenants_stops_taking_commands_once_an_empty_log_has_got_them(rig):
+    office = Office()
+    await rig.serve(app=office.app(tenant=None), services=["workflow", "console"])
+    await rig.serve(app=office.app(), services=["agent"])
+    await rig.bare.post("workflow.claim.start", {"id": "r", "input": {"id": "C-1"}}, "acme%3Aana")
+
+    async def has_come_again():
+        return (await rig.bare.js.consumer_info(rig.bare.stream("CMD"), "workflow_claim")).num_redelivered
+
+    await until(has_come_again)
+    await refused(rig.client.runs(), "conflict", "has no tenant=")
+    await rig.stop("workflow")
+    await rig.start("workflow")
+    await rig.bare.sees("workflow.claim.acme:r", "completed")
+    assert [it[0] for it in office.payments] == ["acme"]
+
+
 async def test_the_command_line_and_the_audit_keep_to_the_tenant_that_is_named(rig, cli, tmp_path):
     office = Office()
     await rig.serve(app=office.app(), services=SERVICES)
@@ -93,7 +132,7 @@ async def test_the_command_line_and_the_audit_keep_to_the_tenant_that_is_named(r
     assert ["acme", "claim", "r"] in [line.split()[:3] for line in (await cli("runs")).splitlines()]
     assert "globex" not in await cli("runs", sender="acme:ops") + await cli("show", "claim", "r", "--tenant", "acme")
     await cli("audit", "export", str(tmp_path / "acme.jsonl"), "--tenant", "acme")
-    assert "claim.acme:r" in (exported := (tmp_path / "acme.jsonl").read_text()) and "globex" not in exported
+    assert "of acme" in (exported := (tmp_path / "acme.jsonl").read_text()) and "globex" not in exported
     assert "verified" in await cli("audit", "verify", str(tmp_path / "acme.jsonl"))
     report = await cli("audit", "report", "--format", "csv", "--tenant", "globex")
     assert [(it["run"], it["tenant"]) for it in csv.DictReader(report.splitlines())] == [("r", "globex")]

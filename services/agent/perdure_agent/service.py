@@ -50,7 +50,7 @@ class AgentService(AggregateService[Conversation]):
         for name, connected in self.agents.items():
             report_hooks = frozenset(hook for hook in connected.agent.hooks if hook.startswith("on_workflow"))
             verbs: dict[str, Verb[Conversation]] = {
-                "submit": Verb(commands.Submit, decisions.submit, prepare=self._check_schema),
+                "submit": Verb(commands.Submit, decisions.submit, prepare=partial(self._check_submit, name)),
                 **decisions.verbs(world.routing, report_hooks),
                 "settle": settle_verb(partial(self._settle, connected)),
             }
@@ -107,7 +107,13 @@ class AgentService(AggregateService[Conversation]):
         for connected in self.agents.values():
             await connected.stop()
 
-    async def _check_schema(self, command: commands.Submit, caller: Caller) -> commands.Submit:
+    async def _check_submit(self, name: str, command: commands.Submit, caller: Caller) -> commands.Submit:
+        def has_had_it(old: Conversation) -> bool:
+            return command.idempotency_key in old.by_key or command.submission_id in old.submissions
+
+        is_named = command.idempotency_key is not None or (command.submission_id is not None and not caller.is_service)
+        if is_named and await self.look_before_tenants(caller.address("agent", name, command.conversation), has_had_it):
+            raise Refusal("conflict", "this was submitted before the App had tenants, and is not run again")
         if command.output_schema is not None:
             await self._shared.schemas.check(command.output_schema)
         return command

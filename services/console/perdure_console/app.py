@@ -63,10 +63,10 @@ class ConsoleService:
         self._index.close()
 
     async def _agree(self) -> None:
-        """A query may come before the service has started."""
+        """A query may come before the service has started. And a log that was empty then may have got tenants."""
         if not self._has_agreed:
             await agree_on_tenants(self._world)
-            self._has_agreed = True
+            self._has_agreed = self._world.access.has_tenants
 
     async def _catch_up(self) -> None:
         await self._agree()

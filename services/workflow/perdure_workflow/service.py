@@ -87,20 +87,16 @@ class WorkflowService(AggregateService[Run]):
         return await settle(self._shared.attempts.ledger, self._shared.actions, run.actions, command, caller)
 
     async def _check_start(self, workflow: Workflow[Any], command: Start, caller: Caller) -> Start:
-        may_be_old = self.world.access.before_tenants is not None and not (command.id or "").startswith("_")
-        if caller.tenant is not None and may_be_old:
-            await self._check_id_is_new(Address("workflow", workflow.name, command.id or caller.derived_id), caller)
+        await self._check_id_is_new(caller.address("workflow", workflow.name, command.id or caller.derived_id))
         await self._check_origin(command, caller)
         return command
 
-    async def _check_id_is_new(self, address: Address, caller: Caller) -> None:
+    async def _check_id_is_new(self, address: Address) -> None:
         """A start that is repeated must not run again just because its sender has a tenant now."""
-        with self.repository.open(address) as cached:
-            await self.repository.refresh(cached)
-            old = cached.aggregate
-        is_unknown = old.tombstone is not None  # which keeps no owner
-        if is_unknown or old.tenant_before(self.world.access.before_tenants) == caller.tenant:
-            raise Refusal("conflict", f"id: {address} is from before the App had tenants, and its id stays taken")
+        if address.id.startswith("_") or not await self.look_before_tenants(address, lambda _: True):
+            return
+        if (await self.repository.read_afresh(address, 1)).is_blank:  # or it began before the old one was removed
+            raise Refusal("conflict", f"id: {address.id!r} is from before the App had tenants, and stays taken")
 
     async def _check_origin(self, command: Start, caller: Caller) -> None:
         """The conversation checks again as reports arrive. This is so that the sender is told."""

@@ -40,5 +40,5 @@ def _if_it_counts(entry: LedgerEntry, before: BeforeTenants, request: ActionRequ
     index = entry.settlement.attempt - 1
     if entry.attempts[index].deadline > before.until:  # staff's own, since then
         return None
-    tenant = before.tenant_of(entry.attempted_for[index])
+    tenant = entry.attempts[index].tenant_before or before.tenant_of(entry.attempted_for[index])
     return OldKey(entry, tenant is not None) if tenant in (None, request.tenant) else None

@@ -8,7 +8,7 @@ from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Win
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import check_name, escape
+from perdure_shared.domain.address import check_name, check_tenant, escape
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.ports import Clock, Entropy
 from perdure_shared.settings import Settings
@@ -52,6 +52,7 @@ class Client:
         on_behalf_of: str | None = None,
         tenant: str | None = None,
     ) -> None:
+        tenant = None if tenant is None else check_tenant(tenant)
         self._settings = Settings.load(
             nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout, tenant=tenant
         )

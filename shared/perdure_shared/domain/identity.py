@@ -123,29 +123,34 @@ class Access:
             return Caller(sender, principal, sent_at, scopes, derived_id, tenant)
         if sender == CONSOLE and principal == sender:
             return Caller(sender, principal, sent_at, frozenset(), derived_id)
-        if principal != sender:
-            await self._check_delegate(sender, principal, sent_at)
-        caller = Caller(sender, principal, sent_at, await self.scopes_of(principal), derived_id)
-        return await self._in_its_tenant(caller, tenant, implied) if self.has_tenants else caller
-
-    async def _check_delegate(self, sender: str, principal: str, sent_at: datetime) -> None:
         if principal.startswith("_"):
             raise Refusal("forbidden", "on_behalf_of: names that begin with _ are the services' own")
-        if sender != CONSOLE:
-            Caller(sender, sender, sent_at, await self.scopes_of(sender)).require(DELEGATE, "use on_behalf_of")
+        senders_tenant = None
+        if principal != sender and sender != CONSOLE:
+            senders_tenant, held = await self._standing(sender)
+            Caller(sender, sender, sent_at, held).require(DELEGATE, "use on_behalf_of")
+        own, scopes = await self._standing(principal)
+        if senders_tenant not in (None, own):
+            raise Refusal("forbidden", f"on_behalf_of: {sender} may act only for those of its own tenant")
+        caller = Caller(sender, principal, sent_at, scopes, derived_id)
+        return _in_its_tenant(caller, own, tenant, implied) if self.has_tenants else caller
 
-    async def _in_its_tenant(self, caller: Caller, named: str | None, implied: str | None) -> Caller:
-        own = await self.tenant_of(caller.principal)
-        if caller.sender != caller.principal and await self.tenant_of(caller.sender) not in (None, own):
-            raise Refusal("forbidden", f"on_behalf_of: {caller.sender} may act only for those of its own tenant")
-        if own is not None:
-            if named not in (None, own):
-                raise Refusal("forbidden", f"tenant: {caller.principal} may act only in the tenant {own!r}")
-            return replace(caller, tenant=own)
-        chosen = named or implied
-        if chosen is not None and caller.scopes == frozenset():  # to the app, it may be nobody at all
-            raise Refusal("forbidden", f"{caller.principal} is of no tenant, and needs some scope to act in one")
-        return replace(caller, tenant=chosen)
+    async def _standing(self, principal: str) -> tuple[str | None, frozenset[str] | None]:
+        """One who is added or removed between two look-ups must not pass for staff, with a tenant's scopes."""
+        tenant = await self.tenant_of(principal)
+        scopes = await self.scopes_of(principal)
+        return tenant or await self.tenant_of(principal), scopes
+
+
+def _in_its_tenant(caller: Caller, own: str | None, named: str | None, implied: str | None) -> Caller:
+    if own is not None:
+        if named not in (None, own):
+            raise Refusal("forbidden", f"tenant: {caller.principal} may act only in the tenant {own!r}")
+        return replace(caller, tenant=own)
+    chosen = named or implied
+    if chosen is not None and caller.scopes == frozenset():  # to the app, it may be nobody at all
+        raise Refusal("forbidden", f"{caller.principal} is of no tenant, and needs some scope to act in one")
+    return replace(caller, tenant=chosen)
 
 
 def _tenant_or_none(found: object) -> str | None:

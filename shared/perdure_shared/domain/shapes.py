@@ -211,8 +211,13 @@ class SettledAction(Stored):
 
 
 class BeforeTenants(Stored):
-    """What a log had when its app got tenants. All of that had ended, and no attempt had a deadline after `until`."""
+    """What a log had when its app got tenants, `at` that time and up to the sequence `end`.
 
+    All of that had ended, and no attempt had a deadline after `until`.
+    """
+
+    at: datetime
+    end: int
     until: datetime
     tenants: dict[str, str]  # of those who had acted in it, by the digest of each name
 

@@ -25,6 +25,7 @@ from perdure_shared.engine import senders
 from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
 from perdure_shared.engine.lines import Lines
+from perdure_shared.engine.placing import Placing
 from perdure_shared.engine.reading import body_of, read_command
 from perdure_shared.engine.refusals import (
     LASTING,
@@ -103,7 +104,8 @@ def _is_done_with(incoming: Incoming, outcome: Outcome) -> bool:
 class Shares:
     """What the command loops of one service share."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, kind: Kind) -> None:
+        self.placing = Placing(world, f"_{kind}") if kind in ("agent", "workflow") else None
         self.intake = Intake(limits.COMMAND_BYTES_IN_FLIGHT)
         self.lines = Lines(world.clock)
         self.suspects = Suspects(world, self.lines)
@@ -200,8 +202,6 @@ class Commands(Generic[A]):
                 verb, command = await read_command(self._world, incoming, self.verbs, queue)
                 if (scope_limit := command.scope_limit()) is not None:
                     incoming = replace(incoming, scope_limit=scope_limit)
-                if self._world.access.has_tenants and not incoming.envelope.from_service:
-                    incoming = replace(incoming, caller=await self._caller_of(incoming, command))
                 return incoming, await self._execute(incoming, verb, command)
             except (Refusal, Unreadable, ScopesUnavailable) as refusal:
                 return incoming, await self._refuse(incoming, refusal)
@@ -221,11 +221,18 @@ class Commands(Generic[A]):
         return caller.within(incoming.scope_limit)
 
     async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
+        envelope, placing = incoming.envelope, self._shares.placing
         id = command.aggregate_id() or digest(*incoming.identity)
-        if incoming.caller is not None:
-            address = await self._locate(self._name, id, incoming.caller)
-        else:
-            address = Address(self._kind, self._name, id, command.tenant if incoming.envelope.from_service else None)
+        address = Address(self._kind, self._name, id, command.tenant if envelope.from_service else None)
+        if placing is not None:
+            await placing.check_log()
+        if self._world.access.has_tenants and not envelope.from_service:
+            if placing and (earlier := await placing.earlier(incoming, command, address, self._repository)):
+                return await self._apply(incoming, earlier, envelope.sender, lambda _: None)
+            caller = await self._caller_of(incoming, command)
+            incoming, address = replace(incoming, caller=caller), await self._locate(self._name, id, caller)
+            if placing is not None:
+                await placing.note(command, caller)
         log_fields.set(address.fields)
         async with self._shares.lines.turn(address, self._senders, incoming.delivery, incoming.size):
             return await self._execute_in_turn(incoming, verb, command, address)
@@ -330,7 +337,7 @@ class Commands(Generic[A]):
         if not events:
             return _Decided(None, receipt, verdict.put_off)
         if verdict.wakes and not aggregate.awake:
-            is_lease = self._may_lease(incoming) and self._repository.cache.may_work_on(cached) and slot.borrow()
+            is_lease = self._may_lease(delivery) and self._repository.cache.may_work_on(cached) and slot.borrow()
             events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
         message = delivery.id if incoming.request_id is None else None
         cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)
@@ -376,11 +383,8 @@ class Commands(Generic[A]):
             and not self._work.holds(cached)
         )
 
-    def _may_lease(self, incoming: Incoming) -> bool:
+    def _may_lease(self, delivery: Delivery) -> bool:
         """Only while no other delivery of the command can exist, because that one might acknowledge it."""
-        delivery = incoming.delivery
-        if incoming.caller is not None:  # were its principal to change tenants, it would come back to another run
-            return False
         if delivery.count > 1 or self._age(delivery) > 0.75 * self._world.settings.lease:
             return False
         is_elsewhere = commits.PAYLOAD_HEADER in delivery.headers or uploads.UPLOAD_HEADER in delivery.headers

@@ -61,7 +61,7 @@ class AggregateService(Generic[A]):
         self.queries_of: dict[str, Queries] = {}
         self._served: dict[str, tuple[Commands[A], WorkQueue[A]]] = {}
         self._suspects = asyncio.Lock()
-        self._shares = Shares(world)
+        self._shares = Shares(world, kind)
         self._waiting: dict[asyncio.Event, None] = {}
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
         self.stopping = False
@@ -110,6 +110,18 @@ class AggregateService(Generic[A]):
     async def locate(self, name: str, id: str, caller: Caller) -> Address:
         """The aggregate that a sender's command is for, in an app with tenants."""
         return caller.address(self.kind, name, id)
+
+    async def look_before_tenants(self, address: Address, look: Callable[[A], bool]) -> bool:
+        """At what had this id before the app had tenants, if that was, or may have been, this tenant's."""
+        before = self.world.access.before_tenants
+        if before is None or address.tenant is None:
+            return False
+        with self.repository.open(address._replace(tenant=None)) as cached:
+            await self.repository.refresh(cached)
+            old = cached.aggregate
+            is_unknown = old.tombstone is not None and old.is_from(before)  # which keeps no owner
+            is_its_own = old.tenant_before(before) == address.tenant
+            return (is_unknown or is_its_own) and await self.repository.look(cached, look)
 
     async def start(self) -> None:
         if self.kind in ("agent", "workflow"):

@@ -28,5 +28,7 @@ class Verb(Generic[A]):
             caller.require(self.senders_need, f"send {word} to the {address.kind} {address.name!r}")
         if self.scope is not None:
             caller.check_access(aggregate.owner, self.scope, address)
-        if not self.internal and aggregate.tenant_before(before) is not None:
+        # A run that was restarted would not see the keys that its tenant has settled since.
+        is_closed = aggregate.is_from(before) if address.kind == "workflow" else aggregate.tenant_before(before)
+        if is_closed and not self.internal:
             raise Refusal("conflict", f"{address} is from before the App had tenants, and can only be read")

@@ -26,6 +26,7 @@ class Attempted(Event):
     input_hash: str
     deadline: datetime
     idempotent: bool | None = None
+    tenant_before: str | None = None  # whose it was before the app had tenants, once an erasure has restated it
 
 
 class Doubted(Event):
@@ -150,3 +151,10 @@ class TenantsBegan(Event):
 
     TOPIC = "tenants_began"
     before: BeforeTenants | None = None
+
+
+class ActedIn(Event):
+    """A principal is about to act in this tenant, or in none, for the first time in a while."""
+
+    TOPIC = "acted_in"
+    tenant: str | None = None

@@ -143,11 +143,15 @@ class Aggregate(BaseAggregate[str]):
         """There is work, and only a work message can claim it."""
         return self.awake and (self.holder is None or self.holder.message is None)
 
+    def is_from(self, before: BeforeTenants | None) -> bool:
+        """Whether it was there before the app had tenants."""
+        if before is None or self.address.tenant is not None or self.began_at is None or self.is_blank:
+            return False
+        return self.tombstone.removed[0][0] <= before.end if self.tombstone else self.began_at <= before.at
+
     def tenant_before(self, before: BeforeTenants | None) -> str | None:
-        """The tenant that it would have been in, if it is from before the app had any."""
-        if before is None or self.address.tenant is not None or self.began_at is None or self.began_at > before.until:
-            return None
-        return before.tenant_of(self.owner)
+        """The tenant that it would have been in, if it is from then."""
+        return before.tenant_of(self.owner) if before is not None and self.is_from(before) else None
 
     def is_hidden_from(self, caller: Caller) -> bool:
         """Until a conversation has an owner, it looks empty to whoever might yet become that."""

@@ -64,14 +64,14 @@ async def _agree(world: World, marks_as: By | None) -> None:
         if await read_mark(world) is not None:
             raise Refusal("conflict", _TURNED_OFF)
         return
-    has_history = await _has_history(world)  # first, since another service may mark the log and then add to it
+    is_used = await has_history(world)  # first, since another service may mark the log and then add to it
     if (began := await read_mark(world)) is not None:
         world.access.before_tenants = began.before
-    elif has_history:
+    elif is_used:
         raise Refusal("conflict", _TURNED_ON)
     elif marks_as is not None:
         await mark(world, TenantsBegan(), marks_as)
 
 
-async def _has_history(world: World) -> bool:
+async def has_history(world: World) -> bool:
     return any([await world.log.next(world.subjects.log(f"{kind}.>"), 0) for kind in ("workflow", "agent")])

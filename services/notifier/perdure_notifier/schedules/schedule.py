@@ -26,8 +26,8 @@ class Schedule:
 
     `when` is a cron expression, an interval, or words such as "daily at 7am". It starts `workflow` with `input`, or a
     turn of `agent` with what `run_turn` takes, as `principal`. `missed` says what becomes of ticks that could not start
-    in time, and `overlap` of one that is due while an earlier one runs. It belongs to its principal's tenant,
-    or to `tenant` if that is one of staff.
+    in time, and `overlap` of one that is due while an earlier one runs. It belongs to `tenant`, or else to
+    its principal's.
     """
 
     def __init__(

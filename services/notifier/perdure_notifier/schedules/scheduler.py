@@ -21,7 +21,7 @@ from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.engine.verbs import Verb
-from perdure_shared.errors import PerdureError, Refusal, ScopesUnavailable
+from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.ports import Message
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.commits import Cause, Change
@@ -64,10 +64,8 @@ class ScheduleService(AggregateService[Ticker]):
     async def start(self) -> None:
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.roll_call(), self._hear)
         for name in self._definitions:  # first, so that an overdue tick does not start what was replaced
-            with suppress(ScopesUnavailable):
-                await self._place(name)
             with suppress(PerdureError):
-                if name not in self._unplaced and await self._define(name, lambda _: False):
+                if await self._define(name, lambda _: False):
                     continue
             self._contend(name)
         await self._call(asks=False)
@@ -80,14 +78,16 @@ class ScheduleService(AggregateService[Ticker]):
             await self._stop_hearing()
 
     async def _place(self, name: str) -> None:
-        """Gives the schedule the tenant of its principal."""
+        """Gives the schedule its principal's tenant. It stays there if they move, since its input is that tenant's."""
         if name not in self._unplaced:
             return
         definition = self._definitions[name]
-        own = await self.world.access.tenant_of(definition.principal)
-        if own is not None and definition.tenant not in (None, own):
-            raise Refusal("invalid", f"schedule {name!r}: its principal may act only in the tenant {own!r}")
-        self._definitions[name] = definition.model_copy(update={"tenant": own or definition.tenant})
+        with self.repository.open(Address("schedule", name, TICKS)) as entry:
+            await self.repository.refresh(entry)
+            plan = entry.aggregate.plan
+        kept = plan.definition.tenant if plan and plan.definition.principal == definition.principal else None
+        tenant = definition.tenant or kept or await self.world.access.tenant_of(definition.principal)
+        self._definitions[name] = definition.model_copy(update={"tenant": tenant})
         self._digests[name] = digest_of(self._definitions[name])
         self._unplaced.discard(name)
 
