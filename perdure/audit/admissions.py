@@ -1,6 +1,6 @@
 """No limit is exceeded, no lock has two holders, and nothing goes in a place that it was not granted."""
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -12,7 +12,7 @@ class _Limit:
     terms: Fields = field(default_factory=dict)
     taken: set[str] = field(default_factory=set)
     lingering: dict[str, datetime] = field(default_factory=dict)
-    starts: deque[datetime] = field(default_factory=deque)  # within the last period
+    starts: OrderedDict[str, datetime] = field(default_factory=OrderedDict)  # within the last period, by ticket
     latest: datetime | None = None
 
 
@@ -31,7 +31,7 @@ class Limits:
 
     def _set_terms(self, key: str, commit: Fields, event: Fields) -> None:
         limit = self._limits.setdefault(key, _Limit())
-        limit.terms, limit.starts = event["terms"], deque()
+        limit.terms, limit.starts = event["terms"], OrderedDict()
 
     def _grant(self, key: str, commit: Fields, event: Fields) -> None:
         limit, at = self._limits[key], datetime.fromisoformat(event["at"])
@@ -44,17 +44,19 @@ class Limits:
         if "count" in limit.terms and not is_behind:
             start = datetime.fromisoformat(event["not_before"])
             since = start - timedelta(seconds=limit.terms["seconds"])
-            while limit.starts and limit.starts[0] <= since:
-                limit.starts.popleft()
-            limit.starts.append(start)
+            while limit.starts and next(iter(limit.starts.values())) <= since:
+                limit.starts.popitem(last=False)
+            limit.starts[event["ticket"]] = start
             count = limit.terms["count"]
-            if len(limit.starts) > count and sum(since < it <= start for it in limit.starts) > count:
+            if len(limit.starts) > count and sum(since < it <= start for it in limit.starts.values()) > count:
                 raise Broken(f"more than {count} may begin within {limit.terms['seconds']:g} s")
 
     def _leave(self, key: str, commit: Fields, event: Fields) -> None:
         limit, ticket = self._limits.setdefault(key, _Limit()), event["ticket"]
         had_place = limit.lingering.pop(ticket, None) is not None or ticket in limit.taken
         limit.taken.discard(ticket)
+        if event.get("unused"):
+            limit.starts.pop(ticket, None)
         if had_place and "until" in event:
             limit.lingering[ticket] = datetime.fromisoformat(event["until"])
 

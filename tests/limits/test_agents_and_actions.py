@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from limits.vendor import Vendor, results
-from perdure import Agent, App, Limit, ModelError, PerdureError, Step, action, workflow
+from perdure import Agent, App, Limit, ModelError, PerdureError, Retry, Step, action, workflow
 from perdure.testing import ScriptedModel, Simulation, crash_everywhere, tool_call
 
 
@@ -142,6 +142,25 @@ async def test_a_call_that_is_cancelled_in_line_does_nothing_and_gives_up_its_lo
         await results([first, last])
         await sim.check()
     assert vendor.order == ["a1", "b2"]
+
+
+async def test_a_place_that_is_not_used_costs_nothing_of_the_rate():
+    vendor = Vendor()
+    async with Simulation(paying(vendor.call, limit=Limit("bank", rate="1/h"), once_per=lambda it: it.label)) as sim:
+        await results([await sim.client().start("job", it) for it in "abbbbc"])
+        await sim.check()
+    assert [round((it - vendor.times[0]) / 3600) for it in vendor.times] == [0, 1, 2]
+
+
+async def test_a_retry_after_does_not_hold_up_the_fallback_that_it_leads_to():
+    def refuse(request):
+        raise ModelError("slow down", code="rate_limited", transient=True, retry_after=600)
+
+    options = {"fallback": ScriptedModel(["Done."]), "retry": Retry(retries=0), "limit": Limit("model", at_once=1)}
+    async with Simulation(App(agents=[Agent("bot", model=ScriptedModel(refuse), **options)])) as sim:
+        began = sim.now
+        await results(await submit(sim, "abc"))
+        assert (sim.now - began).total_seconds() < 10
 
 
 async def test_a_lock_is_passed_on_in_order_at_a_cost_that_does_not_grow():

@@ -7,6 +7,7 @@ import pytest
 from limits.vendor import Vendor, results, tenant_of
 from perdure import App, Limit, PerdureError, Retry, Step, workflow
 from perdure.testing import Simulation, crash_everywhere
+from perdure_shared import limits
 from rig.waiting import refused
 
 
@@ -128,6 +129,22 @@ async def test_an_undo_and_parallel_steps_keep_to_the_limit():
             await refused(run.result(), "exception")
         await sim.check()
     assert (vendor.most, len(vendor.order)) == (2, 18)
+
+
+async def test_a_run_rests_however_many_of_its_steps_are_in_line():
+    vendor, limit = Vendor(100), Limit("vendor", at_once=1)
+
+    @workflow
+    async def post(step: Step, label: str) -> None:
+        count = limits.STEPS_PER_COMMIT + 10 if label == "many" else 1
+        await asyncio.gather(*(step.do("post", vendor.call, label, limit=limit) for _ in range(count)))
+
+    async with Simulation(App(workflows=[post])) as sim:
+        _, many = await start(sim, ["one", "many"])
+        await sim.advance(1)
+        status = await many.status()
+
+    assert (status.status, len(status.waiting_for)) == ("waiting", limits.STEPS_PER_COMMIT + 10)
 
 
 async def test_a_crash_at_any_point_leaks_no_place():

@@ -140,8 +140,10 @@ class Planner:
         return record.id not in self._running and (record.deadline is None or record.deadline <= self._commit.now)
 
     def _retries(self) -> list[Request]:
-        pending = self._history.open.values()
-        return [self._execution.waiting[r.id][0] for r in pending if r.kind == "do" and self._is_ready(r)]
+        """Not those in line for a limit, which need nothing until they have a place."""
+        queued = self._commit.admissions.queued("step")
+        pending = [it for it in self._history.open.values() if it.kind == "do" and it.id not in queued]
+        return [self._execution.waiting[record.id][0] for record in pending if self._is_ready(record)]
 
     def _unstarted(self, unstarted: dict[str, Request], shares: int) -> list[Request]:
         chosen, started = list[Request](), list[str]()

@@ -111,8 +111,12 @@ class Leave(Effect[LimitedWork[Any]]):
             until = work.world.clock.now() + LINGER
         elif ticket.lease not in (None, work.lease.since):
             until = await work.may_run_until(ticket)
+        is_own = ticket.lease == work.lease.since and ticket.wanted.use != "run"
+        unused = use is None and (is_own or not ticket.is_granted)  # nobody knows what an earlier holder began
         await job.confirm()
-        await work.limiters.tell(ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until)])
+        await work.limiters.tell(
+            ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None)]
+        )
         if use is not None and runs_on:
             work.limiters.keep_while_running(ticket.limit, ticket.id, use.activity)
         return tickets.LimitLeft(ticket=ticket.id)

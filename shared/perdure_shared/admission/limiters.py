@@ -15,13 +15,14 @@ from perdure_shared.admission.limiter import GRANTS_PER_COMMIT, Limiter
 from perdure_shared.aio.activity import Activity
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.shapes import Terms
 from perdure_shared.errors import PerdureError
 from perdure_shared.events import limiters as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.commits import Cause, Change, by
 from perdure_shared.store.repository import Repository
-from perdure_shared.usercode.limit import Limit
+from perdure_shared.usercode.limit import Limit, describe
 from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
@@ -122,6 +123,7 @@ class Limiters:
         if cached.confirmed_at == -math.inf:
             await self._repository.insist(cached, lambda: None)  # which only reads
         granted: list[Event] = []
+        earlier = cached.aggregate.room.terms
 
         def change(requests: list[_Request]) -> Change | None:
             now, live = self._world.clock.now(), [it for it in requests if not it.answer.done()]
@@ -133,6 +135,10 @@ class Limiters:
         await self._repository.insist(cached, partial(change, batch))
         while len(granted) == GRANTS_PER_COMMIT:
             await self._repository.insist(cached, partial(change, []))
+        if earlier not in (Terms(), terms := cached.aggregate.room.terms):
+            logger.warning(
+                "the %s had the numbers %s, and now has %s", describe(cached.aggregate.address), earlier, terms
+            )
 
     def _with_snapshot(self, cached: Cached[Limiter], decided: list[Event]) -> Change:
         if (snapshot := cached.aggregate.snapshot_if_due()) is None:

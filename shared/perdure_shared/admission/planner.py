@@ -34,8 +34,12 @@ class Admissions:
 
     def news(self) -> list[Event]:
         """What came of entering and leaving. These events go first."""
-        found = [self._results.take(slot_of(ticket)) for ticket in self._tickets.open.values()]
-        return [self._add(event) for event in found if event is not None]
+        slots = [slot for slot, it in self._results.finished.items() if isinstance(it.effect, Enter | Leave)]
+        return [self._add(self._results.take(slot)) for slot in slots]
+
+    def queued(self, use: Use) -> set[str]:
+        """What is in line."""
+        return {it.wanted.of for it in self._tickets.open.values() if it.lease is None and it.wanted.use == use}
 
     def place(self, limit: Limit | None, use: Use, of: str) -> Place | None:
         if limit is None or (ticket := self._usable(limit, use, of)) is None or not ticket.is_granted:
@@ -53,10 +57,13 @@ class Admissions:
         if not self._tickets.open:
             return
         effects = [*self._results.running.values(), *plan.effects]
-        in_use = {place.ticket.id for it in effects if (place := getattr(it, "place", None)) is not None}
-        for ticket in self._tickets.open.values():
-            if ticket.id in in_use or self._results.effect_in(slot_of(ticket)) is not None:
+        busy = {place.ticket.id for it in effects if (place := getattr(it, "place", None)) is not None}
+        busy |= {it.ticket.id for it in effects if isinstance(it, Enter | Leave)}
+        for id, ticket in self._tickets.open.items():
+            if id in busy:
                 plan.rests = False
+            elif ticket.is_asleep(self._now) and ticket.wait is not None and ticket.wait.until is None:
+                plan.effects += [Leave(ticket)] if limit_of(ticket) is None else []  # the common case, kept cheap
             elif (limit := limit_of(ticket)) is None or not self._fits(ticket, limit):
                 plan.effects.append(Leave(ticket))
             elif ticket.is_granted:

@@ -90,15 +90,16 @@ class Room:
             self._uncounted += 1
             del self.uses[: max(0, len(self.uses) + self._uncounted - self.terms.count)]  # it follows on from those
 
-    def _count(self, ticket: str, at: datetime) -> None:
+    def _count(self, ticket: str, at: datetime | None) -> None:
+        """Without `at` it was not used, and the next may begin when it could have."""
         place = self.places.get(ticket)
         if place is not None and not place.is_counted:
             self.places[ticket] = events.Place(not_before=place.not_before, is_counted=True)
             self._uncounted -= 1
-            insort(self.uses, max(at, place.not_before))
+            insort(self.uses, place.not_before - self.period if at is None else max(at, place.not_before))
 
     def _leave(self, event: events.Left) -> None:
-        self._count(event.ticket, event.at)  # after a crash nobody knows whether it was used
+        self._count(event.ticket, None if event.unused else event.at)
         had_place = self.places.pop(event.ticket, None) or self.lingering.pop(event.ticket, None)
         if had_place and event.until is not None:
             self.lingering[event.ticket] = event.until

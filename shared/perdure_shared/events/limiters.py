@@ -37,12 +37,16 @@ class Used(Event):
 
 
 class Left(Event):
-    """With `until`, something may still be running in its place, which stays taken for so long."""
+    """With `until`, something may still be running in its place, which stays taken for so long.
+
+    With `unused`, nothing was begun in it for certain, so it does not count against the rate.
+    """
 
     TOPIC = "left"
     ticket: str
     at: datetime
     until: datetime | None = None
+    unused: bool | None = None
 
 
 class HeldBack(Event):

@@ -9,6 +9,7 @@ A ticket is for one attempt, one model call, or one generation of a run. While a
 import copy
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 
 from perdure_shared.domain.address import Address
 from perdure_shared.events import tickets as events
@@ -48,7 +49,12 @@ class Ticket:
 
     @property
     def waits_for(self) -> str:
-        return f"waits for the {describe(self.limit)}"
+        return _waits_for(self.wanted.limit)
+
+
+@lru_cache(maxsize=1_024)
+def _waits_for(limit: str) -> str:
+    return f"waits for the {describe(Address.parse(limit))}"
 
 
 class Tickets:

@@ -31,6 +31,7 @@ ACCOUNTS = "_budget"  # in place of an action's name
 
 _LOOK_SECONDS = 0.5  # for what another replica has released
 _WAIT_SECONDS = 30  # after that, the turn gives up its slot for a while
+_WAIT_IN_A_PLACE = 2  # under a limit, which others may be waiting for
 
 
 class Account(Aggregate):
@@ -96,9 +97,9 @@ class Draw:
         self._held: list[Address] = []
         self._renewing: asyncio.Task[None] | None = None
 
-    async def reserve(self, allowances: Sequence[Allowance], most: Usage) -> bool:
+    async def reserve(self, allowances: Sequence[Allowance], most: Usage, *, has_a_place: bool) -> bool:
         """False if there is no room yet. Raises `Exhausted` if there never will be."""
-        patience = self._accounts.world.clock.monotonic() + _WAIT_SECONDS
+        patience = self._accounts.world.clock.monotonic() + (_WAIT_IN_A_PLACE if has_a_place else _WAIT_SECONDS)
         for allowance in allowances:
             address = self._lease.aggregate.address.beside("ledger", ACCOUNTS, allowance.account)
             with self._accounts.repository.open(address) as entry:

@@ -85,11 +85,12 @@ class CallModel(TurnEffect):
             await context.stream.flush()
             return TurnFailed(exhausted.failure)
         except ModelError as error:
-            await self._hold_back(job, error)
+            connected = job.work.connected
+            wait = connected.agent.retry.pause_after(turn.failures + 1, error, job.work.world.entropy)
+            if wait is not None or connected.fallback is None or turn.fell_back:  # or it would hold up the fallback
+                await self._hold_back(job, error)
             await self._release(error.usage)
             await context.stream.flush()
-            retry = job.work.connected.agent.retry
-            wait = retry.pause_after(turn.failures + 1, error, job.work.world.entropy)
             return FailedCall(error, wait, self._sent, self._to_withhold(job, error))
         finally:
             if self._draw is not None:
@@ -129,7 +130,7 @@ class CallModel(TurnEffect):
         preamble = len(turn.settings.instructions) + len(dumps([turn.settings.tools, submission.schema]))
         given = work.aggregate.transcript.estimated_tokens() + preamble // 3
         most = Usage(input_tokens=given, output_tokens=turn.settings.max_tokens)
-        return await self._draw.reserve(submission.lineage.allowances, most)
+        return await self._draw.reserve(submission.lineage.allowances, most, has_a_place=self.place is not None)
 
     async def _release(self, cost: Usage | None) -> None:
         """Before the reply is recorded, since after a crash in between nobody would come back to it."""
