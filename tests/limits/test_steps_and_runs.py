@@ -164,6 +164,22 @@ async def test_a_crash_at_any_point_leaks_no_place():
     assert await crash_everywhere(App(workflows=[post]), scenario) > 50
 
 
+async def test_a_step_that_is_restarted_in_line_goes_on_through_any_crash():
+    """The old generation's ticket may still be leaving when the new one's is wanted."""
+    vendor = Vendor(5)
+
+    @workflow(limit=Limit("runs", at_once=2))
+    async def post(step: Step, label: str) -> str:
+        return await step.do("post", vendor.call, label, limit=Limit("vendor", at_once=1))
+
+    async def scenario(sim):
+        runs = await start(sim, "ab")
+        await runs[1].restart()
+        assert await results(runs) == ["a", "b"]
+
+    assert await crash_everywhere(App(workflows=[post]), scenario) > 50
+
+
 def napping(limit, tenant=None):
     @workflow(limit=limit)
     async def post(step: Step, label: str) -> None:

@@ -122,23 +122,25 @@ class Limiters:
         """Nobody is answered before all grants are made. If this process dies first, they will ask again."""
         if cached.confirmed_at == -math.inf:
             await self._repository.insist(cached, lambda: None)  # which only reads
-        granted: list[Event] = []
-        earlier = cached.aggregate.room.terms
+        decided: list[Event] = []
+        earlier = Terms()
 
         def change(requests: list[_Request]) -> Change | None:
-            now, live = self._world.clock.now(), [it for it in requests if not it.answer.done()]
-            asked = [event for request in live for event in request.say(now)]
-            decided = cached.aggregate.decide(asked, now, {it.ticket for it in batch if not it.answer.done()})
-            granted[:] = [event for event in decided if isinstance(event, events.Granted)]
+            nonlocal decided, earlier
+            limiter, now = cached.aggregate, self._world.clock.now()
+            asked = [event for it in requests if not it.answer.done() for event in it.say(now)]
+            earlier = limiter.room.terms
+            decided = limiter.decide(asked, now, {it.ticket for it in batch if not it.answer.done()})
             return self._with_snapshot(cached, decided) if decided else None
 
         await self._repository.insist(cached, partial(change, batch))
-        while len(granted) == GRANTS_PER_COMMIT:
+        for event in decided:
+            if isinstance(event, events.TermsSet) and earlier not in (Terms(), event.terms):
+                logger.warning(
+                    "the %s had %s, and now has %s", describe(cached.aggregate.address), earlier, event.terms
+                )
+        while sum(isinstance(event, events.Granted) for event in decided) == GRANTS_PER_COMMIT:
             await self._repository.insist(cached, partial(change, []))
-        if earlier not in (Terms(), terms := cached.aggregate.room.terms):
-            logger.warning(
-                "the %s had the numbers %s, and now has %s", describe(cached.aggregate.address), earlier, terms
-            )
 
     def _with_snapshot(self, cached: Cached[Limiter], decided: list[Event]) -> Change:
         if (snapshot := cached.aggregate.snapshot_if_due()) is None:

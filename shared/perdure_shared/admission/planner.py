@@ -38,8 +38,7 @@ class Admissions:
         return [self._add(self._results.take(slot)) for slot in slots]
 
     def queued(self, use: Use) -> set[str]:
-        """What is in line."""
-        return {it.wanted.of for it in self._tickets.open.values() if it.lease is None and it.wanted.use == use}
+        return self._tickets.queued(use)
 
     def place(self, limit: Limit | None, use: Use, of: str) -> Place | None:
         if limit is None or (ticket := self._usable(limit, use, of)) is None or not ticket.is_granted:
@@ -62,16 +61,17 @@ class Admissions:
         for id, ticket in self._tickets.open.items():
             if id in busy:
                 plan.rests = False
-            elif ticket.is_asleep(self._now) and ticket.wait is not None and ticket.wait.until is None:
-                plan.effects += [Leave(ticket)] if limit_of(ticket) is None else []  # the common case, kept cheap
-            elif (limit := limit_of(ticket)) is None or not self._fits(ticket, limit):
+            elif not self._tickets.is_latest(ticket) or (limit := limit_of(ticket)) is None:
+                plan.effects.append(Leave(ticket))
+            elif ticket.wait is not None and ticket.is_asleep(self._now):  # before `_fits`, as there may be many
+                if (until := ticket.wait.until) is not None:
+                    plan.due = min(plan.due or until, until)
+            elif not self._fits(ticket, limit):
                 plan.effects.append(Leave(ticket))
             elif ticket.is_granted:
                 plan.rests = plan.rests and ticket.wanted.use == "run"
-            elif not ticket.is_asleep(self._now):
+            else:
                 plan.effects.append(Enter(ticket, limit.terms))
-            elif ticket.wait is not None and ticket.wait.until is not None:
-                plan.due = min(plan.due or ticket.wait.until, ticket.wait.until)
 
     def _add(self, event: TicketEvent) -> Event:
         if self._tickets is self._committed:
@@ -90,5 +90,4 @@ class Admissions:
         wanted = ticket.wanted
         if ticket.id in self._used or (wanted.use != "run" and ticket.lease not in (None, self._lease)):
             return False
-        is_latest = self._tickets.latest(wanted.use, wanted.of) is ticket
-        return is_latest and wanted.limit == limit.address(self._tickets.owner.tenant).key
+        return wanted.limit == limit.address(self._tickets.owner.tenant).key

@@ -76,6 +76,13 @@ class Tickets:
         ticket = self.latest(use, of)
         return ticket is not None and not ticket.is_granted
 
+    def queued(self, use: Use) -> set[str]:
+        """What is in line. A ticket that a later one has replaced does not count."""
+        return {of for (its_use, of), id in self._latest.items() if its_use == use and self.open[id].lease is None}
+
+    def is_latest(self, ticket: Ticket) -> bool:
+        return self._latest.get((ticket.wanted.use, ticket.wanted.of)) == ticket.id
+
     def waiting(self) -> list[Ticket]:
         return [ticket for ticket in self.open.values() if ticket.has_to_wait]
 

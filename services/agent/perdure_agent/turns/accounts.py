@@ -88,7 +88,10 @@ class Exhausted(Exception):
 class Draw:
     """One model call's reservations."""
 
-    def __init__(self, accounts: Accounts, lease: Lease[Any], by: By, ref: str, model: str) -> None:
+    def __init__(
+        self, accounts: Accounts, lease: Lease[Any], by: By, ref: str, model: str, *, has_a_place: bool
+    ) -> None:
+        self._patience = _WAIT_IN_A_PLACE if has_a_place else _WAIT_SECONDS
         self._accounts = accounts
         self._lease = lease
         self._by = by
@@ -97,9 +100,9 @@ class Draw:
         self._held: list[Address] = []
         self._renewing: asyncio.Task[None] | None = None
 
-    async def reserve(self, allowances: Sequence[Allowance], most: Usage, *, has_a_place: bool) -> bool:
+    async def reserve(self, allowances: Sequence[Allowance], most: Usage) -> bool:
         """False if there is no room yet. Raises `Exhausted` if there never will be."""
-        patience = self._accounts.world.clock.monotonic() + (_WAIT_IN_A_PLACE if has_a_place else _WAIT_SECONDS)
+        patience = self._accounts.world.clock.monotonic() + self._patience
         for allowance in allowances:
             address = self._lease.aggregate.address.beside("ledger", ACCOUNTS, allowance.account)
             with self._accounts.repository.open(address) as entry:

@@ -126,11 +126,12 @@ class CallModel(TurnEffect):
         if not submission.lineage.allowances:
             return True
         turn, ref = submission.begun_turn, digest(work.aggregate.address.key, submission.id)
-        self._draw = Draw(work.accounts, work.lease, work.by(submission.principal), ref, turn.model)
+        by = work.by(submission.principal)
+        self._draw = Draw(work.accounts, work.lease, by, ref, turn.model, has_a_place=self.place is not None)
         preamble = len(turn.settings.instructions) + len(dumps([turn.settings.tools, submission.schema]))
         given = work.aggregate.transcript.estimated_tokens() + preamble // 3
         most = Usage(input_tokens=given, output_tokens=turn.settings.max_tokens)
-        return await self._draw.reserve(submission.lineage.allowances, most, has_a_place=self.place is not None)
+        return await self._draw.reserve(submission.lineage.allowances, most)
 
     async def _release(self, cost: Usage | None) -> None:
         """Before the reply is recorded, since after a crash in between nobody would come back to it."""
