@@ -8,6 +8,7 @@ from limits.vendor import Vendor, results, tenant_of
 from perdure import App, Limit, PerdureError, Retry, Step, workflow
 from perdure.testing import Simulation, crash_everywhere
 from perdure_shared import limits
+from perdure_shared.admission.effects import Leave
 from rig.waiting import refused
 
 
@@ -164,20 +165,27 @@ async def test_a_crash_at_any_point_leaks_no_place():
     assert await crash_everywhere(App(workflows=[post]), scenario) > 50
 
 
-async def test_a_step_that_is_restarted_in_line_goes_on_through_any_crash():
-    """The old generation's ticket may still be leaving when the new one's is wanted."""
-    vendor = Vendor(5)
+async def test_a_ticket_that_a_crash_kept_from_leaving_does_not_hold_up_its_successor(monkeypatch):
+    vendor, leave = Vendor(60), Leave.perform
 
-    @workflow(limit=Limit("runs", at_once=2))
+    async def slowly(self, job):
+        await asyncio.sleep(1)
+        return await leave(self, job)
+
+    @workflow(limit=Limit("runs", at_once=3))
     async def post(step: Step, label: str) -> str:
         return await step.do("post", vendor.call, label, limit=Limit("vendor", at_once=1))
 
-    async def scenario(sim):
+    monkeypatch.setattr(Leave, "perform", slowly)
+    async with Simulation(App(workflows=[post])) as sim:
         runs = await start(sim, "ab")
         await runs[1].restart()
-        assert await results(runs) == ["a", "b"]
+        await sim.restart("workflow")
+        await sim.advance(30)
 
-    assert await crash_everywhere(App(workflows=[post]), scenario) > 50
+        assert [(it.in_use, it.waiting) for it in await sim.client().limits() if it.name == "vendor"] == [(1, 1)]
+        assert await results(runs) == ["a", "b"]
+        await sim.check()
 
 
 def napping(limit, tenant=None):
