@@ -166,25 +166,30 @@ async def test_a_crash_at_any_point_leaks_no_place():
 
 
 async def test_a_ticket_that_a_crash_kept_from_leaving_does_not_hold_up_its_successor(monkeypatch):
-    vendor, leave = Vendor(60), Leave.perform
+    vendor, limit, leave = Vendor(), Limit("vendor", at_once=1), Leave.perform
 
     async def slowly(self, job):
         await asyncio.sleep(1)
         return await leave(self, job)
 
-    @workflow(limit=Limit("runs", at_once=3))
+    @workflow(limit=Limit("runs", at_once=2))
     async def post(step: Step, label: str) -> str:
-        return await step.do("post", vendor.call, label, limit=Limit("vendor", at_once=1))
+        return await step.do("post", vendor.call, label, limit=limit)
+
+    @workflow(limit=limit)
+    async def holder(step: Step) -> None:
+        await step.sleep("hold", 60)
 
     monkeypatch.setattr(Leave, "perform", slowly)
-    async with Simulation(App(workflows=[post])) as sim:
-        runs = await start(sim, "ab")
-        await runs[1].restart()
+    async with Simulation(App(workflows=[post, holder])) as sim:
+        await sim.client().start(holder)
+        (run,) = await start(sim, "a")
+        await run.restart()
         await sim.restart("workflow")
         await sim.advance(30)
 
         assert [(it.in_use, it.waiting) for it in await sim.client().limits() if it.name == "vendor"] == [(1, 1)]
-        assert await results(runs) == ["a", "b"]
+        assert await run.result() == "a"
         await sim.check()
 
 
