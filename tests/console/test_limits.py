@@ -21,6 +21,9 @@ async def test_use_and_queue_show_in_the_list_the_metrics_the_overview_and_the_t
     assert "step 'post' waits for the limit 'vendor' of '<eu>'" in (await perdure("show", "post", "b", env=env)).out
     (listed,) = (await ops.get("/api/limits")).json()["items"]
     assert (listed["key"], listed["in_use"], listed["waiting"]) == ("<eu>", 1, 1)
-    assert 'perdure_limit_waiting{limit="vendor"} 1.0' in (await ops.get("/metrics")).text
+    metrics = (await ops.get("/metrics")).text
+    assert 'perdure_limit_waiting{limit="vendor"} 1.0' in metrics
+    assert 'perdure_limit_in_use{limit="vendor"} 1.0' in metrics
+    assert float(metrics.partition('perdure_limit_wait_seconds{limit="vendor"}')[2].split()[0]) > 0
     assert "vendor of <bdi>&lt;eu&gt;</bdi>" in (await ops.get("/overview")).text
     assert "waited for" in (await ops.get("/runs/post/b")).text
