@@ -129,8 +129,7 @@ class App:
 def _checked_tenants(given: TenantSource | None) -> TenantSource | None:
     if isinstance(given, dict):
         for principal, tenant in given.items():
-            if tenant is not None:
-                check_tenant(tenant, f"tenant: {principal!r:.80}")
+            check_tenant(tenant, f"tenant: {principal!r:.80}")
     elif callable(given) and not isinstance(given, Mapping):
         expect_function(given, "tenant", "a principal's name")
     else:

@@ -56,9 +56,9 @@ class Moment(NamedTuple):
 def _blank(address: Address) -> Aggregate:
     if address.kind != "ledger":
         return _CLASSES[address.kind].blank(address)
-    return (Limiter if address.name.startswith(LIMITS) else _IN_THE_LEDGER.get(address.name, LedgerEntry)).blank(
-        address
-    )
+    if address.name.startswith(LIMITS):
+        return Limiter.blank(address)
+    return _IN_THE_LEDGER.get(address.name, LedgerEntry).blank(address)
 
 
 def _time(stored: Stored) -> float | None:

@@ -27,7 +27,7 @@ JSON_HELP = "JSON, @file.json, or - for standard input."
 def checked_tenant(tenant: str | None) -> str | None:
     from perdure_shared.domain.address import check_tenant
 
-    return None if tenant is None else check_tenant(tenant, "--tenant")
+    return check_tenant(tenant, "--tenant")
 
 
 Tenant = Annotated[str | None, typer.Option(callback=checked_tenant, help="For staff: the tenant to act in.")]

@@ -186,7 +186,8 @@ async def _remove_commands(admin: Admin, aggregates: list[Aggregate]) -> None:
 
 async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list[Event]:
     """The events of a ledger entry or lock, without what these calls put there. None, if that is nothing."""
-    changed, before = False, await before_tenants(log_copy) if tenant_in(key) is None else None
+    before = await before_tenants(log_copy) if tenant_in(key) is None else None
+    changed = False
     restated: list[Event] = []
     owners: list[bool] = []  # of each attempt: whether it is erased
     async for moment in log_copy.moments(key):

@@ -9,13 +9,13 @@ from perdure import ActionFailed, Agent, App, Context, Limit, ModelError, Prompt
 from perdure.simulation.loop import current
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.wire.replies import ENDED
+from simulation.days import within_a_day
 from simulation.office import refusal_of, said
 
 TENANTS = ("acme", "globex")
 ROLES = {"ana": {"pay"}, "max": {"perdure:approve"}, "ops": {"perdure:operate"}}
 AT_ONCE, COUNT, SECONDS = 2, 4, 20
 SKEW = 6  # the most that two simulated clocks differ by
-LONGEST_DAY = 5400
 
 
 @dataclass
@@ -118,10 +118,7 @@ class Claims:
             await refusal_of(ops.settle(doubt, happened=True, result=doubt.tenant))
 
     async def day(self):
-        day = asyncio.create_task(self._day())
-        await asyncio.wait([day], timeout=LONGEST_DAY)
-        assert day.done(), "somebody waits for ever"
-        return day.result()
+        return await within_a_day(self._day())
 
     async def _day(self):
         customers = [self.customer(tenant, number) for tenant in TENANTS for number in range(4)]

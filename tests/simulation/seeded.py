@@ -36,12 +36,12 @@ from perdure_shared import limits
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
 from simulation.claims import Claims
+from simulation.days import within_a_day
 from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
 from simulation.reading import Reading
 
 WORKFLOWS = 15
-LONGEST_DAY = 5400  # virtual seconds. Most take three minutes, but a command with very bad luck rests for an hour.
 SCOPES = {
     "ana": {"pay"},
     "max": {"perdure:approve"},
@@ -247,11 +247,7 @@ class Shop:
                 raise AssertionError(f"a bad {verb} was accepted")
 
     async def day(self):
-        """Virtual time is free, so somebody who waits in vain would otherwise hang the test."""
-        day = asyncio.create_task(self._day())
-        await asyncio.wait([day], timeout=LONGEST_DAY)
-        assert day.done(), "somebody waits for ever"
-        return day.result()
+        return await within_a_day(self._day())
 
     async def _day(self):
         others = self.people(6), self.vandal(), self.office.day(), self.neighbours.day(), self.reading.day()

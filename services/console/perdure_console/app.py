@@ -88,9 +88,11 @@ class ConsoleService:
     async def _overview(self, query: queries.Overview, caller: Caller) -> Reply:
         caller.require(READ, "see the overview")
         waiting = await self.backlog(caller.tenant)
-        activity = lists.activity(self._index.db, self._world.clock.now(), query.hours, caller.tenant)
+        db, now = self._index.db, self._world.clock.now()
+        activity = lists.activity(db, now, query.hours, caller.tenant)
+        busiest = limit_index.statuses(db, caller.tenant, now)[:_QUEUES]
         shared = await self._queues() if caller.tenant is None else {"queues": [], "timers": None}
-        return {**waiting, "activity": activity, **shared, "limits": (await self.limits(caller.tenant))[:_QUEUES]}
+        return {**waiting, "activity": activity, **shared, "limits": busiest}
 
     async def _queues(self) -> dict[str, Json]:
         """All tenants share these."""

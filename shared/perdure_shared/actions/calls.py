@@ -9,15 +9,13 @@ from datetime import datetime
 from perdure_shared.actions.call import ActionCall, CallState, Requester
 from perdure_shared.events import actions, common
 from perdure_shared.events.event import Event
-from perdure_shared.events.tickets import Use
+from perdure_shared.events.tickets import OF_A_CALL
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.tickets import Ticket, Tickets
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.tool import Tool
 from perdure_shared.wire.commands import LookAgain
 from perdure_shared.wire.replies import Doubt, describe_doubt
-
-_USES: tuple[Use, ...] = ("action", "retry")
 
 
 class ActionCalls:
@@ -75,8 +73,8 @@ class ActionCalls:
     def follow(self, changed: Ticket, tickets: Tickets) -> None:
         """After an event of this ticket."""
         use, ref = changed.wanted.use, changed.wanted.of
-        if use in _USES and (call := self.open.get(ref)) is not None:
-            queued = [tickets.latest(it, ref) for it in _USES if tickets.is_queued(it, ref)]
+        if use in OF_A_CALL and (call := self.open.get(ref)) is not None:
+            queued = [tickets.latest(it, ref) for it in OF_A_CALL if tickets.is_queued(it, ref)]
             self._put(replace(call, ticket=next(iter(queued), None)))
 
     def recall(self, ref: str) -> None:

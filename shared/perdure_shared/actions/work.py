@@ -17,6 +17,7 @@ from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Job
 from perdure_shared.events import actions
 from perdure_shared.events.event import Event
+from perdure_shared.events.tickets import OF_A_CALL
 from perdure_shared.store.commits import By, by
 from perdure_shared.store.repository import A
 from perdure_shared.store.tickets import Ticket
@@ -57,7 +58,7 @@ class ActionWork(LimitedWork[A]):
 
     async def may_run_until(self, ticket: Ticket) -> datetime | None:
         """An attempt that a dead or frozen process made may be running for as long as its deadline allows."""
-        if (call := self.calls.open.get(ticket.wanted.of)) is None or ticket.wanted.use not in ("action", "retry"):
+        if (call := self.calls.open.get(ticket.wanted.of)) is None or ticket.wanted.use not in OF_A_CALL:
             return None
         key = await self.ledger.read(key_of(call.request))
         attempts = key.attempts_of(call.ref)

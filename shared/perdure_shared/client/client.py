@@ -52,9 +52,8 @@ class Client:
         on_behalf_of: str | None = None,
         tenant: str | None = None,
     ) -> None:
-        tenant = None if tenant is None else check_tenant(tenant)
         self._settings = Settings.load(
-            nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout, tenant=tenant
+            nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout, tenant=check_tenant(tenant)
         )
         if self._settings.sender.startswith("_"):
             raise Refusal("invalid", "sender: names that begin with _ are the services' own")

@@ -41,7 +41,10 @@ def check_name(name: str, kind: str) -> str:
     return name
 
 
-def check_tenant(tenant: object, field: str = "tenant") -> str:
+def check_tenant(tenant: object, field: str = "tenant") -> str | None:
+    """None is staff's, or an app's that has no tenants."""
+    if tenant is None:
+        return None
     if not isinstance(tenant, str) or not 0 < len(tenant) <= limits.TENANT_LENGTH or not tenant.isprintable():
         raise Refusal("invalid", f"{field}: {tenant!a:.80} must be text of 1 to {limits.TENANT_LENGTH} characters")
     return tenant

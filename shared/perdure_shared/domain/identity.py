@@ -81,7 +81,7 @@ def scope_set(scopes: Iterable[str] | None, field: str) -> frozenset[str]:
 class Access:
     def __init__(self, scopes: ScopeSource | None = None, tenants: TenantSource | None = None) -> None:
         self._scopes = None if scopes is None else Lookup("scopes", scopes, partial(scope_set, field="scopes"))
-        self._tenants = None if tenants is None else Lookup("tenant", tenants, _tenant_or_none)
+        self._tenants = None if tenants is None else Lookup("tenant", tenants, check_tenant)
         self.before_tenants: BeforeTenants | None = None  # read from the log as a service starts
 
     @property
@@ -151,7 +151,3 @@ def _in_its_tenant(caller: Caller, own: str | None, named: str | None, implied: 
     if chosen is not None and caller.scopes == frozenset():  # to the app, it may be nobody at all
         raise Refusal("forbidden", f"{caller.principal} is of no tenant, and needs some scope to act in one")
     return replace(caller, tenant=chosen)
-
-
-def _tenant_or_none(found: object) -> str | None:
-    return None if found is None else check_tenant(found)

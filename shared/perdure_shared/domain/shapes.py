@@ -24,7 +24,7 @@ def _name(name: str) -> str:
         raise ValueError(refusal.message) from None
 
 
-def _tenant(tenant: str) -> str:
+def _tenant(tenant: str) -> str | None:
     try:
         return check_tenant(tenant, "it")
     except Refusal as refusal:

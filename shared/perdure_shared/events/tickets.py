@@ -7,6 +7,7 @@ from perdure_shared.events.event import Event
 
 # What a place is for. A `retry` is a further attempt of an idempotent action.
 Use = Literal["run", "step", "action", "retry", "model", "tool"]
+OF_A_CALL: tuple[Use, ...] = ("action", "retry")
 
 
 class TicketEvent(Event):

@@ -1,6 +1,6 @@
 """The approvals of one aggregate. The first decision wins, and binds to the exact input that was shown."""
 
-from perdure_shared.domain.address import Address, tenant_in
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Corrupt, Refusal
@@ -9,7 +9,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.store.forgetting import Table
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire import replies
-from perdure_shared.wire.commands import Decide
+from perdure_shared.wire.commands import Decide, owner_of
 
 OUTDATED = "a deploy changed what it is about, or who may decide it, so it is asked again"
 
@@ -20,7 +20,8 @@ def approval_id(owner: Address, ref: str, input: Json, round: int) -> str:
 
 
 def describe(request: ApprovalRequested) -> replies.Approval:
-    tenant, asked = tenant_in(request.approval.rpartition(".")[0]), request.model_dump(exclude_none=True)
+    tenant = owner_of(request.approval, "approval").tenant
+    asked = request.model_dump(exclude_none=True)
     return replies.Approval(id=request.approval, requested_at=request.timestamp, tenant=tenant, **asked)
 
 

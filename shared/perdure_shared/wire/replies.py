@@ -5,14 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from perdure_shared.domain.address import tenant_in
 from perdure_shared.domain.shapes import Notice, Origin, SettledAction, Tenant
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.actions import ActionInDoubt
 from perdure_shared.events.schedules import Tick
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import ApprovalState, DeliveryState, RunState, SubmissionState
+from perdure_shared.wire.commands import ApprovalState, DeliveryState, RunState, SubmissionState, owner_of
 
 StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
 ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
@@ -269,7 +268,7 @@ class Chunk(View):
 
 
 def describe_doubt(event: ActionInDoubt) -> Doubt:
-    return Doubt(since=event.timestamp, tenant=tenant_in(event.id.rpartition(".")[0]), **event.model_dump())
+    return Doubt(since=event.timestamp, tenant=owner_of(event.id, "action").tenant, **event.model_dump())
 
 
 def text_of(content: list[dict[str, Json]]) -> str:

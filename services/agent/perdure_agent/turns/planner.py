@@ -35,7 +35,7 @@ from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import actions
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
-from perdure_shared.events.tickets import Use
+from perdure_shared.events.tickets import OF_A_CALL, Use
 from perdure_shared.store.tickets import Ticket
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.tool import OUTPUT_TOOL, Tool
@@ -148,7 +148,7 @@ class Planner:
 
     def _limit_of(self, ticket: Ticket) -> Limit | None:
         wanted, active = ticket.wanted, self._agenda.active
-        if wanted.use in ("action", "retry"):
+        if wanted.use in OF_A_CALL:
             return self._agenda.actions.limit_of(ticket, self._connected.actions, self._now)
         if active is None or active.is_postponed(self._now) or active.begun_turn.is_blocked(self._now):
             return None

@@ -83,7 +83,7 @@ async def _session(
     tenant: Annotated[str | None, Query(description="For staff: the tenant to act in.")] = None,
 ) -> Session:
     wire: Wire = request.app.state.wire_for(request.state.person)
-    wire.tenant = request.state.tenant = check_tenant(tenant) if tenant else None
+    wire.tenant = request.state.tenant = check_tenant(tenant or None)
     return Session(wire, request.state.person, idempotency_key)
 
 

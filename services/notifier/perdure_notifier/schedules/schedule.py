@@ -79,7 +79,7 @@ class Schedule:
                 principal=principal or "schedule",
                 missed=missed,
                 overlap=overlap,
-                tenant=None if tenant is None else check_tenant(tenant),
+                tenant=check_tenant(tenant),
             )
         except Refusal as refusal:
             raise Refusal("invalid", f"schedule {name!r}: {refusal}") from None
