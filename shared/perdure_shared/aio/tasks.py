@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 logger = logging.getLogger("perdure")
+
+_SLICES = 10
 
 
 class Tasks:
@@ -67,3 +69,24 @@ async def ends_within(task: asyncio.Future[Any], seconds: float) -> bool:
         timer.cancel()
         task.remove_done_callback(wake)
     return task.done()
+
+
+@asynccontextmanager
+async def timeout_despite_pauses(seconds: float) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but a pause of the whole process, however long, uses up only a tenth of it."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def count_down(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _SLICES, count_down, left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds / _SLICES, count_down, _SLICES - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()

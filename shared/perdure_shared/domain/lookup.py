@@ -1,6 +1,5 @@
 """Asks the app about a principal, through a mapping or a function that may be slow, fail or block."""
 
-import asyncio
 import inspect
 import logging
 import time
@@ -10,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from perdure_shared.aio.allowance import Allowance
 from perdure_shared.aio.recent import Recent
+from perdure_shared.aio.tasks import timeout_despite_pauses
 from perdure_shared.aio.threads import in_thread
 from perdure_shared.errors import ScopesUnavailable, Spinning
 
@@ -39,7 +39,7 @@ class Lookup(Generic[T]):
         if time.monotonic() < (self._rests_until.get(principal) or 0):
             raise unavailable
         try:
-            async with asyncio.timeout(_LOOKUP_SECONDS):
+            async with timeout_despite_pauses(_LOOKUP_SECONDS):
                 is_async = inspect.iscoroutinefunction(source)
                 with Allowance(_LOOKUP_SECONDS):
                     found = source(principal) if is_async else await in_thread(partial(source, principal))
