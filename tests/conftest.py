@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from perdure.hosting.collector import collect_seldom
 from rig.chat_api import ChatApi
 from rig.messages_api import MessagesApi
 from rig.processes import ROOT, Cluster, jetstream_config, nats_server, needed, version_of
@@ -18,6 +20,14 @@ from rig.services import Rig
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_KEY = os.environ.get("PERDURE_TEST_ANTHROPIC") and os.environ.get("ANTHROPIC_API_KEY")
+
+collect_seldom()
+
+
+def pytest_runtest_setup():
+    """To walk all that earlier tests have left would stop the services of this one for longer than their leases."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

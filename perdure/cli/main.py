@@ -6,6 +6,7 @@ import sys
 import typer
 
 from perdure.cli import audit, conversations, deployments, lists, maintenance, notices, operations, runs, schedules
+from perdure.hosting.collector import collect_seldom
 
 cli = typer.Typer(
     help="Durable AI agents and workflows, on NATS JetStream. Settings are PERDURE_* variables.",
@@ -19,6 +20,7 @@ for group in (deployments, runs, conversations, lists, notices, schedules, audit
 
 
 def main() -> None:
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     try:

@@ -16,9 +16,6 @@ from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
-# At Python's 700 allocations, work in flight is walked again and again. The other two bound how much garbage piles up.
-_COLLECT_AFTER = 20_000, 3, 3
-
 
 def build_service(name: str, app: App, world: World, *, simulated: bool = False) -> Service:
     """Each is imported only by the process that runs it."""
@@ -54,7 +51,6 @@ def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", p
 
     def ready() -> None:
         gc.freeze()  # all that was imported stays for good, so collections need not walk it
-        gc.set_threshold(*_COLLECT_AFTER)
         line = f"perdure {name} ready {where}"
         print(dumps({"service": name, "message": line}).decode() if settings.log_format == "json" else line, flush=True)
 
