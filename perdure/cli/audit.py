@@ -126,8 +126,9 @@ async def replay(
         raise typer.BadParameter("--app checks runs, not conversations")
     when = int(at) if at is not None and at.isascii() and at.isdecimal() else read_time(at, "--at")
     workflows = None if app is None else load_app(app).workflows
-    async with opened(file, address.key if address else "workflow.>" if app else None) as source:
-        is_one_tenant = tenant is not None and address is None
+    is_one_tenant = tenant is not None and address is None
+    only_runs = app is not None and not is_one_tenant  # the ledger says which older runs are a tenant's
+    async with opened(file, address.key if address else "workflow.>" if only_runs else None) as source:
         chosen_part = await select(source, None, None, None, tenant) if is_one_tenant else source
         log_copy = await LogCopy.of(chosen_part, address.key if address else None)
     if address is not None and (workflows is None or not log_copy.has(address.key)):

@@ -65,6 +65,8 @@ async def test_turning_tenants_on_frees_no_key_and_strands_no_run(rig, cli):
     await refused((await rig.client_of("ops")).get_run("claim", "old").restart(), "conflict", "can only be read")
     assert (await (await rig.client_of("ops")).get_run("claim", "old").status()).output == "receipt 1"
     assert len(office.payments) == 3
+    replayed = await cli("audit", "replay", "--app", "tenants.served:app", "--tenant", "acme", "--json")
+    assert json.loads(replayed)["runs"] == 5, "three from before tenants, and two since"
     assert "verified" in await cli("audit", "verify")
 
 
