@@ -15,16 +15,19 @@ from perdure_agent.hooks import (
 from perdure_agent.models.claude import Claude
 from perdure_agent.models.model import Model, ModelError, ModelReply, ModelRequest
 from perdure_agent.models.openai_compatible import OpenAICompatible
+from perdure_agent.tools.ask_user import AskUser
 from perdure_agent.tools.mcp import MCPServer
 from perdure_agent.tools.server_tool import ServerTool
 from perdure_notifier.channels.channel import NatsSubject, Slack, Webhook
 from perdure_notifier.channels.mail import Email
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import action
+from perdure_shared.actions.terms import Approvers, Confirm
 from perdure_shared.client.client import Client
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.submission import SubmissionHandle, TurnResult
+from perdure_shared.domain.people import Approval, Question
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.domain.usage import Budget, Price, Usage
 from perdure_shared.errors import (
@@ -46,7 +49,7 @@ from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.values.files import File
-from perdure_shared.wire.replies import Approval, Doubt, RunStatus, SubmissionStatus
+from perdure_shared.wire.replies import Doubt, RunStatus, SubmissionStatus
 from perdure_workflow.step import Step
 from perdure_workflow.workflow import workflow
 
@@ -56,9 +59,12 @@ __all__ = [
     "App",
     "Approval",
     "ApprovalRejected",
+    "Approvers",
+    "AskUser",
     "Budget",
     "Claude",
     "Client",
+    "Confirm",
     "Context",
     "ConversationHandle",
     "Doubt",
@@ -83,6 +89,7 @@ __all__ = [
     "PromptInvalid",
     "PromptSkipped",
     "PromptTimeout",
+    "Question",
     "Retry",
     "RunFailed",
     "RunHandle",

@@ -10,7 +10,7 @@ from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import Action
 from perdure_shared.domain.address import check_name, check_tenant
 from perdure_shared.domain.identity import ScopeSource, TenantSource, scope_set
-from perdure_shared.domain.shapes import Alert, Notice
+from perdure_shared.domain.shapes import TROUBLES, Alert, Notice
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.options import expect, expect_function, expect_list, expect_text
@@ -28,7 +28,8 @@ class App:
     `scopes` gives each principal's scopes, as a mapping or a function. Without it, everyone may do everything.
 
     `tenant` gives each principal's tenant in the same way, or None for staff. Tenants see nothing of each other.
-    `alerts` names the channel for all that needs a person, or for each of `approval`, `in_doubt`, `errored`, `stalled`.
+    `alerts` names one channel for `approval`, `in_doubt`, `errored` and `stalled`. As a mapping it names one for each,
+    and may also have `question`, and `ended` for the end of every run and turn.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class App:
         self.tenant = _checked_tenants(tenant)
         self.schedules = _by_name(schedules, Schedule, "schedules", "a Schedule")
         self.channels = {check_name(name, "channel"): channel for name, channel in (channels or {}).items()}
-        routes = dict.fromkeys(get_args(Alert), alerts) if isinstance(alerts, str) else dict(alerts or {})
+        routes = dict.fromkeys(TROUBLES, alerts) if isinstance(alerts, str) else dict(alerts or {})
         self.routing = Routing(frozenset(self.channels), routes)
         self._check_outreach()
         self.check()

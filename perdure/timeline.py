@@ -25,12 +25,16 @@ _MACHINERY = {
     "limit_waits",
     "limit_woken",
     "limit_left",
+    "signal_taken",
+    "waits_told",
+    "waits_heard",
 }
 
 
-async def fetch(wire: Wire, address: Address) -> list[Stored]:
+async def fetch(wire: Wire, address: Address, *, latest: bool = False) -> list[Stored]:
     commits: list[Stored] = []
-    body, after = {"id" if address.kind == "workflow" else "conversation": address.id}, 0
+    body: Stored = {"id": address.id, "latest": latest} if address.kind == "workflow" else {"conversation": address.id}
+    after = 0
     while after is not None:
         page = await wire.query(address.kind, address.name, "commits", body | {"after": after})
         commits, after = commits + page["commits"], page["next"]
@@ -38,7 +42,7 @@ async def fetch(wire: Wire, address: Address) -> list[Stored]:
 
 
 def state_of(status: Stored) -> str:
-    waits = status.get("approvals") or status.get("in_doubt")
+    waits = status.get("approvals") or status.get("in_doubt") or status.get("questions")
     return str(status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle"))
 
 
@@ -46,10 +50,18 @@ def print_summary(address: Address, status: Stored) -> None:
     say(f"{address.name} {address.id}: {state_of(status)}", "bold")
     if error := status.get("error"):
         say(_error(error, width=2_000))
+    if status.get("progress") is not None:
+        say(f"progress: {brief(status['progress'], 500)}")
     if status.get("output") is not None or status.get("state"):
-        print_value(status.get("output", status.get("state")))
+        print_value(status.get("state") if status.get("output") is None else status["output"])
+    if status.get("unread_signals"):
+        say(f"unread signals: {status['unread_signals']:,}")
+    for question in status.get("questions", ()):
+        say(f"asks {brief(question['text'], 500)}: perdure answer {question['id']}")
     for approval in status.get("approvals", ()):
         say(f"waits for approval of {approval['summary']}: perdure approve {approval['id']}")
+        if terms := terms_of(approval):
+            say(f"  {terms}")
     for doubt in status.get("in_doubt", ()):
         say(f"{doubt['action']} is in doubt: perdure settle {doubt['id']} --happened, or --did-not-happen")
     for reason in status.get("waiting_for", ()):
@@ -60,6 +72,17 @@ def print_summary(address: Address, status: Stored) -> None:
             + ", ".join(f"{count:,} {name.removesuffix('_tokens')}" for name, count in usage.items() if count)
         )
     say()
+
+
+def terms_of(approval: Stored) -> str:
+    """Nothing, for one that any one approver decides as it is."""
+    terms = [f"only {approval['requester']} can confirm it"] if approval["confirm"] else []
+    if approval["approvers"] > 1:
+        so_far = ", ".join(approval["approved_by"]) or "nobody yet"
+        terms.append(f"it needs {approval['approvers']} people, and has {so_far}")
+    if approval["may_change"]:
+        terms.append(f"--changes may set {', '.join(approval['may_change'])}")
+    return "; ".join(terms)
 
 
 async def print_unserved(wire: Wire, status: Stored) -> None:
@@ -105,6 +128,12 @@ def _details(event: Stored) -> str:
             return " ".join(event["to"][field] for field in ("kind", "name", "id"))
         case "approval_requested" if "action" in event:
             return brief(event["summary"])
+        case "signal_sent":
+            return f"{brief(event['body']['name'], 60)} to {event['to']['name']} {event['to']['id']}"
+        case "continued":
+            return f"generation {event['generation']}  {brief(event['beginning'].get('input'))}"
+        case "restated":
+            return f"generation {event['counts']['generation']} is loaded from here"
         case "limit_wanted":
             return f"the {describe(Address.parse(event['limit']))}, for " + _USES[event["use"]].format(event["of"])
         case "withheld":
@@ -143,7 +172,7 @@ _USES = {
     "model": "a model call",
     "tool": "a tool call",
 }
-_VALUES = ("input", "output", "payload", "data", "text", "reason")
+_VALUES = ("input", "output", "payload", "data", "text", "answer", "reason")
 _TIMES = {"deadline": "until", "retry_at": "again at", "due": "for"}
 
 

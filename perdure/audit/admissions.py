@@ -28,6 +28,7 @@ class Limits:
             **dict.fromkeys(("locked", "unlocked", "lock_passed", "tombstone"), self._lock),
         }
         self.of_owners: dict[str, Check] = dict.fromkeys(("limit_wanted", "limit_granted", "limit_left"), self._ticket)
+        self.of_owners["restated"] = self._keep_place
 
     def _set_terms(self, key: str, commit: Fields, event: Fields) -> None:
         limit = self._limits.setdefault(key, _Limit())
@@ -59,6 +60,10 @@ class Limits:
             limit.starts.pop(ticket, None)
         if had_place and "until" in event:
             limit.lingering[ticket] = datetime.fromisoformat(event["until"])
+
+    def _keep_place(self, key: str, commit: Fields, event: Fields) -> None:
+        if place := event.get("place"):
+            self._wanted[place["ticket"]] = place["limit"]
 
     def _ticket(self, key: str, commit: Fields, event: Fields) -> None:
         """A partial export may lack the limit."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from perdure.audit.rule import Broken, Check, Fields
 from perdure_shared.domain.identity import OPERATE
+from perdure_shared.values.json import Json
 
 
 @dataclass(slots=True)
@@ -17,6 +18,10 @@ class _Granted:
     inherited: list[Fields] = field(default_factory=list)
     grants: list[Fields | None] = field(default_factory=list)  # None, once it was asked again
     came_after: dict[str, int] = field(default_factory=dict)
+
+
+def _terms(grant: Fields) -> tuple[Json, ...]:
+    return tuple(grant.get(name) for name in ("scope", "requester", "via", "approvers"))
 
 
 class Restarts:
@@ -36,11 +41,22 @@ class Restarts:
             "answered": self._answer,
             **dict.fromkeys(("completed", "errored", "cancelled"), self._end),
             "restarted": self._restart,
+            "continued": self._continue,
+            "restated": lambda key, commit, event: self._start(key, commit, event["start"]),
         }
 
     def _start(self, key: str, commit: Fields, event: Fields) -> None:
         if inherited := event.get("lineage", {}).get("grants"):
             self._runs[key] = _Granted(inherited)
+
+    def _continue(self, key: str, commit: Fields, event: Fields) -> None:
+        self._open.pop(key, None)
+        earlier = self._runs.pop(key, _Granted())
+        self._start(key, commit, event["beginning"])
+        given = {_terms(it) for it in (*earlier.inherited, *earlier.grants) if it}
+        kept = {_terms(it) for it in self._runs.get(key, _Granted()).inherited}
+        if "signal" not in event and given - kept:
+            raise Broken("a run continues without an approval that its next input may follow from")
 
     def _begin_step(self, key: str, commit: Fields, event: Fields) -> None:
         step = self._last_step = event["step"]
@@ -60,7 +76,7 @@ class Restarts:
     def _ask(self, key: str, commit: Fields, event: Fields) -> None:
         if "action" in event:  # that approval is for one effect, which no restart repeats
             return
-        grant = {name: event.get(name) for name in ("scope", "requester", "via")}
+        grant = {name: event.get(name) for name in ("scope", "requester", "via", "approvers")}
         self._asked[event["approval"]] = grant | {"step": self._last_step}
 
     def _decide(self, key: str, commit: Fields, event: Fields) -> None:
@@ -86,7 +102,7 @@ class Restarts:
         sender, principal = commit["by"]["sender"], commit["by"]["principal"]
         for grant in kept if "scopes" in event else ():
             has_asked = principal in (grant["requester"], grant.get("via")) or sender == grant["requester"]
-            if has_asked or grant["scope"] not in event["scopes"]:
+            if has_asked or (grant.get("approvers") or 1) > 1 or grant["scope"] not in event["scopes"]:
                 raise Broken(f"a restart uses an approval again that {principal!r} could not have given")
 
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from perdure.audit.generations import PrunedGenerations, record_of
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Source
 from perdure.audit.whose import Whose
@@ -17,9 +18,10 @@ from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal
-from perdure_shared.events import actions, runs
+from perdure_shared.events import actions
 from perdure_shared.events.common import Tombstone, Unchanged
 from perdure_shared.events.event import NEVER
+from perdure_shared.events.runs import start_in
 from perdure_shared.store.aggregate import Aggregate, Verdict, refusal_id
 from perdure_shared.values.json import to_json
 from perdure_shared.wire import commands
@@ -52,6 +54,8 @@ class Facts:
     told: set[str] = field(default_factory=set)  # its parent and its origin
     origin: str | None = None
     owed: list[tuple[str, Outgoing]] = field(default_factory=list)
+    owed_from: int | None = None  # the first version that owes something
+    pruned_up_to: int = 0  # the last version of a run's old generations that a prune has taken
 
     @property
     def links(self) -> dict[str, list[str] | None]:
@@ -72,7 +76,7 @@ class Facts:
         if self.aggregate.outcome is None and (
             self.aggregate.tombstone is None or self.aggregate.address.kind == "ledger"
         ):
-            return "it has not finished"
+            return "it has not been deleted" if isinstance(self.aggregate, Ticker) else "it has not finished"
         owed = next((it for _, it in self.owed if it.to.kind != "schedule"), None)  # which may have been removed
         return None if owed is None else f"its {owed.verb} has not yet reached {owed.to}"
 
@@ -92,13 +96,13 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
             elif isinstance(event, Tombstone):
                 facts.made.update(event.caused or ())
                 facts.calls.update(event.calls or ())
-            elif isinstance(event, runs.Started) and event.origin is not None:
-                facts.origin = aggregate.address.beside("agent", event.origin.agent, event.origin.conversation).key
+            elif (start := start_in(event)) is not None and start.origin is not None:
+                facts.origin = aggregate.address.beside("agent", start.origin.agent, start.origin.conversation).key
         for request_id, outgoing in relays(aggregate.address, commit, events):
             to = outgoing.to
             refusal = to._replace(id=refusal_id(NOTIFIER, request_id))  # which shows even once it is pruned
             taken = log_copy.has_taken(request_id) or log_copy.has(refusal.key)
-            if outgoing.verb in ("resolve", "report"):
+            if outgoing.verb in ("resolve", "report", "signal", "waits"):
                 facts.told.add(to.key)
             elif outgoing.verb in ("start", "submit", "deliver"):
                 its_own = (
@@ -114,8 +118,16 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
                     answered.add(outgoing.body["ref"])
             if not taken and await _is_owed(log_copy, outgoing, commit.at):
                 facts.owed.append((request_id, outgoing))
+                facts.owed_from = facts.owed_from or commit.version
     if facts is None:
         raise Refusal("not_found", f"the log has no {Address.parse(key)}")
+    if key.startswith("workflow.") and log_copy.has(record := record_of(facts.aggregate.address).key):
+        pruned = await log_copy.rebuild(record)
+        assert isinstance(pruned, PrunedGenerations)
+        facts.made |= pruned.caused
+        facts.calls |= pruned.calls
+        facts.ledger.add(record)
+        facts.pruned_up_to = pruned.up_to
     return facts
 
 
@@ -126,9 +138,13 @@ def _began(log_copy: LogCopy, run: Address, request_id: str) -> bool:
 
 async def _is_owed(log_copy: LogCopy, outgoing: Outgoing, at: datetime) -> bool:
     try:
+        if at < (log_copy.pruned_until(outgoing.to.key) or NEVER):  # a prune first waits for all that is relayed
+            return False
         target = await log_copy.rebuild(outgoing.to.key)
         if target.tombstone is not None:
-            return outgoing.verb in ("start", "submit") and at > target.tombstone.timestamp  # it must be refused
+            return (
+                outgoing.verb in ("start", "submit", "signal") and at > target.tombstone.timestamp
+            )  # it must be refused
         if (verb := _VERBS.get(outgoing.to.kind, {}).get(outgoing.verb)) is None:
             return True
         command = verb.body.model_validate(to_json(outgoing.body, "a relay"))

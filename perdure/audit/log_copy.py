@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
+from perdure.audit.generations import PRUNED, PrunedGenerations
 from perdure.audit.source import Cut, Payload, Source, Stored, payload_names
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.turns.accounts import ACCOUNTS, Account
@@ -33,7 +34,12 @@ _CLASSES: dict[str, type[Aggregate]] = {
     "channel": ChannelDelivery,
     "schedule": Ticker,
 }
-_IN_THE_LEDGER: dict[str, type[Aggregate]] = {ACCOUNTS: Account, HOMES: Home, TENANCY.name: Tenancy}
+_IN_THE_LEDGER: dict[str, type[Aggregate]] = {
+    ACCOUNTS: Account,
+    HOMES: Home,
+    TENANCY.name: Tenancy,
+    PRUNED: PrunedGenerations,
+}
 _SCHEMA = """
 CREATE TABLE records (sequence INTEGER PRIMARY KEY, key TEXT, data BLOB, stray INTEGER, at REAL, relayed TEXT);
 CREATE TABLE payloads (name TEXT PRIMARY KEY, data BLOB);
@@ -104,6 +110,13 @@ class LogCopy:
     def has(self, key: str) -> bool:
         return self._db.execute("SELECT 1 FROM records WHERE key = ? AND NOT stray", (key,)).fetchone() is not None
 
+    def pruned_until(self, key: str) -> datetime | None:
+        """If the run's old generations are gone."""
+        first = next((it for it in self.records(key) if not it.is_stray), None)
+        if first is None or not commits.may_begin_a_run(commit := commits.decode(first.data)):
+            return None
+        return commit.at
+
     def has_taken(self, request_id: str) -> bool:
         """Whether some aggregate has committed this command of the notifier's."""
         return self._db.execute("SELECT 1 FROM records WHERE relayed = ?", (request_id,)).fetchone() is not None
@@ -137,7 +150,8 @@ class LogCopy:
             if stored.is_stray:
                 continue
             try:
-                if commits.is_tombstone(commit := commits.decode(stored.data)):
+                commit = commits.decode(stored.data)
+                if commits.is_tombstone(commit) or (hash is None and commits.may_begin_a_run(commit)):
                     aggregate = _blank(address)
                     aggregate.commits, hash = commit.version - 1, commit.prev
                 commits.check_link(commit, address.key, aggregate.commits, hash)

@@ -1,14 +1,18 @@
-"""Finds one person's runs and conversations, by the metadata that they were started or submitted with."""
+"""Finds one person's runs, conversations and schedules, by the metadata that they were given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.whose import Whose
+from perdure_shared.domain.address import RUNTIME
 from perdure_shared.errors import Unreadable
-from perdure_shared.events import conversations, runs
+from perdure_shared.events import conversations, runs, schedules
 from perdure_shared.events.common import Tombstone
+from perdure_shared.events.event import Event
 from perdure_shared.values.json import Json, dumps
+
+_MADE = f"schedule.{RUNTIME}."
 
 
 @dataclass
@@ -21,7 +25,7 @@ class Found:
 async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str | None) -> Found:
     """With nothing wanted, all of the tenant's. The same value in two tenants need not be the same person."""
     found, whose = Found(), await Whose.of(log_copy)
-    for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
+    for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent."), *log_copy.aggregates(_MADE)):
         its_tenant = await whose.tenant_of(key)
         if its_tenant != tenant and None not in (its_tenant, tenant):
             continue
@@ -29,8 +33,8 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str 
         try:
             async for moment in log_copy.moments(key):
                 for event in moment.events:
-                    if isinstance(event, runs.Started | conversations.Submitted) and event.metadata:
-                        given.append(event.metadata)
+                    if (metadata := _metadata_in(event)) and metadata not in given[-1:]:
+                        given.append(metadata)
                     elif isinstance(event, Tombstone):
                         given = []
                         found.erased += [key] if event.how == "erased" and event.caused else []
@@ -50,6 +54,13 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str 
         else:
             found.undecided[key] = "it also has turns with other metadata; erase it by name, if those may go too"
     return found
+
+
+def _metadata_in(event: Event) -> dict[str, Json] | None:
+    if isinstance(event, schedules.Planned):
+        return event.plan.definition.body.get("metadata")
+    source = event if isinstance(event, conversations.Submitted) else runs.start_in(event)
+    return None if source is None else source.metadata
 
 
 def _agrees(metadata: dict[str, Json], wanted: Mapping[str, str]) -> bool:

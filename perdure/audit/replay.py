@@ -117,9 +117,9 @@ async def before_its_end(
     async for _, _, commit, events in log_copy.moments(key):
         if _is_past(commit, at):
             break
-        if any(it.TOPIC in ("restarted", "tombstone") for it in events):
-            end = None
-        if end is None:
+        if any(it.TOPIC in ("restarted", "continued", "tombstone") for it in events):
+            last, end = commit.version, None
+        elif end is None:
             last, end = commit.version, next((it for it in events if isinstance(it, runs.RunEnded)), None)
     run = None
     async for aggregate, _, commit, _ in log_copy.moments(key):
@@ -146,7 +146,10 @@ async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None
             if task.result().json != end.output:
                 then, now = dumps(end.output).decode(), dumps(task.result().json).decode()
                 return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
-        if end is None and not run.awake and not run.paused and not run.stall and not run.unwinding and task.done():
+        is_waiting = end is None and not (run.awake or run.paused or run.stall or run.unwinding)
+        if is_waiting and execution.continuation is not None:
+            return f"{run.address} waits, but the code now continues as new instead"
+        if is_waiting and task.done():
             return f"{run.address} waits, but the code now {f'raises {error}' if error else 'returns'} instead"
         lost = [it.id for it in run.history.to_undo if it.id not in execution.undoable]
         return (

@@ -7,8 +7,9 @@ from datetime import datetime
 
 from perdure.audit.rule import Fields
 from perdure.audit.source import Cut, Source
+from perdure.audit.unread import UnreadSignals
 from perdure.audit.verify import Findings, Verifier
-from perdure_shared.domain.address import Address, tenant_in
+from perdure_shared.domain.address import RUNTIME, Address, tenant_in
 from perdure_shared.domain.usage import Usage
 from perdure_shared.values.json import Json
 
@@ -26,10 +27,15 @@ COLUMNS = {
         "key",
         "workflow",
         "run",
+        "changed_by",
+        "original_input",
     ),
     "approvals": ("at", "of", "summary", "requester", "input", "decision", "by", "reason"),
     "denials": ("at", "agent", "conversation", "principal", "action", "missing", "workflow", "run"),
     "doubts": ("at", "action", "key", "input", "cause", "outcome", "settled_by", "reason"),
+    "questions": ("at", "of", "question", "asked_of", "outcome", "answer", "by"),
+    "signals": ("at", "workflow", "run", "signal", "sent_by", "outcome", "reason"),
+    "schedules": ("at", "schedule", "change", "by", "when", "starts"),
     "usage": ("agent", "principal", "model", "calls", *Usage.model_fields),
 }
 
@@ -52,6 +58,7 @@ async def make(source: Source, since: datetime | None, until: datetime | None) -
             if commit["events"][0]["type"] != "tombstone":
                 for event in commit["events"]:
                     tally.take(Address.parse(commit["aggregate"]), commit, event)
+    tally.add_unread_signals()
     names = "agent", "principal", "model", "tenant"
     usage = [dict(zip(names, who, strict=True)) | sums for who, sums in sorted(tally.usage.items())]
     rows = tally.rows | {"usage": [row | {"tenant": row["tenant"] or None} for row in usage]}
@@ -69,6 +76,7 @@ class _Tally:
         self._principals: dict[tuple[Address, str], str] = {}  # of open submissions
         self._open: dict[str, Fields] = {}  # rows that later events add to, by ref, approval or ledger key
         self._inputs: dict[str, Json] = {}
+        self._signals = UnreadSignals()
 
     def take(self, address: Address, commit: Fields, event: Fields) -> None:
         self.has_tenants |= address.tenant is not None
@@ -78,8 +86,30 @@ class _Tally:
             self._approval(address, commit, event)
         elif event["type"].startswith("action_") or event["type"] == "denied":
             self._action(address, commit, event)
+        elif "question" in event:
+            self._question(address, commit, event)
         elif address.kind == "agent":
             self._conversation(address, commit, event)
+        elif address.kind == "workflow":
+            self._signals.take(address, commit, event, counts=self.counting)
+        elif address.name == RUNTIME and event["type"] in ("defined", "deleted", "paused", "resumed"):
+            self._schedule(address, commit, event)
+
+    def add_unread_signals(self) -> None:
+        self.rows["signals"] = self._signals.rows()
+
+    def _question(self, address: Address, commit: Fields, event: Fields) -> None:
+        if event["type"] == "question_asked":
+            asked = {"of": str(address), "question": event["text"], "asked_of": event["asked_of"]}
+            self._open[event["question"]] = self._add("questions", commit, **asked, outcome="pending")
+        else:
+            outcome = event.get("reason", "answered")
+            self._open.pop(event["question"]).update(outcome=outcome, answer=event.get("answer"), by=event.get("by"))
+
+    def _schedule(self, address: Address, commit: Fields, event: Fields) -> None:
+        it = commit["events"][-1]["plan"]["definition"]
+        what = {"when": f"{it['when']} ({it['timing']['timezone']})", "starts": f"{it['kind']} {it['target']}"}
+        self._add("schedules", commit, schedule=address.id, change=event["type"], by=commit["by"]["principal"], **what)
 
     def _add(self, section: str, commit: Fields, **row: Json) -> Fields:
         row |= {"at": commit["at"], "tenant": tenant_in(commit["aggregate"])}
@@ -92,10 +122,13 @@ class _Tally:
             asked = {name: event.get(name) for name in ("summary", "requester", "input", "ref")}
             self._open[event["approval"]] = self._add("approvals", commit, of=str(address), decision="pending", **asked)
             return self._open.get(event["ref"], {}).update(outcome="waits for approval")
-        row = self._open.pop(event["approval"])
-        row.update(decision=event["type"].removeprefix("approval_"), by=event.get("by"), reason=event.get("reason"))
+        if event["type"] == "endorsed":
+            row = self._open[event["approval"]]
+            return row.update(by=", ".join(filter(None, [row.get("by"), event["by"]])))
+        row, by = self._open.pop(event["approval"]), ", ".join([*event.get("others", ()), event.get("by", "")])
+        row.update(decision=event["type"].removeprefix("approval_"), by=by or row.get("by"), reason=event.get("reason"))
         if event["type"] == "approved":
-            self._open.get(row["ref"], {}).update(approver=event["by"], outcome="open")
+            self._open.get(row["ref"], {}).update(approver=by, outcome="open")
 
     def _conversation(self, address: Address, commit: Fields, event: Fields) -> None:
         type, submission = event["type"], (address, event.get("submission_id", ""))
@@ -119,6 +152,11 @@ class _Tally:
             self._open[event["ref"]] = self._add(
                 "actions", commit, **place, **asked, requester=principal, outcome="open"
             )
+        elif type == "action_changed":
+            row = self._open[event["ref"]]
+            row.setdefault("original_input", row["input"])
+            changed_by = ", ".join(filter(None, [row.get("changed_by"), event["by"]]))
+            row.update(input=event["input"], key=event["entry"], changed_by=changed_by)
         elif type == "action_in_doubt":
             self._open[event["ref"]]["outcome"] = "in doubt"
         elif type == "action_ended" and (error := event.get("error")):

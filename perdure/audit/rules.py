@@ -8,7 +8,10 @@ from datetime import datetime
 from perdure.audit import tenants
 from perdure.audit.admissions import Limits
 from perdure.audit.authority import Narrowing, Restarts
+from perdure.audit.deciders import Deciders
 from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
+from perdure.audit.schedules import Schedules
+from perdure.audit.signals import Signals
 from perdure_shared.domain.address import Address
 from perdure_shared.values.json import digest
 
@@ -35,22 +38,27 @@ class Rules:
         self.notes: Counter[str] = Counter()
         self._submissions: dict[str, int] = {}
         self._ended_runs: set[str] = set()
-        self._approvals: dict[str, Fields] = {}  # pending ones
+        self._approvals: dict[str, str] = {}  # the refs of the pending ones
         self._calls: dict[str, _Call] = {}  # open ones
         self._settled: dict[str, str] = {}  # each key, with the call that it was settled for
         self._attempts: dict[str, list[str]] = {}
-        self._unexplained: list[tuple[str, str]] = []
+        self._unexplained: list[tuple[str, str, str]] = []
         self._late: dict[str, set[str]] = {}  # each key, with the calls whose results came late
         self._undone: set[str] = set()
         self._idempotent: set[str] = set()
         self._answered: set[tuple[str, str, str]] = set()  # commands that changed nothing
         self._accounts: dict[str, _Account] = {}
-        self.checks: dict[str, dict[str, list[Check]]] = {"workflow": {}, "agent": {}, "ledger": {}}
+        self.checks: dict[str, dict[str, list[Check]]] = {"workflow": {}, "agent": {}, "ledger": {}, "schedule": {}}
+        deciders = Deciders(self.notes)
         for kind in ("workflow", "agent"):
             self._add(kind, {"approval_requested": self._request, "approval_withdrawn": self._withdraw})
             self._add(kind, dict.fromkeys(("approved", "rejected"), self._decide))
+            self._add(kind, {"action_changed": self._change})
+            self._add(kind, deciders.checks)
             self._add(kind, dict.fromkeys(("action_requested", "action_began", "action_ended"), self._action))
-        self._add("workflow", dict.fromkeys(("completed", "errored", "cancelled", "restarted"), self._run))
+        self._add("workflow", dict.fromkeys(("completed", "errored", "cancelled", "restarted", "continued"), self._run))
+        self._add("workflow", Signals().checks)
+        self._add("schedule", Schedules().checks)
         self._add("workflow", Restarts(self.notes).checks)
         self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
         self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
@@ -76,12 +84,12 @@ class Rules:
         self._answered.add(command)
         return False
 
-    def unexplained(self, absent: Container[str]) -> Iterator[str]:
+    def unexplained(self, absent: Container[str], pruned_calls: Container[str]) -> Iterator[str]:
         """Attempts that no run or conversation began. Only the end of the log shows whether that one was removed."""
-        return (message for owner, message in self._unexplained if owner not in absent)
+        return (it for owner, ref, it in self._unexplained if owner not in absent and ref not in pruned_calls)
 
     def _run(self, key: str, commit: Fields, event: Fields) -> None:
-        if event["type"] == "restarted":
+        if event["type"] in ("restarted", "continued"):
             return self._ended_runs.discard(key)
         if key in self._ended_runs:
             raise Broken("the run ends a second time")
@@ -101,7 +109,7 @@ class Rules:
         self._submissions[name] = _OPEN if type == "submitted" else _NOTIFIED if type == "notified" else _ENDED
 
     def _request(self, key: str, commit: Fields, event: Fields) -> None:
-        self._approvals[event["approval"]] = {name: event.get(name) for name in ("ref", "scope", "requester", "via")}
+        self._approvals[event["approval"]] = event["ref"]
         if (call := self._calls.get(event["ref"])) is not None:
             call.approval, call.approved = event["approval"], False
         asked = [event["ref"], event.get("input")]
@@ -116,19 +124,12 @@ class Rules:
         self._approvals.pop(event["approval"], None)
 
     def _decide(self, key: str, commit: Fields, event: Fields) -> None:
-        request, by = self._approvals.pop(event["approval"], None), event["by"]
-        if request is None:
-            raise Broken("an approval that is not pending is decided")
-        if by != commit["by"]["principal"]:
-            raise Broken(f"a decision names {by!r}, but was sent by {commit['by']['principal']!r}")
-        if "scope" not in event:
-            self.notes["decisions made in an app without scopes, where anyone may decide"] += 1
-        elif event["scope"] != request["scope"]:
-            raise Broken(f"{by!r} decided without the scope {request['scope']}")
-        elif by in (request["requester"], request["via"]) or commit["by"]["sender"] == request["requester"]:
-            raise Broken(f"{by!r} decided their own request")
-        if (call := self._calls.get(request["ref"])) is not None:
+        if (call := self._calls.get(self._approvals.pop(event["approval"], ""))) is not None:
             call.approved = event["type"] == "approved"
+
+    def _change(self, key: str, commit: Fields, event: Fields) -> None:
+        call = self._calls[event["ref"]]
+        call.input, call.approved = digest(event["input"]), False
 
     def _action(self, key: str, commit: Fields, event: Fields) -> None:
         if event["type"] == "action_requested":
@@ -201,7 +202,8 @@ class Rules:
         owner = event["owner"]
         if (call := self._calls.get(owner["ref"])) is None or not call.began:
             address = Address(owner["kind"], owner["name"], owner["id"], owner.get("tenant"))
-            self._unexplained.append((address.key, f"{key}: attempt {event['attempt']} was not begun by {address}"))
+            message = f"{key}: attempt {event['attempt']} was not begun by {address}"
+            self._unexplained.append((address.key, owner["ref"], message))
         elif call.approval is not None and not call.approved:
             raise Broken(f"an action is attempted without approval {call.approval}")
         elif call.input != digest(event.get("input")):

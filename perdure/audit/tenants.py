@@ -22,9 +22,13 @@ def _expect_own(key: str, tenant: str | None, what: str) -> None:
         raise Broken(f"it crosses from the tenant {tenant_in(key)!r} to {what} of the tenant {tenant!r}")
 
 
-_OF_BOTH = {"asked": _refers_within("to"), "action_requested": _uses_its_own_ledger}
+_OF_BOTH = {
+    "asked": _refers_within("to"),
+    "action_requested": _uses_its_own_ledger,
+    "action_changed": _uses_its_own_ledger,
+}
 CHECKS: dict[str, dict[str, Check]] = {
-    "workflow": {**_OF_BOTH, "started": _refers_within("reply_to")},
+    "workflow": {**_OF_BOTH, "started": _refers_within("reply_to"), "signal_sent": _refers_within("to")},
     "agent": {**_OF_BOTH, "submitted": _refers_within("reply_to")},
     "ledger": {"attempted": _refers_within("owner")},
 }

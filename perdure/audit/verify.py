@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from pydantic_core import from_json
 
+from perdure.audit.generations import LateBeginnings
 from perdure.audit.rule import Broken, Fields, TookEffectTwice
 from perdure.audit.rules import Rules
 from perdure.audit.source import Payload, Source, Stored
@@ -70,6 +71,7 @@ class Verifier:
         self._gaps = array("q")  # first and last of each
         self._removed = array("q")
         self._tombstoned: set[str] = set()
+        self._late = LateBeginnings()
         self._removals: Counter[str] = Counter()
         self._marks = bytearray()
         self._removed_marks: list[bytes] = []
@@ -142,7 +144,9 @@ class Verifier:
             return
         if commit["aggregate"] != key:
             yield f"it belongs to {commit['aggregate']:.300}"
-        if head is not None or events[0]["type"] != "tombstone":
+        if head is None and events[0]["type"] == "restated":
+            self._late.runs[key] = version - 1, commit["prev"]
+        elif head is not None or events[0]["type"] != "tombstone":
             if version != (expected := head[0] + 1 if head else 1):
                 yield f"version {expected} should come here"
             elif commit["prev"] != (head[1].hex() if head else None):
@@ -171,6 +175,10 @@ class Verifier:
                 continue
             if type == "tombstone":
                 yield from self._tombstone(key, commit, event)
+            elif type == "generations_pruned":
+                self._removals[f"times that {commit['by']['principal']} pruned a run's old generations"] += 1
+                self._note_removed(event["of"], event)
+                yield from self._late.take_record(event)
             for check in checks.get(type, ()):
                 try:
                     check(key, commit, event)
@@ -182,17 +190,27 @@ class Verifier:
     def _tombstone(self, key: str, commit: Fields, event: Fields) -> Iterator[str]:
         self._tombstoned.add(key)
         self._removals[f"aggregates {event['how']} by {commit['by']['principal']}"] += 1
+        hashes, pruned = self._note_removed(key, event), event.get("pruned_before", 0)
+        if pruned:
+            self._late.runs.setdefault(key, (pruned, None))
+        if pruned + len(hashes) != commit["version"] - 1 or (hashes and hashes[-1] != commit["prev"]):
+            yield "the tombstone's hashes are not those of the commits before it"
+
+    def _note_removed(self, key: str, event: Fields) -> list[str]:
+        """The hashes of the commits among them."""
         self._removed.extend(sequence for sequence, _ in event["removed"])
         kept = [(sequence, hash) for sequence, hash in event["removed"] if hash is not None]
         self._removed_marks += (_mark(at, key, bytes.fromhex(hash)) for at, hash in kept if at <= self._upto)
-        if len(kept) != commit["version"] - 1 or (kept and kept[-1][1] != commit["prev"]):
-            yield "the tombstone's hashes are not those of the commits before it"
+        return [hash for _, hash in kept]
 
     def _conclude(self) -> None:
         findings, cut = self.findings, self._source.cut
-        for message in self._rules.unexplained(_Absent(self._tombstoned, self._heads if cut.filter else None)):
+        whole = self._heads.keys() - self._late.runs.keys() if cut.filter else None
+        for message in self._rules.unexplained(_Absent(self._tombstoned, whole), self._late.calls):
             findings.fault(message)
         if cut.filter is None:
+            for message in self._late.unaccounted():
+                findings.fault(message)
             self._gaps.extend((self._last + 1, cut.end) if cut.end > self._last else ())
             self._check_gaps()
         else:
@@ -212,7 +230,7 @@ class _Absent:
     """The aggregates that a log is not expected to have: removed ones, and those left out of a partial export."""
 
     tombstoned: set[str]
-    present: dict[str, tuple[int, bytes]] | None
+    present: set[str] | None
 
     def __contains__(self, key: object) -> bool:
         return key in self.tombstoned or (self.present is not None and key not in self.present)

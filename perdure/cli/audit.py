@@ -152,6 +152,9 @@ class Section(StrEnum):
     actions = "actions"
     approvals = "approvals"
     denials = "denials"
+    questions = "questions"
+    signals = "signals"
+    schedules = "schedules"
     doubts = "doubts"
     usage = "usage"
 
@@ -168,7 +171,7 @@ async def report(
     as_json: AsJson = False,
     tenant: OfTenant = None,
 ) -> None:
-    """Actions, approvals, denials, doubts and usage. Exits with 1 if the log does not verify."""
+    """Actions, approvals, denials, doubts, usage and more. Exits with 1 if the log does not verify."""
     from perdure.audit import exports, formats
     from perdure.audit.facts import select
     from perdure.audit.report import make

@@ -41,6 +41,7 @@ async def _print_turn(submission: SubmissionHandle[str]) -> None:
         elif chunk.status == "waiting":
             status = await submission.status()
             notes = [*status.waiting_for, *(f"perdure approve {approval.id}" for approval in status.approvals)]
+            notes += [f"{it.text} perdure answer {it.id}" for it in status.questions]
             for note in [note for note in notes if note not in noted]:
                 noted.add(note)
                 say(f"[{note}]", "dim")

@@ -150,16 +150,40 @@ def approvals(
 ) -> None:
     """List approvals, each with its whole input."""
     from perdure.terminal import local_time
+    from perdure.timeline import terms_of
     from perdure_shared.values.json import dumps
 
     def card(it: Any) -> list[str]:
         expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
         summary = " ".join(it["summary"].split()) + (f" (risk: {it['risk']})" if it["risk"] else "")
         expiry = f", {it['status']} by {it['decided_by']}" if it["decided_by"] else expiry
-        return [f"{it['id']}\n  {summary}, for {it['requester']}{expiry}\n  {dumps(it['input']).decode()}"]
+        lines = [it["id"], f"{summary}, for {it['requester']}{expiry}", dumps(it["input"]).decode()]
+        return ["\n  ".join([*lines, *filter(None, [terms_of(it)])])]
 
     body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}
     print_list("workflow", "approvals", body, as_json, [""], card, tenant)
+
+
+@commands.command()
+def questions(
+    agent: Name = None,
+    status: Annotated[str, typer.Option(help="pending, answered or withdrawn.")] = "pending",
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
+    tenant: Tenant = None,
+) -> None:
+    """List the questions that models have asked."""
+    from perdure.terminal import local_time
+    from perdure_shared.values.json import dumps
+
+    def card(it: Any) -> list[str]:
+        expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
+        asked = f"for {it['asked_of']}{expiry}: {' '.join(it['text'].split())}"
+        return [f"{it['id']}\n  {asked}\n  the answer must fit {dumps(it['schema']).decode()}"]
+
+    body = {"name": agent, "status": status, "limit": limit, "cursor": cursor}
+    print_list("agent", "questions", body, as_json, [""], card, tenant)
 
 
 @commands.command()

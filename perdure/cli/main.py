@@ -5,7 +5,18 @@ import sys
 
 import typer
 
-from perdure.cli import audit, conversations, deployments, lists, maintenance, notices, operations, runs, schedules
+from perdure.cli import (
+    audit,
+    conversations,
+    deployments,
+    lists,
+    maintenance,
+    notices,
+    operations,
+    people,
+    runs,
+    schedules,
+)
 from perdure.hosting.collector import collect_seldom
 
 cli = typer.Typer(
@@ -15,7 +26,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (deployments, runs, conversations, lists, notices, schedules, audit, maintenance, operations):
+for group in (deployments, runs, people, conversations, lists, notices, schedules, audit, maintenance, operations):
     cli.add_typer(group.commands)
 
 

@@ -27,7 +27,7 @@ async def prune(
     as_json: AsJson = False,
     tenant: OfTenant = None,
 ) -> None:
-    """Archive finished runs, conversations and deliveries, and leave tombstones."""
+    """Archive finished runs, conversations and deliveries, and the old generations of runs that live on."""
     from perdure.operations import removal
 
     time = read_time(before, "--before")
@@ -81,9 +81,12 @@ def _print_removal(removal: "Removal", verb: str, done: bool, as_json: bool) -> 
         say(f"{Address.parse(key)} ({outcome})")
     if len(removal.outcomes) > _LISTED:
         say(f"and {len(removal.outcomes) - _LISTED:,} more; --json lists all")
+    for key, commits in islice(removal.generations.items(), _LISTED):
+        say(f"{Address.parse(key)} (stays, without {commits:,} commits of old generations)")
     for key, why in removal.kept.items():
         say(f"kept: {key}: {why}")
     count, archived = f"{len(removal.outcomes):,}", f", archived in {removal.archive}" if removal.archive else ""
+    count += f", and old generations of {len(removal.generations):,}" if removal.generations else ""
     say(f"{verb}d {count}{archived}" if done else f"would {verb} {count}; add --yes to do it", "bold")
 
 

@@ -70,11 +70,14 @@ def _secure(reference: str | None, senders: list[str], folder: Path) -> "Written
     subjects = Subjects(Settings.load(namespace=namespace).namespace)
     load_dotenv(".env", encoding="utf-8-sig")  # the app gets these in its containers
     app = None if reference is None else load_app(reference)
-    channels = sorted({it.subject for it in app.channels.values() if isinstance(it, NatsSubject)}) if app else None
+    given = [it for it in app.channels.values() if isinstance(it, NatsSubject)] if app else []
+    channels: dict[str, list[str]] = {}
+    for it in sorted(given, key=lambda it: it.subject):
+        channels[it.subject] = sorted({*channels.get(it.subject, ()), *it.readers})
     if not (senders or (folder / "auth.conf").exists()):  # only at first, so that a sender who was removed stays so
         named = app.scopes if app and isinstance(app.scopes, Mapping) else ["local"]
         senders = list(filter(secret_files.can_be_a_sender, named))
-    return secret_files.write(folder, subjects, senders, channels)
+    return secret_files.write(folder, subjects, senders, channels if app else None)
 
 
 @commands.command()

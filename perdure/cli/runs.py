@@ -1,4 +1,4 @@
-"""Commands about runs and approvals."""
+"""Commands about runs."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -53,7 +53,7 @@ def show(
     name: Annotated[str, typer.Argument(help="A workflow or an agent.")],
     id: Annotated[str, typer.Argument(help="One of its runs or conversations.")],
     agent: Annotated[bool, typer.Option("--agent", help="NAME is the agent, if a workflow has that name too.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Include leases and timers.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Include leases, timers and old generations.")] = False,
     as_json: AsJson = False,
     tenant: Tenant = None,
 ) -> None:
@@ -66,7 +66,7 @@ def show(
         address = Address(
             await (find_kind(wire, name, "agent") if agent else find_kind(wire, name, "workflow", "agent")), name, id
         )
-        commits = await timeline.fetch(wire, address)
+        commits = await timeline.fetch(wire, address, latest=not everything)
         if address.kind == "workflow":
             status = await wire.query("workflow", name, "status", {"id": id})
         else:
@@ -76,6 +76,26 @@ def show(
         timeline.print_summary(address, status)
         await timeline.print_unserved(wire, status)
         timeline.print_timeline(commits, everything=everything)
+
+    with_wire(run, tenant)
+
+
+@commands.command()
+def watch(workflow: str, id: str, as_json: AsJson = False, tenant: Tenant = None) -> None:
+    """Show a run's status, progress and state whenever they change, until it has ended."""
+    from perdure import timeline
+    from perdure_shared.client.run import RunHandle
+    from perdure_shared.domain.address import Address
+    from perdure_shared.values.codec import codec
+    from perdure_shared.values.json import dumps
+
+    async def run(wire: "Wire") -> None:
+        address = Address(await find_kind(wire, workflow, "workflow"), workflow, id)
+        async for status in RunHandle(wire, workflow, id, codec(Any)).watch(steps=0):
+            if as_json:
+                print(dumps(status).decode(), flush=True)  # a line each
+            else:
+                timeline.print_summary(address, status.model_dump(mode="json"))
 
     with_wire(run, tenant)
 
@@ -92,6 +112,7 @@ def signal(
     payload_argument: Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="The same as --payload.")] = None,
     payload: Annotated[str | None, typer.Option(help=JSON_HELP)] = None,
     idempotency_key: str | None = None,
+    start: Annotated[str | None, typer.Option(help=f"Start the run if need be, with this input: {JSON_HELP}")] = None,
     as_json: AsJson = False,
     tenant: Tenant = None,
 ) -> None:
@@ -100,6 +121,8 @@ def signal(
         raise typer.BadParameter("give the payload once")
     value = read_json(payload_argument if payload is None else payload, "payload")
     body = {"id": id, "name": name, "payload": value, "idempotency_key": idempotency_key}
+    if start is not None:
+        body["start"] = {} if (input := read_json(start, "start")) is None else input
     _send(workflow, "signal", body, as_json, "signalled", tenant)
 
 
@@ -120,12 +143,19 @@ def restart(
     workflow: str,
     id: str,
     from_step: Annotated[str | None, typer.Option(help="Keep the results from before this step.")] = None,
+    keep_signals: Annotated[bool, typer.Option("--keep-signals", help="Do not drop the unread signals.")] = False,
     reason: Reason = None,
     as_json: AsJson = False,
     tenant: Tenant = None,
 ) -> None:
     """Run a run again, from the top or from a step."""
-    _send(workflow, "restart", {"id": id, "from_step": from_step, "reason": reason}, as_json, "restarted", tenant)
+
+    def done(receipt: dict[str, Any]) -> str:
+        dropped = receipt.get("dropped_signals")
+        return f"restarted {workflow} {id}" + (f"; unread signals that were dropped: {dropped:,}" if dropped else "")
+
+    body = {"id": id, "from_step": from_step, "reason": reason, "keep_signals": keep_signals or None}
+    send("workflow", workflow, "restart", body, as_json, done, tenant)
 
 
 @commands.command()
@@ -153,51 +183,3 @@ def cancel(
     receipt = with_wire(run, tenant)
     state = "undoing its steps" if receipt["status"] == "running" else receipt["status"]
     print_json(receipt) if as_json else say(f"{name} {submission or id} is {state}")
-
-
-def _decide(verb: str, approval: str, reason: str | None, as_json: bool, done: str, tenant: str | None) -> None:
-    from perdure_shared.wire.commands import owner_of
-
-    owner, body = owner_of(approval, "approval"), {"approval": approval, "reason": reason}
-    send(owner.kind, owner.name, verb, body, as_json, lambda it: f"already {done}" if it["duplicate"] else done, tenant)
-
-
-@commands.command()
-def approve(approval: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
-    """Approve, by the id that `approvals` or `show` gives."""
-    _decide("approve", approval, reason, as_json, "approved", tenant)
-
-
-@commands.command()
-def reject(approval: str, reason: Reason = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
-    """Reject, by the id that `approvals` or `show` gives."""
-    _decide("reject", approval, reason, as_json, "rejected", tenant)
-
-
-@commands.command()
-def settle(
-    action: Annotated[str, typer.Argument(help="The id that `in-doubt` gives.")],
-    happened: Annotated[
-        bool | None, typer.Option("--happened/--did-not-happen", help="What the receiver says.")
-    ] = None,
-    result: Annotated[str | None, typer.Option(help=f"If it happened, its result: {JSON_HELP}")] = None,
-    reason: Reason = None,
-    as_json: AsJson = False,
-    tenant: Tenant = None,
-) -> None:
-    """Say what became of an action in doubt."""
-    from perdure_shared.wire.commands import owner_of
-
-    if happened is None:
-        raise typer.BadParameter("look at the receiver, and give --happened or --did-not-happen")
-    owner = owner_of(action, "action")
-    body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
-    send(
-        owner.kind,
-        owner.name,
-        "settle",
-        body,
-        as_json,
-        lambda it: "already settled" if it["duplicate"] else "settled",
-        tenant,
-    )

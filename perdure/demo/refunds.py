@@ -8,8 +8,9 @@ from perdure.local.deployment import Child
 from perdure.terminal import brief, say
 from perdure_shared.client.submission import SubmissionHandle
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.people import Approval
 from perdure_shared.errors import PerdureError
-from perdure_shared.wire.replies import ENDED, Approval
+from perdure_shared.wire.replies import ENDED
 
 
 async def run_demo() -> None:

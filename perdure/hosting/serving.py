@@ -37,8 +37,11 @@ def build_service(name: str, app: App, world: World, *, simulated: bool = False)
 
         return ConsoleService(world, on_demand=simulated)
     from perdure_notifier.app import NotifierService
+    from perdure_notifier.schedules.runtime import Target
 
-    return NotifierService(world, app.channels, app.schedules.values())
+    targets = {("workflow", name): Target(it.start_scope, it) for name, it in app.workflows.items()}
+    targets |= {("agent", name): Target(it.submit_scope) for name, it in app.agents.items()}
+    return NotifierService(world, app.channels, app.schedules.values(), targets)
 
 
 def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", port: int | None = None) -> None:

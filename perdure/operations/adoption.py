@@ -6,6 +6,7 @@ from perdure.app import App
 from perdure.audit.facts import facts_of
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.source import Live, Progress
+from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.identity import Access
 from perdure_shared.domain.shapes import BeforeTenants
@@ -61,6 +62,8 @@ async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
         elif aggregate.address.kind in ("workflow", "agent") and not aggregate.is_blank:
             principals.update(filter(None, [aggregate.owner]))
             unfinished += [str(aggregate.address)] if facts.unfinished else []
+        elif isinstance(aggregate, Ticker) and aggregate.is_there and not aggregate.is_declared:
+            unfinished.append(str(aggregate.address))
         elif facts.owed:  # a tick that has yet to start
             unfinished += [str(it.to) for _, it in facts.owed]
     if unfinished:
@@ -68,6 +71,6 @@ async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
         raise Refusal(
             "conflict",
             f"these have not ended: {'; '.join(unfinished[:_NAMED])}{more}. "
-            "Let them end, or cancel them, under the App without tenant=",
+            "Let them end, or cancel or delete them, under the App without tenant=",
         )
     return principals, at, until

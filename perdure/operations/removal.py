@@ -11,11 +11,13 @@ from typing import Literal
 
 from perdure.audit import exports
 from perdure.audit.facts import Facts, facts_of, with_all_it_caused
+from perdure.audit.generations import record_of
 from perdure.audit.log_copy import LogCopy
 from perdure.audit.people import by_metadata
 from perdure.audit.source import Live, Progress, Stored, payload_names
 from perdure.audit.verify import Verifier
 from perdure.audit.whose import Whose, before_tenants
+from perdure.operations import generations
 from perdure_shared.domain.address import Address, is_service, tenant_in
 from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import ledger
@@ -38,6 +40,7 @@ class Removal:
     outcomes: dict[str, str] = field(default_factory=dict)  # of the aggregates that go
     kept: dict[str, str] = field(default_factory=dict)  # and why
     archive: str | None = None
+    generations: dict[str, int] = field(default_factory=dict)  # of runs that stay: how many old commits go
 
 
 async def prune(
@@ -48,6 +51,7 @@ async def prune(
     whose = await Whose.of(log_copy)
     related: set[str] = set()
     links: dict[str, Json] = {}
+    old: list[tuple[Facts, list[generations.Stretch]]] = []
     for key in log_copy.aggregates():
         is_left_out = tenant is not None and await whose.tenant_of(key) != tenant
         if key.startswith("ledger.") or (is_left_out and not key.startswith("schedule.")):  # which may need some
@@ -57,8 +61,13 @@ async def prune(
         except Unreadable as fault:
             removal.kept[key] = fault.message
             continue
-        if facts.aggregate.is_blank:  # a tombstone would use up an id that nothing has had
+        if _keeps_its_name(facts.aggregate):
             continue
+        is_due = not facts.unfinished and facts.last_at < before
+        if not is_due and (stretches := generations.old_stretches(log_copy, facts, before)):
+            old.append((facts, stretches))
+            removal.generations[key] = sum(it.commits for it in stretches)
+            related |= facts.ledger
         if facts.unfinished:
             removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")
         elif facts.aggregate.tombstone is None and facts.last_at < before:
@@ -68,15 +77,23 @@ async def prune(
                 removal.kept[key] = "it was never delivered"
     removal.outcomes = {key: outcome for key, outcome in removal.outcomes.items() if key not in removal.kept}
     if archive is not None:
-        if removal.outcomes:
-            seal = await _archive(log_copy, {*removal.outcomes, *related}, before, archive)
+        if removal.outcomes or old:
+            seal = await _archive(log_copy, {*removal.outcomes, *removal.generations, *related}, before, archive)
             removal.archive = archive
+            for facts, stretches in old:
+                await generations.record(admin, facts, stretches, seal)
             for key, outcome in list(removal.outcomes.items()):
                 if not await _entomb(admin, log_copy, key, "pruned", outcome, archive=seal, **links[key]):
                     removal.kept[key] = "it changed meanwhile"
                     del removal.outcomes[key]
         await _sweep(admin)
     return removal
+
+
+def _keeps_its_name(aggregate: Aggregate) -> bool:
+    """A tombstone would use up an id that nothing has had, or the name of a schedule that may be made again."""
+    was_only_refused = aggregate.outcome == "refused" and not aggregate.address.id.startswith("_")
+    return aggregate.is_blank or was_only_refused or aggregate.outcome == "deleted"
 
 
 async def _look(admin: Admin, acting: bool, progress: Progress | None) -> LogCopy:
@@ -143,6 +160,8 @@ async def _erase(admin: Admin, log_copy: LogCopy, family: dict[str, Facts], reas
             removal.outcomes[key] = facts.aggregate.outcome or ""
         elif tombstone is not None and tombstone.how == "pruned":
             removal.kept[key] = "it was pruned, so its content is in an archive"
+        if facts.pruned_up_to:
+            removal.kept[record_of(address).key] = f"the old generations of {address} are in an archive"
         sharers = log_copy.callers_with(f'"entry":"{address.id}"') if restated.get(key) else set()
         for other in sorted((facts.used | facts.told | sharers) - family.keys()):
             if not other.startswith("schedule."):
@@ -226,6 +245,8 @@ async def _entomb(
     """False if the aggregate has moved on since it was looked at."""
     world, removed = admin.world, dict[int, str | None]()
     async for moment in log_copy.moments(key):
+        if not moment.aggregate.exists and commits.may_begin_a_run(moment.commit):
+            more["pruned_before"] = moment.commit.version - 1
         removed |= dict(moment.events[0].removed) if isinstance(moment.events[0], Tombstone) else {}
     removed |= {it.sequence: None if it.is_stray else commits.sha256(it.data) for it in log_copy.records(key)}
     tombstone = Tombstone(how=how, outcome=outcome, removed=sorted(removed.items()), **more)
@@ -249,8 +270,11 @@ async def _sweep(admin: Admin) -> None:
     subjects, seen = admin.world.subjects, set[str]()
     before: dict[str, int] = {}
     needed: dict[str, set[str]] = {}  # by each aggregate that has a tombstone: the payloads from there on
+    records_of_generations = []
     end = await admin.log.end()
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
+        if record.headers.get(commits.EVENTS_HEADER) == ledger.GenerationsPruned.TOPIC:
+            records_of_generations.append(record)
         key = record.subject.removeprefix(subjects.log(""))
         if record.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone"):
             needed[key] = set()
@@ -263,8 +287,9 @@ async def _sweep(admin: Admin) -> None:
         if key.startswith("agent."):
             await admin.chunks.purge(subjects.chunks(f"{key}.*"))
         await admin.log.purge(subjects.log(key), sequence)
+    of_generations = {name for it in records_of_generations for name in await generations.remove_recorded(admin, it)}
     for name in [name async for name in admin.payloads.names()]:
-        if (key := name.rpartition("/")[0]) in needed and name not in needed[key]:
+        if name in of_generations or ((key := name.rpartition("/")[0]) in needed and name not in needed[key]):
             await admin.payloads.delete(name)
     gone = tuple(upload_prefix(key) for key in needed if not key.startswith("ledger."))  # the ledger lives on
     for nuid in await admin.payloads.unlisted():

@@ -12,7 +12,15 @@ from dotenv import dotenv_values
 
 from perdure.audit.exports import private
 from perdure.hosting.package_data import MOUNTED_IN_NATS
-from perdure.operations.securing import OUR_USERS, SERVICE_USERS, password_variable, server_config
+from perdure.operations.securing import (
+    OUR_USERS,
+    READER,
+    READERS_LINE,
+    SERVICE_USERS,
+    Readers,
+    password_variable,
+    server_config,
+)
 from perdure_shared.domain.address import escape, unescape
 from perdure_shared.errors import Refusal
 from perdure_shared.values.json import digest
@@ -42,19 +50,24 @@ def namespace_in(folder: Path) -> str | None:
     return next(filter(None, (variables(it).get("PERDURE_NAMESPACE") for it in paths)), None)
 
 
-def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: list[str] | None) -> Written:
-    """Each user keeps its password for as long as its file exists. Without `channels`, those stay as they are."""
+def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: Readers | None) -> Written:
+    """Each user keeps its password for as long as its file exists.
+
+    `channels` are subjects, with their readers. Without them, they stay as they are.
+    """
     # All that can be refused comes first, so that a mistake changes nothing.
     added = dict(map(_sender, senders))
     earlier = (folder / "auth.conf").read_text("utf-8-sig") if (folder / "auth.conf").exists() else None
     channels = _channels_in(earlier or "") if channels is None else channels
+    readers = {subject: names for subject, names in channels.items() if names}
     known = {path.stem: variables(path) for path in sorted(folder.glob("*.env"))}
     of_the_server = known.pop("nats", {})
     key, has_new_key = _store_key(folder, earlier, of_the_server)
     nkeys = {path.stem: _nkey_in(path) for path in sorted(folder.glob("*.nkey"))}
     nkeys |= {name: nkey for name, nkey in added.items() if nkey is not None}
     for name in known.keys() - {*SERVICE_USERS, *OUR_USERS, *nkeys, *added}:
-        _check_file_of_sender(folder / f"{name}.env", earlier or "")
+        if not name.startswith(READER):
+            _check_file_of_sender(folder / f"{name}.env", earlier or "")
 
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     (folder / ".gitignore").write_text("*\n")
@@ -64,12 +77,14 @@ def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: li
         (folder / f"{name}.nkey").write_text(nkey)
         (folder / f"{name}.env").unlink(missing_ok=True)  # or its password would come back once the NKey is removed
     wanted = {*known, *added, *SERVICE_USERS, "admin", "auditor", *(["listener"] if channels else [])}
+    wanted |= {READER + name for names in readers.values() for name in names}
     passwords = {name: known.get(name, {}).get(_PASSWORD) or "" for name in sorted(wanted - nkeys.keys())}
     new_users = [name for name, password in passwords.items() if not password]
     passwords |= {name: _give_password(folder / f"{name}.env", name, subjects) for name in new_users}
 
     outsiders = {name: None for name in passwords if not name.startswith("_") and name not in OUR_USERS}
-    config = server_config(subjects, outsiders | dict(sorted(nkeys.items())), channels) + (_ENCRYPTED if key else "")
+    config = server_config(subjects, outsiders | dict(sorted(nkeys.items())), list(channels), readers)
+    config += _ENCRYPTED if key else ""
     route_password = of_the_server.get("ROUTE_PASSWORD") or _password()
     _touch(folder / "nats.env").write_text(_server_variables(passwords, route_password, key, config))
     (folder / "auth.conf").write_text(config)
@@ -115,9 +130,11 @@ def _check_file_of_sender(path: Path, earlier: str) -> None:
         raise Refusal("conflict", f"this sender's NKey is gone, but {path} would still let it in: {advice}")
 
 
-def _channels_in(config: str) -> list[str]:
+def _channels_in(config: str) -> Readers:
     listener = re.search(r'\{user: "listener", .*permissions: (.*)\}$', config, re.MULTILINE)
-    return list(json.loads(listener[1])["subscribe"]["allow"]) if listener else []
+    line = re.search(rf"^{READERS_LINE}(.*)$", config, re.MULTILINE)
+    readers = json.loads(line[1]) if line else {}
+    return {it: readers.get(it, []) for it in json.loads(listener[1])["subscribe"]["allow"]} if listener else {}
 
 
 def _store_key(folder: Path, earlier: str | None, of_the_server: dict[str, str]) -> tuple[str, bool]:

@@ -17,9 +17,13 @@ Permissions = dict[str, list[str]]
 
 SERVICE_USERS = ("_agent", "_workflow", "_notifier", "_console")
 OUR_USERS = ("admin", "auditor", "listener")
+READER = "_reader_"  # and then the name that a channel gives it
+READERS_LINE = "# Readers: "
+
+Readers = Mapping[str, list[str]]  # by subject
 
 
-def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]:
+def _services(subjects: Subjects, channels: list[str], readers: Readers) -> dict[str, Permissions]:
     ns, bucket = subjects.namespace, subjects.stream("PAYLOADS")
     log, payloads, chunks = subjects.stream("LOG"), f"OBJ_{bucket}", subjects.stream("CHUNKS")
     commands = subjects.stream("CMD")
@@ -50,6 +54,8 @@ def _services(subjects: Subjects, channels: list[str]) -> dict[str, Permissions]
     everyone = ["_R_.>", "$JS.API.INFO", *api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
     everyone += api("STREAM.MSG.GET.{} CONSUMER.CREATE.{} CONSUMER.MSG.NEXT.{}.* CONSUMER.DELETE.{}.*", log, payloads)
     relaying = [f"{ns}.cmd._notifier.>", f"{ns}.timer.*", f"{ns}.roll_call"]
+    outboxes = [subjects.outbox(subject) for subject in readers]
+    relaying += api("STREAM.INFO.{} STREAM.CREATE.{} CONSUMER.INFO.{}.* CONSUMER.DURABLE.CREATE.{}.*", *outboxes)
     publish = {
         "agent": [
             *owning("agent"),
@@ -92,12 +98,26 @@ def _audit_api(subjects: Subjects) -> list[str]:
     )
 
 
+def _reading(subjects: Subjects, readers: Readers) -> dict[str, dict[str, str]]:
+    """What each may ask of JetStream, under which subject. It may make no consumer, which could deliver anywhere."""
+    found: dict[str, dict[str, str]] = {}
+    for subject, names in readers.items():
+        for name in names:
+            consumer, asks = f"{subjects.outbox(subject)}.{name}", found.setdefault(READER + name, {})
+            for endpoint in (f"CONSUMER.INFO.{consumer}", f"CONSUMER.MSG.NEXT.{consumer}"):
+                asks[f"$JS.API.{endpoint}"] = f"{subjects.namespace}.read.{endpoint}"
+            # The longer form has too many tokens to pass for the shorter form of another consumer.
+            for ack in (f"$JS.ACK.{consumer}.>", f"$JS.ACK.*.*.{consumer}.*.*.*.*.>"):
+                asks[ack] = ack
+    return found
+
+
 def password_variable(user: str) -> str:
     plain = re.fullmatch(r"[a-z0-9_]+", user)
     return f"PASSWORD_{user.upper() if plain else digest(user)[:12].upper() + '_'}"
 
 
-def server_config(subjects: Subjects, senders: Mapping[str, str | None], channels: list[str]) -> str:
+def server_config(subjects: Subjects, senders: Mapping[str, str | None], channels: list[str], readers: Readers) -> str:
     """It holds no secret: passwords come from the server's environment. `senders` have a public NKey, or None."""
     ns = subjects.namespace
 
@@ -120,15 +140,19 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
             + "    ]\n"
         )
 
-    inside = [user(name, permissions) for name, permissions in _services(subjects, channels).items()]
+    inside = [user(name, permissions) for name, permissions in _services(subjects, channels, readers).items()]
     outside = [user(name, sending(name, f"{ns}.cmd.{name}.>"), nkey) for name, nkey in senders.items()]
     outside.append(user("auditor", sending("auditor", f"{ns}.audit.>")))
     outside += [user("listener", {"publish": [], "subscribe": channels})] if channels else []
     services = {f"{ns}.cmd.>": None, f"{ns}.query.>": None} | {
         f"$JS.API.{it}": f"{ns}.audit.{it}" for it in _audit_api(subjects)
     }
+    for name, asks in _reading(subjects, readers).items():
+        outside.append(user(name, {"publish": list(asks.values()), "subscribe": [f"{ns}.reply.{name}.>"]}))
+        services |= asks
     streams = [f"{ns}.reply.>", *channels]
-    exports = [{"service": it, "response_type": "stream" if ".query." in it else "singleton"} for it in services]
+    many = [it for it in services if ".query." in it or ".MSG.NEXT." in it]
+    exports = [{"service": it, "response_type": "stream" if it in many else "singleton"} for it in services]
     imports = [{"service": {"account": "PERDURE", "subject": it}, "to": to or it} for it, to in services.items()]
     return (
         "# Written by `perdure secure`.\naccounts {\n  PERDURE {\n    jetstream: enabled\n"
@@ -138,4 +162,5 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
         + block("users", outside)
         + block("imports", [*imports, *({"stream": {"account": "PERDURE", "subject": it}} for it in streams)])
         + "  }\n}\n"
+        + (f"{READERS_LINE}{json.dumps(readers)}\n" if readers else "")
     )

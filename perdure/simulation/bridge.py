@@ -171,7 +171,8 @@ class SimulatedWire(Wire):
                 for stream in ("LOG", "CHUNKS"):
                     self._server.streams[self._subjects.stream(stream)].watchers.append(stored.set)
                 answer = await super().query(kind, name, verb, body, timeout=math.inf)
-                if answer.get("chunks") or answer["status"] in ENDED:
+                has_news = "after" in body and answer["version"] > body["after"]
+                if has_news or answer.get("chunks") or answer["status"] in ENDED:
                     return answer
                 if answer["status"] == "stalled" and self._waits_in_vain(
                     Address("workflow", name, body["id"], answer.get("tenant"))

@@ -19,15 +19,16 @@ from perdure.simulation.observations import Observations
 from perdure.simulation.places import leaks
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
+from perdure.simulation.signals import Signals
 from perdure_agent.conversation.conversation import Conversation
 from perdure_shared.actions.ledger import LedgerEntry, key_of, lock_of
 from perdure_shared.admission.limiter import Limiter
 from perdure_shared.domain.address import Address
-from perdure_shared.events import common, conversations, ledger, runs
+from perdure_shared.domain.people import Waits
+from perdure_shared.events import actions, common, conversations, ledger, runs
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.usercode.limit import describe
 from perdure_shared.usercode.signatures import name_of
-from perdure_shared.wire.commands import owner_of
 from perdure_shared.world import World
 from perdure_workflow.run import Run
 
@@ -51,7 +52,9 @@ class Checks:
         self._actions = app.actions_for_workflows()
         self._authors = {int(it.data.split()[0]): it.process for it in trace if it.what == "appends"}
         self._recorded: dict[str, int] = {}  # by idempotency key, the sequence of the result
-        self._most_calls: dict[str, Counter[tuple[str, str]]] = {}  # by run: of one action and input, in one generation
+        self._most_calls: dict[str, Counter[tuple[str, str]]] = {}  # of one action and input, in one generation
+        self._settled_calls: dict[str, Counter[tuple[str, str]]] = {}  # both by a run's first id, and its life
+        self._said: set[tuple[str, str]] = set()  # approvals and questions, with what became of them
         self._attempts: dict[str, list[int]] = {}
         self.facts: dict[str, Facts] = {}
 
@@ -63,17 +66,20 @@ class Checks:
             return
         log_copy = await LogCopy.of(source)
         conduct, replays = Conduct(self._observations), Replays(self._observations)
+        signals = Signals(self._observations)
         for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
             async for moment in log_copy.moments(key):
                 app = self._observations.apps[self._authors[moment.stored.sequence]]
                 problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
-                problems += faults_of_model_calls(moment)
+                problems += [*faults_of_model_calls(moment), *signals.of(moment)]
                 for problem in (*problems, *await replays.approvals_kept(moment, app)):
                     yield f"{moment.aggregate.address}, version {moment.commit.version}: {problem}"
             self.facts[key] = await facts_of(log_copy, key)
         for problem in (
             *self._kept(),
+            *signals.overall(),
+            *self._shown_waits(),
             *self._once(),
             *self._repeats(),
             *self._cancels(),
@@ -114,8 +120,14 @@ class Checks:
                 for call in turn.open_calls if turn and event.error is None else ():
                     if call.id == event.call_id:
                         self._recorded[call.ref[1:]] = stored.sequence
-            elif isinstance(event, runs.Restarted) and isinstance(aggregate, Run):
-                self._count_calls(aggregate)
+            elif isinstance(event, runs.Restarted | runs.Continued) and isinstance(aggregate, Run):
+                self._count_calls(aggregate, is_over=isinstance(event, runs.Continued))
+            elif isinstance(event, common.Decided | common.Endorsed):
+                self._said.add((event.approval, "reject" if isinstance(event, common.Rejected) else "approve"))
+            elif isinstance(event, actions.ActionChanged):
+                self._said.update((it.approval, "approve") for it in events if isinstance(it, common.ApprovalRequested))
+            elif isinstance(event, conversations.QuestionAnswered):
+                self._said.add((event.question, "answer"))
             elif isinstance(event, ledger.Attempted) and isinstance(aggregate, LedgerEntry):
                 self._attempts.setdefault(aggregate.id, []).append(stored.sequence)
                 action = self._actions.get(aggregate.address.name)
@@ -131,11 +143,31 @@ class Checks:
                 found = self._aggregate(target._replace(id=body["conversation"]))
                 if body["submission_id"] not in getattr(found, "submissions", ()):
                     yield f"submission {body['submission_id']!r} got a receipt, and is not in the log"
-            elif verb in ("approve", "reject"):
-                owner = self._aggregate(owner_of(body["approval"], "approval"))
-                outcome = owner and owner.approvals.outcomes.get(body["approval"])
-                if not isinstance(outcome, common.Approved if verb == "approve" else common.Rejected):
-                    yield f"{verb} of {body['approval']} got a receipt, and did not win"
+            elif verb in ("approve", "reject", "answer"):
+                id = body.get("approval") or body["question"]
+                if (id, verb) not in self._said:
+                    yield f"{verb} of {id} got a receipt, and did not win"
+
+    def _shown_waits(self) -> Iterator[str]:
+        """Whoever waits for a prompt, a child or a sub-agent shows what that needs of people, and nothing else."""
+        for parent in (it.aggregate for it in self.facts.values()):
+            heard: list[tuple[Address | None, str | None, Waits]] = []
+            if isinstance(parent, Run):
+                heard = [
+                    (it.asked, it.ref, parent.history.waits.get(id, Waits())) for id, it in parent.history.open.items()
+                ]
+            elif isinstance(parent, Conversation):
+                heard = [
+                    (call.asked, call.ref, call.waits)
+                    for it in parent.agenda.begun
+                    for call in it.begun_turn.open_calls
+                ]
+            for address, ref, shown in heard:
+                asked = None if address is None or not self._open(address, ref) else self._aggregate(address)
+                waits = asked.waits_of(asked.submissions[ref or ""]) if isinstance(asked, Conversation) else None
+                waits = asked.waits if isinstance(asked, Run) else waits
+                if waits is not None and waits.bounded() != shown:
+                    yield f"{parent.address} shows other approvals or questions than {address} has"
 
     def _once(self) -> Iterator[str]:
         """Recorded once, and no effect without its attempt in the ledger."""
@@ -151,21 +183,21 @@ class Checks:
             if late.fn in effects:
                 yield f"{name_of(late.fn)} began for key {late.key} after its deadline"
 
-    def _count_calls(self, run: Run) -> Counter[tuple[str, str]]:
+    def _count_calls(self, run: Run, *, is_over: bool) -> None:
+        """At the end of each generation. A life `is_over` unless a restart follows."""
+        life = "" if run.counts.life == 1 else f", after continuing {run.counts.life - 1} times,"
+        place = f"{run.address._replace(id=run.first_id)}{life}"
         calls = Counter((it.request.action, it.request.input_hash) for it in run.history.started if it.request)
-        most = self._most_calls[run.address.key] = self._most_calls.get(run.address.key, Counter()) | calls
-        return most
+        self._most_calls[place] = self._most_calls.get(place, Counter()) | calls
+        requests = [it.request for it in run.acts.of_this_life() if it.settled and not it.late] if is_over else []
+        self._settled_calls.setdefault(place, Counter()).update((it.action, it.input_hash) for it in requests)
 
     def _repeats(self) -> Iterator[str]:
         """All that stand in one run's place together settle a call no more often than one generation makes it."""
-        made, settled = dict[str, Counter[tuple[str, str]]](), dict[str, Counter[tuple[str, str]]]()
         for run in (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run)):
-            place = str(run.address._replace(id=run.first_id))
-            made[place] = made.get(place, Counter()) | self._count_calls(run)
-            requests = [it.request for it in run.actions.by_ref.values() if it.settled and not it.late]
-            settled.setdefault(place, Counter()).update((it.action, it.input_hash) for it in requests)
-        for place, calls in settled.items():
-            for action, _ in calls - made[place]:
+            self._count_calls(run, is_over=True)
+        for place, calls in self._settled_calls.items():
+            for action, _ in calls - self._most_calls[place]:
                 yield f"{place} repeated {action} after a restart"
 
     def _cancels(self) -> Iterator[str]:
@@ -242,8 +274,8 @@ class Checks:
                 named += [f"the signal {step.signal!r}"] * (step.signal is not None)
                 named += self._open(step.asked, step.ref) if step.asked else []
         elif isinstance(aggregate, Conversation):
-            active = aggregate.agenda.active
-            for call in active.begun_turn.open_calls if active else ():
+            named += [f"an answer to {it.text!r}" for it in aggregate.agenda.questions.values()]
+            for call in (call for it in aggregate.agenda.begun for call in it.begun_turn.open_calls):
                 named += self._open(call.asked, call.ref) if call.asked else []
         elif isinstance(aggregate, LedgerEntry):
             ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref

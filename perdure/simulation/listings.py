@@ -19,6 +19,7 @@ _QUERIES = {
     "run": "SELECT tenant, name, id, '', owner, status, error FROM runs",
     "submission": "SELECT tenant, name, conversation, id, owner, status, error FROM submissions",
     "approval": "SELECT tenant, name, id, '', owner, status, NULL FROM approvals WHERE status = 'pending'",
+    "question": "SELECT tenant, name, id, '', owner, status, NULL FROM questions WHERE status = 'pending'",
     "doubt": "SELECT tenant, name, ref, '', owner, 'open', NULL FROM doubts",
 }
 
@@ -51,6 +52,8 @@ def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
         run = aggregate.view(0)
         yield ("run", tenant, name, aggregate.id, ""), said(run.status, run.error)
     elif isinstance(aggregate, Conversation):
+        for asked in aggregate.agenda.questions.values():
+            yield ("question", tenant, name, asked.question, ""), said("pending")
         for submission in aggregate.submissions.values():
             if submission.submitted is not None:
                 view = aggregate.view(submission, facts.last_at)

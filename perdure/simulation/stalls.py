@@ -15,7 +15,7 @@ from perdure_shared.ports import Headers
 from perdure_shared.store import commits
 
 _TRIES = 30  # about twenty minutes of them
-_ENDS = {"mended", "restarted", "unwinding", "cancelled", "errored"}
+_ENDS = {"mended", "restarted", "continued", "unwinding", "cancelled", "errored"}
 
 
 class Stalls:

@@ -52,6 +52,14 @@ STEPS_PER_COMMIT = 200
 OPEN_STEPS = 1_000
 PREDECESSORS = 100
 UNREAD_SIGNALS = 10_000
+CARRIED_KEYS = 10_000  # the latest idempotency keys of a run, which all its later generations know
+CARRIED_RECEIPTS = 1_000  # likewise
+EMPTY_GENERATIONS = 1_000  # in a row, that continue before any step has ended
+APPROVERS = 20
+CHANGES_OF_A_CALL = 100
+QUESTION_CHARACTERS = 20_000
+WAITS_SHOWN = 50  # approvals, and questions, of one prompt or child in its parent's status
+WAITS_BYTES = 256 * 1024
 
 PENDING_SUBMISSIONS = 1_000
 CORRECTIONS = 2
@@ -74,5 +82,9 @@ CHUNK_SECONDS = 600
 CHUNK_BATCHES = 200_000
 
 NOTICE_CHARACTERS = 20_000
+NOTICE_OUTPUT_BYTES = 256 * 1024
+OUTBOX_DAYS = 30
+OUTBOX_NOTICES = 10_000_000
+SCHEDULE_BYTES = 256 * 1024  # of one that is made at run time; every tick stores it again
 TICKS_AT_ONCE = 100
 TICK_LATE_SECONDS = 60

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 Headers = Mapping[str, str]
 
 PROBE_HEADER = "Perdure-Probe"  # on a copy of a command: it may fetch the receipt, and never acts
+SINCE_HEADER = "Perdure-Since"  # on a command that is relayed again: when its first copy may have been sent
 PARTS_HEADER = "Perdure-Parts"  # on a query: its sender can put a long answer together
 PART_HEADER = "Perdure-Part"  # on each piece of it: "2/5"
 
@@ -38,6 +39,7 @@ class Queue(NamedTuple):
     name: str
     subject: str
     max_unacknowledged: int = -1
+    is_outbox: bool = False  # it is for a reader outside Perdure, and its stream is made along with it
 
 
 class Delivery(Protocol):

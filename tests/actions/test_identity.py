@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from perdure import Agent, App, Step, workflow
+from perdure import Agent, App, AskUser, Step, workflow
 from perdure.testing import ScriptedModel, tool_call
 from rig.waiting import reaches, refused
 
@@ -36,10 +36,12 @@ COMMANDS = [
     ("workflow.flow.resume", RUN, CONTROL),
     ("workflow.flow.cancel", RUN, CONTROL),
     ("workflow.flow.restart", RUN, CONTROL),
+    ("workflow.flow.signal", RUN | {"name": "x", "start": "c"}, CONTROL),
     ("workflow.flow.signal", RUN | {"name": "x", "on_behalf_of": "owner"}, {"owner"}),
     ("agent.bot.reject", {"approval": "of the turn"}, {"approver"}),
     ("agent.bot.approve", {"approval": "of the turn"}, {"approver"}),
     ("agent.bot.settle", {"action": "in doubt", "happened": False}, {"operator"}),
+    ("agent.bot.answer", {"question": "asked", "answer": "Blue"}, CONTROL),
     ("agent.bot.submit", CHAT | {"prompt": "Hi"}, CONTROL),
     ("agent.bot.submit", CHAT | {"messages": [ASSISTANT, USER]}, {"operator"}),
     ("agent.bot.add_messages", CHAT | {"messages": [USER]}, CONTROL),
@@ -47,8 +49,9 @@ COMMANDS = [
     ("agent.bot.notice", CHAT | {"text": "Hi"}, CONTROL | {"notifier"}),
     ("agent.bot.cancel", TURN, CONTROL),
     ("agent.bot.clear", CHAT, CONTROL),
-    *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake", "look_again")),
+    *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake", "look_again", "waits")),
     *((f"agent.bot.{verb}", CHAT, set()) for verb in ("resolve", "count", "wake", "report", "notified", "look_again")),
+    ("agent.bot.waits", CHAT, set()),
 ]
 QUERIES = [
     *((f"workflow.flow.{verb}", RUN, SEE) for verb in ("status", "commits", "verify")),
@@ -65,6 +68,7 @@ LISTS = [
     ("agent._all.list", SEE),
     ("agent._all.conversations", SEE),
     ("agent._all.in_doubt", SEE),
+    ("agent._all.questions", SEE),
     ("agent._all.approvals", SEE | {"approver"}),
 ]
 
@@ -77,7 +81,8 @@ async def flow(step: Step, conversation: str | None = None) -> None:
         await asyncio.gather(step.wait_for_approval("go"), step.act("flaky", flaky))
 
 
-bot = Agent("bot", model=ScriptedModel([[tool_call("gated"), tool_call("flaky")], "Done."]))
+CALLS = [tool_call("gated"), tool_call("flaky"), tool_call("ask_user", question="Which colour?")]
+bot = Agent("bot", model=ScriptedModel([CALLS, "Done."]), tools=[AskUser()])
 bot.action(name="gated", approval=True)(lambda: None)
 flaky = bot.action(name="flaky")(lambda: 1 / 0)
 
@@ -105,7 +110,7 @@ async def ids(rig, tenants):
     await rig.bare.command("agent.bot.submit", TURN | {"prompt": "Go"}, "owner")
     await rig.bare.sees("agent.>", "idled")
     turn = await reaches(owner.conversation(bot, "c").submission("s"), "waiting")
-    approvals = {"of the run": run.approvals[0].id, "of the turn": turn.approvals[0].id}
+    approvals = {"of the run": run.approvals[0].id, "of the turn": turn.approvals[0].id, "asked": turn.questions[0].id}
     return approvals | {"in doubt": turn.in_doubt[0].id, "in doubt in the run": run.in_doubt[0].id}
 
 

@@ -66,6 +66,7 @@ async def things(console):
         "/approvals": ("", approval.id),
         "/doubts": ("", doubt.id),
         "/deliveries": ("ops", delivery.id),
+        "/questions": ("", approval.id),  # which has the form of a question's id
         "/schedules": ("leap", ""),
         "submission": turn.id,
     }
@@ -84,7 +85,9 @@ def requests(things):
 
 async def answer(console, person, method, path, query):
     verb, body = path.rpartition("/")[2], {}
-    if method == "POST" and path.startswith("/api"):
+    if method == "PUT":
+        body = {"json": {"when": "yearly", "workflow": "echo", "input": "Hi"}}
+    elif method == "POST" and path.startswith("/api"):
         body = {
             "json": {"submission_id": "s"} if "/conversations" in path and verb == "cancel" else BODIES.get(verb, {})
         }
@@ -101,7 +104,7 @@ async def test_no_route_shows_or_changes_anything_of_another_tenants(console, th
 
     async def of_acme():
         commits = await console.rig.bare.commits()
-        return [it for it in commits if ".acme:" in it["aggregate"] or it["aggregate"].startswith("schedule.")]
+        return [it for it in commits if ".acme:" in it["aggregate"] or it["aggregate"].startswith("schedule.leap.")]
 
     async def compare(role, method, path, query):
         asked = [path, path.replace("of-acme", "of-nobody")]

@@ -1,5 +1,7 @@
 """Scopes where features meet: narrowing, reports, notices, a scopes function that fails, and the lists."""
 
+import asyncio
+
 import pytest
 
 from perdure import Agent, App, Context, PerdureError, Step, workflow
@@ -208,7 +210,10 @@ async def test_a_user_sees_in_the_lists_what_an_operator_submitted_to_her_conver
 
 async def test_a_turn_that_is_parked_behind_one_that_waits_is_waiting_everywhere(simulation):
     slow = Agent("slow", model=ScriptedModel([tool_call("stay"), "Done."]))
-    slow.action(name="stay", approval=True)(lambda: None)
+
+    @slow.tool
+    async def stay() -> None:
+        await asyncio.sleep(60)
 
     def script(request):
         if request.step:

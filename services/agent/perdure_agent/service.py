@@ -7,24 +7,27 @@ from dataclasses import replace
 from functools import partial
 
 from perdure_agent.agent import Agent
-from perdure_agent.conversation import decisions
+from perdure_agent.conversation import decisions, questions
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.models.clients import SharedClients
 from perdure_agent.models.schemas import Schemas
 from perdure_agent.old_history import OldHistory
+from perdure_agent.tools.ask_user import AskUser
 from perdure_agent.turns.accounts import Accounts
 from perdure_agent.turns.chunks import Chunks
 from perdure_agent.turns.connected import ConnectedAgent
 from perdure_agent.turns.planner import ConversationWork, first_events
 from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.changes import approve_verb
 from perdure_shared.actions.settle import call_named, settle, settle_verb
 from perdure_shared.admission.limiters import Limiters
+from perdure_shared.aio.allowance import Allowance
 from perdure_shared.aio.tasks import Tasks
-from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.engine.service import AggregateService
 from perdure_shared.engine.verbs import Verb
-from perdure_shared.errors import PerdureError, Refusal, Unavailable
+from perdure_shared.errors import PerdureError, Refusal, Spinning, Unavailable
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.wire import commands
 from perdure_shared.world import World
@@ -52,6 +55,8 @@ class AgentService(AggregateService[Conversation]):
             verbs: dict[str, Verb[Conversation]] = {
                 "submit": Verb(commands.Submit, decisions.submit, prepare=partial(self._check_submit, name)),
                 **decisions.verbs(world.routing, report_hooks),
+                "approve": approve_verb(connected.actions),
+                "answer": Verb(commands.Answer, questions.answer, prepare=partial(self._check_answer, connected)),
                 "settle": settle_verb(partial(self._settle, connected)),
             }
             for word in ("submit", "add_messages"):
@@ -117,6 +122,29 @@ class AgentService(AggregateService[Conversation]):
         if command.output_schema is not None:
             await self._shared.schemas.check(command.output_schema)
         return command
+
+    async def _check_answer(
+        self, connected: ConnectedAgent, command: commands.Answer, caller: Caller
+    ) -> questions.CheckedAnswer:
+        """By the tool's type, with its validators. If a deploy has changed that, by the schema that was shown."""
+        address = caller.address("agent", connected.agent.name, command.aggregate_id())
+        with self.repository.open(address) as cached:
+            await self.repository.refresh(cached)
+            caller.check_access(cached.aggregate.owner, OPERATE, address)
+            call = await self.repository.look(cached, lambda it: questions.call_of(it, command.question))
+        if call is None or call.question is None:
+            raise Refusal("not_found", f"{address} has no such question")
+        tool, schema = connected.tools.get(call.name), call.question.answer_schema
+        if not isinstance(tool, AskUser) or tool.answer_schema != schema:
+            problem = await self._shared.schemas.problems(command.answer, schema)
+            refusal = None if problem is None else Refusal("invalid", f"answer: {problem}")
+            return questions.CheckedAnswer(command, command.answer, refusal)
+        try:
+            with Allowance():  # for users' validators
+                value = tool.output.encode(tool.output.decode(command.answer, "answer"), "answer")
+        except (Refusal, Spinning) as error:
+            return questions.CheckedAnswer(command, None, Refusal("invalid", error.message))
+        return questions.CheckedAnswer(command, value)
 
     async def _settle(self, connected: ConnectedAgent, command: commands.Settle, caller: Caller) -> Verdict:
         address = caller.address("agent", connected.agent.name, command.aggregate_id())

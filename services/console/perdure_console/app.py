@@ -43,6 +43,7 @@ class ConsoleService:
                 ("workflow", "list", queries.RunList, lists.runs),
                 ("agent", "list", queries.SubmissionList, lists.submissions),
                 ("agent", "in_doubt", queries.DoubtList, lists.doubts),
+                ("agent", "questions", queries.QuestionList, lists.questions),
                 ("agent", "conversations", queries.Listing, lists.conversations),
                 ("channel", "list", queries.DeliveryList, lists.deliveries),
                 ("*", "approvals", queries.ApprovalList, lists.approvals),

@@ -10,11 +10,12 @@ from perdure_console.projection import tag_value
 from perdure_shared.domain.identity import OPERATE, READ, Caller
 from perdure_shared.engine.service import PAGE_BYTES
 from perdure_shared.values.json import Json, dumps
-from perdure_shared.wire.queries import ApprovalList, DeliveryList, Listing, RunList, SubmissionList
+from perdure_shared.wire.queries import ApprovalList, DeliveryList, Listing, QuestionList, RunList, SubmissionList
 
 Row = dict[str, Json]
 
 _BUCKETS = 30
+_HAS_ITS_SCOPE = "scope IN (SELECT value FROM json_each(?))"
 _OF_THE_TENANT = "(:tenant IS NULL OR tenant = :tenant)"
 
 
@@ -33,9 +34,16 @@ def submissions(db: sqlite3.Connection, query: SubmissionList, caller: Caller) -
 def approvals(db: sqlite3.Connection, query: ApprovalList, caller: Caller) -> Row:
     def describe(row: sqlite3.Row) -> Row:
         descriptor: Row = from_json(row["descriptor"])
-        return descriptor | {"status": row["status"], "decided_by": row["decided_by"]}
+        decided = {"status": row["status"], "decided_by": row["decided_by"]}
+        return descriptor | decided | {"approved_by": from_json(row["approved_by"])}
 
     return _page(db, "approvals", query, caller, {}, describe)
+
+
+def questions(db: sqlite3.Connection, query: QuestionList, caller: Caller) -> Row:
+    return _page(
+        db, "questions", query, caller, {}, lambda row: from_json(row["descriptor"]) | {"status": row["status"]}
+    )
 
 
 def doubts(db: sqlite3.Connection, query: Listing, caller: Caller) -> Row:
@@ -89,15 +97,24 @@ def backlog(db: sqlite3.Connection, tenant: str | None) -> dict[str, int]:
 
 def _visible(table: str, caller: Caller, decidable: bool) -> tuple[str, list[Json]]:
     """One's own, and the approvals that one may decide."""
+    if decidable and table == "approvals":
+        return _may_decide(caller)
     if caller.scopes is None or (caller.has(READ) and not decidable):
         return "1", []
     if decidable and table == "doubts":
         return "?", [caller.has(OPERATE)]
     if table != "approvals":
         return "owner = ?", [caller.principal]
-    mine = "? NOT IN (requester, coalesce(via, requester)) AND" if decidable else "owner = ? OR"
-    scopes = dumps(sorted(caller.scopes)).decode()
-    return f"({mine} scope IN (SELECT value FROM json_each(?)))", [caller.principal, scopes]
+    return f"(owner = ? OR {_HAS_ITS_SCOPE})", [caller.principal, dumps(sorted(caller.scopes)).decode()]
+
+
+def _may_decide(caller: Caller) -> tuple[str, list[Json]]:
+    me, is_anothers = caller.principal, "? NOT IN (requester, coalesce(via, requester))"
+    allowed, values = f"(approvers IS NULL OR {is_anothers})", [me]
+    if caller.scopes is not None:
+        allowed, values = f"{is_anothers} AND {_HAS_ITS_SCOPE}", [me, dumps(sorted(caller.scopes)).decode()]
+    has_not_yet = "(status != 'pending' OR ? NOT IN (SELECT value FROM json_each(approved_by)))"
+    return f"CASE WHEN confirm THEN requester = ? ELSE {allowed} AND {has_not_yet} END", [me, *values, me]
 
 
 def _common(row: sqlite3.Row) -> Row:

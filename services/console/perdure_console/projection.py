@@ -9,9 +9,9 @@ from perdure_shared.events import actions, common, conversations, deliveries, ru
 from perdure_shared.events.event import Ended, Event
 from perdure_shared.store import approvals
 from perdure_shared.values.json import Json, dumps
-from perdure_shared.wire.replies import describe_doubt
+from perdure_shared.wire.replies import describe_doubt, describe_question
 
-VERSION = 6
+VERSION = 7
 
 # No tenant is stored as the empty text, since NULLs would never collide.
 SCHEMA = f"""{limit_index.SCHEMA}
@@ -62,11 +62,16 @@ CREATE INDEX tags_by_row ON tags (of, number);
 
 CREATE TABLE approvals (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, name TEXT, owner TEXT, scope TEXT, descriptor TEXT,
-    requester TEXT, via TEXT,
+    requester TEXT, via TEXT, confirm INTEGER, approvers INTEGER, approved_by TEXT DEFAULT '[]',
     created_at REAL, status TEXT DEFAULT 'pending', decided_by TEXT
 );
 CREATE INDEX approvals_by_status ON approvals (status);
 
+CREATE TABLE questions (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, tenant TEXT, name TEXT, owner TEXT, descriptor TEXT, created_at REAL,
+    status TEXT DEFAULT 'pending'
+);
+CREATE INDEX questions_by_status ON questions (status);
 CREATE TABLE doubts (
     number INTEGER PRIMARY KEY, ref TEXT UNIQUE, tenant TEXT, name TEXT, owner TEXT, descriptor TEXT, created_at REAL
 );
@@ -91,8 +96,11 @@ _RUN_CHANGES = {
     "paused": "paused = 'paused'",
     "resumed": "paused = NULL",
     "mended": "stalled = NULL, stall_error = NULL",
-    "restarted": "paused = NULL, stalled = NULL, ended = NULL, ticket = NULL,"
-    " end_error = NULL, stall_error = NULL, unwinding_error = NULL",
+    **dict.fromkeys(
+        ("restarted", "continued"),
+        "paused = NULL, stalled = NULL, ended = NULL, ticket = NULL,"
+        " end_error = NULL, stall_error = NULL, unwinding_error = NULL",
+    ),
 }
 _ENDS = {"completed", "errored", "cancelled", "aborted", "skipped"}
 _TURN_MOVES = {
@@ -108,10 +116,12 @@ _TURN_MOVES = {
 }
 _BEGINNINGS = {"submitted", "noticed", "messages_added", "report_received"}
 _DOUBT_EVENTS = {"action_in_doubt", "action_ended"}
-_APPROVAL_EVENTS = {"approval_requested", "approved", "rejected", "approval_withdrawn"}
+_APPROVAL_EVENTS = {"approval_requested", "endorsed", "approved", "rejected", "approval_withdrawn"}
+_QUESTION_EVENTS = {"question_asked", "question_answered", "question_withdrawn"}
 INDEXED = frozenset(
     {
         "started",
+        "restated",
         "submitted",
         "stalled",
         "unwinding",
@@ -123,6 +133,7 @@ INDEXED = frozenset(
         *_TURN_MOVES,
         *_APPROVAL_EVENTS,
         *_DOUBT_EVENTS,
+        *_QUESTION_EVENTS,
     }
     | {"queued", "delivery_failed", "delivered", "resent", "tombstone", "model_failed", "compacted", *_BEGINNINGS}
 )
@@ -140,6 +151,8 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         _remove(db, address)
     elif event.TOPIC in _APPROVAL_EVENTS:
         _approval(db, address, event)
+    elif event.TOPIC in _QUESTION_EVENTS:
+        _question(db, address, event)
     elif event.TOPIC in _DOUBT_EVENTS:
         _doubt(db, address, event)
     elif address.kind == "workflow":
@@ -200,6 +213,9 @@ def _run(db: sqlite3.Connection, address: Address, event: Event) -> None:
 
     if isinstance(event, runs.Started):
         _insert(db, "runs", address, event.metadata, at, id=address.id, owner=event.owner)
+    elif isinstance(event, runs.Restated):  # its start may have been pruned
+        began_at, start = event.standing.began_at.timestamp(), event.start
+        _insert(db, "runs", address, start.metadata, began_at, id=address.id, owner=start.owner, activity="running")
     elif isinstance(event, Ended):
         update("ended = ?, end_error = ?", event.TOPIC, dumps(event.error))
     elif isinstance(event, runs.Stalled):
@@ -240,18 +256,28 @@ def _submission(db: sqlite3.Connection, address: Address, event: Event) -> None:
 def _approval(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, common.ApprovalRequested):
         owner, descriptor = _owner(db, address, event.requester), dumps(approvals.describe(event))
-        asked = event.scope, descriptor, event.requester, event.via, event.timestamp.timestamp()
-        db.execute(
-            "INSERT OR IGNORE INTO approvals (id, tenant, name, owner, scope, descriptor, requester, via, created_at)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (event.approval, address.tenant or "", address.name, owner, *asked),
-        )
-    elif isinstance(event, common.Decided):
-        db.execute(
-            "UPDATE approvals SET status = ?, decided_by = ? WHERE id = ?", (event.TOPIC, event.by, event.approval)
-        )
+        place = {"id": event.approval, "tenant": address.tenant or "", "name": address.name, "owner": owner}
+        asked = event.model_dump(include={"scope", "requester", "via", "confirm", "approvers"})
+        _add_row(db, "approvals", **place, **asked, descriptor=descriptor, created_at=event.timestamp.timestamp())
+    elif isinstance(event, common.Endorsed | common.Decided):
+        if not isinstance(event, common.Rejected):
+            sql = "UPDATE approvals SET approved_by = json_insert(approved_by, '$[#]', ?) WHERE id = ?"
+            db.execute(sql, (event.by, event.approval))
+        if isinstance(event, common.Decided):
+            sql = "UPDATE approvals SET status = ?, decided_by = ? WHERE id = ?"
+            db.execute(sql, (event.TOPIC, event.by, event.approval))
     elif isinstance(event, common.ApprovalWithdrawn):
         db.execute("UPDATE approvals SET status = 'withdrawn' WHERE id = ?", (event.approval,))
+
+
+def _question(db: sqlite3.Connection, address: Address, event: Event) -> None:
+    if isinstance(event, conversations.QuestionAsked):
+        place = {"id": event.question, "tenant": address.tenant or "", "name": address.name}
+        asked = {"descriptor": dumps(describe_question(event)), "created_at": event.timestamp.timestamp()}
+        _add_row(db, "questions", **place, **asked, owner=_owner(db, address, event.asked_of))
+    elif isinstance(event, conversations.QuestionClosed):
+        status = event.TOPIC.removeprefix("question_")
+        db.execute("UPDATE questions SET status = ? WHERE id = ?", (status, event.question))
 
 
 def _doubt(db: sqlite3.Connection, address: Address, event: Event) -> None:
@@ -292,7 +318,13 @@ def _remove(db: sqlite3.Connection, address: Address) -> None:
         db.execute(f"DELETE FROM tags WHERE of = ? AND number IN (SELECT number {rows})", (table, *place))
         db.execute(f"DELETE {rows}", place)
         db.execute(f"DELETE FROM conversations WHERE {_THIS_ONE} AND ?", (*place, address.kind == "agent"))
-        db.execute("DELETE FROM approvals WHERE id > ? AND id < ?", (f"{address.key}.", f"{address.key}/"))
+        for asked in ("approvals", "questions"):
+            db.execute(f"DELETE FROM {asked} WHERE id > ? AND id < ?", (f"{address.key}.", f"{address.key}/"))
+
+
+def _add_row(db: sqlite3.Connection, table: str, **row: Json) -> sqlite3.Cursor:
+    columns, marks = ", ".join(row), ", ".join("?" * len(row))
+    return db.execute(f"INSERT OR IGNORE INTO {table} ({columns}) VALUES ({marks})", tuple(row.values()))
 
 
 def _insert(
@@ -300,9 +332,7 @@ def _insert(
 ) -> None:
     row |= {"tenant": address.tenant or "", "name": address.name}
     row |= {"metadata": dumps(metadata), "created_at": at, "updated_at": at}
-    inserted = db.execute(
-        f"INSERT OR IGNORE INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", tuple(row.values())
-    )
+    inserted = _add_row(db, table, **row)
     if inserted.rowcount and metadata:
         tags = [(table, key, tag_value(value), inserted.lastrowid) for key, value in metadata.items()]
         db.executemany("INSERT INTO tags VALUES (?, ?, ?, ?)", tags)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from perdure_notifier.channels.delivery import AnyChannel, ChannelService
 from perdure_notifier.relay.relay import Relay
 from perdure_notifier.relay.timers import Timers
+from perdure_notifier.schedules.runtime import Targets
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_notifier.schedules.scheduler import ScheduleService
 from perdure_shared.engine.service import Service
@@ -14,11 +15,13 @@ from perdure_shared.world import World
 
 
 class NotifierService:
-    def __init__(self, world: World, channels: Mapping[str, AnyChannel], schedules: Iterable[Schedule]) -> None:
+    def __init__(
+        self, world: World, channels: Mapping[str, AnyChannel], schedules: Iterable[Schedule], targets: Targets
+    ) -> None:
         self._world = world
         timers = Timers(world)
         self._consumers = [Relay(world, timers).consumer, *timers.consumers]
-        self._parts: list[Service] = [ChannelService(world, channels), ScheduleService(world, schedules)]
+        self._parts: list[Service] = [ChannelService(world, channels), ScheduleService(world, schedules, targets)]
         self.verbs = {target: verbs for part in self._parts for target, verbs in part.verbs.items()}
         self.queries = [queries for part in self._parts for queries in part.queries]
 

@@ -16,6 +16,11 @@ class Acts:
     def __init__(self) -> None:
         self.calls = ActionCalls()
         self._records: dict[str, StepRecord] = {}  # by ref
+        self._of_earlier_lives: set[str] = set()
+
+    def of_this_life(self) -> list[ActionCall]:
+        """Those since the run started or continued."""
+        return [call for ref, call in self.calls.by_ref.items() if ref not in self._of_earlier_lives]
 
     def step_of(self, call: ActionCall) -> str:
         return self._records[call.ref].id
@@ -35,6 +40,12 @@ class Acts:
         record.request, record.status = request, "running"
         history.claim(record, request.entry)
 
+    def forget_earlier_lives(self) -> None:
+        """But for calls that have begun, which are followed to their ends."""
+        self.calls.by_ref = dict(self.calls.open)
+        self._records = {ref: self._records[ref] for ref in self.calls.open}
+        self._of_earlier_lives = set(self.calls.open)
+
     def absorb(self, event: Event, history: History) -> bool:
         """False if the event is not about a call."""
         if (call := self.calls.absorb(event)) is None:
@@ -45,6 +56,9 @@ class Acts:
             _end(record, call, history, event)
         elif isinstance(event, actions.ActionEnded | actions.ActionCorrected):
             _end_late(record, call, history)
+        elif isinstance(event, actions.ActionChanged):
+            record.request = call.request
+            history.claim(record, call.request.entry)
         elif is_open and isinstance(event, actions.ActionWaits):
             record.status, record.strikes = "waiting", 0
         elif is_open and isinstance(event, actions.ActionBegan | actions.ActionWoken):

@@ -12,6 +12,7 @@ from perdure_shared.values.json import Note
 from perdure_shared.wire.queries import Describe, RunQuery
 from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
+from perdure_workflow.run import Run
 from perdure_workflow.service import WorkflowService
 from perdure_workflow.workflow import Workflow
 
@@ -37,8 +38,12 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
     @subscriber("status")
     async def status(query: RunQuery, caller: Caller) -> RunStatus:
         address = caller.address("workflow", workflow.name, query.id)
+
+        def has_news(run: Run) -> bool:
+            return not run.live or (query.after is not None and run.commits > query.after)
+
         if query.at is None:
-            run = await service.load(address, caller, query.wait, lambda run: not run.live)
+            run = await service.load(address, caller, query.wait, has_news)
         else:
             run = await service.load_at(address, caller, query.at)
         if run.start is None and run.end is None:

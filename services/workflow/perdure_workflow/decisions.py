@@ -1,14 +1,18 @@
 """What each command to a run comes to. No I/O."""
 
+from dataclasses import replace
+
 from perdure_shared import limits
 from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.shapes import Lineage
 from perdure_shared.engine.verbs import Verb
+from perdure_shared.engine.waits import parent_of
 from perdure_shared.errors import Failure, NotYet, Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.values.json import Packed, digest
-from perdure_shared.wire.commands import Control, Count, LookAgain, Resolve, Restart, Signal, Start
+from perdure_shared.wire.commands import Control, Count, HearWaits, LookAgain, Receipt, Resolve, Restart, Signal, Start
 from perdure_workflow import restarts
 from perdure_workflow.run import Run
 
@@ -26,7 +30,7 @@ def begin(run: Run, command: Start, caller: Caller, input: Packed, limit: Limit 
     )
     caller.check_new_id(run.id, "id")
     priority = started.lineage.priority if started.lineage else None
-    queued = [] if limit is None else [run.tickets.want(limit, "run", str(run.generation), started.owner, priority)]
+    queued = [] if limit is None else [run.tickets.want(limit, "run", run.place_name, started.owner, priority)]
     return Verdict([started, *queued], {"id": run.id, "duplicate": False}, wakes=True)
 
 
@@ -44,23 +48,53 @@ def _fingerprint(command: Start) -> str:
 
 def signal(run: Run, command: Signal, caller: Caller) -> Verdict:
     _must_exist(run)
-    key = command.idempotency_key
-    fingerprint = None if key is None else digest(command.name, command.payload)
-    if run.is_repeat("signal", key, fingerprint):
-        return Verdict([], {"id": run.id, "duplicate": True})
+    if (repeated := repeated_signal(run, command)) is not None:
+        return repeated
     _must_be_live(run)
-    if run.unread_count >= limits.UNREAD_SIGNALS:
+    return _deliver(run, command, caller, None)
+
+
+def repeated_signal(run: Run, command: Signal) -> Verdict | None:
+    is_repeat = run.is_repeat("signal", command.idempotency_key, _signal_fingerprint(command))
+    return Verdict([], {"id": run.id, "duplicate": True}) if is_repeat else None
+
+
+def signal_with_start(run: Run, command: Signal, caller: Caller, input: Packed, limit: Limit | None) -> Verdict:
+    if run.id.startswith("_") or (run.start is None and run.end is not None):
+        raise Refusal("invalid", f"start: {run.address} is for the services alone to start")
+    if run.start is None:
+        start = Start(id=run.id, input=command.start, lineage=command.lineage, priority=command.priority)
+        begun = begin(run, start, caller, input, limit)
+        return replace(begun, events=[*begun.events, *_deliver(run, command, caller, None).events])
+    lineage = command.lineage_for(caller.sender, caller.principal)
+    if caller.principal != run.owner:  # it will act as its owner, on an input that this caller must then not approve
+        lineage = (lineage or Lineage()).model_copy(update={"via": caller.principal})
+    verdict = _deliver(run, command, caller, runs.Beginning(input=input.json, exact=input.exact, lineage=lineage))
+    if run.end is None:
+        return verdict
+    signalled = next(it for it in verdict.events if isinstance(it, runs.Signalled))
+    return replace(verdict, events=[*verdict.events, run.started_again(run.inbox.received + 1, signalled)], wakes=True)
+
+
+def _signal_fingerprint(command: Signal) -> str | None:
+    return None if command.idempotency_key is None else digest(command.name, command.payload)
+
+
+def _deliver(run: Run, command: Signal, caller: Caller, start: runs.Beginning | None) -> Verdict:
+    if len(run.inbox) >= limits.UNREAD_SIGNALS:
         raise Refusal("too_large", f"{run.address} already has {limits.UNREAD_SIGNALS:,} unread signals")
     event = runs.Signalled(
         name=command.name,
         payload=command.payload,
         exact=command.exact,
         sent_at=caller.sent_at,
-        idempotency_key=key,
-        digest=fingerprint,
+        idempotency_key=command.idempotency_key,
+        digest=_signal_fingerprint(command),
+        start=start,
     )
+    taken = [] if command.reply_to is None else [runs.SignalTaken(reply_to=command.reply_to)]
     awaited = any(record.signal == command.name for record in run.history.open.values())
-    return Verdict([event], {"id": run.id, "duplicate": False}, wakes=awaited and not run.paused)
+    return Verdict([event, *taken], {"id": run.id, "duplicate": False}, wakes=awaited and not run.paused)
 
 
 def pause(run: Run, command: Control, caller: Caller) -> Verdict:
@@ -86,9 +120,9 @@ def cancel(run: Run, command: Control, caller: Caller) -> Verdict:
     else:
         reason = command.reason or f"cancelled by {caller.principal}"
         events = run.halt("cancelled", Failure(code="cancelled", type="Cancelled", message=reason))
-    unwinds = isinstance(events[-1], runs.Unwinding)
-    status = "running" if unwinds else events[-1].TOPIC
-    return Verdict(events, {"id": run.id, "status": status}, wakes=unwinds or run.has_more_to_do)
+    status = next((it.TOPIC for it in events if isinstance(it, runs.RunEnded)), "running")
+    goes_on = not isinstance(events[-1], runs.RunEnded)  # to unwind, or in a generation that a signal starts
+    return Verdict(events, {"id": run.id, "status": status}, wakes=goes_on or run.has_more_to_do)
 
 
 def restart(run: Run, command: Restart, caller: Caller) -> Verdict:
@@ -97,11 +131,26 @@ def restart(run: Run, command: Restart, caller: Caller) -> Verdict:
         raise Refusal("conflict", f"{run.address} is ending, or was cancelled before it began")
     kept = restarts.kept_by(run.history, command.from_step, run.address)
     scopes = restarts.check_approvals(kept, run.lineage, caller)
+    signals = list(run.inbox.unread if command.keep_signals else run.inbox.starters())
     restarted = runs.Restarted(
-        generation=run.generation + 1, from_step=command.from_step, reason=command.reason, scopes=scopes
+        generation=run.generation + 1,
+        from_step=command.from_step,
+        reason=command.reason,
+        scopes=scopes,
+        kept_signals=signals or None,
     )
-    events = [*run.abandon(run.history.open.values(), "the run was restarted"), restarted]
-    return Verdict(events, {"id": run.id, "generation": restarted.generation}, wakes=True)
+    receipt: Receipt = {"id": run.id, "generation": restarted.generation}
+    if dropped := len(run.inbox) - len(signals):
+        receipt["dropped_signals"] = dropped
+    return Verdict([*run.abandon(run.history.open.values(), "the run was restarted"), restarted], receipt, wakes=True)
+
+
+def hear_waits(run: Run, command: HearWaits, caller: Caller) -> Verdict:
+    record = run.history.by_ref.get(command.ref)
+    if run.start is None or record is None or record.id not in run.history.open or command.number <= record.waits_heard:
+        return Verdict()
+    heard = common.WaitsHeard(ref=command.ref, number=command.number, waits=command.waits)
+    return Verdict([heard], wakes=parent_of(run.start.reply_to) is not None)
 
 
 def resolve(run: Run, command: Resolve, caller: Caller) -> Verdict:
@@ -134,7 +183,7 @@ def _must_be_live(run: Run) -> None:
         raise Refusal("conflict", f"{run.address} has ended: it is {run.status}")
 
 
-# The service adds `start` and `settle`, which need the app.
+# The service adds what needs the app: `start`, `settle`, `approve`, and a `signal` that may start its run.
 VERBS: dict[str, Verb[Run]] = {
     "signal": Verb(Signal, signal),
     "pause": Verb(Control, pause),
@@ -142,6 +191,7 @@ VERBS: dict[str, Verb[Run]] = {
     "cancel": Verb(Control, cancel),
     "restart": Verb(Restart, restart),
     "look_again": Verb(LookAgain, look_again, internal=True),
+    "waits": Verb(HearWaits, hear_waits, internal=True),
     "count": Verb(Count, count, internal=True),
     "resolve": Verb(Resolve, resolve, internal=True),
 }

@@ -26,14 +26,14 @@ class _Calls:
     """Those of some runs that may have happened."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
-        self._by_step: dict[tuple[str, str], list[ActionRequested]] = {}
+        self._by_step: dict[tuple[str, str], list[ActionCall]] = {}
         self._by_input: dict[str, dict[str, list[ActionRequested]]] = {}  # by action, and then by hash
         for run in runs:
-            for call in filter(_may_have_happened, run.actions.by_ref.values()):
-                self._by_step.setdefault((call.request.action, run.acts.step_of(call)), []).append(call.request)
+            for call in filter(_may_have_happened, run.acts.of_this_life()):
+                self._by_step.setdefault((call.request.action, run.acts.step_of(call)), []).append(call)
 
     def at(self, action: str, step: str) -> list[ActionRequested]:
-        return self._by_step.get((action, step), [])
+        return [call.request for call in self._by_step.get((action, step), [])]
 
     def with_input(self, action: Action[..., Any], input_hash: str) -> list[ActionRequested]:
         if action.name not in self._by_input:
@@ -41,14 +41,18 @@ class _Calls:
         return self._by_input[action.name].get(input_hash, [])
 
     def _index(self, action: Action[..., Any]) -> dict[str, list[ActionRequested]]:
-        """By the input as it is read today, since a deploy may have added a field."""
+        """By the input that the code gave, which an approver may have changed.
+
+        And as that is read today, since a deploy may have added a field.
+        """
         index: dict[str, list[ActionRequested]] = {}
-        for (name, _), requests in self._by_step.items():
-            for request in requests if name == action.name else ():
-                input_hash = request.input_hash
+        for (name, _), calls in self._by_step.items():
+            for call in calls if name == action.name else ():
+                given = call.original or call.request
+                input_hash = given.input_hash
                 with suppress(Refusal):
-                    input_hash = action.input_hash(request.packed)
-                index.setdefault(input_hash, []).append(request)
+                    input_hash = action.input_hash(given.packed)
+                index.setdefault(input_hash, []).append(call.request)
         return index
 
 
@@ -63,7 +67,7 @@ class Earlier:
     ) -> None:
         """The runs are its `Predecessors`. `unsure_until` is when to read them again, if one has not ended."""
         self.unsure_until = unsure_until
-        own = [*same, run] if run.generation > 1 else list(same)
+        own = [*same, run] if run.was_restarted else list(same)
         self._own, self._in_place, self._others = _Calls(own), _Calls(in_place), _Calls(others)
         self._all_children: dict[str, list[Child]] = {}  # by workflow
         self._by_input: dict[tuple[str, str], list[Child]] = {}

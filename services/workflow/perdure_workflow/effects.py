@@ -33,6 +33,7 @@ from perdure_workflow.history import History, StepRecord, step_name
 from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
+from perdure_workflow.stalls import is_among
 
 logger = logging.getLogger("perdure")
 
@@ -88,7 +89,8 @@ class RunCode(Effect[Work[Run]]):
         if any(it is None or it.live for group in groups for it in group):
             now = lease.now()
             unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
-        same, in_place, others = (list(filter(None, group)) for group in groups)
+        life = run.counts.life  # what one did before or after it continued is no repeat of this
+        same, in_place, others = ([it for it in group if it and it.counts.life == life] for group in groups)
         return Earlier(run, same, in_place, others, unsure_until)
 
     async def _read(self, address: Address) -> Run | None:
@@ -119,6 +121,7 @@ class RunStep(Effect[ActionWork[Run]]):
     request: DoRequest
     history: History  # of its generation
     place: Place | None = None
+    stall_on: tuple[type[Exception], ...] = ()
     has_returned: bool = False
 
     @property
@@ -193,6 +196,8 @@ class RunStep(Effect[ActionWork[Run]]):
 
     def _failed(self, lease: Lease[Run], error: BaseException) -> Event:
         step, earlier = self.request.id, self.history.steps[self.request.id].error
+        if is_among(error, tuple(it for it in self.stall_on if it is not Exception)):  # which would end all retries
+            return runs.StepFailed(step=step, error=Failure.of(error), retry_at=lease.now(), stalls=True)
         if isinstance(error, Spinning) and earlier is not None and earlier.code == error.code:
             return runs.StepFailed(step=step, error=Failure.of(error))  # or it would block each replica in turn
         try:

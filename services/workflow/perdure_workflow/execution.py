@@ -14,6 +14,8 @@ from typing import Any
 from perdure_shared import limits
 from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning
 from perdure_shared.events import runs
+from perdure_shared.values.json import Packed
+from perdure_shared.wire.targets import WorkflowLike
 from perdure_workflow.earlier import Earlier
 from perdure_workflow.history import StepRecord, step_id
 from perdure_workflow.loop import RunLoop
@@ -49,6 +51,9 @@ class Execution:
         self.nondeterminism: Failure | None = None
         self.amendment: runs.AnswerChecked | ApprovalWait | None = None
         self.error: Failure | None = None
+        self.raised: BaseException | None = None
+        self.continuation: Packed | None = None  # the next generation's input
+        self.workflow: WorkflowLike[Any] | None = None
         self.task: asyncio.Task[Any] | None = None
         self.earlier: Earlier | None = None  # read when it is first needed
         self.last_step: str | None = None
@@ -57,6 +62,7 @@ class Execution:
         self._claimed: set[str] = set()
         self._patches: dict[str, bool] = {}
         self._abandoned: list[str] = []
+        self._parked: list[asyncio.Future[Any]] = []  # or the garbage collector would end the tasks that wait on them
         self._ready: list[int] = []
         self._outcomes_known = 0
         self._furthest = 0  # past the latest outcome of a step that the code was handed
@@ -97,8 +103,9 @@ class Execution:
     def _dismantle(self) -> None:
         """With no cycles left, its memory is free at once. Old cycles wait long for the garbage collector."""
         self.loop.discard()
-        self.task = None
+        self.task = self.raised = None
         self.waiting.clear()
+        self._parked.clear()
 
     # For the code
 
@@ -109,6 +116,16 @@ class Execution:
         self._occurrences[name, key] += 1
         request.id = step_id(name, key, self._occurrences[name, key])
         return self._register(request)
+
+    def continue_with(self, input: Packed) -> asyncio.Future[Any]:
+        """The code is parked for good, so that no `except` can go on in a generation that is over."""
+        self.check_caller()
+        if not self.history.outcomes and self.run.counts.empty_lives >= limits.EMPTY_GENERATIONS:
+            raise Refusal("too_large", f"it has continued {limits.EMPTY_GENERATIONS:,} times with no step between")
+        if self.continuation is None:
+            self.continuation = input
+        self._parked.append(self.loop.create_future())
+        return self._parked[-1]
 
     def check_caller(self) -> None:
         if not self.loop.is_current:
@@ -131,7 +148,9 @@ class Execution:
         future: asyncio.Future[Any] = asyncio.Future(loop=self.loop)
         record = self.history.steps.get(request.id)
         if record is None and len(self._claimed) >= limits.STEPS_PER_RUN:
-            raise Refusal("too_large", f"a run may have {limits.STEPS_PER_RUN:,} steps; hand the rest to a child")
+            raise Refusal(
+                "too_large", f"a run may have {limits.STEPS_PER_RUN:,} steps; continue as new, or use children"
+            )
         self._claimed.add(request.id)
         if record is None and request.kind == "report" and self._first_unclaimed() is not None:
             future.set_result(None)  # added by a deploy, at a point that this run has passed
@@ -263,10 +282,12 @@ class Execution:
         assert self.task is not None
         if self.task.done() and self.error is None:
             error = asyncio.CancelledError("its code was cancelled") if self.task.cancelled() else self.task.exception()
-            self.error = None if error is None else Failure.of(error)
+            self.raised, self.error = error, None if error is None else Failure.of(error)
         if (record := self._first_unclaimed()) is not None:
             if self.task.done() or self.error:
                 instead = f"raises {self.error}" if self.error else "returns"
+            elif self.continuation is not None:
+                instead = "continues as new"
             else:
                 instead = f"asks for {next(iter(self.unstarted or self.urgent or self.waiting), 'nothing')!r}"
             self._does_not_fit(record.id, f"is in its history, but the code {instead} instead")

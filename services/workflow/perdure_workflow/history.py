@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Failure
 from perdure_shared.events.actions import ActionRequested
@@ -45,6 +46,8 @@ class StepRecord:
     attempts: int = 0
     failures: int = 0
     strikes: int = 0  # takeovers while this attempt ran
+    stalls: bool = False  # its last attempt raised what the workflow stalls on
+    waits_heard: int = 0  # the number of the latest
     deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
     signal: str | None = None
     asked: Address | None = None
@@ -104,6 +107,7 @@ class History:
     to_undo: list[StepRecord] = field(default_factory=list)
     grants: dict[Grant, None] = field(default_factory=dict)  # of all its outcomes
     claims: set[Hashable] = field(default_factory=set)
+    waits: dict[str, Waits] = field(default_factory=dict)  # of the open prompts and children that have any
     seen: int = 0  # the outcomes that the code is known to have accepted
 
     def add(self, record: StepRecord) -> StepRecord:
@@ -115,8 +119,14 @@ class History:
         record.claim = claim
         self.claims.add(claim)
 
+    def hear(self, record: StepRecord, number: int, waits: Waits) -> None:
+        record.waits_heard, self.waits[record.id] = number, waits
+        if not waits:
+            del self.waits[record.id]
+
     def close(self, record: StepRecord, status: StepState, at: datetime) -> None:
         del self.open[record.id]
+        self.waits.pop(record.id, None)
         record.status, record.ended_at = status, at
         if not record.grants:
             record.input = None

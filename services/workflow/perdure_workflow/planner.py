@@ -4,8 +4,10 @@ At most one wait ends per commit, and the code settles before the next. Otherwis
 a signal.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
 from perdure_shared import limits
 from perdure_shared.aio.allowance import Allowance
@@ -26,8 +28,14 @@ from perdure_workflow.requests import ActRequest, ApprovalWait, DoRequest, NextC
 _UNDO_SECONDS = 600  # for that of an act; a `do` gives its own timeout to its undo
 
 
+class Stalling(NamedTuple):
+    on: tuple[type[Exception], ...]
+    tried: Container[str]  # the steps that have had an attempt under this lease
+
+
 class Planner:
-    def __init__(self, execution: Execution, commit: NextCommit, results: Results) -> None:
+    def __init__(self, execution: Execution, commit: NextCommit, results: Results, stalling: Stalling) -> None:
+        self._stalling = stalling
         self._execution = execution
         self._commit = commit
         self._run = commit.run
@@ -53,10 +61,18 @@ class Planner:
             return self._stall(execution.nondeterminism)
         if (blocked := self._lacks_the_ledger()) is not None:
             return self._stall(blocked)
+        if execution.error is not None and stalls.is_among(execution.raised, self._stalling.on):
+            return self._stall(stalls.stalled_by(run, execution.error))
+        goes_on = execution.continuation is None and not (execution.task and execution.task.done())
+        stalled = [it for it in self._history.open.values() if it.stalls and it.id in execution.waiting]
+        if stalled and goes_on:
+            return self._try_once(stalled[0], execution.waiting[stalled[0].id][0])
         if run.stall is not None:
             return Plan([runs.Mended()])
         if execution.error is not None:
             return Plan(run.halt("errored", execution.error))
+        if execution.continuation is not None:
+            return Plan(run.continue_with(execution.continuation))
         if execution.task is not None and execution.task.done():
             return Plan(run.finish("completed", output=execution.task.result()))
         if events := self._abandoned() or self._end_one_wait() or self._ask_one_again():
@@ -71,7 +87,9 @@ class Planner:
     def limit_of(self, step: str) -> Limit | None:
         """The one under which this step is waiting for its next attempt, if it is."""
         record, run, execution = self._history.open.get(step), self._run, self._execution
-        if run.stall is not None or (record is not None and not self._is_ready(record)):
+        if record is not None and not self._is_ready(record):
+            return None
+        if run.stall is not None and not (record and record.stalls and step not in self._stalling.tried):
             return None
         call: Request | None = None
         if run.unwinding is None and step in execution.waiting:
@@ -101,7 +119,7 @@ class Planner:
         for record in self._history.open.values():
             if record.kind in ATTEMPTED:
                 continue
-            number, signal = next(iter(self._run.unread.get(record.signal or "", {}).items()), (None, None))
+            number, signal = self._run.inbox.oldest(record.signal) or (None, None)
             if signal is not None and (record.deadline is None or signal.sent_at <= record.deadline):
                 when = signal.sent_at
             elif record.deadline is not None and record.deadline <= self._commit.now:
@@ -117,7 +135,7 @@ class Planner:
 
     def _consume(self, record: StepRecord, number: int) -> list[Event]:
         assert record.signal is not None
-        signal, wait = self._run.unread[record.signal][number], self._execution.waiting[record.id][0]
+        signal, wait = self._run.inbox.unread[number], self._execution.waiting[record.id][0]
         try:
             with Allowance():  # for users' validators
                 output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
@@ -174,9 +192,9 @@ class Planner:
                 settled = False
                 if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
                     continue
-                plan.effects.append(RunStep(request, self._history, place))
+                plan.effects.append(RunStep(request, self._history, place, self._stalling.on))
             elif isinstance(request, Note | ActRequest) or (
-                isinstance(request, SignalWait) and request.signal in self._run.unread
+                isinstance(request, SignalWait) and request.signal in self._run.inbox
             ):
                 settled = False
             plan.events += request.start(self._commit)
@@ -202,9 +220,11 @@ class Planner:
         except Refusal as refusal:
             how = f"must be undone, but {refusal}; cancel the run again to end it as it is"
             return self._stall(nondeterminism(self._run, latest.id, how))
+        record = self._history.open.get(undo.id)
+        if record is not None and record.stalls:
+            return self._try_once(record, undo)
         if self._run.stall is not None:
             return Plan([runs.Mended()])
-        record = self._history.open.get(undo.id)
         return self._start([undo] if record is None or self._is_ready(record) else [])
 
     def _compensation(self, record: StepRecord) -> DoRequest:
@@ -220,10 +240,20 @@ class Planner:
             return replace(undo, undoes=record)
         return replace(undo, retry=call.retry, timeout=call.timeout, limit=call.limit)
 
+    def _try_once(self, record: StepRecord, request: Request) -> Plan:
+        """Only another attempt shows whether a deploy has mended a step's function. Each lease makes one."""
+        assert record.error is not None
+        if record.id in self._running:
+            return Plan()
+        if record.id in self._stalling.tried:
+            return self._stall(stalls.stalled_by(self._run, record.error, record.id))
+        return self._start([request])
+
     def _stall(self, error: Failure) -> Plan:
         """Only running the code shows whether a deploy has mended it, so look again, ever less often."""
         stall, now = self._run.stall, self._commit.now
-        events: list[Event] = [] if stall and stall.error.step == error.step else [runs.Stalled(error=error)]
+        is_known = stall is not None and (stall.error.step, stall.error.type) == (error.step, error.type)
+        events: list[Event] = [] if is_known else [runs.Stalled(error=error)]
         if self._running:
             return Plan(events)
         return Plan(events, due=now + stalls.pause_of(self._run, now), rests=True)

@@ -193,11 +193,30 @@ class SignalWait(Request):
 
 
 @dataclass(kw_only=True)
+class SendSignal(Request):
+    """It ends once the other run has the signal, so two that are awaited in turn arrive in that order."""
+
+    kind: str = "send"
+    workflow: str
+    body: dict[str, Json]
+
+    def start(self, commit: NextCommit) -> list[Event]:
+        run = commit.run
+        # What it starts is no child, and two runs may start each other for years.
+        lineage = run.lineage.handed_down(grants=run.history.grants).model_copy(update={"depth": 0})
+        body = lineage.added_to(self.body)
+        to = run.address.beside("workflow", self.workflow, body.pop("id"))
+        sent = runs.SignalSent(ref=run.ref(self.id), to=to, body=body, principal=commit.principal)
+        return [*super().start(commit), sent]
+
+
+@dataclass(kw_only=True)
 class ApprovalWait(Request):
     kind: str = "approval"
     summary: str
     about: Json
     scope: str
+    approvers: int | None
     likeness: Likeness  # of `about`
     fits: str | None = None  # the id of a request that was found to be this very question
 
@@ -209,7 +228,8 @@ class ApprovalWait(Request):
         if record.approval is None or record.approval == self.fits:
             return False
         asked = run.approvals.requests[record.approval]
-        if asked.scope == self.scope and self.likeness.agrees(asked.input, self.about):
+        is_for_the_same_people = (asked.scope, asked.approvers or 1) == (self.scope, self.approvers or 1)
+        if is_for_the_same_people and self.likeness.agrees(asked.input, self.about):
             self.fits = record.approval
         return record.approval != self.fits
 
@@ -232,6 +252,7 @@ class ApprovalWait(Request):
             summary=self.summary,
             input=self.about,
             scope=self.scope,
+            approvers=self.approvers,
             requester=commit.principal,
             via=commit.run.lineage.via,
             expires_at=commit.after(self.timeout),

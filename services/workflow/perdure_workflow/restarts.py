@@ -26,7 +26,9 @@ def check_approvals(kept: History, lineage: Lineage, caller: Caller) -> list[str
     Returns the scopes that the caller was found to hold for that, or None in an app without scopes.
     """
     for grant in lineage.grants or ():
-        _check_could_give(grant, caller, "the approval that it was started with", "restart what started it")
+        _check_could_give(
+            grant, caller, "the approval that it was started with", "restart what started it, or start anew"
+        )
     for record in kept.started:
         for grant in record.grants:
             remedy = f"restart from {record.id!r} or earlier, to ask again"
@@ -36,6 +38,8 @@ def check_approvals(kept: History, lineage: Lineage, caller: Caller) -> list[str
 
 
 def _check_could_give(grant: Grant, caller: Caller, approval: str, remedy: str) -> None:
+    if (grant.approvers or 1) > 1:
+        raise Refusal("forbidden", f"this restart would use {approval} again, which took several people; {remedy}")
     try:
         approvals.check_approver(grant, caller)
     except Refusal:

@@ -1,7 +1,7 @@
 """A run of a workflow, as a state machine.
 
     started ──▶ running ⇄ waiting ──▶ (unwinding) ──▶ completed | errored | cancelled
-                   ⇅ paused, stalled                      └── restarted: a new generation
+                   ⇅ paused, stalled                      └── restarted, continued: a new generation
 
 Commands are decided in decisions.py. What the workflow's code does next is decided in planner.py.
 """
@@ -13,14 +13,13 @@ from perdure_shared.actions.call import Requester
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import Addressee, Lineage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, runs, tickets
 from perdure_shared.events.actions import ActionRequested
-from perdure_shared.events.event import NEVER, Event
-from perdure_shared.store.aggregate import Aggregate
+from perdure_shared.events.event import NEVER, Ended, Event
 from perdure_shared.store.commits import Commit
-from perdure_shared.store.tickets import Tickets
 from perdure_shared.values.json import Json, Packed, digest
 from perdure_shared.wire import notices
 from perdure_shared.wire.commands import (
@@ -30,31 +29,33 @@ from perdure_shared.wire.commands import (
 from perdure_shared.wire.replies import RunStatus
 from perdure_workflow.acts import Acts
 from perdure_workflow.history import ATTEMPTED, Child, History, StepRecord
+from perdure_workflow.lives import LastingRun
+
+_WATCHED = (
+    runs.Reported,
+    runs.Controlled,
+    runs.Continued,
+    runs.Stalled,
+    common.Idled,
+    common.ApprovalRequested,
+    common.WaitsHeard,
+)
 
 
-class Run(Aggregate):
+class Run(LastingRun):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
-        self.start: runs.Started | None = None
-        self.spend: usage.Spend = {}
-        self.spent_before_budget: usage.Spend | None = None  # which a deploy may have added; its account lacks that
-        self.signals_received = 0
         self.asked_once: set[str] = set()
         self.acts = Acts()
-        self.tickets = Tickets(address)
-        self.children: list[Child] = []  # of all its generations
+        self.children: list[Child] = []  # since it started or continued
+        self.waits_told = Waits()
         self._outcomes_before_commit = 0
-        self._begin_generation(1, History())
+        self._begin_generation(History())
 
-    def _begin_generation(self, generation: int, history: History) -> None:
-        self.generation = generation
+    def _begin_generation(self, history: History) -> None:
         self.history = history
         self.suspects: list[StepRecord] = []
-        self.unread: dict[str, dict[int, runs.Signalled]] = {}
-        self.unread_count = 0
-        self.reports = 0
         self.error_just_reported = False
-        self.is_admitted = False  # it needs no place under its workflow's limit any more
         self.paused = False
         self.stall: runs.Stalled | None = None
         self.unwinding: runs.Unwinding | None = None
@@ -74,7 +75,7 @@ class Run(Aggregate):
             return self.end.TOPIC  # type: ignore[return-value]
         if self.paused or self.stall:
             return "paused" if self.paused else "stalled"
-        if self.tickets.is_queued("run", str(self.generation)):
+        if self.tickets.is_queued("run", self.place_name):
             return "queued"
         if self.awake:
             return "running" if self.holder else "queued"
@@ -101,10 +102,21 @@ class Run(Aggregate):
 
     def first_ref(self, step: str) -> str:
         """As `ref`, but the same after a restart of this run, or of any above it."""
-        return self._ref(self.first_id, 1, step)
+        life = self.counts.life
+        return self._ref(self.first_id, 1 if life == 1 else f"life {life}", step)
 
-    def _ref(self, id: str, generation: int, step: str) -> str:
+    def _ref(self, id: str, generation: int | str, step: str) -> str:
         return f"_{digest(self.address.name, id, generation, step, *self.address.in_tenant.values())}"
+
+    @property
+    def was_restarted(self) -> bool:
+        """Since it started or continued."""
+        return self.generation > self.counts.life_began_in
+
+    @property
+    def waits(self) -> Waits:
+        own = Waits(approvals=self.approvals.views(), in_doubt=any(it.doubt for it in self.actions.open.values()))
+        return Waits.of_all([own, *self.history.waits.values()])
 
     @property
     def first_id(self) -> str:
@@ -121,7 +133,7 @@ class Run(Aggregate):
         return Addressee(
             origin=self.start.origin,
             principal=self.start.owner,
-            generation=self.generation,
+            generation=self.counts.reports_began_in,
             number=self.reports + ahead + 1,
             scopes=self.lineage.limit_on_reports(self.start.origin),
         )
@@ -131,6 +143,12 @@ class Run(Aggregate):
             return []
         return [notices.noticed(draft, f"workflow {self.address.name}", self.owner or "", self.addressee(ahead))]
 
+    def about_end(self, ended: Ended, events: Sequence[Event]) -> dict[str, Json]:
+        return {"owner": self.owner, "metadata": self.start and self.start.metadata, "generation": self.generation}
+
+    def is_news(self, event: Event) -> bool:
+        return isinstance(event, (Ended, *_WATCHED))
+
     def view(self, steps: int) -> RunStatus:
         problem = self.end or self.stall or self.unwinding
         started, waiting = self.history.started, self.tickets.waiting() if self.live else []
@@ -138,6 +156,7 @@ class Run(Aggregate):
         reasons = [call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)]
         reasons += [f"the run {it.waits_for}" for it in waiting if it.wanted.use == "run"]
         reasons += [f"step {it.wanted.of!r} {it.waits_for}" for it in waiting if it.wanted.use == "step"]
+        waits = self.waits
         return RunStatus(
             id=self.id,
             workflow=self.address.name,
@@ -149,7 +168,11 @@ class Run(Aggregate):
             error=problem.error if problem else None,
             steps=[record.view(queued) for record in started[max(0, len(started) - steps) :]],
             step_count=len(started),
-            approvals=self.approvals.views(),
+            approvals=waits.approvals,
+            questions=waits.questions,
+            progress=self.progress,
+            state=self.state,
+            unread_signals=len(self.inbox),
             usage=usage.total(self.spend),
             metadata=self.start.metadata if self.start else None,
             origin=self.start.origin if self.start else None,
@@ -171,17 +194,34 @@ class Run(Aggregate):
     def finish(self, status: str, error: Failure | None = None, output: Packed | None = None) -> list[Event]:
         ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
         reply_to = self.start.reply_to if self.start else None
+        grants = {**self.history.grants, **dict.fromkeys(self.lineage.grants or () if self.counts.life > 1 else ())}
         ended = ending(
             output=output and output.json,
             error=error,
             usage=self.spend or None,
             reply_to=reply_to,
-            grants=list(self.history.grants) if reply_to and self.history.grants else None,
+            grants=list(grants) if reply_to and grants else None,
+            unread_signals=len(self.inbox) or None,
             report_to=None if status == "errored" and self.error_just_reported else self.addressee(),
         )
         if output is not None:
             ended = ended.model_copy(update={"exact": output.exact})
-        return [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
+        events = [*self.abandon(self.history.open.values(), f"the run is {status}"), ended]
+        if (number := next(self.inbox.starters(), None)) is not None:
+            events.append(self.started_again(number, self.inbox.unread[number]))
+        return events
+
+    def started_again(self, number: int, signal: runs.Signalled) -> runs.Continued:
+        assert signal.start is not None
+        return runs.Continued(generation=self.generation + 1, beginning=signal.start, signal=number)
+
+    def continue_with(self, input: Packed) -> list[Event]:
+        """The approvals that it was given go with it, since its next input may follow from them."""
+        grants = list(dict.fromkeys([*(self.lineage.grants or ()), *self.history.grants]))
+        lineage = self.lineage.model_copy(update={"grants": grants}) if grants else self.start and self.start.lineage
+        beginning = runs.Beginning(input=input.json, exact=input.exact, lineage=lineage)
+        continued = runs.Continued(generation=self.generation + 1, beginning=beginning)
+        return [*self.abandon(self.history.open.values(), "the run has continued as new"), continued]
 
     def abandon(self, records: Iterable[StepRecord], reason: str) -> list[Event]:
         events: list[Event] = []
@@ -234,7 +274,7 @@ class Run(Aggregate):
     def _move_ticket(self, event: tickets.TicketEvent) -> None:
         ticket = self.tickets.absorb(event)
         self.actions.follow(ticket, self.tickets)
-        is_its_own = (ticket.wanted.use, ticket.wanted.of) == ("run", str(self.generation))
+        is_its_own = (ticket.wanted.use, ticket.wanted.of) == ("run", self.place_name)
         self.is_admitted |= is_its_own and isinstance(event, tickets.LimitGranted)
 
     on_limit_wanted = on_limit_waits = on_limit_woken = on_limit_granted = on_limit_left = _move_ticket
@@ -252,14 +292,15 @@ class Run(Aggregate):
         record = self.history.open[event.step]
         record.output, record.error = Packed(event.output, event.exact), None
         if event.signal is not None and record.signal is not None:
-            payload = self._read_signal(record.signal, event.signal)
+            payload = self.inbox.read(event.signal).payload
             if event.output is None and event.exact is None:
                 record.output = Packed(payload)
         self.history.close(record, "completed", event.timestamp)
 
     def on_step_failed(self, event: runs.StepFailed) -> None:
         record = self.history.open[event.step]
-        record.error, record.failures, record.strikes = event.error, record.failures + 1, 0
+        record.error, record.strikes, record.stalls = event.error, 0, bool(event.stalls)
+        record.failures += not event.stalls
         if event.retry_at is None:
             self.history.close(record, "failed", event.timestamp)
         else:
@@ -280,7 +321,7 @@ class Run(Aggregate):
         self.acts.absorb(event, self.history)
 
     on_action_began = on_action_waits = on_action_woken = on_action_in_doubt = _move_action
-    on_action_ended = on_action_corrected = on_denied = _move_action
+    on_action_changed = on_action_ended = on_action_corrected = on_denied = _move_action
 
     def on_approval_withdrawn(self, event: common.ApprovalWithdrawn) -> None:
         super().on_approval_withdrawn(event)
@@ -301,6 +342,15 @@ class Run(Aggregate):
         record.is_budgeted = len(handed_down.get("allowances", ())) > len(self.lineage.allowances or ())
         if self.spent_before_budget is None and record.is_budgeted:
             self.spent_before_budget = self.spend
+
+    def on_signal_sent(self, event: runs.SignalSent) -> None:
+        self._link(event.ref)
+
+    def on_waits_heard(self, event: common.WaitsHeard) -> None:
+        self.history.hear(self.history.by_ref[event.ref], event.number, event.waits)
+
+    def on_waits_told(self, event: common.WaitsTold) -> None:
+        self.waits_told = event.waits
 
     def on_answered(self, event: common.Answered) -> None:
         self.spend = usage.combine(self.spend, event.usage)
@@ -331,7 +381,9 @@ class Run(Aggregate):
         request = self.approvals.requests[event.approval]
         record = self.history.by_ref[request.ref]
         record.decided_unattended = self.paused or self.stall is not None
-        record.output = Packed({"by": event.by, "reason": event.reason, "at": event.timestamp.isoformat()})
+        approvers = event.approvers if isinstance(event, common.Approved) else []
+        said = {"by": event.by, "approvers": approvers, "reason": event.reason}
+        record.output = Packed(said | {"at": event.timestamp.isoformat()})
         if isinstance(event, common.Rejected):
             message = f"{record.id!r} was rejected by {event.by}" + (f": {event.reason}" if event.reason else "")
             record.error = Failure(code="rejected", message=message, step=record.id)
@@ -350,30 +402,19 @@ class Run(Aggregate):
         record.ref = ref
         return record
 
-    def on_signalled(self, event: runs.Signalled) -> None:
-        self.signals_received += 1
-        self.unread.setdefault(event.name, {})[self.signals_received] = event
-        self.unread_count += 1
-        if event.idempotency_key is not None:
-            self.keys["signal", event.idempotency_key] = event.digest
+    def on_signal_taken(self, event: runs.SignalTaken) -> None:
+        """For the notifier alone."""
 
     def on_signal_rejected(self, event: runs.SignalRejected) -> None:
-        self._read_signal(event.name, event.signal)
-
-    def _read_signal(self, name: str, number: int) -> Json:
-        signal = self.unread[name].pop(number)
-        self.unread_count -= 1
-        if not self.unread[name]:
-            del self.unread[name]
-        return signal.payload
+        self.inbox.read(event.signal)
 
     def on_reported(self, event: runs.Reported) -> None:
         self.reports += 1
         self.error_just_reported = event.kind == "error"
-
-    def on_noticed(self, event: common.Noticed) -> None:
-        super().on_noticed(event)
-        self.reports += 1
+        if event.kind == "progress":
+            self.progress = event.data
+        elif event.kind == "state":
+            self.state = (self.state if event.mode == "merge" else {}) | (event.data or {})
 
     def on_idled(self, event: common.Idled) -> None:
         super().on_idled(event)
@@ -393,8 +434,25 @@ class Run(Aggregate):
         self.stall = None
 
     def on_restarted(self, event: runs.Restarted) -> None:
-        self._begin_generation(event.generation, self.history.before(event.from_step) if event.from_step else History())
-        self.strikes = 0
+        self._begin_generation(self.history.before(event.from_step) if event.from_step else History())
+        counts = dict.fromkeys(("generation", "reports_began_in", "admitted_in"), event.generation)
+        self.counts = self.counts.model_copy(update=counts)
+        self.inbox = self.inbox.only(set(event.kept_signals or ()))
+        self.strikes, self.reports, self.is_admitted = 0, 0, False
+
+    def on_continued(self, event: runs.Continued) -> None:
+        assert self.start is not None
+        counts = {"generation": event.generation, "life_began_in": event.generation, "life": self.counts.life + 1}
+        counts["empty_lives"] = 0 if self.history.outcomes or event.signal else self.counts.empty_lives + 1
+        start = {**dict(event.beginning), "timestamp": event.timestamp, "closes_generators": True}
+        if event.signal is not None:  # it had ended, so its parent has its result, and its place is given back
+            self.inbox.spend_start(event.signal)
+            self.progress, self.state, self.is_admitted = None, {}, False
+            counts["admitted_in"], start["reply_to"] = event.generation, None
+        self.start, self.counts = self.start.model_copy(update=start), self.counts.model_copy(update=counts)
+        self.acts.forget_earlier_lives()
+        self.children, self.asked_once = [], set()
+        self._begin_generation(History())
 
     def on_unwinding(self, event: runs.Unwinding) -> None:
         self.unwinding, self.paused, self.stall, self.suspects = event, False, None, []

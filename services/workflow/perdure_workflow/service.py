@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from perdure_shared.actions.attempts import Attempts
+from perdure_shared.actions.changes import approve_verb
 from perdure_shared.actions.settle import settle, settle_verb
 from perdure_shared.actions.work import Actions
 from perdure_shared.admission.limiters import Limiters
@@ -20,7 +21,7 @@ from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Packed
-from perdure_shared.wire.commands import Settle, Start, Wake
+from perdure_shared.wire.commands import Settle, Signal, Start, Wake
 from perdure_shared.world import World
 from perdure_workflow import decisions
 from perdure_workflow.ledger_access import LedgerAccess
@@ -53,6 +54,8 @@ class WorkflowService(AggregateService[Run]):
             verbs: dict[str, Verb[Run]] = {
                 "start": Verb(Start, partial(_start, workflow), prepare=partial(self._check_start, workflow)),
                 **decisions.VERBS,
+                "signal": Verb(Signal, partial(_signal, workflow), prepare=partial(self._check_signal, workflow)),
+                "approve": approve_verb(self._shared.actions),
                 "wake": Verb(Wake, self._shared.stalls.wake, internal=True),
                 "settle": settle_verb(partial(self._settle, workflow.name)),
             }
@@ -91,6 +94,11 @@ class WorkflowService(AggregateService[Run]):
         await self._check_origin(command, caller)
         return command
 
+    async def _check_signal(self, workflow: Workflow[Any], command: Signal, caller: Caller) -> Signal:
+        if command.start is not None:
+            await self._check_id_is_new(caller.address("workflow", workflow.name, command.id))
+        return command
+
     async def _check_id_is_new(self, address: Address) -> None:
         """A start that is repeated must not run again just because its sender has a tenant now."""
         if address.id.startswith("_") or not await self.look_before_tenants(address, lambda _: True):
@@ -125,5 +133,19 @@ class WorkflowService(AggregateService[Run]):
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
     if (repeated := decisions.repeated_start(run, command, caller)) is not None:
         return repeated
-    input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_service)
+    input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_the_apps_own)
     return decisions.begin(run, command, caller, input, workflow.limit)
+
+
+def _signal(workflow: Workflow[Any], run: Run, command: Signal, caller: Caller) -> Verdict:
+    if command.start is None:
+        return decisions.signal(run, command, caller)
+    if workflow.start_scope is not None and not caller.is_the_apps_own:
+        caller.require(workflow.start_scope, f"start the workflow {workflow.name!r}")
+    if (repeated := decisions.repeated_signal(run, command)) is not None:
+        return repeated
+    try:
+        input = workflow.accept(Packed(command.start, command.start_exact), trusted=caller.is_the_apps_own)
+    except Refusal as refusal:
+        raise Refusal("invalid", f"start: {refusal}") from None
+    return decisions.signal_with_start(run, command, caller, input, workflow.limit)

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from perdure_shared.aio.recent import Recent
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
+from perdure_shared.errors import Failure
 from perdure_shared.ports import Clock
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.usercode.retry import growing_pause
@@ -17,6 +18,19 @@ from perdure_workflow.run import Run
 _FIRST_LOOK_AGAIN = timedelta(seconds=2)
 _TRY_AGAIN_SECONDS = 3_600  # all the same: the code may depend on something besides the deploy
 _RUNS_KNOWN = 50_000
+
+
+def is_among(error: BaseException | None, kinds: tuple[type[Exception], ...]) -> bool:
+    """Also inside a `TaskGroup`'s."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(kinds) is not None
+    return isinstance(error, kinds)
+
+
+def stalled_by(run: Run, error: Failure, step: str | None = None) -> Failure:
+    what = "its code" if step is None else f"step {step!r}"
+    message = f"{run.address}: {what} raises {error}. Nothing is undone: deploy a fix, or cancel the run."
+    return error.model_copy(update={"code": "stalled", "message": message, "step": step})
 
 
 def pause_of(run: Run, now: datetime) -> timedelta:

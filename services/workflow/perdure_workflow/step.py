@@ -5,11 +5,12 @@ import copy
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, overload
 from uuid import UUID
 
 from perdure_shared import limits
 from perdure_shared.actions.action import BARE_CALL, Action
+from perdure_shared.actions.terms import checked_approvers
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE
 from perdure_shared.domain.kinds import Kind
@@ -32,6 +33,7 @@ from perdure_shared.wire.targets import (
     agent_name,
     checked,
     notice_draft,
+    signal_body,
     start_body,
     submit_body,
     workflow_name,
@@ -45,6 +47,7 @@ from perdure_workflow.requests import (
     Note,
     NoticeNote,
     Request,
+    SendSignal,
     SignalWait,
     SleepUntil,
 )
@@ -361,6 +364,33 @@ class Step:
         wait = SignalWait(signal=name, output=codec(output or Any), timeout=_optional(timeout))
         return await self._request(name, None, wait)
 
+    async def signal(
+        self,
+        name: str,
+        workflow: WorkflowLike[Any] | str,
+        id: str,
+        signal: str,
+        payload: object = None,
+        *,
+        start: object = None,
+        key: Key = None,
+    ) -> None:
+        """Send the run `id` of `workflow` a signal, once, and wait until it has it. `start` is as in `run.signal`.
+
+        Raises `StepFailed` if that run refuses it, with a `code` such as `not_found`, `conflict` or `forbidden`.
+        """
+        body = signal_body(workflow, id, signal, payload, start)
+        await self._request(name, key, SendSignal(workflow=workflow_name(workflow), body=body))
+
+    async def continue_as_new(self, input: object = None) -> NoReturn:
+        """Run the workflow again from the top with this input, as a new generation of this run. It never returns.
+
+        The run keeps its id, its unread signals and its state. Steps that are open are abandoned, and none is undone.
+        """
+        assert self._execution.workflow is not None
+        await self._execution.continue_with(self._execution.workflow.accept(offer(input, "input"), trusted=True))
+        raise AssertionError("a generation went on after its end")
+
     async def wait_for_approval(
         self,
         name: str,
@@ -369,13 +399,18 @@ class Step:
         approver_scope: str = APPROVE,
         timeout: Duration | None = None,
         key: Key = None,
+        approvers: int | None = None,
     ) -> Decision:
-        """Wait for a person to approve `about`. Raises `ApprovalRejected` or `WaitTimeout` otherwise."""
+        """Wait for a person to approve `about`, or for so many different `approvers`, none of them the run's owner.
+
+        Raises `ApprovalRejected` at the first rejection, or `WaitTimeout`.
+        """
         wait = ApprovalWait(
             summary=name,
             about=offer(about, "about").json,
             likeness=Likeness.of(about),
             scope=_text(approver_scope, "approver_scope"),
+            approvers=None if approvers is None else checked_approvers(approvers, "approvers"),
             output=codec(Decision),
             timeout=_optional(timeout),
         )
@@ -425,7 +460,7 @@ class Step:
         return Patched(self._execution.patched(_text(name, "name")))
 
     async def report_progress(self, progress: object) -> None:
-        """Report progress to the run's origin conversation. Its agent's `on_workflow_progress` hook is given it."""
+        """Set the `progress` in the run's status. If it has an origin, `on_workflow_progress` is given it too."""
         await self._report(Reported(kind="progress", data=to_json(progress, "progress")))
 
     async def send_event(self, event: object) -> None:
@@ -443,7 +478,7 @@ class Step:
         await self._report(Reported(kind="error", error=failure))
 
     async def update_state(self, state: object = None, *, mode: Literal["set", "merge", "reset"] = "merge") -> None:
-        """Change the origin conversation's state. `merge` replaces only the top-level keys that are given."""
+        """Change the run's `state`, and its origin's. `merge` replaces only the top-level keys that are given."""
         data = to_json(state, "state")
         if mode not in ("set", "merge", "reset") or not isinstance(data, dict if mode != "reset" else type(None)):
             raise Refusal("invalid", 'update_state takes an object with mode "merge" or "set", or only mode="reset"')

@@ -1,12 +1,13 @@
 """Working on a run. A step's result is committed first, then the code is run on, and then the planner is asked."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
 
+from perdure_shared import limits
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.calls import ActionCalls
@@ -14,6 +15,7 @@ from perdure_shared.actions.planner import plan_calls, put_off
 from perdure_shared.actions.work import Actions, ActionWork
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.admission.planner import Admissions
+from perdure_shared.engine import waits
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Job, Plan, Results
 from perdure_shared.errors import Failure
@@ -24,17 +26,19 @@ from perdure_shared.store.tickets import Ticket
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.usercode.limit import Limit
+from perdure_shared.values.json import dumps
 from perdure_workflow.effects import CODE, RunCode, RunStep, StepSource, step_slot, warm_execution
 from perdure_workflow.execution import Execution
 from perdure_workflow.history import step_name
 from perdure_workflow.ledger_access import LedgerAccess
-from perdure_workflow.planner import Planner
+from perdure_workflow.planner import Planner, Stalling
 from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
 from perdure_workflow.stalls import Stalls
 from perdure_workflow.workflow import Workflow
 
-_BEAR_ON_THE_REST = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded)
+_BEAR_ON_THE_REST = (runs.StepAbandoned, runs.Stalled, runs.Mended, runs.Unwinding, runs.RunEnded, runs.Continued)
+_ALWAYS_RESTATED_BYTES = 4 * 1024
 
 
 @dataclass
@@ -54,8 +58,25 @@ class RunWork(ActionWork[Run]):
         super().__init__(lease, shared.attempts, shared.limiters)
         self._workflow = workflow
         self._shared = shared
+        self._tried: set[str] = set()  # steps that have stalled under this lease
+        self._is_not_worth_restating = 0  # this generation
 
     def plan(self, results: Results, now: datetime) -> Plan:
+        plan, start = self._plan(results, now), self.aggregate.start
+        if start is not None and waits.parent_of(start.reply_to) is not None:
+            waits.add_news(plan, self._news_of_waits)
+        return plan
+
+    def _news_of_waits(self) -> list[Event]:
+        run = self.aggregate
+        parent = waits.parent_of(run.start.reply_to) if run.start and run.live else None
+        return [] if parent is None else waits.news_for(parent, run.waits, run.waits_told, run.commits)
+
+    def on_committed(self, events: Sequence[Event]) -> None:
+        super().on_committed(events)
+        self._tried.update(it.step for it in events if isinstance(it, runs.StepFailed) and it.stalls)
+
+    def _plan(self, results: Results, now: datetime) -> Plan:
         run = self.aggregate
         returned = [slot for slot, it in results.finished.items() if isinstance(it.effect, RunStep)]
         if returned:  # alone, so that code which then kills its process does not repeat the step
@@ -65,11 +86,13 @@ class RunWork(ActionWork[Run]):
             return self._completed(Plan(rests=True), None, admissions, admissions.news(), results, now)
         if (limit := self._workflow.limit) is not None and not (run.is_admitted or run.unwinding):
             news = admissions.news()
-            wanted = admissions.want(limit, "run", str(run.generation), run.owner or "", run.lineage.priority)
-            plan = Plan(wanted, rests=admissions.place(limit, "run", str(run.generation)) is None)
+            wanted = admissions.want(limit, "run", run.place_name, run.owner or "", run.lineage.priority)
+            plan = Plan(wanted, rests=admissions.place(limit, "run", run.place_name) is None)
             return self._completed(plan, None, admissions, news, results, now)
         if CODE in results.running:
             return Plan()
+        if (restating := self._restate(admissions, results, now)) is not None:
+            return restating
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
             return Plan(effects=[RunCode(self._workflow.main, self._shared.repository, self._shared.ledger_access)])
@@ -85,8 +108,26 @@ class RunWork(ActionWork[Run]):
             execution.earlier,
             admissions,
         )
-        planner = Planner(execution, commit, results)
+        planner = Planner(execution, commit, results, Stalling(self._workflow.stall_on, self._tried))
         return self._completed(planner.plan(), planner, admissions, news, results, now)
+
+    def _restate(self, admissions: Admissions, results: Results, now: datetime) -> Plan | None:
+        """Before the first step after a `continued`. With None, the run is loaded from further back."""
+        run = self.aggregate
+        is_fresh = run.counts.life > 1 and not (run.was_restarted or run.history.started or run.stall)
+        if not is_fresh or run.generation in (run.restated_in, self._is_not_worth_restating):
+            return None
+        has_more_tickets = len(run.tickets.open) > (run.place is not None)
+        if self.calls.awake(now) or (has_more_tickets and not self.calls.open):  # these are about to end
+            return self._completed(Plan(), None, admissions, admissions.news(), results, now)
+        if news := self._news_of_waits():
+            return Plan(news)
+        # No more is written again than was written since the last time, or a backlog of signals would cost its square.
+        room = min(max(_ALWAYS_RESTATED_BYTES, run.bytes_since_restated), limits.VALUE_BYTES)
+        if not self.calls.open and len(dumps(restated := run.restated())) <= room:
+            return Plan([restated])
+        self._is_not_worth_restating = run.generation
+        return None
 
     def _completed(
         self,
@@ -115,7 +156,7 @@ class RunWork(ActionWork[Run]):
             return None if planner is None else planner.limit_of(wanted.of)
         if wanted.use != "run":
             return self.calls.limit_of(ticket, self._shared.actions, now)
-        if own is None or not run.live or wanted.of != str(run.generation):
+        if own is None or not run.live or wanted.of != run.place_name:
             return None
         if run.is_admitted:
             return own if own.terms.at_once is not None and ticket.is_granted else None

@@ -18,6 +18,7 @@ from perdure_workflow.execution import Execution
 from perdure_workflow.step import Step
 
 R = TypeVar("R")
+StallOn = type[Exception] | tuple[type[Exception], ...] | list[type[Exception]]
 
 
 class Workflow(Generic[R]):
@@ -29,6 +30,7 @@ class Workflow(Generic[R]):
         budget: Budget | int | None,
         start_scope: str | None = None,
         limit: Limit | None = None,
+        stall_on: StallOn = (),
     ) -> None:
         self.fn = fn
         self.name = check_name(name or name_of(fn), "workflow")
@@ -38,6 +40,9 @@ class Workflow(Generic[R]):
         signature, where = signature_of(fn), f"workflow {self.name!r}"
         self.start_scope = checked_scope(start_scope, f"{where}: start_scope")
         self.limit = checked_limit(limit, where)
+        self.stall_on = tuple(stall_on) if isinstance(stall_on, tuple | list) else (stall_on,)
+        if not all(isinstance(it, type) and issubclass(it, Exception) for it in self.stall_on):
+            raise Refusal("invalid", f"{where}: stall_on: give classes of exceptions, such as (NameError, ImportError)")
         if not signature.is_async or not 1 <= len(signature.parameters) <= 2:
             raise Refusal("invalid", f"{where} must be an async function of (step) or (step, input)")
         step, *rest = signature.parameters
@@ -72,6 +77,7 @@ class Workflow(Generic[R]):
         omitted = parameter is None or (input == Packed(None) and parameter.default is not inspect.Parameter.empty)
         arguments = [] if omitted else [self.input.unpack(input, "input")]
         is_inside_perdure.set(True)
+        execution.workflow = self
         running = self.fn(self._step_class(execution, self.agent), *arguments)
         return self.output.pack(await execution.loop.generators.closed_after(running), "the workflow's result")
 
@@ -88,6 +94,7 @@ def workflow(
     budget: Budget | int | None = None,
     start_scope: str | None = None,
     limit: Limit | None = None,
+    stall_on: StallOn = (),
 ) -> Callable[[Callable[..., Awaitable[R]]], Workflow[R]]: ...
 
 
@@ -100,14 +107,16 @@ def workflow(
     budget: Budget | int | None = None,
     start_scope: str | None = None,
     limit: Limit | None = None,
+    stall_on: StallOn = (),
 ) -> Any:
     """Make an async function durable. `agent` is the one that its prompts go to, unless they name another.
 
     A sender needs `start_scope` to start or restart a run. The app's own code and schedules do not.
     `limit` counts runs from start to end, and those that wait for it are `queued`.
+    An exception in `stall_on`, from its code or a step's function, makes the run wait for a deploy and undo nothing.
     """
 
     def define(fn: Callable[..., Awaitable[R]]) -> Workflow[R]:
-        return Workflow(fn, name, agent, budget, start_scope, limit)
+        return Workflow(fn, name, agent, budget, start_scope, limit, stall_on)
 
     return define if fn is None else define(fn)

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from pydantic import BaseModel
 
 from perdure_shared.actions.keys import fingerprint, own_key
+from perdure_shared.actions.terms import ApprovalTerms, Approvers, Confirm
 from perdure_shared.aio.allowance import Allowance
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE, scope_set
@@ -38,8 +39,8 @@ class ActionOptions(TypedDict, total=False):
 
     `permissions` are the scopes that the principal needs. `once_per` gives the key for which the effect happens once.
     One attempt at a time runs for each value of `lock`. With `approval`, a person who has `approver_scope` decides
-    first, and is shown `summary` and `risk`. `idempotent` says that the receiver honours `ctx.idempotency_key`.
-    Each attempt takes a place under `limit`.
+    first, and is shown `summary` and `risk`. It may also be `Approvers(n)` or `Confirm()`.
+    `idempotent` says that the receiver honours `ctx.idempotency_key`. Each attempt takes a place under `limit`.
     """
 
     name: str
@@ -47,7 +48,7 @@ class ActionOptions(TypedDict, total=False):
     permissions: Collection[str] | Callable[[Any], Collection[str]]
     once_per: Callable[[Any], object]
     lock: Callable[[Any], object]
-    approval: bool | Callable[[Any], bool]
+    approval: bool | Approvers | Confirm | Callable[[Any], bool | Approvers | Confirm]
     approver_scope: str
     approval_timeout: Duration
     summary: Callable[[Any], str]
@@ -64,20 +65,27 @@ def _check_options(options: Mapping[str, Any], where: str) -> None:
         field = f"{where}: {name}"
         if value is None:
             continue
+        if value is Approvers or value is Confirm:
+            raise Refusal("invalid", f"{field}: call it, as in {value.__name__}()")
         if name in ("once_per", "lock", "summary") and not callable(value):
             raise Refusal("invalid", f"{field} must be a function of the input")
         if name in _RULES and callable(value):
             expect_function(value, field, "the input")
         elif name == "permissions":
             scope_set(value, field)
-        elif name == "approval":
-            expect_flag(value, field, "True, False or a function of the input")
+        elif name == "approval" and not isinstance(value, Approvers | Confirm):
+            expect_flag(value, field, "True, False or a function of the input, or else Approvers(n) or Confirm()")
         elif name == "idempotent":
             expect_flag(value, field)
         elif name in ("approver_scope", "risk"):
             expect_text(value, field)
     if "approver_scope" in options and not options.get("approval"):
         raise Refusal("invalid", f"{where}: approver_scope does nothing without approval=")
+
+
+def _check_fields(approvers: Approvers, fields: Collection[str], where: str) -> None:
+    if unknown := set(approvers.may_change) - set(fields):
+        raise Refusal("invalid", f"{where}: may_change names {min(unknown)!r}, and its input has {', '.join(fields)}")
 
 
 class Action(FunctionTool[P, R]):
@@ -97,6 +105,8 @@ class Action(FunctionTool[P, R]):
         self.output: Codec[Any] = codec(resolved(signature_of(fn).returns, where))
         self.checker: Function | None = None
         self.reconciler: Function | None = None
+        if isinstance(approval := options.get("approval"), Approvers):
+            _check_fields(approval, self.schema.get("properties", {}), where)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """The bare function, for a unit test. Programs for release 0.1 may call an agent's action anywhere."""
@@ -124,7 +134,8 @@ class Action(FunctionTool[P, R]):
 
     @property
     def names_a_scope(self) -> bool:
-        return bool(self.options.get("permissions") or self.options.get("approver_scope"))
+        of_approvers = getattr(self.options.get("approval"), "scope", None)
+        return bool(self.options.get("permissions") or self.options.get("approver_scope") or of_approvers)
 
     @property
     def definition(self) -> dict[str, Json]:
@@ -183,6 +194,26 @@ class Action(FunctionTool[P, R]):
 
     def permissions(self, input: Packed) -> frozenset[str]:
         return scope_set(self.rule("permissions", input), "permissions")
+
+    def terms(self, input: Packed) -> ApprovalTerms | None:
+        """None if it needs no approval."""
+        match self.rule("approval", input):
+            case Approvers() as it:
+                _check_fields(it, input.json, "Approvers")
+                return ApprovalTerms(it.scope or self.approver_scope, it.count, it.may_change)
+            case Confirm():
+                return ApprovalTerms("", confirm=True)
+            case type() as it:
+                raise TypeError(f"it returned the class {it.__name__}; call it")
+            case needed:
+                return ApprovalTerms(self.approver_scope) if needed else None
+
+    def terms_again(self, input: Packed, asked: ApprovalTerms, *, is_changed: bool) -> ApprovalTerms:
+        """For a call that people have been asked about. It stays a question, whatever the rule says now."""
+        if (terms := self.terms(input)) is None:
+            is_plain = asked.approvers is None and not asked.confirm and self.options.get("approval")
+            return asked._replace(scope=self.approver_scope) if is_plain else asked
+        return terms.after_a_change(asked) if is_changed else terms
 
     def request(self, input: Packed, ref: str, tenant: str | None, submission_id: str | None = None) -> ActionRequested:
         """Works out the key and the lock. Without `once_per`, the key is that of the call, `ref`."""

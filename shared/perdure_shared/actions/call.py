@@ -44,7 +44,8 @@ TRANSITIONS: dict[CallState, dict[type[Event], CallState]] = {
         common.ApprovalWithdrawn: CallState.DECIDED,
     },
     CallState.DECIDED: {
-        common.ApprovalRequested: CallState.UNDECIDED,  # a deploy has changed who may decide
+        common.ApprovalRequested: CallState.UNDECIDED,  # a deploy has changed who may decide, or an approver its input
+        actions.ActionChanged: CallState.DECIDED,
         actions.ActionBegan: CallState.BEGUN,
         actions.ActionEnded: CallState.ENDED,
     },
@@ -87,6 +88,7 @@ class ActionCall:
     request: actions.ActionRequested
     requester: Requester
     state: CallState = CallState.REQUESTED
+    original: actions.ActionRequested | None = None  # if an approver has changed it
     approval: common.ApprovalRequested | None = None
     decision: common.Decided | common.ApprovalWithdrawn | None = None
     doubt: actions.ActionInDoubt | None = None
@@ -109,6 +111,9 @@ class ActionCall:
                 return replace(self, state=state, approval=event, decision=None)
             case common.Decided() | common.ApprovalWithdrawn():
                 return replace(self, state=state, decision=event)
+            case actions.ActionChanged():
+                request = event.in_place_of(self.request)
+                return replace(self, request=request, original=self.original or self.request, wait=None)
             case actions.ActionWaits(on="approval"):
                 return replace(self, wait=event)
             case actions.ActionWaits():
@@ -134,9 +139,13 @@ class ActionCall:
 
     @property
     def grants(self) -> list[Grant]:
-        if self.approval is None or not isinstance(self.decision, common.Approved):
+        if self.approval is None or self.approval.confirm or not isinstance(self.decision, common.Approved):
             return []
         return [self.approval.grant]
+
+    @property
+    def has_unchecked_changes(self) -> bool:
+        return self.original is not None and (self.wait is None or self.wait.on != "approval")
 
     # Waiting
 

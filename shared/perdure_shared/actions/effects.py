@@ -44,7 +44,9 @@ class CallEffect(Effect[ActionWork[Any]]):
         return slot_of(self.call.ref)
 
     def is_wanted(self, work: ActionWork[Any]) -> bool:
-        return self.call.ref in work.calls.open
+        """What it finds out is of one input, which an approver may have changed since."""
+        call = work.calls.open.get(self.call.ref)
+        return call is not None and (call.original is None or call.request is self.call.request)
 
     async def perform(self, job: CallJob) -> Findings:
         with job.work.working_on(job.work.calls.by_ref[self.call.ref]):  # the plan may have had only a draft of it

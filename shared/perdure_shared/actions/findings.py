@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.actions.terms import ApprovalTerms
 from perdure_shared.errors import Failure
 from perdure_shared.events.actions import ActionEnded
 from perdure_shared.values.json import Packed
@@ -24,17 +25,18 @@ class Stop(NamedTuple):
         return Failure(code=self.code, message=self.message)
 
 
-class Question(NamedTuple):
-    """What an approver is shown, besides the input."""
+class Proposal(NamedTuple):
+    """Who must approve, and what they are shown besides the input."""
 
+    terms: ApprovalTerms
     summary: str
     permissions: list[str]
 
 
 class Passed(NamedTuple):
-    """Its scopes and its check allow it. `question` is None if it needs no approval, and a `Stop` if a rule failed."""
+    """Its scopes and its check allow it. `proposal` is None if it needs no approval, and a `Stop` if a rule failed."""
 
-    question: Question | Stop | None = None
+    proposal: Proposal | Stop | None = None
 
 
 class ScopesUnknown:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from perdure_shared.actions import asking
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.before_tenants import old_keys_under_lock
 from perdure_shared.actions.call import ActionCall, CallState
-from perdure_shared.actions.findings import Checked, Passed, Question, ScopesUnknown, Stop
+from perdure_shared.actions.findings import Checked, Passed, Proposal, ScopesUnknown, Stop
 from perdure_shared.actions.ledger import LedgerEntry, lock_of
 from perdure_shared.actions.work import ActionWork
 from perdure_shared.engine.plan import Job
@@ -44,7 +45,7 @@ class Gate:
             return stopped.stop
         except ScopesUnavailable:
             return ScopesUnknown()
-        return Passed(self._question())
+        return Passed(self._proposal())
 
     def _check_input(self) -> None:
         try:
@@ -81,15 +82,15 @@ class Gate:
         if verdict is not None and verdict is not True:
             raise _Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
 
-    def _question(self) -> Question | Stop | None:
+    def _proposal(self) -> Proposal | Stop | None:
         action, call = self._action, self._call
         if call.state is CallState.BEGUN:
             return None
         try:
-            if call.approval is None and not self._rule("approval", lambda it: action.rule("approval", it)):
+            if (terms := self._rule("approval", lambda _: asking.terms_for(call, action))) is None:
                 return None
             permissions = self._rule("permissions", action.permissions)
-            return Question(self._rule("summary", action.summarize), sorted(permissions))
+            return Proposal(terms, self._rule("summary", action.summarize), sorted(permissions))
         except _Stopped as stopped:
             return stopped.stop
 

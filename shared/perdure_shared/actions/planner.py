@@ -15,10 +15,10 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared import limits
-from perdure_shared.actions import effects
+from perdure_shared.actions import asking, effects
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.call import ActionCall, CallState
-from perdure_shared.actions.findings import Findings, Passed, Question, Reconciled, ScopesUnknown, Stop
+from perdure_shared.actions.findings import Findings, Passed, Reconciled, ScopesUnknown, Stop
 from perdure_shared.actions.ledger import LedgerEntry, as_output
 from perdure_shared.actions.work import Actions
 from perdure_shared.admission.effects import POLL
@@ -85,16 +85,9 @@ def _follow_decision(call: ActionCall, action: Action[..., Any] | None, now: dat
         return [call.ended(error=Failure(code="rejected", message=f"rejected by {decision.by}{reason}"))]
     if isinstance(decision, common.ApprovalWithdrawn):
         return [call.ended(error=Failure(code="expired", message=f"nobody approved it, and {decision.reason}"))]
-    if action is None or _is_asked_of_the_wrong_people(call, action):
+    if action is None or asking.is_asked_of_the_wrong_people(call, action):
         return []
     return [_began(call)]
-
-
-def _is_asked_of_the_wrong_people(call: ActionCall, action: Action[..., Any]) -> bool:
-    """A deploy has changed who may decide, and the call has not begun."""
-    if call.approval is None or call.state is CallState.BEGUN or not action.options.get("approval"):
-        return False
-    return call.approval.scope != action.approver_scope
 
 
 def _began(call: ActionCall) -> Event:
@@ -167,10 +160,11 @@ class _BeforeAnAttempt(_Stage):
         if call.is_recalled:
             what = "step" if call.request.submission_id is None else "turn"
             return self._stop(Stop("cancelled", f"its {what} ended before it was attempted"))
-        if action is not None and _is_asked_of_the_wrong_people(call, action):
+        if action is not None and asking.is_asked_of_the_wrong_people(call, action):
             return self._check(action) or self._ask(action)
         if call.state is CallState.UNDECIDED:
-            return self._defer_to_the_key() if self.key.settlement else self._await_decision([])
+            checking = self._check(action) if action is not None and call.has_unchecked_changes else None
+            return checking or (self._defer_to_the_key() if self.key.settlement else self._await_decision([]))
         if action is None:
             return self._stop(Stop("unknown_tool", "the action no longer exists, so nothing was done"))
         if isinstance(self.findings.checked, ScopesUnknown):
@@ -205,32 +199,15 @@ class _BeforeAnAttempt(_Stage):
     def _ask(self, action: Action[..., Any]) -> Plan:
         call, checked = self.call, self.findings.checked
         assert isinstance(checked, Passed)
-        if checked.question is None:
+        if checked.proposal is None:
             return Plan([_began(call)])
-        if isinstance(checked.question, Stop):
-            return self._stop(checked.question)
-        requested = self._approval_request(action, checked.question)
+        if isinstance(checked.proposal, Stop):
+            return self._stop(checked.proposal)
+        expiry = None if action.approval_timeout is None else self.now + timedelta(seconds=action.approval_timeout)
+        requested = asking.approval_request(call, action, checked.proposal, expiry)
         if call.approval is None:
             return self._await_decision([requested])
         return Plan([*call.withdrawal(approvals.OUTDATED), requested])
-
-    def _approval_request(self, action: Action[..., Any], question: Question) -> common.ApprovalRequested:
-        call, request, expiry = self.call, self.call.request, action.approval_timeout
-        round = 1 if call.approval is None else call.approval.round + 1
-        return common.ApprovalRequested(
-            approval=approvals.approval_id(call.requester.address, call.ref, request.input, round),
-            round=round,
-            ref=call.ref,
-            action=request.action,
-            summary=question.summary,
-            input=request.input,
-            permissions=question.permissions,
-            risk=action.options.get("risk"),
-            scope=action.approver_scope,
-            requester=call.requester.principal,
-            via=call.requester.via,
-            expires_at=None if expiry is None else self.now + timedelta(seconds=expiry),
-        )
 
     def _await_decision(self, first: list[Event]) -> Plan:
         """It also waits on its key, so that nobody is left deciding what another call has settled."""

@@ -16,7 +16,6 @@ from perdure_shared.domain.shapes import ReplyTo, Waiter
 from perdure_shared.events import limiters as events
 from perdure_shared.events.event import NEVER, Event
 from perdure_shared.store.aggregate import Aggregate
-from perdure_shared.store.commits import Commit
 from perdure_shared.store.line import Line
 
 GRANTS_PER_COMMIT = 100
@@ -36,7 +35,6 @@ class Limiter(Aggregate):
         self.line = Line()
         self.watcher: tuple[str, datetime] | None = None
         self.gone: OrderedDict[str, None] = OrderedDict()  # the latest to leave, which a frozen holder must not rejoin
-        self.snapshot_after: int | None = None
         self._events_since_snapshot = 0
 
     @property
@@ -71,10 +69,6 @@ class Limiter(Aggregate):
         )
 
     # Events
-
-    def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
-        super().absorb(commit, absorbed)
-        self.snapshot_after = commit.cause.snapshot_after
 
     def handle(self, event: Event) -> None:
         self._events_since_snapshot += 1

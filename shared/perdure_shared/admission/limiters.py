@@ -143,6 +143,5 @@ class Limiters:
             await self._repository.insist(cached, partial(change, []))
 
     def _with_snapshot(self, cached: Cached[Limiter], decided: list[Event]) -> Change:
-        if (snapshot := cached.aggregate.snapshot_if_due()) is None:
-            return Change(decided, self._by, Cause(snapshot_after=cached.aggregate.snapshot_after))
-        return Change([snapshot, *decided], self._by, Cause(snapshot_after=cached.sequence))
+        snapshot = cached.aggregate.snapshot_if_due()
+        return Change(decided if snapshot is None else [snapshot, *decided], self._by, Cause())

@@ -8,16 +8,16 @@ from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Win
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import check_name, check_tenant, escape
+from perdure_shared.domain.address import RUNTIME, check_name, check_tenant, escape
+from perdure_shared.domain.people import Approval, ApprovalState, Question, QuestionState
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.ports import Clock, Entropy
 from perdure_shared.settings import Settings
 from perdure_shared.values.codec import codec, offer
 from perdure_shared.values.durations import Duration
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import ApprovalState, DeliveryState, owner_of
+from perdure_shared.wire.commands import DeliveryState, owner_of
 from perdure_shared.wire.replies import (
-    Approval,
     DeliverySummary,
     Doubt,
     LimitStatus,
@@ -25,7 +25,7 @@ from perdure_shared.wire.replies import (
     ScheduleStatus,
     SubmissionSummary,
 )
-from perdure_shared.wire.targets import AgentLike, WorkflowLike, agent_name, start_body, workflow_name
+from perdure_shared.wire.targets import AgentLike, ScheduleLike, WorkflowLike, agent_name, start_body, workflow_name
 
 R = TypeVar("R")
 
@@ -119,8 +119,9 @@ class Client:
 
     def get_run(self, workflow: WorkflowLike[R] | str, id: str) -> RunHandle[R]:
         """Get a handle on a run by its id. This does not check that the run exists."""
-        output = codec(Any) if isinstance(workflow, str) else workflow.output
-        return RunHandle(self._wire, workflow_name(workflow), id, output)
+        if isinstance(workflow, str):
+            return RunHandle(self._wire, workflow_name(workflow), id, codec(Any))
+        return RunHandle(self._wire, workflow_name(workflow), id, workflow.output, definition=workflow)
 
     def conversation(self, agent: AgentLike | str, id: str | None = None) -> ConversationHandle:
         """Get a handle on a conversation with an agent. Without an `id`, it is a new one."""
@@ -146,19 +147,41 @@ class Client:
         """List a page of approvals, of every workflow and agent or of the one named. Needs the console service."""
         return await fetch_page(self._wire, "workflow", "approvals", Approval, name=name, status=status, **window)
 
-    async def approve(self, approval: Approval | str, reason: str | None = None) -> None:
+    async def approve(
+        self, approval: Approval | str, reason: str | None = None, *, changes: Mapping[str, object] | None = None
+    ) -> None:
         """Approve a request, given as an `Approval` or its id.
 
-        The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`.
+        Repeating it is harmless, and contradicting its outcome is a `conflict`. With `changes` to fields in its
+        `may_change`, a new request takes its place, which has this approval and none of the earlier ones.
         """
-        await self._decide("approve", approval, reason)
+        edited = None if changes is None else {name: offer(it, "changes").json for name, it in changes.items()}
+        await self._decide("approve", approval, reason=reason, changes=edited)
 
     async def reject(self, approval: Approval | str, reason: str | None = None) -> None:
         """Reject a request, given as an `Approval` or its id.
 
         The first decision wins. Repeating it is harmless, and contradicting it is a `conflict`.
         """
-        await self._decide("reject", approval, reason)
+        await self._decide("reject", approval, reason=reason)
+
+    async def questions(
+        self, agent: AgentLike | str | None = None, *, status: QuestionState = "pending", **window: Unpack[Window]
+    ) -> Page[Question]:
+        """List a page of the questions that models have asked with `AskUser`. Needs the console service."""
+        name = None if agent is None else agent_name(agent)
+        return await fetch_page(self._wire, "agent", "questions", Question, name=name, status=status, **window)
+
+    async def answer(self, question: Question | str, answer: object) -> None:
+        """Answer a question, given as a `Question` or its id. One that does not fit is `invalid`, and it stays open.
+
+        The first answer wins. Repeating it is harmless, and another is a `conflict`.
+        """
+        id = question if isinstance(question, str) else question.id
+        owner = owner_of(id, "question")
+        await self._wire.command(
+            "agent", owner.name, "answer", {"question": id, "answer": offer(answer, "answer").json}
+        )
 
     async def in_doubt(self, agent: AgentLike | str | None = None, **window: Unpack[Window]) -> Page[Doubt]:
         """List a page of the actions whose outcome is unknown, to `settle` them. Needs the console service."""
@@ -192,13 +215,27 @@ class Client:
 
     async def schedules(self) -> list[ScheduleStatus]:
         """List the schedules, with their last and next ticks."""
-        return await fetch_page(self._wire, "schedule", "list", ScheduleStatus)
+        page = found = await fetch_page(self._wire, "schedule", "list", ScheduleStatus)
+        while page.cursor is not None:
+            page = await fetch_page(self._wire, "schedule", "list", ScheduleStatus, cursor=page.cursor)
+            found.extend(page)
+        found.cursor = None
+        return found
+
+    async def put_schedule(self, schedule: ScheduleLike) -> ScheduleHandle:
+        """Make a `Schedule`, or change the one of its name. It acts as this client does, and no deploy touches it."""
+        if not hasattr(schedule, "_put_body"):
+            raise Refusal("invalid", f"put_schedule: give a Schedule, not {schedule!r:.80}")
+        if schedule.principal not in (None, self._wire.principal):
+            advice = "leave out principal=, or use a client with on_behalf_of="
+            raise Refusal("forbidden", f"a schedule acts as whoever makes it, here {self._wire.principal}; {advice}")
+        return self.schedule((await self._wire.command("schedule", RUNTIME, "put", schedule._put_body()))["id"])
 
     def schedule(self, name: str) -> ScheduleHandle:
-        """Get a handle with which to pause, resume or trigger a schedule."""
+        """Get a handle with which to pause, resume, trigger or delete a schedule."""
         return ScheduleHandle(self._wire, check_name(name, "schedule"))
 
-    async def _decide(self, verb: str, approval: Approval | str, reason: str | None) -> None:
+    async def _decide(self, verb: str, approval: Approval | str, **body: Json) -> None:
         id = approval if isinstance(approval, str) else approval.id
         owner = owner_of(id, "approval")
-        await self._wire.command(owner.kind, owner.name, verb, {"approval": id, "reason": reason})
+        await self._wire.command(owner.kind, owner.name, verb, {"approval": id, **body})

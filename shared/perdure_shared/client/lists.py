@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Generic, TypedDict, TypeVar
 
+from pydantic import BaseModel
+
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import ALL
 from perdure_shared.values.json import Json, to_json
 from perdure_shared.wire.commands import RunState, SubmissionState
-from perdure_shared.wire.replies import View
 
-V = TypeVar("V", bound=View)
+V = TypeVar("V", bound=BaseModel)
 
 
 class Window(TypedDict, total=False):

@@ -1,15 +1,16 @@
 """A handle on one run."""
 
-from collections.abc import Generator
+from collections.abc import AsyncIterator, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.wire import Wire
 from perdure_shared.errors import RunFailed, WaitTimeout
-from perdure_shared.values.codec import Codec, offer
+from perdure_shared.values.codec import Codec
 from perdure_shared.values.durations import Duration
 from perdure_shared.values.json import Json, Packed
 from perdure_shared.wire.replies import ENDED, RunStatus
+from perdure_shared.wire.targets import WorkflowLike, signal_body
 
 R = TypeVar("R")
 
@@ -17,7 +18,17 @@ R = TypeVar("R")
 class RunHandle(Generic[R]):
     """One run of a workflow, from `client.start` or `client.get_run`. Use it to follow or control the run."""
 
-    def __init__(self, wire: Wire, workflow: str, id: str, output: Codec[R], *, duplicate: bool | None = None) -> None:
+    def __init__(
+        self,
+        wire: Wire,
+        workflow: str,
+        id: str,
+        output: Codec[R],
+        *,
+        duplicate: bool | None = None,
+        definition: WorkflowLike[R] | None = None,
+    ) -> None:
+        self._definition = definition
         self.workflow = workflow
         self.id = id
         self.duplicate = duplicate  # None unless the handle came from `start`
@@ -36,6 +47,21 @@ class RunHandle(Generic[R]):
         """Fetch the run's status, with its latest `steps` steps."""
         body = {"id": self.id, "steps": steps}
         return RunStatus.model_validate(await self._wire.query("workflow", self.workflow, "status", body))
+
+    async def watch(self, *, steps: int = limits.PAGE_ITEMS) -> AsyncIterator[RunStatus]:
+        """Yield the run's status now, and whenever it has changed, through any outage. The last is that of its end.
+
+        Changes that come close together may show as one.
+        """
+        status, shown = await self.status(steps=steps), None
+        while True:
+            if (news := status.model_copy(update={"version": 0})) != shown:
+                shown = news
+                yield status
+            if status.status in ENDED:
+                return
+            body = {"id": self.id, "steps": steps, "after": status.version}
+            status = RunStatus.model_validate(await self._wire.follow("workflow", self.workflow, "status", body))
 
     async def result(self, *, timeout: Duration | None = None) -> R:
         """Wait for the run to end, through any outage, and return its result.
@@ -60,13 +86,18 @@ class RunHandle(Generic[R]):
             answer = await self._wire.follow("workflow", self.workflow, "status", body)
         return answer
 
-    async def signal(self, name: str, payload: object = None, *, idempotency_key: str | None = None) -> None:
+    async def signal(
+        self, name: str, payload: object = None, *, idempotency_key: str | None = None, start: object = None
+    ) -> None:
         """Send the run a signal, for `step.wait_for_signal`. One that arrives early is kept.
 
-        Sending it again with the same `idempotency_key` changes nothing.
+        Sending it again with the same `idempotency_key` changes nothing. `start` is an input, or `{}` for a workflow
+        that takes none. With it the run is started if there is none, and again if it ends before it has read this.
         """
-        json, exact = offer(payload, "payload")
-        await self._send("signal", name=name, payload=json, exact=exact, idempotency_key=idempotency_key)
+        workflow = self._definition or self.workflow
+        await self._send(
+            "signal", **signal_body(workflow, self.id, name, payload, start, idempotency_key=idempotency_key)
+        )
 
     async def pause(self, reason: str | None = None) -> None:
         """Pause the run until `resume`. A running step finishes, and no other begins."""
@@ -80,12 +111,14 @@ class RunHandle(Generic[R]):
         """Cancel the run. This interrupts the running step, cancels prompts and children, and runs compensations."""
         await self._send("cancel", reason=reason)
 
-    async def restart(self, reason: str | None = None, *, from_step: str | None = None) -> None:
+    async def restart(
+        self, reason: str | None = None, *, from_step: str | None = None, keep_signals: bool = False
+    ) -> None:
         """Run the workflow again, from the top or keeping the results that were there when `from_step` began.
 
-        No compensations run, and unread signals are dropped.
+        No compensations run. Unread signals are dropped, unless they came with `start=` or `keep_signals` is true.
         """
-        await self._send("restart", reason=reason, from_step=from_step)
+        await self._send("restart", reason=reason, from_step=from_step, keep_signals=keep_signals or None)
 
     async def _send(self, verb: str, **fields: Json) -> None:
         await self._wire.command("workflow", self.workflow, verb, {"id": self.id, **fields})

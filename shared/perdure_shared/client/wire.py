@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.client.outgoing import Outgoing
-from perdure_shared.domain.address import ALL, escape
+from perdure_shared.domain.address import ALL, RUNTIME, escape
 from perdure_shared.domain.kinds import service_of
 from perdure_shared.errors import (
     Declined,
@@ -46,6 +46,7 @@ class Wire:
         self._timeout = settings.timeout
         self.closed = False
         self.tenant = settings.tenant
+        self.principal = on_behalf_of or settings.sender
         self._on_behalf_of = on_behalf_of
 
     async def command(
@@ -147,6 +148,8 @@ class Wire:
         if name == ALL:
             service = "notifier" if kind == "schedule" else "console"
             return NoResponders(f"this list comes from the {service} service, and it is not running")
+        if name == RUNTIME:
+            return NoResponders("the notifier service has the schedules, and it does not answer")
         with suppress(PerdureError):
             served = (await self.query(kind, ALL, "names", {}, timeout=0))["names"]
             if name in served:

@@ -11,7 +11,8 @@ from perdure_shared.errors import Refusal
 ALL = "_all"  # in place of a name, in a query about every agent or workflow
 NOTIFIER = "_notifier"
 CONSOLE = "_console"  # may act for any person, and has no other privilege
-TICKS = "ticks"  # the id of a schedule's one aggregate
+TICKS = "ticks"  # the id of a declared schedule's one aggregate
+RUNTIME = "_runtime"  # in place of a name, for the schedules that are made at run time. Their own names are their ids
 
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
@@ -90,7 +91,7 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind == "schedule":
-            return f"schedule {self.name!r}"
+            return f"schedule {self.id if self.name == RUNTIME else self.name!r}"
         where = "" if self.tenant is None else f" in tenant {self.tenant!r}"
         return f"{KINDS[self.kind].noun} {self.id!r} of {self.kind} {self.name!r}{where}"
 

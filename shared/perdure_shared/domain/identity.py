@@ -34,10 +34,15 @@ class Caller:
     scopes: frozenset[str] | None = None  # None allows everything: a service, or anyone in an app without scopes
     derived_id: str = ""  # for an id that the command left out
     tenant: str | None = None  # in which it acts
+    stands_for_a_sender: bool = False  # a service sent it, but a sender wrote it: in a schedule that they made
 
     @property
     def is_service(self) -> bool:
         return is_service(self.sender)
+
+    @property
+    def is_the_apps_own(self) -> bool:
+        return self.is_service and not self.stands_for_a_sender
 
     def address(self, kind: Kind, name: str, id: str) -> Address:
         """What an id means to this caller."""

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from perdure_shared import limits
-from perdure_shared.domain.address import Address, check_name, check_tenant
+from perdure_shared.domain.address import RUNTIME, Address, check_name, check_tenant
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
@@ -36,7 +36,8 @@ def _is_none(value: object) -> bool:
 
 
 ReportKind = Literal["progress", "event", "state", "error", "complete", "notice"]
-Alert = Literal["approval", "in_doubt", "errored", "stalled"]
+Alert = Literal["approval", "in_doubt", "errored", "stalled", "question", "ended"]
+TROUBLES: tuple[Alert, ...] = ("approval", "in_doubt", "errored", "stalled")  # what one channel's name alone routes
 
 Id = Annotated[str, Field(min_length=1, max_length=limits.ID_LENGTH)]
 Name = Annotated[str, AfterValidator(_name)]
@@ -50,7 +51,7 @@ class Stored(BaseModel):
 
 class _AddressFields(Stored):
     kind: Kind
-    name: Name
+    name: Annotated[str, AfterValidator(lambda name: name if name == RUNTIME else _name(name))]
     id: Id
     tenant: Tenant = None
 
@@ -94,7 +95,10 @@ class Addressee(Stored):
 
 
 class Notice(Stored):
-    """What a channel is given. `id` is the same in every attempt, and `about` is the run or conversation."""
+    """What a channel is given. `id` is the same in every attempt, and `about` is the run or conversation.
+
+    Only an `ended` notice has `data`: which run or turn it was, its `status`, and its `output` or `error`.
+    """
 
     id: str
     type: Literal["notice"] | Alert
@@ -106,6 +110,7 @@ class Notice(Stored):
     url: str | None = None  # in the console
     at: datetime
     tenant: Tenant = None
+    data: Annotated[dict[str, Json] | None, Field(exclude_if=_is_none)] = None
 
 
 class ChatMessage(Stored):
@@ -121,6 +126,7 @@ class Grant(Stored):
     scope: str
     requester: str
     via: str | None = None
+    approvers: int | None = None  # if the app named their number
 
 
 class Allowance(Stored):

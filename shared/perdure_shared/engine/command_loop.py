@@ -64,7 +64,7 @@ from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.values.json import Json, digest, dumps
 from perdure_shared.wire import uploads
-from perdure_shared.wire.commands import Command, refusal_body
+from perdure_shared.wire.commands import Command, Relayable, refusal_body
 from perdure_shared.wire.inbound import Envelope, salvage_request_id
 from perdure_shared.world import World
 
@@ -218,6 +218,8 @@ class Commands(Generic[A]):
                 tenant=command.tenant,
                 implied=command.implied_tenant(),
             )
+        if isinstance(command, Relayable) and command.for_a_sender:
+            caller = replace(caller, stands_for_a_sender=True)
         return caller.within(incoming.scope_limit)
 
     async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
@@ -299,7 +301,7 @@ class Commands(Generic[A]):
             if is_lease and appended:
                 slot.keep()
                 self._work.serve_as_lease(cached, delivery)
-            elif cached.aggregate.answers.ever_had(incoming.identity):
+            elif cached.aggregate.has_answered(incoming.identity):
                 try:
                     await self._pass_on(cached, appended=appended)
                 except Exception as error:
@@ -325,7 +327,7 @@ class Commands(Generic[A]):
         aggregate.check_not_gone("conflict")
         by = commits.by(incoming.envelope.sender, principal)
         fingerprint = digest(word, incoming.fields) if incoming.gets_receipt else None
-        if (kept := aggregate.answers.get(incoming.identity)) is not None:
+        if (kept := aggregate.kept_receipt(incoming.identity, fingerprint, incoming.first_sent)) is not None:
             if kept.digest != fingerprint:
                 raise Refusal("conflict", f"request_id: {incoming.request_id!r} was already used for another command")
             if self._holder_fell(cached, delivery):
@@ -341,13 +343,13 @@ class Commands(Generic[A]):
             events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
         message = delivery.id if incoming.request_id is None else None
         cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)
-        return _Decided(Change(events, by, cause), receipt)
+        return _Decided(Change(self._world.routing.with_alerts(events, aggregate.about_end), by, cause), receipt)
 
     def _first_commit(self, aggregate: A, delivery: Delivery, decided: Sequence[Event]) -> list[Event]:
         events: list[Event] = [Leased(message=delivery.id, delivery=1)]
         if self._first_events is not None:
             now = max(self._world.clock.now(), aggregate.time_reached)
-            events += self._world.routing.with_alerts(self._first_events(aggregate, decided, now))
+            events += self._first_events(aggregate, decided, now)
         return events
 
     def _verdict(self, incoming: Incoming, aggregate: A, decide: Decide[A]) -> Verdict | None:
@@ -394,6 +396,8 @@ class Commands(Generic[A]):
         delivery, from_service = incoming.delivery, incoming.envelope.from_service
         if isinstance(refusal, NeedsAnotherRelease):
             return Retry(pause_for_newer(delivery.count))
+        if is_early(incoming, refusal, self._world.clock.now()) and not incoming.is_probe:
+            return Retry(0.25)
         if from_service and (outcome := await self._commit_refusal(incoming, refusal)) is not None:
             return outcome
         came_before = delivery.count > 1 and not incoming.is_probe  # so it may be a lease, or in other hands
@@ -401,8 +405,6 @@ class Commands(Generic[A]):
             return Retry(CORRUPT_RETRY_SECONDS)
         if isinstance(refusal, ScopesUnavailable) and came_before:
             return Retry(self._world.settings.lease)
-        if is_early(incoming, refusal, self._world.clock.now()) and not incoming.is_probe:
-            return Retry(0.25)
         if not incoming.gets_receipt:
             logger.warning("refused %s, with nobody to tell: %s", delivery.subject[:200], refusal)
         return turn_down(incoming, refusal)
@@ -416,7 +418,7 @@ class Commands(Generic[A]):
         if unheard and (incoming.request_id is None or isinstance(refusal, Corrupt | Gone | NotYet)):
             return None
         target = fields.get("conversation") or fields.get("id")
-        if isinstance(refusal, Gone) and str(target).startswith("_"):
+        if isinstance(refusal, Gone) and str(target).startswith("_") and event.verb != "signal":
             return Ack()  # a derived id is used once, so this is a repeat
         if (
             unheard

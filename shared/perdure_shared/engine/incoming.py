@@ -1,11 +1,12 @@
 """One delivery of a command, and what can become of it."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from perdure_shared import limits
 from perdure_shared.domain.identity import Caller
 from perdure_shared.errors import PerdureError
-from perdure_shared.ports import PROBE_HEADER, Delivery
+from perdure_shared.ports import PROBE_HEADER, SINCE_HEADER, Delivery
 from perdure_shared.store.aggregate import command_identity
 from perdure_shared.values.json import Json
 from perdure_shared.wire.inbound import Envelope
@@ -29,6 +30,13 @@ class Incoming:
     @property
     def is_probe(self) -> bool:
         return PROBE_HEADER in self.delivery.headers
+
+    @property
+    def first_sent(self) -> datetime | None:
+        """If it is known to have come before."""
+        if self.envelope.from_service and (since := self.delivery.headers.get(SINCE_HEADER)):
+            return datetime.fromisoformat(since)
+        return self.delivery.stored_at if self.delivery.count > 1 else None
 
     @property
     def gets_receipt(self) -> bool:

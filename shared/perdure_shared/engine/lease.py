@@ -83,7 +83,8 @@ class Lease(Generic[A]):
                 return None
             trace = trace_of(events)
             cause = self._cause if trace is None else Cause(lease=self.since, trace=trace)
-            return Change(self.world.routing.with_alerts(events), self.aggregate.by_service, cause)
+            routed = self.world.routing.with_alerts(events, self.aggregate.about_end)
+            return Change(routed, self.aggregate.by_service, cause)
 
         return await self._repository.insist(self.cached, change, confirm=False)
 

@@ -43,6 +43,6 @@ class Placing:
         for tenant in [command.tenant] if command.tenant else dict.fromkeys([named, *homes]):
             with repository.open(address._replace(tenant=tenant)) as cached:
                 await repository.refresh(cached)
-                if cached.aggregate.answers.ever_had(incoming.identity):
+                if cached.aggregate.has_answered(incoming.identity):
                     return cached.aggregate.address
         return None

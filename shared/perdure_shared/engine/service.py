@@ -21,7 +21,7 @@ from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.verbs import Verb
 from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.errors import Corrupt, Refusal
-from perdure_shared.store import approvals, commits
+from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.cache import Cached
 from perdure_shared.store.forgetting import Forgotten
@@ -77,7 +77,6 @@ class AggregateService(Generic[A]):
         """Without `work`, commands do all that there is to do."""
         common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
         if self.kind in ("agent", "workflow"):
-            common["approve"] = Verb(Decide, Aggregate.approve, scope=None)
             common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
             page = RunPage if self.kind == "workflow" else ConversationPage
             queries = {
@@ -218,7 +217,9 @@ class AggregateService(Generic[A]):
         current = await self.load(address, caller)
         if version is None or version >= current.commits:
             return current
-        return await self.repository.read_afresh(address, version)
+        if (earlier := await self.repository.read_afresh(address, version)).commits > version:
+            raise Refusal("not_found", f"at: version {version} of {address} was pruned")
+        return earlier
 
     async def _verify(self, name: str, page: PageQuery, caller: Caller) -> Reply:
         """A chain that does not hold is answered as `corrupt`."""
@@ -239,9 +240,10 @@ class AggregateService(Generic[A]):
             aggregate = cached.aggregate
         if request is None:
             raise Refusal("not_found", f"{address} has no such approval")
-        if not caller.has(request.scope):
+        is_to_decide = caller.principal == request.requester if request.confirm else caller.has(request.scope)
+        if not is_to_decide:
             caller.check_access(aggregate.owner, READ, address)
-        approval, outcome = approvals.describe(request), aggregate.approvals.outcomes.get(query.approval)
+        approval, outcome = aggregate.approvals.view(request), aggregate.approvals.outcomes.get(query.approval)
         readable = caller.has(READ) or caller.principal == aggregate.owner
         if outcome is None:
             return ApprovalDetail(approval=approval, readable=readable, context=aggregate.context_of(request))
@@ -257,8 +259,8 @@ class AggregateService(Generic[A]):
         if tail is None or aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
         found: list[Json] = []
-        size = 0
-        async with aclosing(self.world.log.read(subject, page.after, tail.sequence, aggregate.commits)) as records:
+        size, after = 0, max(page.after, (aggregate.snapshot_after or 0) if getattr(page, "latest", False) else 0)
+        async with aclosing(self.world.log.read(subject, after, tail.sequence, aggregate.commits)) as records:
             async for record in records:
                 if not commits.is_stray(record):
                     found.append(from_json(record.data))

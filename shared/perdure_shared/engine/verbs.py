@@ -24,7 +24,7 @@ class Verb(Generic[A]):
 
     def check_allowed(self, word: str, aggregate: A, caller: Caller, before: BeforeTenants | None) -> None:
         address = aggregate.address
-        if self.senders_need is not None and not caller.is_service:
+        if self.senders_need is not None and not caller.is_the_apps_own:
             caller.require(self.senders_need, f"send {word} to the {address.kind} {address.name!r}")
         if self.scope is not None:
             caller.check_access(aggregate.owner, self.scope, address)

@@ -43,6 +43,18 @@ class ActionRequested(ActionEvent):
         return Packed(self.input, self.exact)
 
 
+class ActionChanged(ActionRequested):
+    """An approver has edited these `fields` of its input. This is the call from here on, and it is asked again."""
+
+    TOPIC = "action_changed"
+    by: str
+    fields: list[str]
+
+    def in_place_of(self, request: ActionRequested) -> ActionRequested:
+        changed = {name: getattr(self, name) for name in ActionRequested.model_fields}
+        return request.model_copy(update=changed | {"timestamp": request.timestamp})
+
+
 class Denied(CallEvent):
     """An action, for want of scopes; or, without one, the turn itself."""
 

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import Addressee, Grant, Origin, ReplyTo, SettledAction, StoredAddress
 from perdure_shared.domain.usage import Spend
 from perdure_shared.errors import Failure
@@ -88,6 +89,25 @@ class Answered(Event):
     grants: list[Grant] | None = None  # the approvals that a child was given
 
 
+class WaitsTold(Event):
+    """For the notifier: tell whoever waits for this run or turn what it needs of people. A higher `number` is later."""
+
+    TOPIC = "waits_told"
+    reply_to: ReplyTo
+    number: int
+    waits: Waits
+    submission_id: str | None = None
+
+
+class WaitsHeard(Event):
+    """What the prompt, child or sub-agent `ref` needs of people."""
+
+    TOPIC = "waits_heard"
+    ref: str
+    number: int
+    waits: Waits
+
+
 class Spent(Event):
     """What no outcome accounts for, since its call was cancelled. With `reply_to`, it counts there too."""
 
@@ -125,6 +145,7 @@ class Tombstone(Event):
     """All that precedes it is removed. `removed` has the sequence and SHA-256 of each record; a stray has no hash.
 
     A run, conversation or delivery ends here. In the ledger, the rest of the commit restates what still holds.
+    `pruned_before` is how many of a run's commits had gone already, with its old generations.
     """
 
     TOPIC = "tombstone"
@@ -135,6 +156,7 @@ class Tombstone(Event):
     caused: list[str] | None = None  # with `calls`, what a later erasure must still find
     calls: list[str] | None = None
     removed: list[tuple[int, str | None]]
+    pruned_before: int | None = None
 
 
 class Noticed(Event):
@@ -162,10 +184,13 @@ class Noticed(Event):
 
 
 class ApprovalRequested(Alerting):
-    """`round` counts how often `ref` has been asked, since a deploy can change the question. It is part of the id."""
+    """`round` counts how often `ref` has been asked, since a deploy can change the question. It is part of the id.
+
+    It needs `approvers` different people, or one. With `confirm`, that is the requester.
+    """
 
     TOPIC = "approval_requested"
-    class_version = 2
+    class_version = 3
     ALERT = "approval"
     approval: str
     ref: str
@@ -179,14 +204,21 @@ class ApprovalRequested(Alerting):
     risk: str | None = None
     expires_at: datetime | None = None
     round: int
+    approvers: int | None = None
+    may_change: list[str] | None = None
+    confirm: bool | None = None
 
     @staticmethod
     def upcast_v1_v2(state: dict[str, Json]) -> None:
         state["round"] = 1
 
+    @staticmethod
+    def upcast_v2_v3(state: dict[str, Json]) -> None:
+        """Version 2 was always for one other person."""
+
     @property
     def grant(self) -> Grant:
-        return Grant(scope=self.scope, requester=self.requester, via=self.via)
+        return Grant(scope=self.scope, requester=self.requester, via=self.via, approvers=self.approvers)
 
 
 class Decided(Event):
@@ -198,8 +230,26 @@ class Decided(Event):
     reason: str | None = None
 
 
+class Endorsed(Event):
+    """One approval of several that are needed. `via` is the delegate that sent it."""
+
+    TOPIC = "endorsed"
+    approval: str
+    by: str
+    via: str | None = None
+    scope: str | None = None
+    reason: str | None = None
+
+
 class Approved(Decided):
+    """`others` had endorsed it."""
+
     TOPIC = "approved"
+    others: list[str] | None = None
+
+    @property
+    def approvers(self) -> list[str]:
+        return [*(self.others or ()), self.by]
 
 
 class Rejected(Decided):

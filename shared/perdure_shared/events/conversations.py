@@ -9,7 +9,7 @@ from perdure_shared.domain.shapes import ChatMessage, Lineage, ReplyTo, ReportKi
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.common import Noticed
-from perdure_shared.events.event import Ended, Event
+from perdure_shared.events.event import Alerting, Ended, Event
 from perdure_shared.values.json import Json
 
 OutputMode = Literal["native", "tool"]
@@ -167,6 +167,40 @@ class ToolReturned(TurnEvent):
     input: dict[str, Json] | None = None
 
 
+class QuestionAsked(TurnEvent, Alerting):
+    """The tool call `ref` waits for a person's answer."""
+
+    TOPIC = "question_asked"
+    ALERT = "question"
+    ref: str
+    question: str
+    text: str
+    answer_schema: dict[str, Json]
+    asked_of: str
+    expires_at: datetime | None = None
+
+
+class QuestionClosed(Event):
+    submission_id: str
+    ref: str
+    question: str
+
+
+class QuestionAnswered(QuestionClosed):
+    """`scope` is the one that `by` was found to hold, if the question was another's and the app has scopes."""
+
+    TOPIC = "question_answered"
+    answer: Json = None
+    digest: str  # of the answer as it was sent
+    by: str
+    scope: str | None = None
+
+
+class QuestionWithdrawn(QuestionClosed):
+    TOPIC = "question_withdrawn"
+    reason: str
+
+
 class Compacted(ModelCall):
     """For the model, the summary replaces the first `upto` messages, except this turn's input.
 
@@ -183,7 +217,7 @@ class Compacted(ModelCall):
 
 
 class Parked(TurnEvent):
-    """Its open calls are answered as pending, so that other turns can run while its actions wait."""
+    """Its open calls are answered as pending, so that other turns can run while it waits for people."""
 
     TOPIC = "parked"
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from eventsourcing.domain import CanMutateAggregate
 from pydantic import BaseModel, ConfigDict, Field
 
-from perdure_shared.domain.shapes import Alert, ReplyTo
+from perdure_shared.domain.shapes import Alert, ReplyTo, Stored
 from perdure_shared.domain.usage import Spend
 from perdure_shared.errors import Failure
 from perdure_shared.values.json import Json
@@ -26,6 +26,7 @@ class Event(BaseModel, CanMutateAggregate[str]):
     TOPIC: ClassVar[str]
     class_version: ClassVar[int] = 1
     PROGRESS: ClassVar[bool] = False  # shows that the work does not kill its process
+    IS_SNAPSHOT: ClassVar[bool] = False  # it is first in its commit, and reading can begin there
 
     originator_id: str = Field(default="", exclude=True, repr=False)
     originator_version: int = Field(default=0, exclude=True, repr=False)
@@ -45,6 +46,15 @@ class Alerting(Event):
     channel: str | None = None
 
 
+class EndAlert(Stored):
+    """The channel that is told of an end, and what it is told besides the outcome."""
+
+    channel: str
+    owner: str | None = None
+    metadata: dict[str, Json] | None = None
+    generation: int | None = None
+
+
 class Ended(Event):
     """The end of a run or a submission, with all that the notifier needs in order to pass it on."""
 
@@ -54,3 +64,4 @@ class Ended(Event):
     error: Failure | None = None
     usage: Spend | None = None
     reply_to: ReplyTo | None = None
+    alert: EndAlert | None = None

@@ -158,3 +158,19 @@ class ActedIn(Event):
 
     TOPIC = "acted_in"
     tenant: str | None = None
+
+
+class GenerationsPruned(Event):
+    """The commits of the run `of` from version `first` on are removed, and `removed` has them as a tombstone would.
+
+    It is kept apart from the run, which lives on and would otherwise have to load it.
+    """
+
+    TOPIC = "generations_pruned"
+    of: str
+    first: int
+    archive: str  # its seal
+    caused: list[str] | None = None
+    calls: list[str] | None = None
+    payloads: list[str] | None = None
+    removed: list[tuple[int, str | None]]

@@ -76,6 +76,7 @@ class Snapshot(Event):
     """The whole state, at the start of a commit. A limit never ends, so it is loaded from the latest of these."""
 
     TOPIC = "snapshot"
+    IS_SNAPSHOT = True
     terms: Terms
     places: dict[str, Place]
     lingering: dict[str, datetime]

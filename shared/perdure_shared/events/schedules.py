@@ -61,6 +61,7 @@ class ScheduleState(BaseModel):
     timer: datetime | None = None
     last: Tick | None = None
     running: list[Tick] = []
+    deleted: bool | None = None
 
 
 class Receipt(BaseModel):
@@ -124,4 +125,9 @@ class Paused(Remark):
 
 class Resumed(Remark):
     TOPIC = "resumed"
+    reason: str | None = None
+
+
+class Deleted(Remark):
+    TOPIC = "deleted"
     reason: str | None = None

@@ -15,7 +15,7 @@ from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connectio
 from perdure_shared.jetstream.grouping import Grouping
 from perdure_shared.jetstream.heartbeats import Heartbeats
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
-from perdure_shared.jetstream.streams import SECOND, STREAM_NOT_FOUND, provision
+from perdure_shared.jetstream.streams import SECOND, STREAM_NOT_FOUND, provision, provision_outbox
 from perdure_shared.jetstream.sweeping import Sweeper, command_queue
 from perdure_shared.ports import PARTS_HEADER, Delivery, Headers, Message, Queue
 from perdure_shared.values.json import Json
@@ -146,6 +146,8 @@ class NatsBus:
 
     async def declare(self, queue: Queue) -> None:
         """Creates the consumer, or brings its settings up to date."""
+        if queue.is_outbox:
+            await provision_outbox(self._connection, queue.stream, queue.subject)
         config = {
             "durable_name": queue.name,
             "filter_subject": queue.subject,

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from perdure_shared import limits
-from perdure_shared.errors import Denied, NoResponders, Unavailable
+from perdure_shared.errors import Denied, NoResponders, Refusal, Unavailable
 from perdure_shared.jetstream.accounts import INVALID_STREAM, NEEDS_MAX_BYTES, size_for, what_is_needed
 from perdure_shared.jetstream.connection import ApiError, Connection
 from perdure_shared.values.json import Json
@@ -93,6 +93,21 @@ async def provision(
         if not is_set and config["name"] == connection.subjects.stream("LOG"):
             replicas = found["num_replicas"]
     return whole
+
+
+async def provision_outbox(connection: Connection, stream: str, subject: str) -> None:
+    log = await connection.api(f"STREAM.INFO.{connection.subjects.stream('LOG')}")
+    config = {
+        "name": stream,
+        "subjects": [subject],
+        "storage": "file",
+        "num_replicas": log["config"]["num_replicas"],
+        "max_age": limits.OUTBOX_DAYS * 86_400 * SECOND,
+        "max_msgs": limits.OUTBOX_NOTICES,
+        "discard": "new",  # so that a delivery fails in plain sight, rather than push out one that is unread
+    }
+    if (found := await _create_in_the_end(connection, config, lambda: False))["subjects"] != [subject]:
+        raise Refusal("invalid", f"the stream {stream} is for {', '.join(found['subjects'])}, and not for {subject}")
 
 
 async def _create_in_the_end(connection: Connection, config: dict[str, Json], is_patient: Callable[[], bool]) -> Json:

@@ -19,7 +19,7 @@ from perdure_shared.domain.kinds import service_of
 from perdure_shared.domain.shapes import BeforeTenants
 from perdure_shared.errors import Corrupt, Gone, NotApplied, Refusal, RefusalCode
 from perdure_shared.events import common
-from perdure_shared.events.event import NEVER, Event
+from perdure_shared.events.event import NEVER, Ended, Event
 from perdure_shared.store import approvals
 from perdure_shared.store.commits import By, Commit, by
 from perdure_shared.store.forgetting import Table
@@ -65,6 +65,7 @@ class Aggregate(BaseAggregate[str]):
         self.begun_by: str | None = None  # who told a conversation something before it had an owner
         self.commits = 0
         self.began_at: datetime | None = None
+        self.snapshot_after: int | None = None
         self.log_bytes = 0  # counted only by a repository
         self.answers: Table[tuple[str, str], KeptReceipt] = Table()
         self.unchanged = 0  # commits that only keep a receipt
@@ -95,7 +96,7 @@ class Aggregate(BaseAggregate[str]):
     def absorb(self, commit: Commit, events: Sequence[Event], /) -> None:
         self.commits, self.began_at = commit.version, self.began_at or commit.at
         cause = commit.cause
-        self.commit_trace = cause.trace
+        self.commit_trace, self.snapshot_after = cause.trace, cause.snapshot_after
         has_acted = cause.verb and not isinstance(events[0], common.Unchanged)
         if cause.trace and has_acted and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
             self.trace = cause.trace
@@ -161,6 +162,10 @@ class Aggregate(BaseAggregate[str]):
         """What its approver is shown of how it came about."""
         return []
 
+    def about_end(self, ended: Ended, events: Sequence[Event]) -> dict[str, Json]:
+        """What an `ended` alert says besides the outcome. `events` are those of its commit."""
+        return {}
+
     # Forgetting: see forgetting.py
 
     @property
@@ -190,6 +195,15 @@ class Aggregate(BaseAggregate[str]):
         if (it := self.tombstone) is not None:
             when = f"{it.how} on {it.timestamp:%Y-%m-%d}"
             raise Gone(code, f"{self.address} was {when} ({it.outcome}), and its id cannot be used again")
+
+    def has_answered(self, identity: tuple[str, str]) -> bool:
+        return self.answers.ever_had(identity)
+
+    def kept_receipt(
+        self, identity: tuple[str, str], fingerprint: str | None, first_sent: datetime | None
+    ) -> KeptReceipt | None:
+        """`first_sent` is given if the command is known to have come before, though perhaps to no effect."""
+        return self.answers.get(identity)
 
     def is_repeat(self, verb: str, key: str | None, fingerprint: str | None) -> bool:
         if key is None or (verb, key) not in self.keys:
@@ -231,19 +245,21 @@ class Aggregate(BaseAggregate[str]):
         return Verdict([fired], wakes=True)
 
     def approve(self, command: Decide, caller: Caller) -> Verdict:
-        return self._decide(common.Approved, command, caller)
+        events, receipt = self.approvals.approve(command, caller)
+        return Verdict(events, {**receipt, "duplicate": not events}, wakes=bool(events))
 
     def reject(self, command: Decide, caller: Caller) -> Verdict:
-        return self._decide(common.Rejected, command, caller)
-
-    def _decide(self, decision: type[common.Decided], command: Decide, caller: Caller) -> Verdict:
-        events = self.approvals.decide(decision, command, caller)
+        events = self.approvals.reject(command, caller)
         return Verdict(events, {"approval": command.approval, "duplicate": not events}, wakes=bool(events))
 
     # Events
 
     def handle(self, event: Event) -> None:
         getattr(self, f"on_{event.TOPIC}")(event)
+
+    def is_news(self, event: Event) -> bool:
+        """Whether other replicas are told at once, for the queries that wait there."""
+        return isinstance(event, Ended)
 
     def note_progress(self) -> None:
         self.strikes = 0
@@ -292,6 +308,9 @@ class Aggregate(BaseAggregate[str]):
     def on_recalled(self, event: common.Recalled) -> None:
         """For the notifier alone."""
 
+    def on_waits_told(self, event: common.WaitsTold) -> None:
+        """For the notifier, and for each kind of aggregate to remember as it needs."""
+
     def on_tombstone(self, event: common.Tombstone) -> None:
         self.tombstone = event
 
@@ -301,6 +320,9 @@ class Aggregate(BaseAggregate[str]):
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         self.approvals.open(event)
+
+    def on_endorsed(self, event: common.Endorsed) -> None:
+        self.approvals.endorse(event)
 
     def on_approved(self, event: common.Decided) -> None:
         self.approvals.close(event)

@@ -1,15 +1,17 @@
-"""The approvals of one aggregate. The first decision wins, and binds to the exact input that was shown."""
+"""The approvals of one aggregate. Each binds to the exact input that was shown, and one rejection ends it."""
+
+from collections.abc import Sequence
 
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
+from perdure_shared.domain.people import Approval
 from perdure_shared.domain.shapes import Grant
 from perdure_shared.errors import Corrupt, Refusal
-from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn, Decided
+from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn, Approved, Decided, Endorsed, Rejected
 from perdure_shared.events.event import Event
 from perdure_shared.store.forgetting import Table
 from perdure_shared.values.json import Json, digest
-from perdure_shared.wire import replies
-from perdure_shared.wire.commands import Decide, owner_of
+from perdure_shared.wire.commands import Decide, Receipt, owner_of
 
 OUTDATED = "a deploy changed what it is about, or who may decide it, so it is asked again"
 
@@ -19,18 +21,43 @@ def approval_id(owner: Address, ref: str, input: Json, round: int) -> str:
     return f"{owner.key}.{hash}"
 
 
-def describe(request: ApprovalRequested) -> replies.Approval:
+def describe(request: ApprovalRequested, approved_by: Sequence[str] = ()) -> Approval:
     tenant = owner_of(request.approval, "approval").tenant
-    asked = request.model_dump(exclude_none=True)
-    return replies.Approval(id=request.approval, requested_at=request.timestamp, tenant=tenant, **asked)
+    asked = request.model_dump(exclude_none=True) | {"approved_by": approved_by}
+    return Approval(id=request.approval, requested_at=request.timestamp, tenant=tenant, **asked)
 
 
 def check_approver(grant: Grant, caller: Caller) -> None:
+    """In an app without scopes anyone may approve, unless it has named how many must."""
     caller.require(grant.scope, "decide this")
-    if caller.scopes is not None and (
-        caller.principal in (grant.requester, grant.via) or caller.sender == grant.requester
-    ):
+    has_asked = caller.principal in (grant.requester, grant.via) or caller.sender == grant.requester
+    if has_asked and (caller.scopes is not None or grant.approvers is not None):
         raise Refusal("forbidden", "whoever asked for something cannot also decide it")
+
+
+def check_decider(request: ApprovalRequested, caller: Caller) -> None:
+    if not request.confirm:
+        check_approver(request.grant, caller)
+    elif caller.principal != request.requester:
+        raise Refusal("forbidden", f"only {request.requester}, who asked for this, can confirm or reject it")
+
+
+def approval_of(request: ApprovalRequested, so_far: Sequence[Endorsed], caller: Caller, reason: str | None) -> Event:
+    """One more, which may be the last that it needs."""
+    said = {"approval": request.approval, "by": caller.principal, "scope": _checked(request, caller), "reason": reason}
+    if len(so_far) + 1 < (request.approvers or 1):
+        return Endorsed(**said, via=None if caller.sender == caller.principal else caller.sender)
+    return Approved(**said, others=[it.by for it in so_far] or None)
+
+
+def receipt_for(request: ApprovalRequested, approvals: int) -> Receipt:
+    """`needs` is how many more people must approve, if it is for several."""
+    needs: Receipt = {} if (request.approvers or 1) == 1 else {"needs": (request.approvers or 1) - approvals}
+    return {"approval": request.approval, **needs}
+
+
+def _checked(request: ApprovalRequested, caller: Caller) -> str | None:
+    return None if caller.scopes is None or request.confirm else request.scope
 
 
 class Approvals:
@@ -39,23 +66,53 @@ class Approvals:
         self.requests: Table[str, ApprovalRequested] = Table()
         self.pending: dict[str, ApprovalRequested] = {}
         self.outcomes: Table[str, Decided | ApprovalWithdrawn] = Table()
+        self._endorsed: dict[str, list[Endorsed]] = {}  # of those that are pending
 
-    def decide(self, decision: type[Decided], command: Decide, caller: Caller) -> list[Event]:
-        request = self.requests.get(command.approval)
-        if request is None:
+    def to_decide(self, command: Decide, caller: Caller) -> ApprovalRequested:
+        if (request := self.requests.get(command.approval)) is None:
             raise Refusal("not_found", f"{self._owner} has no such approval")
-        check_approver(request.grant, caller)
-        outcome = self.outcomes.get(command.approval)
-        if isinstance(outcome, decision):
-            return []
+        check_decider(request, caller)
+        return request
+
+    def check_is_open(self, request: ApprovalRequested, caller: Caller) -> None:
+        outcome = self.outcomes.get(request.approval)
         if isinstance(outcome, Decided):
             raise Refusal("conflict", f"it was already {outcome.TOPIC} by {outcome.by}")
         if outcome is not None:
             raise Refusal("conflict", f"it was withdrawn: {outcome.reason}")
         if request.expires_at is not None and caller.sent_at > request.expires_at:
             raise Refusal("conflict", f"it expired at {request.expires_at.isoformat()}")
-        checked = None if caller.scopes is None else request.scope
-        return [decision(approval=command.approval, by=caller.principal, scope=checked, reason=command.reason)]
+
+    def approve(self, command: Decide, caller: Caller) -> tuple[list[Event], Receipt]:
+        request = self.to_decide(command, caller)
+        if isinstance(self.outcomes.get(command.approval), Approved):
+            return [], receipt_for(request, request.approvers or 1)
+        self.check_is_open(request, caller)
+        so_far = self._endorsed.get(command.approval, [])
+        if any(it.by == caller.principal for it in so_far):
+            return [], receipt_for(request, len(so_far))
+        if any(it.by == caller.sender or it.via == caller.principal for it in so_far):
+            raise Refusal("forbidden", "whoever has approved this cannot do so again for another, or as another")
+        return [approval_of(request, so_far, caller, command.reason)], receipt_for(request, len(so_far) + 1)
+
+    def reject(self, command: Decide, caller: Caller) -> list[Event]:
+        request = self.to_decide(command, caller)
+        if isinstance(self.outcomes.get(command.approval), Rejected):
+            return []
+        self.check_is_open(request, caller)
+        scope = _checked(request, caller)
+        return [Rejected(approval=command.approval, by=caller.principal, scope=scope, reason=command.reason)]
+
+    def view(self, request: ApprovalRequested) -> Approval:
+        outcome = self.outcomes.get(request.approval)
+        if isinstance(outcome, Approved):
+            return describe(request, outcome.approvers)
+        return describe(request, [it.by for it in self._endorsed.get(request.approval, ())])
+
+    def views(self) -> list[Approval]:
+        return [self.view(request) for request in self.pending.values()]
+
+    # Events
 
     def open(self, event: ApprovalRequested) -> None:
         # No later commit vouches for the last one, so the hash chain alone would not show this edit.
@@ -63,9 +120,10 @@ class Approvals:
             raise Corrupt("the input of an approval does not match its id")
         self.requests[event.approval] = self.pending[event.approval] = event
 
+    def endorse(self, event: Endorsed) -> None:
+        self._endorsed.setdefault(event.approval, []).append(event)
+
     def close(self, event: Decided | ApprovalWithdrawn) -> None:
         del self.pending[event.approval]
+        self._endorsed.pop(event.approval, None)
         self.outcomes[event.approval] = event
-
-    def views(self) -> list[replies.Approval]:
-        return [describe(request) for request in self.pending.values()]

@@ -100,6 +100,11 @@ def is_tombstone(commit: Commit) -> bool:
     return bool(commit.events) and commit.events[0].get("type") == "tombstone"
 
 
+def may_begin_a_run(commit: Commit) -> bool:
+    """What came before it may have been pruned."""
+    return bool(commit.events) and commit.events[0].get("type") == "restated"
+
+
 def headers_for(version: int, topics: Iterable[str]) -> dict[str, str]:
     return {VERSION_HEADER: str(version), EVENTS_HEADER: ",".join(dict.fromkeys(topics))}
 
@@ -111,14 +116,16 @@ def encode(change: Change, *, id: str, key: str, version: int, at: datetime, pre
     payloads: dict[str, bytes] = {}
     excess = sum(map(len, parts)) + len(parts) + _ENVELOPE_BYTES - min(room, limits.INLINE_COMMIT_BYTES)
     for index in sorted(range(len(parts)), key=lambda index: -len(parts[index])) if excess > 0 else ():
-        whole, topic = parts[index], change.events[index].TOPIC
-        check_size(len(whole), f"the event {topic!r}", EVENT_BYTES)
+        whole, size, topic = parts[index], len(parts[index]), change.events[index].TOPIC
+        check_size(size, f"the event {topic!r}", EVENT_BYTES)
+        if (after := change.cause.snapshot_after) is not None:  # so that it shares no payload with what can be pruned
+            whole = whole[:-1] + b',"snapshot_after":%d}' % after
         checksum = sha256(whole)
         stub = dumps({"type": topic, "stored": {"sha256": checksum, "size": len(whole)}})
-        if excess <= 0 or len(stub) >= len(whole):
+        if excess <= 0 or len(stub) >= size:
             break
         payloads[payload_name(key, checksum)], parts[index] = whole, stub
-        excess -= len(whole) - len(stub)
+        excess -= size - len(stub)
     envelope = {
         "format": FORMAT,
         "id": id,

@@ -18,7 +18,7 @@ from perdure_shared.errors import (
     Unavailable,
     Unreadable,
 )
-from perdure_shared.events.event import Ended, Event
+from perdure_shared.events.event import Event
 from perdure_shared.ports import Message, Record
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Aggregate, apply_commit
@@ -158,6 +158,9 @@ class Repository(Generic[A]):
         world, address = self._world, cached.aggregate.address
         if change.cause.trace is None and (trace := tracing.current()) is not None:
             change = change._replace(cause=change.cause.model_copy(update={"trace": trace}))
+        snapshot_after = cached.sequence if change.events[0].IS_SNAPSHOT else cached.aggregate.snapshot_after
+        if snapshot_after is not None:
+            change = change._replace(cause=change.cause.model_copy(update={"snapshot_after": snapshot_after}))
         encoded = commits.encode(
             change,
             id=world.entropy.new_id(),
@@ -180,7 +183,7 @@ class Repository(Generic[A]):
         cached.tell_listeners()
         for observe in world.monitor.on_commit:
             observe(address, change.events)
-        if any(isinstance(event, Ended) for event in change.events):
+        if any(map(cached.aggregate.is_news, change.events)):
             await self.announce(address)
         return True
 
@@ -220,7 +223,7 @@ class Repository(Generic[A]):
         """Up to this version. It lets other work through. Whether the `leap` is still to be made."""
         async with aclosing(records):
             async for record in records:
-                if cached.aggregate.commits == version:
+                if version is not None and cached.aggregate.commits >= version:
                     break
                 if not commits.is_stray(record):
                     await self._absorb(cached, record.data, {}, load, leap=leap)
@@ -237,7 +240,8 @@ class Repository(Generic[A]):
         aggregate = cached.aggregate
         try:
             commit = commits.decode(data)
-            if leap or commits.is_tombstone(commit):
+            follows_a_gap = commit.version > aggregate.commits + 1 and commits.may_begin_a_run(commit)
+            if leap or follows_a_gap or commits.is_tombstone(commit):
                 self._forget(cached)
                 aggregate = cached.aggregate
                 aggregate.commits, cached.hash = commit.version - 1, commit.prev

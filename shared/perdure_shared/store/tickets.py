@@ -61,7 +61,7 @@ class Tickets:
     def __init__(self, owner: Address) -> None:
         self.open: dict[str, Ticket] = {}
         self.owner = owner
-        self._issued = 0
+        self.issued = 0
         self._latest: dict[tuple[Use, str], str] = {}
 
     def draft(self) -> "Tickets":
@@ -88,13 +88,18 @@ class Tickets:
 
     def want(self, limit: Limit, use: Use, of: str, principal: str, priority: int | None) -> events.LimitWanted:
         return events.LimitWanted(
-            ticket=digest(self.owner.key, self._issued),
+            ticket=digest(self.owner.key, self.issued),
             limit=limit.address(self.owner.tenant).key,
             use=use,
             of=of,
             principal=principal,
             priority=priority,
         )
+
+    def restore(self, issued: int, place: events.LimitWanted | None, lease: int | None) -> None:
+        if place is not None:
+            self.open[place.ticket], self._latest[place.use, place.of] = Ticket(place, lease=lease), place.ticket
+        self.issued = issued
 
     def look_again(self, ref: str) -> Verdict | None:
         """None if that is no ticket of this aggregate's."""
@@ -105,7 +110,7 @@ class Tickets:
     def absorb(self, event: events.TicketEvent) -> Ticket:
         """The ticket as it was, or as it is if it is new."""
         if isinstance(event, events.LimitWanted):
-            self._issued += 1
+            self.issued += 1
             self.open[event.ticket], self._latest[event.use, event.of] = Ticket(event), event.ticket
         ticket = self.open[event.ticket]
         match event:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from perdure_shared import limits
 from perdure_shared.domain.address import TICKS, Address
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import (
     ChatMessage,
     Grant,
@@ -23,6 +24,7 @@ from perdure_shared.domain.shapes import (
 )
 from perdure_shared.domain.usage import Spend
 from perdure_shared.errors import Failure, PerdureError, Refusal
+from perdure_shared.events.schedules import Missed, Overlap
 from perdure_shared.values.json import Json, Note, check_size, dumps
 
 
@@ -35,7 +37,6 @@ OWNED_ID_LENGTH = 4_000  # of an approval or a doubt, with its run's id and tena
 
 RunState = Literal["queued", "running", "waiting", "paused", "stalled", "completed", "errored", "cancelled"]
 SubmissionState = Literal["pending", "running", "waiting", "completed", "aborted", "skipped", "errored"]
-ApprovalState = Literal["pending", "approved", "rejected", "withdrawn"]
 DeliveryState = Literal["pending", "delivered", "failed"]
 Reason = Annotated[str, Field(max_length=limits.ERROR_CHARACTERS)]
 Metadata = Annotated[dict[str, Json], AfterValidator(_bounded)]
@@ -74,8 +75,9 @@ class Command(Body):
 class Relayable(Command):
     """A command that one aggregate may have another carry out."""
 
-    SERVICE_FIELDS = frozenset({"reply_to", "lineage"})
+    SERVICE_FIELDS = frozenset({"reply_to", "lineage", "for_a_sender"})
 
+    for_a_sender: bool | None = None
     reply_to: ReplyTo | None = None
     lineage: Lineage | None = None
     priority: Annotated[int, Field(strict=True, ge=-limits.PRIORITY, le=limits.PRIORITY)] | None = None
@@ -105,12 +107,16 @@ class Start(Relayable):
         return super().scope_limit()
 
 
-class Signal(Command):
+class Signal(Relayable):
+    """`start` is the input with which to start the run if need be, and `priority` is that run's."""
+
     id: Id
     name: Id
     payload: Json = None
     exact: Note | None = None
     idempotency_key: Id | None = None
+    start: Json = None
+    start_exact: Note | None = None
 
 
 class Control(Command):
@@ -122,10 +128,11 @@ class Control(Command):
 
 class Restart(Control):
     from_step: Annotated[str, Field(min_length=1, max_length=1_000)] | None = None
+    keep_signals: Annotated[bool, Field(strict=True)] = False
 
 
 class Decide(Command):
-    """`approve` and `reject`."""
+    """`reject`, and `approve` without changes."""
 
     approval: Annotated[str, Field(max_length=OWNED_ID_LENGTH)]
     reason: Reason | None = None
@@ -135,6 +142,21 @@ class Decide(Command):
 
     def implied_tenant(self) -> str | None:
         return owner_of(self.approval, "approval").tenant
+
+
+class Approve(Decide):
+    changes: dict[str, Json] | None = None
+
+
+class Answer(Command):
+    question: Annotated[str, Field(max_length=OWNED_ID_LENGTH)]
+    answer: Json = None
+
+    def aggregate_id(self) -> str:
+        return owner_of(self.question, "question").id
+
+    def implied_tenant(self) -> str | None:
+        return owner_of(self.question, "question").tenant
 
 
 class Settle(Command):
@@ -158,7 +180,7 @@ class Settle(Command):
 
 
 def owner_of(id: str, field: str) -> Address:
-    """The id of an approval, or of an action in doubt, begins with its aggregate."""
+    """The id of an approval, a question or an action in doubt begins with its aggregate."""
     try:
         address = Address.parse(id.rpartition(".")[0])
         checked_address(address)
@@ -227,6 +249,42 @@ class ScheduleControl(Command):
         return TICKS
 
 
+class RuntimeControl(Command):
+    """`pause`, `resume`, `trigger` and `delete` of a schedule that was made at run time. `id` is its name."""
+
+    id: Name
+    reason: Reason | None = None
+
+
+class PutSchedule(Command):
+    """It has the fields of a `start` for its `workflow`, or those of a `submit` for its `agent`."""
+
+    id: Name
+    when: Annotated[str, Field(max_length=limits.ID_LENGTH)] | Annotated[int, Field(strict=True)]
+    timezone: Id = "UTC"
+    missed: Missed = "latest"
+    overlap: Overlap = "skip"
+    metadata: Metadata | None = None
+    workflow: Name | None = None
+    input: Json = None
+    exact: Note | None = None
+    agent: Name | None = None
+    conversation: Id | None = None
+    prompt: str | None = None
+    messages: Annotated[list[SentMessage], Field(min_length=1, fail_fast=True)] | None = None
+    output_schema: dict[str, Json] | None = None
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        of_an_agent = self.agent, self.conversation, self.prompt, self.messages, self.output_schema
+        if self.workflow is not None and all(it is None for it in of_an_agent):
+            return self
+        has_one_input = (self.prompt is None) != (self.messages is None) and self.input is None and self.exact is None
+        if self.workflow is None and self.agent is not None and has_one_input:
+            return self
+        raise ValueError("give workflow and perhaps input, or else agent and exactly one of prompt and messages")
+
+
 # Only services send these.
 
 
@@ -260,6 +318,15 @@ class Resolve(Count):
     def outcome(self) -> dict[str, Json]:
         fields = "ref", "output", "exact", "error", "usage", "actions", "grants"
         return {name: getattr(self, name) for name in fields}
+
+
+class HearWaits(Command):
+    """What something that this aggregate asked another to do now needs of people."""
+
+    id: Id
+    ref: str
+    number: int
+    waits: Waits
 
 
 class LookAgain(Command):
@@ -310,6 +377,9 @@ class Receipt(TypedDict, total=False):
     skipped: int
     aborted: int
     at: str
+    question: str
+    needs: int
+    dropped_signals: int
     tenant: str
 
 

@@ -1,13 +1,13 @@
 """What the agent and workflow services know of channels: their names, and which alerts go to which."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perdure_shared.domain.shapes import Addressee, Alert
 from perdure_shared.errors import Refusal
 from perdure_shared.events.common import Noticed
-from perdure_shared.events.event import Alerting, Event
-from perdure_shared.values.json import digest
+from perdure_shared.events.event import Alerting, EndAlert, Ended, Event
+from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import NoticeDraft
 
 
@@ -21,16 +21,19 @@ class Routing:
             known = ", ".join(sorted(self.channels)) or "none"
             raise Refusal("invalid", f"{field}: the app has no channel {channel!r:.80} (it has: {known})")
 
-    def with_alerts(self, events: Sequence[Event]) -> Sequence[Event]:
+    def with_alerts(
+        self, events: Sequence[Event], about: Callable[[Ended, Sequence[Event]], dict[str, Json]]
+    ) -> Sequence[Event]:
         """Recorded in the event, since the notifier that relays it may serve another app, or a later one."""
-        if not self.alerts:
-            return events
-        return [
-            it.model_copy(update={"channel": self.alerts[it.ALERT]})
-            if isinstance(it, Alerting) and it.ALERT in self.alerts
-            else it
-            for it in events
-        ]
+
+        def routed(event: Event) -> Event:
+            if isinstance(event, Alerting) and event.ALERT in self.alerts:
+                event = event.model_copy(update={"channel": self.alerts[event.ALERT]})
+            if isinstance(event, Ended) and (channel := self.alerts.get("ended")) is not None:
+                event = event.model_copy(update={"alert": EndAlert(channel=channel, **about(event, events))})
+            return event
+
+        return list(map(routed, events)) if self.alerts else events
 
 
 def fingerprint(draft: NoticeDraft) -> str:

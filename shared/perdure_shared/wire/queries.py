@@ -5,11 +5,11 @@ from typing import Annotated
 from pydantic import AwareDatetime, Field
 
 from perdure_shared import limits
+from perdure_shared.domain.people import ApprovalState, QuestionState
 from perdure_shared.domain.shapes import Id, Name
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import (
     OWNED_ID_LENGTH,
-    ApprovalState,
     Body,
     DeliveryState,
     RunState,
@@ -42,6 +42,7 @@ class RunQuery(Body):
     id: Id
     at: Version | None = None
     wait: Wait = 0
+    after: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # the wait then also ends at any later version
     steps: Annotated[int, Field(ge=0, le=limits.STEPS_PER_RUN)] = limits.PAGE_ITEMS
 
 
@@ -68,6 +69,7 @@ class PageQuery(Body):
 class RunPage(PageQuery):
     id: Id
     abridged: bool = False  # in place of a payload's stub, its event without the long values
+    latest: bool = False  # from where the run is loaded, which leaves out old generations
 
 
 class ConversationPage(PageQuery):
@@ -110,3 +112,16 @@ class DoubtList(Listing):
 
 class ApprovalList(DoubtList):
     status: ApprovalState = "pending"
+
+
+class QuestionList(Listing):
+    status: QuestionState = "pending"
+
+
+class ScheduleList(Body):
+    cursor: Annotated[str, Field(max_length=OWNED_ID_LENGTH)] | None = None
+    limit: Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)] = limits.PAGE_ITEMS
+
+
+class ScheduleQuery(Body):
+    id: Name

@@ -5,13 +5,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from perdure_shared.domain.people import Approval, Question
 from perdure_shared.domain.shapes import Notice, Origin, SettledAction, Tenant
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure
 from perdure_shared.events.actions import ActionInDoubt
+from perdure_shared.events.conversations import QuestionAsked
 from perdure_shared.events.schedules import Tick
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import ApprovalState, DeliveryState, RunState, SubmissionState, owner_of
+from perdure_shared.wire.commands import DeliveryState, RunState, SubmissionState, owner_of
 
 StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
 ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
@@ -21,24 +23,6 @@ class View(BaseModel):
     """Unknown fields are ignored, so that a client can talk to a newer service."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Approval(View):
-    """A request for a person's decision. `scope` is what they need to `client.approve` or `client.reject` it."""
-
-    id: str
-    summary: str
-    input: Json = None
-    scope: str
-    requester: str
-    action: str | None = None
-    permissions: list[str] = []
-    risk: str | None = None
-    requested_at: datetime
-    expires_at: datetime | None = None
-    status: ApprovalState = "pending"
-    decided_by: str | None = None
-    tenant: Tenant = None
 
 
 class Doubt(View):
@@ -56,9 +40,10 @@ class Doubt(View):
 
 
 class Decision(View):
-    """Who approved, and why."""
+    """Who approved, and why. Of several `approvers`, `by` is the last."""
 
     by: str
+    approvers: list[str] = []
     reason: str | None = None
     at: datetime
 
@@ -80,7 +65,8 @@ class StepStatus(View):
 class RunStatus(View):
     """How a run stands: its status, its `output` or `error`, its latest `steps`, and its usage.
 
-    A restart begins a new `generation`. `approvals` are the run's own, not those of an agent that it prompted.
+    A restart or a `continue_as_new` begins a new `generation`. `approvals` and `questions` include those of the prompts
+    and children that it waits on. `progress` is its latest report, and `state` is what `update_state` has made.
     """
 
     id: str
@@ -100,6 +86,10 @@ class RunStatus(View):
     in_doubt: list[Doubt] = []
     waiting_for: list[str] = []  # why each of its actions waits, and what waits for a limit
     tenant: Tenant = None
+    questions: list[Question] = []
+    progress: Json = None
+    state: dict[str, Json] = {}
+    unread_signals: int = 0
 
 
 class SubmissionStatus(View):
@@ -113,6 +103,7 @@ class SubmissionStatus(View):
     stop_reason: str | None = None
     error: Failure | None = None
     approvals: list[Approval] = []
+    questions: list[Question] = []
     in_doubt: list[Doubt] = []
     actions: list[SettledAction] = []
     waiting_for: list[str] = []
@@ -174,6 +165,7 @@ class ScheduleStatus(View):
     last: Tick | None = None
     running: int
     tenant: Tenant = None
+    declared: bool = True  # by the app, and not made at run time
 
 
 class LimitStatus(View):
@@ -249,6 +241,7 @@ class ConversationStatus(View):
     pending: int
     version: int = 0
     approvals: list[Approval] = []
+    questions: list[Question] = []
     in_doubt: list[Doubt] = []
     tenant: Tenant = None
 
@@ -269,6 +262,18 @@ class Chunk(View):
 
 def describe_doubt(event: ActionInDoubt) -> Doubt:
     return Doubt(since=event.timestamp, tenant=owner_of(event.id, "action").tenant, **event.model_dump())
+
+
+def describe_question(event: QuestionAsked) -> Question:
+    return Question(
+        id=event.question,
+        text=event.text,
+        schema=event.answer_schema,
+        asked_of=event.asked_of,
+        asked_at=event.timestamp,
+        expires_at=event.expires_at,
+        tenant=owner_of(event.question, "question").tenant,
+    )
 
 
 def text_of(content: list[dict[str, Json]]) -> str:

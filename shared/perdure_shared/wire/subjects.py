@@ -51,3 +51,7 @@ class Subjects:
 
     def stream(self, name: str) -> str:
         return f"{self.namespace.upper()}_{name}"
+
+    def outbox(self, subject: str) -> str:
+        """The stream that keeps the notices to this subject for its readers."""
+        return self.stream(f"OUT_{subject.replace('.', '_')}")

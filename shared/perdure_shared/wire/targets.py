@@ -12,7 +12,7 @@ from perdure_shared.errors import Refusal
 from perdure_shared.values.codec import Codec, codec, offer
 from perdure_shared.values.files import File, file_block, file_json, is_file_json
 from perdure_shared.values.json import Json, Packed, explain, to_json
-from perdure_shared.wire.commands import NoticeDraft, Shape, Start
+from perdure_shared.wire.commands import NoticeDraft, Shape, Signal, Start
 
 R = TypeVar("R")
 
@@ -35,6 +35,13 @@ class WorkflowLike(Protocol[R]):
 class AgentLike(Protocol):
     @property
     def name(self) -> str: ...
+
+
+class ScheduleLike(Protocol):
+    @property
+    def principal(self) -> str | None: ...
+
+    def _put_body(self) -> dict[str, Json]: ...
 
 
 def workflow_name(workflow: WorkflowLike[Any] | str) -> str:
@@ -76,6 +83,17 @@ def start_body(
         exact = None
     extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
     return checked(Start, {"id": id, "input": value, "exact": exact, "priority": priority, **extras})
+
+
+def signal_body(
+    workflow: WorkflowLike[Any] | str, id: str, name: str, payload: object, start: object, **more: Json
+) -> dict[str, Json]:
+    json, exact = offer(payload, "payload")
+    body = {"id": id, "name": name, "payload": json, "exact": exact, **more}
+    if start is not None:
+        starting = start_body(workflow, start)
+        body |= {"start": starting.get("input", {}), "start_exact": starting.get("exact")}
+    return checked(Signal, body)
 
 
 def messages_of(input: Any) -> Any:

@@ -37,11 +37,17 @@ class OwedHook(NamedTuple):
     state: dict[str, Json]
 
 
+def _withdrawn(asked: events.QuestionAsked, reason: str) -> Event:
+    about = {"submission_id": asked.submission_id, "ref": asked.ref, "question": asked.question}
+    return events.QuestionWithdrawn(**about, reason=reason)
+
+
 class Agenda:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.submissions: MutableMapping[str, Submission] = {}
         self.makers: MutableMapping[str, str] = {}  # for the ref of each tool call, its submission
+        self.questions: dict[str, events.QuestionAsked] = {}  # the open ones, by ref
         self.pending: dict[str, None] = {}
         self.parked: dict[str, None] = {}
         self.active_id: str | None = None
@@ -59,7 +65,7 @@ class Agenda:
         draft.submissions, draft.makers = ChainMap({}, self.submissions), ChainMap({}, self.makers)
         draft.pending, draft.parked = dict(self.pending), dict(self.parked)
         draft.actions, draft.owed_hooks = self.actions.draft(), self.owed_hooks.copy()
-        draft.tickets = self.tickets.draft()
+        draft.tickets, draft.questions = self.tickets.draft(), dict(self.questions)
         return draft
 
     @property
@@ -70,6 +76,10 @@ class Agenda:
     def is_empty(self) -> bool:
         has_turns = self.active_id or self.pending or self.parked
         return not (has_turns or self.actions.open or self.owed_hooks or self.tickets.open)
+
+    @property
+    def begun(self) -> list[Submission]:
+        return [self.submissions[id] for id in (*self.parked, self.active_id) if id is not None]
 
     def maker_of(self, ref: str) -> Submission | None:
         return self.submissions[self.makers[ref]] if ref in self.makers else None
@@ -102,20 +112,44 @@ class Agenda:
         return self.submissions[first]
 
     def should_park(self, now: datetime) -> bool:
-        """A turn that waits only on actions gives way to one that can run."""
+        """A turn that waits only on actions and people gives way to one that can run."""
         active = self.active
         if active is None or active.state is not TurnState.CALLING or self._next_in_line(now) is None:
             return False
         return all(self._is_asleep(call, now) for call in active.begun_turn.open_calls)
 
     def _is_asleep(self, call: ToolUse, now: datetime) -> bool:
-        return call.action == "open" and self.actions.open[call.ref].is_asleep(now)
+        if call.action == "open":
+            return self.actions.open[call.ref].is_asleep(now)
+        return call.open_question is not None or bool(call.waits)
+
+    def waits_for(self, call: ToolUse) -> str:
+        if call.action is not None:
+            return self.actions.by_ref[call.ref].waits_for
+        if call.question is not None:
+            return f"{call.name} waits for an answer"
+        return f"{call.name} is with a sub-agent" + (", which waits for a person" if call.waits else "")
+
+    def expired_questions(self, now: datetime) -> list[Event]:
+        expired = [it for it in self.questions.values() if it.expires_at is not None and it.expires_at <= now]
+        return [_withdrawn(it, "no answer came in time") for it in expired]
+
+    def results_for_parked(self) -> list[tuple[ToolUse, events.ToolReturned]]:
+        """Of questions and sub-agents. An action's needs no event of its own."""
+        found = []
+        for submission in map(self.submissions.__getitem__, self.parked):
+            for call in submission.begun_turn.open_calls:
+                if (result := self.result_from_elsewhere(submission, call)) is not None:
+                    found.append((call, result))
+        return found
 
     def has_work(self, now: datetime) -> bool:
-        return bool(self.next_up(now) or self.owed_hooks or self.actions.awake(now) or self.should_park(now))
+        if self.next_up(now) or self.owed_hooks or self.actions.awake(now) or self.should_park(now):
+            return True
+        return bool(self.expired_questions(now) or self.results_for_parked())
 
     def next_due(self, now: datetime) -> datetime | None:
-        times = self.actions.due_times()
+        times = self.actions.due_times() + [it.expires_at for it in self.questions.values() if it.expires_at]
         for id in filter(None, [self.active_id, next(iter(self.pending), None)]):
             submission = self.submissions[id]
             if submission.postponed is not None:
@@ -138,20 +172,15 @@ class Agenda:
         if submission.postponed is not None and submission.is_postponed(now):
             return [_POSTPONED_FOR[submission.postponed.on]]
         if turn is not None and turn.is_parked and not turn.open_calls:
-            return ["its actions have ended, and it goes on after the turn that is under way"]
+            return ["what it waited for has ended, and it goes on after the turn that is under way"]
         if (queued := self.queued_for(submission)) and all(ticket.has_to_wait for ticket in queued):
             names = {call.ref: call.name for call in submission.begun_turn.calls}
             return [f"{names.get(ticket.wanted.of, 'the model call')} {ticket.waits_for}" for ticket in queued]
         if turn is None or not turn.is_blocked(now):
             return []
-        reasons = []
-        for call in turn.open_calls:
-            if call.action is None:
-                reasons.append(f"{call.name} is with a sub-agent")
-            elif self._is_asleep(call, now):
-                reasons.append(self.actions.open[call.ref].waits_for)
-            else:
-                return []
+        if any(call.action is not None and not self._is_asleep(call, now) for call in turn.open_calls):
+            return []
+        reasons = [self.waits_for(call) for call in turn.open_calls]
         return reasons or [f"the model is tried again at {turn.retry_at:%Y-%m-%dT%H:%M:%SZ}"]
 
     # Ending a turn
@@ -166,9 +195,13 @@ class Agenda:
         return [*closing, submission.ended(kind, error, **more)]
 
     def result_from_elsewhere(self, submission: Submission, call: ToolUse) -> events.ToolReturned | None:
-        """Of a sub-agent that has answered, or an action that has ended."""
+        """Of a sub-agent or a person that has answered, or an action that has ended."""
         if call.answer is not None:
             return submission.returned(call, call.answer.output, call.answer.error)
+        if isinstance(closed := call.question_closed, events.QuestionAnswered):
+            return submission.returned(call, closed.answer)
+        if isinstance(closed, events.QuestionWithdrawn):
+            return submission.returned(call, error=Failure(code="unanswered", message=closed.reason))
         if call.action == "ended":
             return submission.returned(call, *self.actions.by_ref[call.ref].outcome)
         return None
@@ -186,6 +219,8 @@ class Agenda:
             ending = action.cut_short(why)
             return ending if call.deferred else [*ending, returned("cancelled", f"{why}, so nothing was done")]
         message = f"{why} before this call returned"
+        if call.question is not None:
+            return [_withdrawn(call.question, why), returned("cancelled", message)]
         if call.asked is not None:
             recalled = common.Recalled(ref=call.ref, to=call.asked, reason=why)
             return [recalled, returned("cancelled", f"{message}; a notice will tell of any action that it took")]
@@ -281,6 +316,22 @@ class Agenda:
     def on_answered(self, event: common.Answered) -> None:
         self._count(self._change_call(event.ref, answer=event).id, event.usage, event.actions)
 
+    def on_waits_heard(self, event: common.WaitsHeard) -> None:
+        self._change_call(event.ref, heard=event)
+
+    def on_waits_told(self, event: common.WaitsTold) -> None:
+        self._change(event.submission_id or "", waits_told=event.waits)
+
+    def on_question_asked(self, event: events.QuestionAsked) -> None:
+        self._change_call(event.ref, question=event)
+        self.questions[event.ref] = event
+
+    def on_question_answered(self, event: events.QuestionClosed) -> None:
+        self._change_call(event.ref, question_closed=event)
+        del self.questions[event.ref]
+
+    on_question_withdrawn = on_question_answered
+
     def on_spent(self, event: common.Spent) -> None:
         self._count(event.submission_id or "", event.usage, event.actions)
 
@@ -305,7 +356,7 @@ class Agenda:
         self.actions.absorb(event)
 
     on_approval_requested = on_approved = on_rejected = on_approval_withdrawn = _move_action
-    on_action_began = on_action_waits = on_action_woken = on_action_in_doubt = _move_action
+    on_action_changed = on_action_began = on_action_waits = on_action_woken = on_action_in_doubt = _move_action
 
     def on_action_corrected(self, event: actions.ActionEvent) -> None:
         was_settled = self.actions.by_ref[event.ref].settled is not None

@@ -17,19 +17,26 @@ from perdure_agent.conversation.turn import Submission
 from perdure_agent.models import output
 from perdure_agent.models.model import ModelRequest
 from perdure_agent.models.tool_schemas import in_current_dialect
-from perdure_shared.actions.call import CallState
+from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.calls import ActionCalls
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.people import Waits
 from perdure_shared.events import common
 from perdure_shared.events import conversations as events
-from perdure_shared.events.event import Event
-from perdure_shared.store import approvals
+from perdure_shared.events.event import Ended, Event
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import Commit
 from perdure_shared.store.forgetting import Fingerprints, Table
 from perdure_shared.store.tickets import Tickets
-from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionStatus, describe_doubt
+from perdure_shared.values.json import Json
+from perdure_shared.wire.replies import (
+    ConversationStatus,
+    HistoryMessage,
+    SubmissionStatus,
+    describe_doubt,
+    describe_question,
+)
 
 _CONTEXT_MESSAGES = 12
 
@@ -92,10 +99,31 @@ class Conversation(Aggregate):
             return []
         return [events.Admitted(submission_id=submission.id)]
 
+    def _calls_of(self, submission: Submission) -> list[ActionCall]:
+        return [it for it in self.actions.open.values() if it.request.submission_id == submission.id]
+
+    def waits_of(self, submission: Submission) -> Waits:
+        calls, uses = self._calls_of(submission), submission.turn.open_calls if submission.turn else []
+        own = Waits(
+            approvals=[
+                self.approvals.view(it.approval) for it in calls if it.approval and it.state is CallState.UNDECIDED
+            ],
+            questions=[describe_question(it.open_question) for it in uses if it.open_question],
+            in_doubt=any(it.doubt for it in calls),
+        )
+        return Waits.of_all([own, *(it.waits for it in uses if it.heard)])
+
+    def about_end(self, ended: Ended, decided: Sequence[Event]) -> dict[str, Json]:
+        assert isinstance(ended, events.SubmissionEnded)
+        id = ended.submission_id
+        known = self.submissions.get(id)
+        just_now = (it for it in decided if isinstance(it, events.Submitted) and it.submission_id == id)
+        submitted = known.submitted if known else next(just_now, None)
+        return {} if submitted is None else {"owner": submitted.principal, "metadata": submitted.metadata}
+
     def view(self, submission: Submission, now: datetime) -> SubmissionStatus:
         end, submitted = submission.end, submission.submitted
-        calls = [it for it in self.actions.open.values() if it.request.submission_id == submission.id]
-        undecided = [it.approval for it in calls if it.approval and it.state is CallState.UNDECIDED]
+        calls, waits = self._calls_of(submission), self.waits_of(submission)
         return SubmissionStatus(
             conversation=self.id,
             submission_id=submission.id,
@@ -104,7 +132,8 @@ class Conversation(Aggregate):
             output=end.output if end else None,
             stop_reason=end.stop_reason if isinstance(end, events.Completed) else None,
             error=end.error if end else None,
-            approvals=[approvals.describe(it) for it in undecided],
+            approvals=waits.approvals,
+            questions=waits.questions,
             in_doubt=[describe_doubt(it.doubt) for it in calls if it.doubt],
             actions=list(submission.settled),
             waiting_for=self.agenda.waiting_for(submission, now),
@@ -117,6 +146,7 @@ class Conversation(Aggregate):
         return [item.view() for item in earlier[-_CONTEXT_MESSAGES:]]
 
     def summary(self) -> ConversationStatus:
+        waits = Waits.of_all([self.waits_of(it) for it in self.agenda.begun])
         return ConversationStatus(
             conversation=self.id,
             owner=self.owner or self.begun_by,
@@ -125,7 +155,8 @@ class Conversation(Aggregate):
             running=self.agenda.active_id,
             pending=len(self.agenda.pending),
             version=self.commits,
-            approvals=self.approvals.views(),
+            approvals=waits.approvals,
+            questions=waits.questions,
             in_doubt=self.actions.doubts(),
             tenant=self.address.tenant,
         )

@@ -94,7 +94,7 @@ def clear(conversation: Conversation, command: commands.Clear, caller: Caller) -
     reason = command.reason or f"the conversation was cleared by {caller.principal}"
     agenda = conversation.agenda
     pending = [agenda.submissions[id] for id in agenda.pending]
-    begun = [agenda.submissions[id] for id in (*agenda.parked, agenda.active_id) if id is not None]
+    begun = agenda.begun
     decided: list[Event] = [it.ended(events.Skipped, Failure(code="skipped", message=reason)) for it in pending]
     for submission in begun:
         decided += conversation.agenda.end(submission, events.Aborted, Failure(code="aborted", message=reason))
@@ -144,6 +144,16 @@ def resolve(conversation: Conversation, command: commands.Resolve, caller: Calle
     return Verdict([common.Answered(**command.outcome())], wakes=True)
 
 
+def hear_waits(conversation: Conversation, command: commands.HearWaits, caller: Caller) -> Verdict:
+    submission = conversation.agenda.maker_of(command.ref)
+    call = None if submission is None else submission.call_by_ref(command.ref)
+    if call is None or not call.is_with_a_sub_agent or call.result is not None:
+        return Verdict()
+    if call.heard is not None and call.heard.number >= command.number:
+        return Verdict()
+    return Verdict([common.WaitsHeard(ref=command.ref, number=command.number, waits=command.waits)], wakes=True)
+
+
 def count(conversation: Conversation, command: commands.Count, caller: Caller) -> Verdict:
     """What a sub-agent that was recalled has spent and settled."""
     submission = conversation.agenda.maker_of(command.ref)
@@ -179,7 +189,7 @@ def report(conversation: Conversation, command: commands.Report, caller: Caller,
 
 
 def verbs(routing: notices.Routing, report_hooks: frozenset[str]) -> dict[str, Verb[Conversation]]:
-    """The service adds those that need I/O: `submit`, whose schema is checked first, and `settle`."""
+    """The service adds those that need I/O or the app: `submit`, `answer`, `approve` and `settle`."""
     return {
         "cancel": Verb(commands.CancelSubmission, cancel),
         "clear": Verb(commands.Clear, clear),
@@ -187,6 +197,7 @@ def verbs(routing: notices.Routing, report_hooks: frozenset[str]) -> dict[str, V
         "notice": Verb(commands.SendNotice, partial(notice, routing=routing), scope=NOTIFY),
         "notified": Verb(commands.MarkNotified, mark_notified, internal=True),
         "resolve": Verb(commands.Resolve, resolve, internal=True),
+        "waits": Verb(commands.HearWaits, hear_waits, internal=True),
         "count": Verb(commands.Count, count, internal=True),
         "look_again": Verb(commands.LookAgain, look_again, internal=True),
         "report": Verb(commands.Report, partial(report, hooks=report_hooks), internal=True, scope=None),

@@ -98,8 +98,23 @@ class History:
 
     def on_tool_returned(self, event: events.ToolReturned) -> None:
         submission = self._submission(event)
-        if not submission.begun_turn.call(event.call_id).deferred:
+        call = submission.begun_turn.call(event.call_id)
+        if not call.deferred:
             self._add_result(submission, result_block(event.call_id, event.output, event.error), event.timestamp)
+        elif call.action is None:
+            files: list[Block] = []
+            output = without_files(event.output, files)
+            outcome = f"failed: {event.error}" if event.error else f"has its answer: {dumps(output).decode()}"
+            text = shorten(
+                f"The call {call.id} of {call.name} {outcome}", submission.begun_turn.settings.tool_result_limit
+            )
+            notice = notice_entry(text, f"tool {call.name}", "tool", event.timestamp, submission.id)
+            notice.content += files
+            self.add_notice(notice)
+
+    def on_action_changed(self, event: actions.ActionChanged) -> None:
+        text = f"{event.by} changed the input of a call of {event.action} to {dumps(event.input).decode()}"
+        self._tell_of_action(event.action, text, event.timestamp, event.submission_id)
 
     def on_spent(self, event: common.Spent) -> None:
         for it in event.actions or ():
@@ -118,7 +133,8 @@ class History:
         files: list[Block] = []
         output = without_files(output, files)
         outcome = f"was not carried out: {error}" if error else f"is done: {dumps(output).decode()}"
-        approver = f", approved by {action.decision.by}," if isinstance(action.decision, common.Approved) else ""
+        decision = action.decision
+        approver = f", approved by {' and '.join(decision.approvers)}," if isinstance(decision, common.Approved) else ""
         text = f"The call {call.id} of {request.action} with {dumps(request.input).decode()}{approver} {outcome}"
         self._tell_of_action(request.action, text, event.timestamp, submission.id, files)
 
@@ -141,7 +157,7 @@ class History:
     def on_parked(self, event: events.Parked) -> None:
         submission = self._submission(event)
         for call in submission.begun_turn.open_calls:
-            waits_for = self._agenda.actions.by_ref[call.ref].waits_for
+            waits_for = self._agenda.waits_for(call)
             message = f"{waits_for}. Do not call it again: a notice will give its outcome."
             pending = result_block(call.id, {"status": "pending", "message": message}, None)
             self._add_result(submission, pending, event.timestamp)

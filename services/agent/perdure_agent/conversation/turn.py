@@ -6,7 +6,7 @@
                               └──▶ PARKED ───┘
 
 A turn asks its model, calls the tools in the reply, and reviews that step: it ends there, or asks again. If it waits
-only on actions while another turn could run, it is parked. A cancel ends it in any state.
+only on actions and people while another turn could run, it is parked. A cancel ends it in any state.
 
 `TRANSITIONS` has every move. What to do in each state is decided in turns/planner.py.
 """
@@ -20,6 +20,7 @@ from typing import Literal
 from perdure_agent.models.blocks import Block
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import Lineage, ReplyTo, SettledAction
 from perdure_shared.errors import Failure
 from perdure_shared.events import common
@@ -66,13 +67,29 @@ class ToolUse:
     began: bool = False  # a tool that must not run twice
     asked: Address | None = None  # a sub-agent
     answer: common.Answered | None = None
+    heard: common.WaitsHeard | None = None  # the latest of what that sub-agent needs of people
+    question: events.QuestionAsked | None = None
+    question_closed: events.QuestionClosed | None = None
     action: Literal["open", "ended"] | None = None
     deferred: bool = False  # the history has it as pending
     result: events.ToolReturned | None = None
 
     @property
     def is_elsewhere(self) -> bool:
-        return (self.asked is not None and self.answer is None) or self.action == "open"
+        return self.is_with_a_sub_agent or self.open_question is not None or self.action == "open"
+
+    @property
+    def is_with_a_sub_agent(self) -> bool:
+        return self.asked is not None and self.answer is None
+
+    @property
+    def open_question(self) -> events.QuestionAsked | None:
+        return self.question if self.question_closed is None else None
+
+    @property
+    def waits(self) -> Waits:
+        """What its sub-agent needs of people."""
+        return self.heard.waits if self.heard is not None and self.is_with_a_sub_agent else Waits()
 
     @property
     def has_run(self) -> bool:
@@ -225,6 +242,7 @@ class Submission:
     notified: bool = False
     postponed: events.Postponed | None = None
     postponements: int = 0
+    waits_told: Waits = field(default_factory=Waits)
 
     @property
     def state(self) -> TurnState:

@@ -30,6 +30,7 @@ from perdure_shared.actions.planner import plan_calls, put_off
 from perdure_shared.admission.planner import Admissions
 from perdure_shared.admission.work import Place
 from perdure_shared.domain.shapes import SettledAction
+from perdure_shared.engine import waits
 from perdure_shared.engine.plan import Effect, Plan, Results
 from perdure_shared.errors import Failure, Refusal
 from perdure_shared.events import actions
@@ -51,7 +52,16 @@ class ConversationWork(TurnWork):
         if plan.rests and unsent and not (results.running or plan.effects):
             results.taken.clear()
             return Plan(effects=[effects.FlushStreams()])
+        if any(waits.parent_of(it.reply_to) for it in self.aggregate.agenda.begun):
+            waits.add_news(plan, self._news_of_waits)
         return plan
+
+    def _news_of_waits(self) -> list[Event]:
+        conversation, news = self.aggregate, []
+        for it in conversation.agenda.begun:
+            if (parent := waits.parent_of(it.reply_to)) is not None:
+                news += waits.news_for(parent, conversation.waits_of(it), it.waits_told, conversation.commits, it.id)
+        return news
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
@@ -117,6 +127,7 @@ class Planner:
             before = len(plan.events)
             self._plan_owed_hook()
             self._plan_actions()
+            self._plan_answers()
             self._plan_turn()
             if len(plan.events) == before:
                 break
@@ -189,6 +200,18 @@ class Planner:
         self.add([ended])
         if submission.call_by_ref(ended.ref).deferred and "after_tool_call" in self._hooks:
             self._launch(effects.AfterToolCall(submission.id, ended.ref))
+
+    def _plan_answers(self) -> None:
+        self.add(self._agenda.expired_questions(self._now))
+        for call, result in self._agenda.results_for_parked():
+            self._add_result(result, call)
+
+    def _add_result(self, result: events.ToolReturned, call: ToolUse) -> None:
+        self.add([result])
+        if call.name != OUTPUT_TOOL:
+            self._has_results_to_stream = True
+            if "after_tool_call" in self._hooks:
+                self._launch(effects.AfterToolCall(result.submission_id, call.ref))
 
     # The turn
 
@@ -338,12 +361,10 @@ class Planner:
     def _plan_tool_call(self, submission: Submission, call: ToolUse) -> None:
         effect = self._results.effect_in(call.ref)
         result = self._results.take(call.ref) or self._result_without_running(submission, call)
-        if isinstance(result, Event):
+        if isinstance(result, events.ToolReturned):
+            self._add_result(result, call)
+        elif isinstance(result, Event):
             self.add([result])
-            if isinstance(result, events.ToolReturned) and call.name != OUTPUT_TOOL:
-                self._has_results_to_stream = True
-                if "after_tool_call" in self._hooks:
-                    self._launch(effects.AfterToolCall(submission.id, call.ref))
         elif isinstance(result, Cleared) and isinstance(effect, RunTool) and not self._results.is_shutting_down:
             self.add([events.ToolBegan(submission_id=submission.id, call_id=call.id)])
             self._launch(RunTool(submission.id, call, effect.tool, result))

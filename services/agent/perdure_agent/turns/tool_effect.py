@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from perdure_agent import hooks
 from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_agent.tools.agent_tool import AgentTool
+from perdure_agent.tools.ask_user import AskUser
 from perdure_agent.tools.mcp import MCPTool
 from perdure_agent.turns import spans
 from perdure_agent.turns.context import TurnContext, TurnSource
@@ -30,7 +31,7 @@ class Cleared(NamedTuple):
 
 @dataclass
 class RunTool(TurnEffect):
-    """Its result is the call's. For an action or a sub-agent, it is the event that hands the call over."""
+    """Its result is the call's. For an action, a sub-agent or a question, it is the event that hands the call over."""
 
     call: ToolUse
     tool: Tool
@@ -79,6 +80,8 @@ class RunTool(TurnEffect):
             )
         if isinstance(tool, AgentTool):
             return self._delegation(job, submission, tool)
+        if isinstance(tool, AskUser):
+            return self._question(job, submission, tool)
         is_unchecked = isinstance(tool, MCPTool) and self.cleared is None
         if is_unchecked and (problem := await job.work.schemas.problems(self._input, tool.schema)):
             raise Refusal("invalid", f"input: {problem}")
@@ -93,6 +96,17 @@ class RunTool(TurnEffect):
         finally:
             span.end()
         return result
+
+    def _question(self, job: TurnJob, submission: Submission, tool: AskUser) -> events.QuestionAsked:
+        return events.QuestionAsked(
+            submission_id=submission.id,
+            ref=self.call.ref,
+            question=f"{job.work.aggregate.address.key}.{self.call.ref[1:]}",
+            text=tool.question_in(self._input),
+            answer_schema=tool.answer_schema,
+            asked_of=submission.principal,
+            expires_at=None if tool.patience is None else job.work.lease.now() + timedelta(seconds=tool.patience),
+        )
 
     def _delegation(self, job: TurnJob, submission: Submission, tool: AgentTool) -> Asked:
         """The sub-agents of one reply share what was left when it came."""

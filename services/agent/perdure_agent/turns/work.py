@@ -69,9 +69,9 @@ class TurnWork(ActionWork[Conversation]):
     async def held(self) -> AsyncIterator[None]:
         agenda = self.aggregate.agenda
         if (active := agenda.active) is not None and agenda.next_up(self.lease.now()) is active:
-            context = self.context(active.id)
+            context, calls = self.context(active.id), active.begun_turn.open_calls
             context.announce_status("running")
-            context.announce_calls([it for it in active.begun_turn.open_calls if not (it.asked or it.action)])
+            context.announce_calls([it for it in calls if not (it.asked or it.action or it.question)])
         try:
             yield
             await self.flush()

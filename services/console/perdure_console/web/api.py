@@ -10,9 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure_console.web import forms, live
 from perdure_console.web.session import Fields, InSession, TheConversation, TheRun
-from perdure_shared.domain.address import ALL
+from perdure_shared.domain import people
+from perdure_shared.domain.address import ALL, RUNTIME
 from perdure_shared.values.json import Json
 from perdure_shared.wire import commands, queries, replies
+from perdure_shared.wire.commands import owner_of
 
 V = TypeVar("V")
 LastEventId = Annotated[str | None, Header()]
@@ -42,9 +44,14 @@ class Reasoned(_Shape):
     reason: commands.Reason | None = None
 
 
+class Decided(Reasoned):
+    changes: dict[str, Json] | None = None
+
+
 def _body(command: type[commands.Body], name: str, *in_the_path: str) -> Any:
     """The command's own fields. The person, the tenant and the request id are the session's to give."""
-    left_out = {"on_behalf_of", "tenant", "request_id", "exact", *getattr(command, "SERVICE_FIELDS", ()), *in_the_path}
+    left_out = {"on_behalf_of", "tenant", "request_id", "exact", "start_exact", *in_the_path}
+    left_out |= command.SERVICE_FIELDS
     fields: dict[str, Any] = {
         key: (it.annotation, it) for key, it in command.model_fields.items() if key not in left_out
     }
@@ -90,11 +97,12 @@ def _list(path: str, kind: str, verb: str, query: type[commands.Body], view: Any
 _list("runs", "workflow", "list", queries.RunList, replies.RunSummary)
 _list("conversations", "agent", "conversations", queries.Listing, replies.ConversationSummary)
 _list("submissions", "agent", "list", queries.SubmissionList, replies.SubmissionSummary)
-_list("approvals", "agent", "approvals", queries.ApprovalList, replies.Approval)
+_list("approvals", "agent", "approvals", queries.ApprovalList, people.Approval)
+_list("questions", "agent", "questions", queries.QuestionList, people.Question)
 _list("doubts", "agent", "in_doubt", queries.DoubtList, replies.Doubt)
 _list("deliveries", "channel", "list", queries.DeliveryList, replies.DeliverySummary)
 _list("limits", "workflow", "limits", queries.Describe, replies.LimitStatus)
-_list("schedules", "schedule", "list", queries.Describe, replies.ScheduleStatus)
+_list("schedules", "schedule", "list", queries.ScheduleList, replies.ScheduleStatus)
 
 
 @router.get("/overview")
@@ -120,9 +128,17 @@ async def approval(session: InSession, id: str) -> Fields:
 
 @router.post("/approvals/{id}/{verb}")
 async def decide(
-    session: InSession, id: str, verb: Literal["approve", "reject"], body: Reasoned | None = None
+    session: InSession, id: str, verb: Literal["approve", "reject"], body: Decided | None = None
 ) -> Fields:
-    return await session.decide(unquote(id), verb, _given(body).get("reason"))
+    """Only `approve` takes `changes`."""
+    return await session.decide(unquote(id), verb, **_given(body))
+
+
+@router.post("/questions/{id}/answer")
+async def answer(session: InSession, id: str, body: _body(commands.Answer, "Answer", "question")) -> Fields:  # type: ignore[valid-type]
+    return await session.tell(
+        "agent", owner_of(unquote(id), "question").name, "answer", question=unquote(id), **_given(body)
+    )
 
 
 @router.post("/doubts/{id}/settle")
@@ -134,7 +150,25 @@ async def settle(session: InSession, id: str, body: _body(commands.Settle, "Sett
 async def control_schedule(
     session: InSession, name: str, verb: Literal["pause", "resume", "trigger"], body: Reasoned | None = None
 ) -> Fields:
-    return await session.tell("schedule", name, verb, **_given(body))
+    return await session.control_schedule(name, verb, **_given(body))
+
+
+@router.get("/schedules/{name}", response_model=replies.ScheduleStatus)
+async def schedule(session: InSession, name: str) -> Fields:
+    return await session.ask("schedule", RUNTIME, "status", id=name)
+
+
+@router.put("/schedules/{name}")
+async def put_schedule(session: InSession, name: str, body: _body(commands.PutSchedule, "Schedule", "id")) -> Fields:  # type: ignore[valid-type]
+    kind = "workflow" if (given := _given(body)).get("workflow") else "agent"
+    if given.get(kind):  # with a mistyped name, its first tick would never end
+        await session.describe(kind, given[kind])
+    return await session.tell("schedule", RUNTIME, "put", id=name, **given)
+
+
+@router.delete("/schedules/{name}")
+async def delete_schedule(session: InSession, name: str, reason: str | None = None) -> Fields:
+    return await session.tell("schedule", RUNTIME, "delete", id=name, reason=reason)
 
 
 @router.post("/deliveries/{name}/{id}/resend")
@@ -148,9 +182,14 @@ async def start(session: InSession, name: str, body: _body(commands.Start, "Star
 
 
 @router.get("/runs/{name}/{id}", response_model=replies.RunStatus)
-async def run(session: InSession, run: TheRun, at: int | None = None, wait: Wait = 0) -> Fields:
-    """`at` gives it as it was at that version. `wait` holds the answer until it has ended, for up to 30 seconds."""
-    return await session.ask_about(run, "status", at=at, wait=wait)
+async def run(
+    session: InSession, run: TheRun, at: int | None = None, wait: Wait = 0, after: int | None = None
+) -> Fields:
+    """`at` gives it as it was at that version.
+
+    `wait` holds the answer for up to 30 seconds: until the run has ended, or until it is past the version `after`.
+    """
+    return await session.ask_about(run, "status", at=at, wait=wait, after=after)
 
 
 @router.get("/conversations/{name}/{id}", response_model=replies.ConversationStatus)

@@ -66,7 +66,7 @@ async def approval(request: Request, session: InSession, id: str, late: bool = F
 @router.post("/approvals/{id}/{verb}")
 async def decide(session: InSession, form: Form, id: str, verb: Literal["approve", "reject"]) -> Response:
     try:
-        late = (await session.decide(unquote(id), verb, form.get("reason")))["duplicate"]
+        late = (await session.decide(unquote(id), verb, reason=form.get("reason")))["duplicate"]
     except PerdureError as refusal:
         if refusal.code != "conflict" or (await session.approval(unquote(id)))["approval"]["status"] == "pending":
             raise
@@ -121,7 +121,7 @@ async def run(request: Request, session: InSession, address: TheRun, at: int | N
     page: Fields = {"next": 0}
     for _ in range(_TIMELINE_PAGES):
         if page["next"] is not None:
-            page = await session.ask_about(address, "commits", after=page["next"], abridged=True)
+            page = await session.ask_about(address, "commits", after=page["next"], abridged=True, latest=not at)
             commits += [it for it in page["commits"] if at is None or it["version"] <= at]
     at = at and status["version"]
     is_cut = commits[-1]["version"] < status["version"]
@@ -222,7 +222,7 @@ async def overview(request: Request, session: InSession, hours: int = 1) -> Resp
 async def control_schedule(
     session: InSession, form: Form, name: str, verb: Literal["pause", "resume", "trigger"]
 ) -> Response:
-    await session.tell("schedule", name, verb)
+    await session.control_schedule(name, verb)
     return _go("/overview")
 
 

@@ -6,8 +6,9 @@ from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request
 
+from perdure_shared.client.schedule import subject_of
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import ALL, Address, check_name, check_tenant
+from perdure_shared.domain.address import ALL, RUNTIME, Address, check_name, check_tenant
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unavailable
 from perdure_shared.values.json import Json, digest
@@ -25,7 +26,7 @@ class Session:
         self.key = key
 
     async def ask(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
-        name = name if name == ALL else check_name(name, kind)
+        name = name if name in (ALL, RUNTIME) else check_name(name, kind)
         try:
             answer = await self.wire.query(kind, name, verb, body, timeout=0)
         except NotServed as error:
@@ -44,7 +45,8 @@ class Session:
 
     async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
         """Only what some service has, since a command for any other name would wait in its queue for ever."""
-        await self.describe(kind, name)
+        if name != RUNTIME:
+            await self.describe(kind, name)
         request_id = None if self.key is None else digest(self.person, self.key)
         receipt = await self.wire.command(kind, name, verb, body, request_id)
         del receipt["ok"]
@@ -60,9 +62,13 @@ class Session:
         owner = owner_of(id, "approval")
         return await self.ask(owner.kind, owner.name, "approval", approval=id)
 
-    async def decide(self, id: str, verb: str, reason: str | None) -> Fields:
+    async def decide(self, id: str, verb: str, **body: Json) -> Fields:
         owner = owner_of(id, "approval")
-        return await self.tell(owner.kind, owner.name, verb, approval=id, reason=reason)
+        return await self.tell(owner.kind, owner.name, verb, approval=id, **body)
+
+    async def control_schedule(self, name: str, verb: str, **body: Json) -> Fields:
+        subject, naming = await subject_of(self.wire, check_name(name, "schedule"), _PATIENCE_SECONDS)
+        return await self.tell("schedule", subject, verb, **naming, **body)
 
     async def settle(self, id: str, **verdict: Json) -> Fields:
         owner = owner_of(id, "action")

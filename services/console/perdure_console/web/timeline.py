@@ -47,7 +47,8 @@ class Timeline:
         self._open: dict[str, Row] = {}  # by step, ref and approval
         self._calls: dict[str, Row] = {}  # of acts, by ref and approval; a call may outlive its step and generation
         self._latest: Row | None = None  # a question directly follows the start of its step
-        self._signals: list[Json] = []
+        self._signals: dict[int, Json] = {}  # the payloads, by number
+        self._signals_received = 0
         self._wanted: dict[str, Fields] = {}  # by ticket
         times = [datetime.fromisoformat(commit["at"]).timestamp() for commit in commits]
         for at, commit in zip(times, commits, strict=True):
@@ -67,30 +68,39 @@ class Timeline:
         type = event["type"]
         row = self._open.get(event.get("step") or event.get("approval") or event.get("ref") or "")
         if type == "signalled":
-            self._signals.append(event.get("payload"))
+            self._signals_received += 1
+            self._signals[self._signals_received] = event.get("payload")
         if type == "action_requested" and self._latest is not None:
             self._calls[event["ref"]] = self._latest
         if (act := self._calls.get(event.get("ref") or event.get("approval") or "")) is not None:
             self._move_act(act, event, at)
         elif type == "started":
             self.input = event.get("input")
+        elif type == "restated":
+            self._begin_from(event)
         elif type in ("step_queued", "step_started", "step_reopened"):
             self._begin(row, event, at)
         elif type.startswith("limit_"):
             self._move_ticket(event, at, commit)
-        elif type in ("asked", "approval_requested") and event.get("awaited", True):
+        elif type in ("asked", "signal_sent", "approval_requested") and event.get("awaited", True):
             row = self._open[event.get("approval") or event["ref"]] = self._latest or self.rows[-1]
             body, row.asked = event.get("body", event), event.get("to")
             body = body if isinstance(body, dict) else {"input": body}
-            row.details.append(("input", body.get("prompt") or body.get("messages") or body.get("input")))
+            row.details.append(
+                ("input", body.get("prompt") or body.get("messages") or body.get("input", body.get("payload")))
+            )
         elif type == "taken_over":
             self.remarks.append((commit["at"], "taken over, as its process had fallen silent"))
             for working in (it for it in self._open.values() if it.status == "running"):
                 working.takeovers += 1
-        elif type in ("paused", "resumed", "restarted", "signalled", "stalled", "cancelled"):
+        elif type in ("paused", "resumed", "restarted", "continued", "signalled", "stalled", "cancelled"):
             self._remark(event, commit)
-        elif row is not None and type != "recalled" and type != "approval_withdrawn":
+        elif row is not None and type not in ("recalled", "approval_withdrawn", "endorsed", "waits_heard"):
             self._end(row, event, at)
+
+    def _begin_from(self, restated: Fields) -> None:
+        self.input, self._generation = restated["start"].get("input"), restated["counts"]["generation"]
+        self._signals_received = restated["signals_received"]
 
     def _begin(self, row: Row | None, event: Fields, at: float) -> None:
         if row is None:
@@ -122,7 +132,9 @@ class Timeline:
             row.details.append((f"input of {event['action']}", event["input"]))
         elif type == "approval_requested":
             self._calls[event["approval"]] = row
-        elif type in ("approved", "rejected"):
+        elif type == "action_changed":
+            row.details.append((f"changed by {event['by']}", event["input"]))
+        elif type in ("endorsed", "approved", "rejected"):
             row.details.append((f"{type} by {event['by']}", event.get("reason") or "no reason given"))
         elif type == "action_in_doubt":
             row.details.append(("in doubt", event["error"]["message"]))
@@ -141,7 +153,7 @@ class Timeline:
             at, "abandoned" if type == "step_abandoned" else "failed" if error or type == "rejected" else "completed"
         )
         row.tokens += sum(count for usage in (event.get("usage") or {}).values() for count in usage.values())
-        output = event.get("output", self._signals[event["signal"] - 1] if "signal" in event else None)
+        output = event.get("output", self._signals.get(event.get("signal", 0)))
         if error:
             row.details.append((f"error in attempt {row.attempts}", error.get("traceback") or error["message"]))
         elif "by" in event:
@@ -153,7 +165,7 @@ class Timeline:
             row.spans.append(Span("waiting", at))
 
     def _remark(self, event: Fields, commit: Fields) -> None:
-        if event["type"] == "restarted":
+        if event["type"] in ("restarted", "continued"):
             self._generation, self._open = event["generation"], {}
         who = (
             ""

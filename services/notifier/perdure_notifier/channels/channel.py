@@ -7,13 +7,15 @@ import logging
 import re
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from urllib.parse import urlsplit
 
+from perdure_shared.domain.address import check_name
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import NonRetryable, PerdureError, Refusal, Unavailable
-from perdure_shared.usercode.options import expect, expect_flag, expect_text
+from perdure_shared.ports import Queue
+from perdure_shared.usercode.options import expect, expect_flag, expect_list, expect_text
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.values.durations import Duration, retry_after, seconds
 from perdure_shared.values.json import dumps
@@ -28,6 +30,8 @@ _TITLES = {
     "in_doubt": "Action in doubt",
     "errored": "Run errored",
     "stalled": "Run stalled",
+    "question": "Question",
+    "ended": "Ended",
 }
 _SLACK_SECTION = 3_000
 _SLACK_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -58,6 +62,9 @@ class Channel:
 
     def check(self, world: World) -> None:
         """When the notifier starts."""
+
+    async def prepare(self, world: World) -> None:
+        """Before it sends anything."""
 
     async def send(self, notice: Notice, world: World) -> None:
         raise NonRetryable(f"{type(self).__name__} cannot send")
@@ -169,21 +176,36 @@ def _sections(text: str) -> list[str]:
 
 
 class NatsSubject(Channel):
-    """Publishes the notice as JSON. With `stream`, it counts as delivered only once a stream has stored it."""
+    """Publishes the notice as JSON. With `stream`, it counts as delivered only once a stream has stored it.
+
+    With `readers`, Perdure makes that stream, and in it a durable consumer for each of these names.
+    """
 
     def __init__(
-        self, subject: str, *, stream: bool = False, retry: Retry = RETRY, timeout: Duration = TIMEOUT_SECONDS
+        self,
+        subject: str,
+        *,
+        stream: bool = False,
+        readers: Iterable[str] = (),
+        retry: Retry = RETRY,
+        timeout: Duration = TIMEOUT_SECONDS,
     ) -> None:
         super().__init__(retry, timeout)
         expect_text(subject, "NatsSubject: subject")
         expect_flag(stream, "NatsSubject: stream")
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", subject, re.ASCII) or len(subject) > 255:
             raise Refusal("invalid", f"NatsSubject: {subject!r:.80} must be words joined by dots, with no wildcard")
-        self.subject, self._stream = subject, stream
+        expect_list(readers, "NatsSubject: readers")
+        self.readers = sorted({check_name(name, "NatsSubject: reader") for name in readers})
+        self.subject, self._stream = subject, stream or bool(self.readers)
 
     def check(self, world: World) -> None:
         if self.subject.partition(".")[0] == world.settings.namespace:
             raise Refusal("invalid", f"NatsSubject: {self.subject!r} is within Perdure's own namespace")
+
+    async def prepare(self, world: World) -> None:
+        for reader in self.readers:
+            await world.bus.declare(Queue(world.subjects.outbox(self.subject), reader, self.subject, is_outbox=True))
 
     async def send(self, notice: Notice, world: World) -> None:
         headers, connection = {"Nats-Msg-Id": notice.id}, world.bus.reconnected_at

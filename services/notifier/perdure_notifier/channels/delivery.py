@@ -83,15 +83,22 @@ class ChannelService(AggregateService[ChannelDelivery]):
             "deliver": Verb(commands.Deliver, ChannelDelivery.deliver, internal=True),
             "resend": Verb(commands.Control, ChannelDelivery.resend),
         }
+        self._channels: list[Channel] = []
         for name, given in named.items():
             channel = given if isinstance(given, Channel) else FunctionChannel(given)
             channel.check(world)
+            self._channels.append(channel)
             self.serve(
                 name,
                 verbs,
                 {"describe": Query(queries.Describe, partial(_describe, name))},
                 partial(DeliveryWork, channel),
             )
+
+    async def start(self) -> None:
+        for channel in self._channels:
+            await channel.prepare(self.world)
+        await super().start()
 
 
 class FunctionChannel(Channel):

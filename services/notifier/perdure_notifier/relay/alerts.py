@@ -3,11 +3,12 @@
 import shlex
 
 from perdure_shared import limits
+from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Notice
-from perdure_shared.events import actions, common, runs
-from perdure_shared.events.event import Alerting
-from perdure_shared.values.json import dumps
+from perdure_shared.events import actions, common, conversations, runs
+from perdure_shared.events.event import Alerting, EndAlert, Ended
+from perdure_shared.values.json import Json, dumps
 
 
 def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Notice:
@@ -22,9 +23,27 @@ def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Not
         type=event.ALERT,
         text=text,
         source=f"{about.kind} {about.name}",
-        principal=getattr(event, "requester", None),
+        principal=getattr(event, "requester", None) or getattr(event, "asked_of", None),
         command=f"perdure {command}",
     )
+
+
+def notice_of_end(about: Address, event: Ended, alert: EndAlert, id: str) -> Notice:
+    data: dict[str, Json] = {"status": event.TOPIC}
+    if isinstance(event, conversations.SubmissionEnded):
+        data |= {"agent": about.name, "conversation": about.id, "submission_id": event.submission_id}
+        text = f"Submission {event.submission_id!r} in the {about} is {event.TOPIC}."
+    else:
+        data |= {"workflow": about.name, "id": about.id, "generation": alert.generation}
+        data["unread_signals"] = getattr(event, "unread_signals", None) or 0
+        text = f"The {about} is {event.TOPIC}."
+    fits = len(dumps(event.output)) <= limits.NOTICE_OUTPUT_BYTES
+    data |= {"output": event.output} if fits else {"output": None, "output_left_out": True}
+    data["error"] = event.error and event.error.model_dump(exclude={"traceback"})
+    data |= {"metadata": alert.metadata, "usage": usage.total(event.usage or {}).model_dump()}
+    place = {"id": id, "about": about.key, "at": event.timestamp, "tenant": about.tenant}
+    source = f"{about.kind} {about.name}"
+    return Notice(**place, type="ended", text=text, source=source, principal=alert.owner, data=data)
 
 
 def _describe(about: Address, event: Alerting) -> tuple[str, str]:
@@ -33,8 +52,12 @@ def _describe(about: Address, event: Alerting) -> tuple[str, str]:
     match event:
         case common.ApprovalRequested():
             expiry = f"\nIt expires at {event.expires_at:%Y-%m-%d %H:%M} UTC." if event.expires_at else ""
-            text = f"{event.requester} needs approval: {event.summary}{expiry}\n{dumps(event.input).decode()}"
+            several = f" by {event.approvers} people" if (event.approvers or 1) > 1 else ""
+            needs = "is asked to confirm" if event.confirm else f"needs approval{several}"
+            text = f"{event.requester} {needs}: {event.summary}{expiry}\n{dumps(event.input).decode()}"
             return text, f"approve {event.approval}"
+        case conversations.QuestionAsked():
+            return f"{event.asked_of} is asked: {event.text}", f"answer {event.question}"
         case actions.ActionInDoubt():
             text = (
                 f"Whether {event.action} took effect is unknown: {event.error}\n"

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from datetime import datetime
 
 from perdure_notifier.relay.routes import RELAYED, Outgoing, relays
 from perdure_notifier.relay.timers import Timers
@@ -12,7 +13,7 @@ from perdure_shared.engine.consumer import Consumer
 from perdure_shared.errors import Corrupt, Newer, Unavailable
 from perdure_shared.events import TOPICS
 from perdure_shared.events.common import TimerSet
-from perdure_shared.ports import Delivery, Queue
+from perdure_shared.ports import SINCE_HEADER, Delivery, Queue
 from perdure_shared.store import commits
 from perdure_shared.store.aside import leave_to_newer, pause_for_newer, set_aside
 from perdure_shared.telemetry import tracing
@@ -55,20 +56,22 @@ class Relay:
             raise Corrupt(f"it belongs to {commit.aggregate}")
         stored = commits.weight(commit, b"")
         async with self._room.taken(stored) if stored else nullcontext():
-            await self._send_what_follows(source, commit)
+            await self._send_what_follows(source, commit, is_again=delivery.count > 1)
 
-    async def _send_what_follows(self, source: Address, commit: commits.Commit) -> None:
+    async def _send_what_follows(self, source: Address, commit: commits.Commit, *, is_again: bool) -> None:
         events = await commits.events_of(commit, source, self._world.payloads)
         for request_id, outgoing in relays(source, commit, events):
             with tracing.span(f"send {outgoing.verb} {outgoing.to.name}", commit.cause.trace, kind="PRODUCER"):
-                await send(self._world, outgoing, request_id)
+                await send(self._world, outgoing, request_id, commit.at if is_again else None)
         for event in events:
             if isinstance(event, TimerSet):
                 await self._timers.file(source, event.due, commit.version)
 
 
-async def send(world: World, outgoing: Outgoing, request_id: str) -> None:
+async def send(world: World, outgoing: Outgoing, request_id: str, since: datetime | None = None) -> None:
     data, headers = dumps({"request_id": request_id, **outgoing.body}), tracing.headers()
+    if since is not None:
+        headers = headers | {SINCE_HEADER: since.isoformat()}
     if len(data) > world.bus.max_bytes:
         name = commits.payload_name(outgoing.to.key, commits.sha256(data))
         await world.payloads.put(name, data)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ConfigDict
 
-from perdure_notifier.relay.alerts import notice_for
+from perdure_notifier.relay.alerts import notice_for, notice_of_end
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.shapes import Addressee, ReplyTo, ReportKind
 from perdure_shared.errors import Failure
@@ -16,8 +16,8 @@ from perdure_shared.values.json import Json
 from perdure_shared.wire import commands
 
 
-class Question(commands.Command):
-    """A `submit` or a `start`. The rest of its body goes on as it was stored, for the receiver to accept or refuse."""
+class Forwarded(commands.Command):
+    """A `submit`, `start` or `signal`. Its body goes on as it was stored, for the receiver to accept or refuse."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -48,6 +48,10 @@ def _route(source: Address, event: Event, ref: str) -> list[Outgoing]:
     if isinstance(event, Alerting | common.Noticed) and event.channel is not None:
         deliver = commands.Deliver(id=ref, notice=notice_for(source, event, ref))
         found.append(Outgoing(source.beside("channel", event.channel, ref), "deliver", deliver))
+    if isinstance(event, Ended) and event.alert is not None:
+        id = f"{ref}-ended"  # an error may also have an alert of its own
+        deliver = commands.Deliver(id=id, notice=notice_of_end(source, event, event.alert, id))
+        found.append(Outgoing(source.beside("channel", event.alert.channel, id), "deliver", deliver))
     return found
 
 
@@ -55,8 +59,24 @@ def _asked(source: Address, event: common.Asked) -> Iterator[Outgoing]:
     to = event.to
     reply_to = ReplyTo(**source._asdict(), ref=event.ref) if event.awaited else None
     ids = {"conversation": to.id, "submission_id": event.ref} if to.kind == "agent" else {"id": to.id}
-    question = Question.model_validate(event.body | ids | {"on_behalf_of": event.principal, "reply_to": reply_to})
-    yield Outgoing(to, "submit" if to.kind == "agent" else "start", question)
+    asking = Forwarded.model_validate(event.body | ids | {"on_behalf_of": event.principal, "reply_to": reply_to})
+    yield Outgoing(to, "submit" if to.kind == "agent" else "start", asking)
+
+
+def _signal_sent(source: Address, event: runs.SignalSent) -> Iterator[Outgoing]:
+    ids = {"id": event.to.id, "on_behalf_of": event.principal, "reply_to": ReplyTo(**source._asdict(), ref=event.ref)}
+    yield Outgoing(event.to, "signal", Forwarded.model_validate(event.body | ids))
+
+
+def _signal_taken(source: Address, event: runs.SignalTaken) -> Iterator[Outgoing]:
+    waiter = event.reply_to
+    yield Outgoing(waiter.address, "resolve", commands.Resolve(id=waiter.id, ref=waiter.ref))
+
+
+def _waits_told(source: Address, event: common.WaitsTold) -> Iterator[Outgoing]:
+    waiter = event.reply_to
+    waits = commands.HearWaits(id=waiter.id, ref=waiter.ref, number=event.number, waits=event.waits)
+    yield Outgoing(waiter.address, "waits", waits)
 
 
 def _recalled(source: Address, event: common.Recalled) -> Iterator[Outgoing]:
@@ -161,6 +181,9 @@ _ROUTES: dict[type[Event], Callable[[Address, Any], Iterator[Outgoing]]] = {
     common.Refused: _refused,
     common.Noticed: _noticed,
     common.Spent: _spent,
+    common.WaitsTold: _waits_told,
+    runs.SignalSent: _signal_sent,
+    runs.SignalTaken: _signal_taken,
     runs.Reported: _reported,
     runs.RunEnded: _run_ended,
     conversations.SubmissionEnded: _submission_ended,

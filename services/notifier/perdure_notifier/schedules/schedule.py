@@ -22,7 +22,7 @@ from perdure_shared.wire.targets import (
 
 
 class Schedule:
-    """Starts a workflow, or a turn of an agent, at set times. List it in an `App`.
+    """Starts a workflow, or a turn of an agent, at set times. List it in an `App`, or `client.put_schedule` it.
 
     `when` is a cron expression, an interval, or words such as "daily at 7am". It starts `workflow` with `input`, or a
     turn of `agent` with what `run_turn` takes, as `principal`. `missed` says what becomes of ticks that could not start
@@ -49,6 +49,7 @@ class Schedule:
     ) -> None:
         self.name = check_name(name, "schedule")
         self.principal = principal
+        self._is_in_words = isinstance(when, str)
         try:
             if workflow is not None and (agent, output, conversation) == (None, None, None):
                 target, body = workflow_name(workflow), start_body(workflow, input, metadata=metadata)
@@ -83,3 +84,9 @@ class Schedule:
             )
         except Refusal as refusal:
             raise Refusal("invalid", f"schedule {name!r}: {refusal}") from None
+
+    def _put_body(self) -> dict[str, Json]:
+        it = self.definition
+        timing = {"when": it.when if self._is_in_words else it.timing.every, "timezone": it.timing.timezone}
+        options = {"missed": it.missed, "overlap": it.overlap, "tenant": it.tenant}
+        return {"id": self.name, it.kind: it.target, **timing, **options, **it.body}

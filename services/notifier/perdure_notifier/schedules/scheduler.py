@@ -13,10 +13,11 @@ from functools import partial
 
 from pydantic import BaseModel
 
+from perdure_notifier.schedules import listing, runtime
 from perdure_notifier.schedules.schedule import Schedule
 from perdure_notifier.schedules.ticker import Ticker, digest_of
 from perdure_shared.aio.tasks import Tasks
-from perdure_shared.domain.address import ALL, TICKS, Address
+from perdure_shared.domain.address import ALL, RUNTIME, TICKS, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
@@ -27,6 +28,7 @@ from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.commits import Cause, Change
 from perdure_shared.values.json import dumps
 from perdure_shared.wire import commands, queries
+from perdure_shared.wire.replies import ScheduleStatus
 from perdure_shared.world import World
 
 _ANSWER_SECONDS = 0.2
@@ -38,7 +40,7 @@ class RollCall(BaseModel):
 
 
 class ScheduleService(AggregateService[Ticker]):
-    def __init__(self, world: World, schedules: Iterable[Schedule]) -> None:
+    def __init__(self, world: World, schedules: Iterable[Schedule], targets: runtime.Targets) -> None:
         super().__init__(world, "schedule", Ticker)
         self._definitions = {schedule.name: schedule.definition for schedule in schedules}
         self._digests = {name: digest_of(definition) for name, definition in self._definitions.items()}
@@ -47,19 +49,59 @@ class ScheduleService(AggregateService[Ticker]):
         self._contending: set[str] = set()
         self._tasks = Tasks()
         self._stop_hearing: Callable[[], Awaitable[None]] | None = None
-        clock = world.clock.now
+        self._targets = targets
         for name in self._definitions:
-            verbs: dict[str, Verb[Ticker]] = {
-                "pause": Verb(commands.ScheduleControl, partial(Ticker.pause, clock=clock)),
-                "resume": Verb(commands.ScheduleControl, partial(Ticker.resume, clock=clock)),
-                "trigger": Verb(commands.ScheduleControl, partial(Ticker.trigger, clock=clock)),
-                "wake": Verb(commands.Wake, self._wake, internal=True),
-                "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
-                "count": Verb(commands.Count, lambda *_: Verdict(), internal=True),
-            }
+            verbs = self._verbs(commands.ScheduleControl) | {"wake": Verb(commands.Wake, self._wake, internal=True)}
             self.serve(name, verbs, {"describe": Query(queries.Describe, partial(self._describe, name))}, None)
-        listing = {"list": Query(queries.Describe, self._list)}
-        self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), listing))
+        clock = world.clock.now
+        verbs = self._verbs(commands.RuntimeControl) | {
+            "put": Verb(commands.PutSchedule, self._put),
+            "delete": Verb(commands.RuntimeControl, self._delete),
+            "wake": Verb(commands.Wake, partial(Ticker.tick, clock=clock), internal=True),
+        }
+        asking = {"status": Query(queries.ScheduleQuery, self._status), "has": Query(queries.ScheduleQuery, self._has)}
+        self.serve(RUNTIME, verbs, asking, None)
+        of_all = {"list": Query(queries.ScheduleList, self._list)}
+        self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), of_all))
+
+    def _verbs(self, control: type[commands.Command]) -> dict[str, Verb[Ticker]]:
+        clock = self.world.clock.now
+        return {
+            "pause": Verb(control, partial(Ticker.pause, clock=clock)),
+            "resume": Verb(control, partial(Ticker.resume, clock=clock)),
+            "trigger": Verb(control, partial(Ticker.trigger, clock=clock)),
+            "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
+            "count": Verb(commands.Count, lambda *_: Verdict(), internal=True),
+        }
+
+    def _put(self, ticker: Ticker, command: commands.PutSchedule, caller: Caller) -> Verdict:
+        if not ticker.is_there and command.id in self.names_for(caller):
+            raise Refusal("conflict", f"id: the App declares a schedule {command.id!r}, which only a deploy changes")
+        return runtime.put(ticker, command, caller, self._targets, self.world.clock.now)
+
+    def _delete(self, ticker: Ticker, command: commands.RuntimeControl, caller: Caller) -> Verdict:
+        if not ticker.is_there and command.id in self.names_for(caller):
+            raise Refusal(
+                "conflict", f"id: the App declares the schedule {command.id!r}; pause it, or deploy without it"
+            )
+        return ticker.delete(command, caller, self.world.clock.now)
+
+    async def _has(self, query: queries.ScheduleQuery, caller: Caller) -> Reply:
+        """Whether commands for this name belong here: it was made at run time, or none of that name is declared."""
+        if await listing.status_of(self.repository, caller.address("schedule", RUNTIME, query.id)) is not None:
+            return {"has": True}
+        declared = await listing.status_of(self.repository, Address("schedule", query.id, TICKS))
+        return {"has": declared is None and query.id not in self._definitions}
+
+    async def _status(self, query: queries.ScheduleQuery, caller: Caller) -> ScheduleStatus:
+        """Of the one that was made with this name, or else of the one that is declared."""
+        made = caller.address("schedule", RUNTIME, query.id)
+        for address in (made, Address("schedule", query.id, TICKS)):
+            status = await listing.status_of(self.repository, address)
+            if status is not None and caller.may_see(status.tenant):
+                caller.check_access(status.principal, READ, address)
+                return status
+        raise Refusal("not_found", f"there is no {made}")
 
     async def start(self) -> None:
         self._stop_hearing = await self.world.bus.subscribe(self.world.subjects.roll_call(), self._hear)
@@ -92,7 +134,9 @@ class ScheduleService(AggregateService[Ticker]):
         self._unplaced.discard(name)
 
     async def locate(self, name: str, id: str, caller: Caller) -> Address:
-        """The app names its schedules, so their names are not within tenants. Their definitions say whose they are."""
+        """The names of declared schedules are not within tenants. Their definitions say whose they are."""
+        if name == RUNTIME:
+            return caller.address("schedule", name, id)
         if name not in self.names_for(caller):
             raise Refusal("not_found", f"there is no schedule {name!r}")
         return Address("schedule", name, id)
@@ -162,15 +206,17 @@ class ScheduleService(AggregateService[Ticker]):
             await self.repository.commit(entry, change)
             return entry.aggregate.plan is not None and digest_of(entry.aggregate.plan.definition) == mine
 
-    async def _list(self, query: queries.Describe, caller: Caller) -> Reply:
+    async def _list(self, query: queries.ScheduleList, caller: Caller) -> Reply:
+        """The first page begins with all that are declared."""
+        declared = await self._declared() if query.cursor is None else []
+        made, cursor = await listing.page_of(self.world, self.repository, query, caller)
+        return {"items": [it for it in declared if listing.may_list(caller, it)] + made, "cursor": cursor}
+
+    async def _declared(self) -> list[ScheduleStatus]:
         """Other deployments on the bus may have schedules too."""
         asked_at = self.world.clock.monotonic()
         await self._call(asks=True)
         await asyncio.sleep(_ANSWER_SECONDS)
-        items = []
-        for name in sorted({*self._digests, *(name for (name, _), at in self._heard.items() if at >= asked_at)}):
-            with self.repository.open(Address("schedule", name, TICKS)) as entry, suppress(PerdureError):
-                await self.repository.refresh(entry)
-                items.append(entry.aggregate.view())
-        items = [it for it in items if caller.may_see(it.tenant)]
-        return {"items": [it for it in items if caller.has(READ) or it.principal == caller.principal], "cursor": None}
+        names = sorted({*self._digests, *(name for (name, _), at in self._heard.items() if at >= asked_at)})
+        found = [await listing.status_of(self.repository, Address("schedule", name, TICKS)) for name in names]
+        return list(filter(None, found))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from perdure_notifier.schedules import timing
 from perdure_shared import limits
-from perdure_shared.domain.address import NOTIFIER, Address
+from perdure_shared.domain.address import NOTIFIER, RUNTIME, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.errors import NotYet, Refusal
 from perdure_shared.events import common
@@ -23,9 +23,15 @@ _REMEMBERED_DEFINITIONS = 10
 _RECEIPTS_LAST = timedelta(hours=1)
 _LATE = timedelta(seconds=limits.TICK_LATE_SECONDS)
 
+Control = commands.ScheduleControl | commands.RuntimeControl
+
 
 def digest_of(definition: Definition) -> str:
     return digest(definition.model_dump(mode="json"))
+
+
+def _name_of(address: Address) -> str:
+    return address.id if address.name == RUNTIME else address.name
 
 
 def _planned(plan: ScheduleState, receipts: Sequence[events.Receipt], now: datetime) -> events.Planned:
@@ -41,6 +47,18 @@ class Ticker(Aggregate):
         self.plan: ScheduleState | None = None
         self._receipts: list[events.Receipt] = []
 
+    @property
+    def is_declared(self) -> bool:
+        return self.address.name != RUNTIME
+
+    @property
+    def is_there(self) -> bool:
+        return self.plan is not None and not self.plan.deleted
+
+    @property
+    def outcome(self) -> str | None:
+        return "deleted" if self.plan is not None and self.plan.deleted else None
+
     def absorb(self, commit: Commit, absorbed: Sequence[Event], /) -> None:
         super().absorb(commit, absorbed)
         cause = commit.cause
@@ -55,7 +73,8 @@ class Ticker(Aggregate):
     def view(self) -> ScheduleStatus:
         plan = self._deployed()
         return ScheduleStatus(
-            name=self.address.name,
+            name=_name_of(self.address),
+            declared=self.is_declared,
             timezone=plan.definition.timing.timezone,
             **plan.definition.model_dump(include={"when", "kind", "target", "principal", "tenant"}),
             paused=plan.paused,
@@ -66,10 +85,8 @@ class Ticker(Aggregate):
 
     def define(self, definition: Definition, now: datetime) -> list[Event]:
         """A tick that is owed stays owed, unless the timing has changed."""
-        old, defined = self.plan, events.Defined(digest=digest_of(definition))
-        draft = Draft(
-            self.address.name, old or ScheduleState(definition=definition), now, defined, receipts=self._receipts
-        )
+        old, defined = self.plan if self.is_there else None, events.Defined(digest=digest_of(definition))
+        draft = Draft(self.address, old or ScheduleState(definition=definition), now, defined, receipts=self._receipts)
         if old is not None:
             earlier = [it for it in (*old.superseded, digest_of(old.definition)) if it != defined.digest]
             draft.set(definition=definition, superseded=earlier[-_REMEMBERED_DEFINITIONS:])
@@ -82,7 +99,7 @@ class Ticker(Aggregate):
         return draft.finish()
 
     def tick(self, command: commands.Wake, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
-        if self.plan is None or command.due != self.timer:
+        if not self.is_there or command.due != self.timer:
             return Verdict()
         draft = self._draft(max(clock(), command.due))
         draft.set(timer=None)
@@ -90,7 +107,7 @@ class Ticker(Aggregate):
 
     def resolve(self, command: commands.Resolve, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
         tick = next((it for it in self.plan.running if it.id == command.ref), None) if self.plan else None
-        if tick is None:
+        if tick is None or not self.is_there:
             return Verdict()
         draft = self._draft(clock(), events.TickEnded(due=tick.due, error=command.error))
         draft.set(running=[it for it in draft.plan.running if it != tick])
@@ -98,14 +115,14 @@ class Ticker(Aggregate):
             draft.set(last=tick.model_copy(update={"status": "failed" if command.error else "completed"}))
         return Verdict(draft.finish())
 
-    def pause(self, command: commands.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+    def pause(self, command: Control, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
         draft = self._draft(clock(), events.Paused(reason=command.reason))
         if draft.plan.paused:
             return Verdict()
         draft.set(paused=True, next=None)
         return Verdict(draft.finish())
 
-    def resume(self, command: commands.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+    def resume(self, command: Control, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
         draft = self._draft(clock(), events.Resumed(reason=command.reason))
         if not draft.plan.paused:
             return Verdict()
@@ -113,26 +130,39 @@ class Ticker(Aggregate):
         draft.begin_afresh()
         return Verdict(draft.finish())
 
-    def trigger(self, command: commands.ScheduleControl, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+    def trigger(self, command: Control, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
         draft = self._draft(clock())
         if len(draft.plan.running) >= limits.TICKS_AT_ONCE:
             raise Refusal("too_large", f"{self.address} already has {limits.TICKS_AT_ONCE} ticks running")
         tick = draft.start(draft.now, caller.derived_id[:12], command.reason)
         return Verdict(draft.finish(), {"id": tick.id, "at": tick.at})
 
+    def delete(self, command: Control, caller: Caller, clock: Callable[[], datetime]) -> Verdict:
+        """Ticks that are running go on."""
+        if self.outcome == "deleted":
+            return Verdict()
+        draft = self._draft(clock(), events.Deleted(reason=command.reason))
+        draft.set(deleted=True, next=None, running=[])
+        return Verdict(draft.finish())
+
     def _draft(self, now: datetime, *first: Event) -> "Draft":
-        return Draft(self.address.name, self._deployed(), now, *first, receipts=self._receipts)
+        return Draft(self.address, self._deployed(), now, *first, receipts=self._receipts)
 
     def _deployed(self) -> ScheduleState:
         if self.plan is None:
-            raise NotYet(f"{self.address} has not been deployed yet")
+            raise NotYet(
+                f"{self.address} has not been deployed yet" if self.is_declared else f"there is no {self.address}"
+            )
+        if self.plan.deleted:
+            raise Refusal("not_found", f"{self.address} was deleted")
         return self.plan
 
     def on_asked(self, event: common.Asked) -> None:
         """For the notifier alone."""
 
     def on_planned(self, event: events.Planned) -> None:
-        self.plan, self.timer, self.owner = event.plan, event.plan.timer, NOTIFIER
+        self.plan, self.timer = event.plan, event.plan.timer
+        self.owner = NOTIFIER if self.is_declared else event.plan.definition.principal if self.is_there else None
         self._receipts = list(event.receipts or ())
         for receipt in self._receipts:
             self.answers.setdefault((receipt.sender, receipt.request_id), KeptReceipt(receipt.digest, receipt.body))
@@ -142,9 +172,15 @@ class Draft:
     """The next commit, as it is being decided."""
 
     def __init__(
-        self, name: str, plan: ScheduleState, now: datetime, *first: Event, receipts: Sequence[events.Receipt] = ()
+        self,
+        address: Address,
+        plan: ScheduleState,
+        now: datetime,
+        *first: Event,
+        receipts: Sequence[events.Receipt] = (),
     ) -> None:
-        self.name = name
+        self.name = _name_of(address)
+        self.id_prefix = f"__{self.name}" if address.name == RUNTIME else f"_{self.name}"  # a name may be both
         self.receipts = receipts
         self.plan = plan
         self.now = now
@@ -200,7 +236,7 @@ class Draft:
 
     def start(self, due: datetime, manual: str | None = None, reason: str | None = None) -> Tick:
         definition, body = self.plan.definition, dict(self.plan.definition.body)
-        id = f"_{self.name}-manual-{manual}" if manual else f"_{self.name}-{due:%Y%m%dT%H%M%SZ}"
+        id = f"{self.id_prefix}-manual-{manual}" if manual else f"{self.id_prefix}-{due:%Y%m%dT%H%M%SZ}"
         body["metadata"] = {"schedule": self.name, "tick": due.isoformat()} | body.get("metadata", {})
         to = Address(definition.kind, definition.target, body.pop("conversation", id), definition.tenant)
         tick = Tick(due=due, id=id, at=to.key)

@@ -1,0 +1,106 @@
+"""An approver edits a call's input. In one commit the old request is withdrawn, and a new one has their approval."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from perdure_shared import limits
+from perdure_shared.actions import asking
+from perdure_shared.actions.action import Action
+from perdure_shared.actions.call import ActionCall
+from perdure_shared.actions.findings import Proposal
+from perdure_shared.actions.work import Actions
+from perdure_shared.domain.identity import Caller
+from perdure_shared.engine.verbs import Verb
+from perdure_shared.errors import Failure, PerdureError, Refusal
+from perdure_shared.events.actions import ActionChanged, ActionRequested
+from perdure_shared.events.common import ApprovalRequested, ApprovalWithdrawn
+from perdure_shared.events.event import Event
+from perdure_shared.store import approvals
+from perdure_shared.store.aggregate import Verdict
+from perdure_shared.values.json import Json, Packed, digest
+from perdure_shared.wire.commands import Approve
+
+
+def approve_verb(known: Actions) -> Verb[Any]:
+    return Verb(Approve, partial(_approve, known), scope=None)
+
+
+def _approve(known: Actions, owner: Any, command: Approve, caller: Caller) -> Verdict:
+    """`owner` is the run or the conversation."""
+    request: ApprovalRequested = owner.approvals.to_decide(command, caller)
+    changed = _fields_that_differ(request, command.changes or {})
+    verdict: Verdict | None = None
+    if changed:
+        owner.approvals.check_is_open(request, caller)
+        if (action := known.get(request.action or "")) is None:
+            raise Refusal("conflict", "changes: a deploy has removed the action")
+        verdict = _change(owner.actions.open[request.ref], action, changed, command.reason, caller)
+    return verdict or owner.approve(command, caller)
+
+
+def _fields_that_differ(request: ApprovalRequested, changes: dict[str, Json]) -> dict[str, Json]:
+    shown = request.input if isinstance(request.input, dict) else {}
+    changed = {name: it for name, it in changes.items() if name not in shown or digest(shown[name]) != digest(it)}
+    _check_may_change(changed, request.may_change or [])
+    return changed
+
+
+def _check_may_change(changed: dict[str, Json], allowed: list[str]) -> None:
+    if others := changed.keys() - set(allowed):
+        may = f"only {', '.join(allowed)}" if allowed else "nothing"
+        raise Refusal("forbidden", f"changes: {min(others)!r:.80} is not for an approver to edit; here that is {may}")
+
+
+def _change(
+    call: ActionCall, action: Action[..., Any], changes: dict[str, Json], reason: str | None, caller: Caller
+) -> Verdict | None:
+    """None if the input comes out as it was."""
+    assert call.approval is not None
+    earlier, input = call.approval, _validated(call.request, action, changes)
+    if input.json == call.request.input:
+        return None
+    if earlier.round > limits.CHANGES_OF_A_CALL:
+        raise Refusal("too_large", f"changes: this call has been asked about {limits.CHANGES_OF_A_CALL} times")
+    request, proposal = _afresh(call, action, input, sorted(changes))
+    asked = asking.approval_request(replace(call, request=request), action, proposal, earlier.expires_at)
+    why = f"{caller.principal} changed {', '.join(sorted(changes))}, and it is now {asked.approval}"
+    events: list[Event] = [
+        ApprovalWithdrawn(approval=earlier.approval, reason=why),
+        ActionChanged(**dict(request), by=caller.principal, fields=sorted(changes)),
+        asked,
+    ]
+    counts = caller.has(asked.scope)  # the new input may be for other people
+    events += [approvals.approval_of(asked, [], caller, reason)] if counts else []
+    receipt = approvals.receipt_for(asked, int(counts)) if counts else {"needs": asked.approvers or 1}
+    return Verdict(events, {**receipt, "approval": asked.approval, "duplicate": False}, wakes=True)
+
+
+def _validated(request: ActionRequested, action: Action[..., Any], changes: dict[str, Json]) -> Packed:
+    try:
+        input = action.validated(request.input | changes)
+    except Refusal as refusal:
+        raise Refusal("invalid", f"changes: {refusal}") from None
+    for name in sorted((input.json.keys() | request.input.keys()) - changes.keys()):
+        if input.json.get(name) != request.input.get(name):  # the approver has not seen that
+            raise Refusal("invalid", f"changes: validating them would also change {name!r}; give that too, if you may")
+    return input
+
+
+def _afresh(
+    call: ActionCall, action: Action[..., Any], input: Packed, fields: list[str]
+) -> tuple[ActionRequested, Proposal]:
+    """Its key and its lock, and who must approve it."""
+    old = call.request
+    try:
+        may_now = action.terms(old.packed) if call.original is None else None
+        request = action.request(input, call.ref, call.requester.address.tenant, old.submission_id)
+        terms = asking.terms_for(replace(call, request=request, original=old), action)
+        assert terms is not None
+        proposal = Proposal(terms, action.summarize(input), sorted(action.permissions(input)))
+    except Exception as error:
+        problem = error.message if isinstance(error, PerdureError) else Failure.of(error)
+        raise Refusal("invalid", f"changes: a rule of the action fails on them: {problem}") from None
+    if may_now is not None:  # a deploy may allow less than was shown
+        _check_may_change(dict.fromkeys(fields), list(may_now.may_change))
+    return request if action.has_shared_keys else request.model_copy(update={"entry": old.entry}), proposal

@@ -1,0 +1,125 @@
+"""`stall_on=`: a typo in a deploy undoes nothing."""
+
+import asyncio
+
+import pytest
+
+from perdure import App, Limit, PerdureError, Retry, RunFailed, Step, workflow
+from perdure.testing import crash_everywhere
+
+ANY = (NameError, ImportError)
+
+
+def booking(done, typo=None, stall_on=ANY, limit=None):
+    def slip(where):
+        if typo == where:
+            raise NameError(f"name 'totl' is not defined in {where}")
+
+    def release() -> None:
+        slip("undo")
+        done.append("released")
+
+    def bill() -> str:
+        slip("step")
+        done.append("billed")
+        return "billed"
+
+    async def beside():
+        slip("task")
+
+    @workflow(stall_on=stall_on)
+    async def book(step: Step) -> str:
+        await step.do("hold", lambda: None, undo=release, retry=Retry(retries=0))
+        await step.wait_for_signal("go")
+        slip("code")
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(beside())
+        return await step.do("bill", bill, retry=Retry(retries=0), limit=limit)
+
+    return App(workflows=[book], channels={"ops": lambda notice: None}, alerts="ops")
+
+
+@pytest.mark.parametrize(
+    ("typo", "limit"), [("code", None), ("task", None), ("step", None), ("step", Limit("bank", at_once=1))]
+)
+async def test_the_run_waits_for_the_next_deploy_and_goes_on(simulation, typo, limit):
+    done = []
+    sim = simulation(booking(done, limit=limit))
+    run = await sim.client().start("book")
+    await sim.restart("workflow", booking(done, typo, limit=limit))
+    await run.signal("go")
+    await sim.advance("3 hours")
+
+    status = await run.status()
+    assert (status.status, status.error.type, done) == ("stalled", "NameError", [])
+    assert "totl" in status.error.message and "slip" in status.error.traceback
+    assert [it.type for it in sim.notices] == ["stalled"] and sim.trace.count("step_failed") <= 4
+
+    await sim.restart("workflow", booking(done, limit=limit))
+    await sim.advance("6 min")
+    assert (await run.status()).output == "billed" and done == ["billed"]
+    await sim.check()
+
+
+async def test_a_typo_in_an_undo_waits_too_and_a_cancel_still_compensates(simulation):
+    done = []
+    sim = simulation(booking(done, "undo"))
+    run = await sim.client().start("book")
+    await run.cancel()
+    assert (await run.status()).status == "stalled"
+
+    await sim.restart("workflow", booking(done, "step"))
+    await run.resume()
+    assert (await run.status()).status == "cancelled" and done == ["released"]
+
+    stalled = await sim.client().start("book")
+    await stalled.signal("go")
+    await stalled.cancel()
+    assert (await stalled.status()).status == "cancelled" and done == ["released"] * 2
+    await sim.check()
+
+
+@pytest.mark.parametrize(("typo", "stall_on"), [("code", ()), ("step", ()), ("code", ImportError)])
+async def test_any_other_error_compensates_as_before(simulation, typo, stall_on):
+    done = []
+    run = await simulation(booking(done, typo, stall_on)).client().start("book")
+    await run.signal("go")
+
+    with pytest.raises(RunFailed, match="totl"):
+        await run.result()
+    assert done == ["released"]
+
+
+async def test_stalling_on_every_exception_leaves_steps_their_retries(simulation):
+    attempts = []
+
+    def flaky() -> int:
+        attempts.append(1)
+        return 1 // (len(attempts) > 2)
+
+    @workflow(stall_on=Exception)
+    async def careful(step: Step) -> int:
+        return await step.do("flaky", flaky)
+
+    sim = simulation(App(workflows=[careful]))
+    assert await (await sim.client().start(careful)).result() == 1 and "stalled" not in sim.trace
+
+
+async def test_a_crash_at_any_point_undoes_nothing():
+    done = []
+
+    async def scenario(sim):
+        done.clear()
+        run = await sim.client().start("book")
+        await run.signal("go")
+        await sim.advance(1)
+        await sim.restart("workflow", booking(done))
+        assert await run.result() == "billed" and "released" not in done
+
+    assert await crash_everywhere(booking(done, "step"), scenario) > 20
+
+
+@pytest.mark.parametrize("given", ["NameError", (NameError(),), (KeyboardInterrupt,)])
+def test_it_takes_only_classes_of_exceptions(given):
+    with pytest.raises(PerdureError, match="stall_on: give classes"):
+        booking([], stall_on=given)
