@@ -48,7 +48,7 @@ bench-peers:
 		&& python3 benchmarks/peers/compare.py --engines perdure:cluster --rounds 1
 
 bench-scale: .venv/.installed
-	$(NATS) && for name in recovery turns waiting growth limits; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(NATS) && for name in recovery turns waiting growth limits lives; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -14,12 +14,15 @@ from perdure import Agent, App, PromptFailed, Retry, RunFailed, Step, Usage, wor
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.store import commits
 from rig.messages_api import Error, blocks, results, use
+from rig.waiting import reaches, until
 
 ORDER = {"id": "A-1", "amount": 5}
 TESTED = {
     "python": {
         "README",
         "workflows",
+        "long-lived",
+        "people",
         "values",
         "agents",
         "models",
@@ -185,7 +188,7 @@ async def test_actions_and_identity(simulation):
 
 async def test_notices(simulation, monkeypatch):
     monkeypatch.setenv("SLACK_WEBHOOK_URL", "http://127.0.0.1:1/hook")
-    sending, channels = examples("notices")
+    sending, channels, _ = examples("notices")  # the tests of `ended` run the last
     example = run(sending, channels)
     sim = simulation(App(agents=[Agent("a", model=ScriptedModel([]))], channels=example.app.channels))
     conversation = sim.client().conversation("a")
@@ -198,7 +201,7 @@ async def test_notices(simulation, monkeypatch):
 
 
 async def test_schedules(simulation):
-    (schedules,) = examples("schedules")
+    schedules, at_run_time = examples("schedules")
 
     @workflow
     async def digest(step: Step, params: dict) -> int:
@@ -212,6 +215,58 @@ async def test_schedules(simulation):
 
     assert [it.status for it in await sim.client().runs()] == ["completed"]
     assert [it.conversation for it in await sim.client().submissions()] == ["triage"] * 2
+
+    example, client = run(schedules, at_run_time), sim.client()
+    await example.subscribe(client, "acme")
+    assert (await client.schedule("digest-acme").status()).next == datetime(2026, 7, 2, 7, tzinfo=UTC)
+    await example.unsubscribe(client, "acme")
+    assert len(await client.schedules()) == 2
+
+
+async def test_long_lived(simulation):
+    async def index(document, edits):
+        await asyncio.sleep(5)
+        indexed.append((document, edits))
+
+    indexed = []
+    entity, debounce = examples("long-lived")
+    example = run(entity, debounce, index=index)
+    sim = simulation(App(workflows=[example.policy, example.reindex]))
+    client = sim.client()
+
+    for number in (*range(105), 3):
+        await example.on_payment(client, f"payment {number}", 10)
+    status = await client.get_run(example.policy, "p-7").status()
+    assert (status.state, status.generation) == ({"balance": 1_050}, 2)
+
+    for edit, pause in (("a", 10), ("b", 32), ("while it indexes", 60)):
+        await example.on_edit(client, "d-1", edit)
+        await sim.advance(pause)
+    assert indexed == [("d-1", ["a", "b"]), ("d-1", ["while it indexes"])]
+
+
+async def test_people(connected, api):
+    """Through the real SDK, whose server holds the history to its rules while the turn gives way to another."""
+    app, helping = examples("people")
+    example = run(app, helping)
+    api.script([use("ask_user", question="Which car?")], "Hello.", [use("pay", claim="C-1", amount=5000)], "Paid.")
+    ana = await connected.serve(app=example.app)
+    conversation = ana.conversation("clerk")
+    turn = await conversation.run_turn("My car was hit", "submit")
+    await reaches(turn, "waiting")
+    assert (await conversation.run_turn("Are you there?")).output == "Hello."
+
+    await example.help_out(ana, turn)
+    for name, changes in (("max", {"amount": 4000}), ("eve", None)):
+        (approval,) = await until(lambda: approvals_of(turn))
+        await (await connected.client_of(name)).approve(approval, changes=changes)
+
+    assert [it.output for it in (await turn.result()).actions] == ["paid 4000"]
+    assert "B-1" in str(api.requests[2]) and "max changed the input" in str(api.requests[3])
+
+
+async def approvals_of(handle):
+    return (await handle.status()).approvals
 
 
 async def test_testing(simulation):

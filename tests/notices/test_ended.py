@@ -6,6 +6,7 @@ import nats
 import pytest
 from nats.errors import TimeoutError as Silence
 
+from docs.pages import examples, run
 from operations.conftest import composed  # noqa: F401
 from perdure import Agent, App, NatsSubject, Step, workflow
 from perdure.hosting.serving import build_service
@@ -101,26 +102,17 @@ async def test_on_a_secured_deployment_another_team_reads_them_durably_and_nothi
         async def note(error):
             denied.append(str(error))
 
-        password = composed.env_of("_reader_billing")["PERDURE_NATS_PASSWORD"]
         inbox = "perdure.reply._reader_billing"
         return await nats.connect(
             composed.url, user="_reader_billing", password=password, inbox_prefix=inbox, error_cb=note
         )
 
-    async def read_one(connection):
-        reading = await connection.jetstream(prefix="perdure.read").pull_subscribe_bind(
-            "billing", "PERDURE_OUT_shop_ended"
-        )
-        (message,) = await reading.fetch(1, timeout=30)
-        await message.ack_sync(30)
-        return json.loads(message.data)["data"]["id"]
-
+    password = composed.env_of("_reader_billing")["PERDURE_NATS_PASSWORD"]
+    as_in_the_docs = run(examples("notices")[-1])
     async with serving("workflow"), serving("notifier"), composed.client("ana") as ana:
         for id in ("first", "second"):
             await (await ana.start(job, "well", id=id)).result()
-            connection = await connect()  # after the fact, and afresh
-            assert await read_one(connection) == id
-            await connection.close()
+            assert json.loads(await as_in_the_docs.read_one(composed.url, password))["data"]["id"] == id
 
         connection = await connect()
         for subject in (

@@ -1,4 +1,6 @@
-"""One seed: a busy app under every fault, with people who cancel, restart and decide at random. claims.py is another.
+"""One seed: a busy app under every fault, with people who cancel, restart and decide at random.
+
+claims.py and policies.py are its other days.
 
 `python -m simulation.seeded SEED` prints its trace, and `python -m simulation.seeded FIRST LAST` is the soak.
 """
@@ -39,6 +41,7 @@ from simulation.claims import Claims
 from simulation.days import within_a_day
 from simulation.neighbours import Neighbours, with_little_memory
 from simulation.office import Office, refusal_of
+from simulation.policies import Policies
 from simulation.reading import Reading
 
 WORKFLOWS = 15
@@ -306,8 +309,8 @@ async def simulate(seed, day=Shop):
         return await _simulate(seed, day)
 
 
-async def both_days(seed):
-    return [await simulate(seed, day) for day in (Shop, Claims)]
+async def all_days(seed):
+    return [await simulate(seed, day) for day in (Shop, Claims, Policies)]
 
 
 async def _simulate(seed, day):
@@ -332,7 +335,7 @@ def _collect_seldom():
 def _try(seed):
     logging.disable(logging.WARNING)
     try:
-        return sum((it._faults.fired for it in asyncio.run(both_days(seed))), Counter())
+        return sum((it._faults.fired for it in asyncio.run(all_days(seed))), Counter())
     except Exception as error:
         print(f"seed {seed} failed: {str(error)[:600]}", flush=True)
         return Counter(failed=1)
@@ -347,7 +350,7 @@ if __name__ == "__main__":
         print(f"{last[0] - first + 1:,} seeds, {failed} failed; faults: {dict(fired.most_common())}")
         sys.exit(bool(failed))
     try:
-        print(*(it.trace for it in asyncio.run(both_days(first))), sep="\n")
+        print(*(it.trace for it in asyncio.run(all_days(first))), sep="\n")
     except Exception as error:
         print(error.trace)
         raise

@@ -21,7 +21,8 @@ from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.store.forgetting import Table
 from rig.processes import ROOT
 from simulation.claims import Claims
-from simulation.seeded import both_days, simulate
+from simulation.policies import Policies
+from simulation.seeded import all_days, simulate
 
 ONCE_FAILED = [93, 433, 612]
 
@@ -34,6 +35,11 @@ async def test_the_promises_hold(seed):
 @pytest.mark.parametrize("seed", [*range(1, 13), 401])
 async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
     await simulate(seed, Claims)
+
+
+@pytest.mark.parametrize("seed", range(1, 9))
+async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(seed):
+    await simulate(seed, Policies)
 
 
 async def test_every_kind_of_fault_fires_and_leaves_its_mark():
@@ -71,7 +77,7 @@ async def test_a_seed_gives_the_same_trace_in_another_process():
     env = os.environ | {"PYTHONHASHSEED": "4711"}
     argv = [sys.executable, "-m", "simulation.seeded", "7"]
     printed = subprocess.run(argv, cwd=ROOT / "tests", env=env, capture_output=True, check=True).stdout
-    here = "".join(f"{it.trace}\n" for it in await both_days(7)).encode()
+    here = "".join(f"{it.trace}\n" for it in await all_days(7)).encode()
     other = (await simulate(8)).trace.encode()
 
     assert hashlib.sha256(printed).digest() == hashlib.sha256(here).digest() and not here.startswith(other)

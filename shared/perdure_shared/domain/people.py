@@ -45,20 +45,20 @@ class Approval(_Shown):
     confirm: bool = False
 
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # that `schema` hides a deprecated method of pydantic's
+warnings.filterwarnings("ignore", 'Field name "schema" in "Question"')  # it hides a deprecated method of pydantic's
 
-    class Question(_Shown):
-        """What a model has asked in mid-turn, for `client.answer`. The answer must fit the JSON Schema in `schema`."""
 
-        id: str
-        text: str
-        schema: dict[str, Json]  # type: ignore[assignment]
-        asked_of: str
-        asked_at: datetime
-        expires_at: datetime | None = None
-        status: QuestionState = "pending"
-        tenant: Tenant = None
+class Question(_Shown):
+    """What a model has asked in mid-turn, for `client.answer`. The answer must fit the JSON Schema in `schema`."""
+
+    id: str
+    text: str
+    schema: dict[str, Json]  # type: ignore[assignment]
+    asked_of: str
+    asked_at: datetime
+    expires_at: datetime | None = None
+    status: QuestionState = "pending"
+    tenant: Tenant = None
 
 
 Asked = TypeVar("Asked", Approval, Question)

@@ -44,6 +44,7 @@ class AskUser(Tool):
         schema = {"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}
         super().__init__(name, description, schema | {"additionalProperties": False}, 0)
 
-    def question_in(self, input: dict[str, Json]) -> str:
-        asking: Asking = codec(Asking).decode(input, "input")
-        return asking.question
+
+def question_in(input: dict[str, Json]) -> str:
+    asking: Asking = codec(Asking).decode(input, "input")
+    return asking.question

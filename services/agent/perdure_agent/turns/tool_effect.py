@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from perdure_agent import hooks
 from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_agent.tools.agent_tool import AgentTool
-from perdure_agent.tools.ask_user import AskUser
+from perdure_agent.tools.ask_user import AskUser, question_in
 from perdure_agent.tools.mcp import MCPTool
 from perdure_agent.turns import spans
 from perdure_agent.turns.context import TurnContext, TurnSource
@@ -102,7 +102,7 @@ class RunTool(TurnEffect):
             submission_id=submission.id,
             ref=self.call.ref,
             question=f"{job.work.aggregate.address.key}.{self.call.ref[1:]}",
-            text=tool.question_in(self._input),
+            text=question_in(self._input),
             answer_schema=tool.answer_schema,
             asked_of=submission.principal,
             expires_at=None if tool.patience is None else job.work.lease.now() + timedelta(seconds=tool.patience),

@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.errors import NonRetryable, PerdureError, Refusal, Unavailable
-from perdure_shared.ports import Queue
 from perdure_shared.usercode.options import expect, expect_flag, expect_list, expect_text
 from perdure_shared.usercode.retry import Retry
 from perdure_shared.values.durations import Duration, retry_after, seconds
@@ -62,9 +61,6 @@ class Channel:
 
     def check(self, world: World) -> None:
         """When the notifier starts."""
-
-    async def prepare(self, world: World) -> None:
-        """Before it sends anything."""
 
     async def send(self, notice: Notice, world: World) -> None:
         raise NonRetryable(f"{type(self).__name__} cannot send")
@@ -202,10 +198,6 @@ class NatsSubject(Channel):
     def check(self, world: World) -> None:
         if self.subject.partition(".")[0] == world.settings.namespace:
             raise Refusal("invalid", f"NatsSubject: {self.subject!r} is within Perdure's own namespace")
-
-    async def prepare(self, world: World) -> None:
-        for reader in self.readers:
-            await world.bus.declare(Queue(world.subjects.outbox(self.subject), reader, self.subject, is_outbox=True))
 
     async def send(self, notice: Notice, world: World) -> None:
         headers, connection = {"Nats-Msg-Id": notice.id}, world.bus.reconnected_at

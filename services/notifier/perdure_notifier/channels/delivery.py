@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from urllib.parse import quote
 
-from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, PartlyDelivered, Undelivered
+from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, NatsSubject, PartlyDelivered, Undelivered
 from perdure_shared.domain.address import NOTIFIER, Address
 from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.shapes import Notice
@@ -23,6 +23,7 @@ from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import Failure, Refusal, Spinning
 from perdure_shared.events import deliveries as events
 from perdure_shared.events.event import Event
+from perdure_shared.ports import Queue
 from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.signatures import Function
@@ -83,11 +84,10 @@ class ChannelService(AggregateService[ChannelDelivery]):
             "deliver": Verb(commands.Deliver, ChannelDelivery.deliver, internal=True),
             "resend": Verb(commands.Control, ChannelDelivery.resend),
         }
-        self._channels: list[Channel] = []
+        self._on_nats = [it for it in named.values() if isinstance(it, NatsSubject)]
         for name, given in named.items():
             channel = given if isinstance(given, Channel) else FunctionChannel(given)
             channel.check(world)
-            self._channels.append(channel)
             self.serve(
                 name,
                 verbs,
@@ -96,8 +96,10 @@ class ChannelService(AggregateService[ChannelDelivery]):
             )
 
     async def start(self) -> None:
-        for channel in self._channels:
-            await channel.prepare(self.world)
+        for channel in self._on_nats:
+            outbox = self.world.subjects.outbox(channel.subject)
+            for reader in channel.readers:
+                await self.world.bus.declare(Queue(outbox, reader, channel.subject, is_outbox=True))
         await super().start()
 
 
