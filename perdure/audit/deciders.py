@@ -82,7 +82,8 @@ class Deciders:
             raise Broken("a call is changed that was not waiting for approval")
         if event["by"] != commit["by"]["principal"] or _is_their_own(request.terms, commit):
             raise Broken("a call is changed by whoever asked for it, or in another's name")
-        changed = {name for name, _ in _digests(event["input"]).items() ^ request.fields.items()}
+        changed = {name for name, it in _digests(event["input"]).items() if request.fields.get(name, it) != it}
+        changed.update(event["fields"])  # a deploy may have added others
         if others := changed - set(request.terms["may_change"] or ()):
             raise Broken(f"{event['by']!r} changed {min(others)!r}, which no approver may")
 

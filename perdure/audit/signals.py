@@ -10,6 +10,7 @@ from perdure_shared.values.json import digest
 class _Inbox:
     received: int = 0
     unread: dict[int, bool] = field(default_factory=dict)  # whether each may start a generation
+    lasting: set[int] = field(default_factory=set, compare=False)  # the unread ones that came with start
 
 
 class Signals:
@@ -20,6 +21,7 @@ class Signals:
         self.checks: dict[str, Check] = {
             "signalled": self._accept,
             "signal_taken": self._take,
+            "starts_withdrawn": self._withdraw_starts,
             **dict.fromkeys(("step_completed", "signal_rejected"), self._read),
             **dict.fromkeys(("completed", "errored", "cancelled"), self._end),
             "restarted": self._restart,
@@ -34,6 +36,11 @@ class Signals:
         inbox = self._inboxes.setdefault(key, _Inbox())
         inbox.received += 1
         inbox.unread[inbox.received] = "start" in event
+        if "came_with_start" in event:
+            inbox.lasting.add(inbox.received)
+
+    def _withdraw_starts(self, key: str, commit: Fields, event: Fields) -> None:
+        self._of(key).unread = dict.fromkeys(self._of(key).unread, False)
 
     def _take(self, key: str, commit: Fields, event: Fields) -> None:
         if (ref := event["reply_to"]["ref"]) in self._taken:
@@ -43,6 +50,7 @@ class Signals:
     def _read(self, key: str, commit: Fields, event: Fields) -> None:
         if "signal" in event and self._of(key).unread.pop(event["signal"], None) is None:
             raise Broken(f"signal {event['signal']} is read twice, or never came")
+        self._of(key).lasting.discard(event.get("signal", 0))
 
     def _end(self, key: str, commit: Fields, event: Fields) -> None:
         unread = self._of(key).unread
@@ -53,9 +61,8 @@ class Signals:
 
     def _restart(self, key: str, commit: Fields, event: Fields) -> None:
         inbox, kept = self._of(key), set(event.get("kept_signals", ()))
-        starters = {number for number, may_start in inbox.unread.items() if may_start}
         inbox.unread = {number: it for number, it in inbox.unread.items() if number in kept}
-        if starters - kept:
+        if inbox.lasting - kept:
             raise Broken("a restart drops a signal that came with start")
 
     def _continue(self, key: str, commit: Fields, event: Fields) -> None:
@@ -68,6 +75,7 @@ class Signals:
     def _restate(self, key: str, commit: Fields, event: Fields) -> None:
         """Whoever loads the run believes this, and reads nothing before it."""
         said = _Inbox(event["signals_received"], {int(number): "start" in it for number, it in event["unread"].items()})
+        said.lasting = {int(number) for number, it in event["unread"].items() if "came_with_start" in it}
         known, self._inboxes[key] = self._of(key), said
         if (beginning := self._beginnings.pop(key, None)) is None:  # what came before was pruned
             return

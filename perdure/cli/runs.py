@@ -163,6 +163,7 @@ def cancel(
     name: Annotated[str, typer.Argument(help="A workflow or an agent.")],
     id: Annotated[str, typer.Argument(help="One of its runs or conversations.")],
     submission: Annotated[str | None, typer.Argument(help="For an agent: which submission.")] = None,
+    final: Annotated[bool, typer.Option("--final", help="Let no unread signal start the run again.")] = False,
     reason: Reason = None,
     as_json: AsJson = False,
     tenant: Tenant = None,
@@ -172,9 +173,8 @@ def cancel(
 
     async def run(wire: "Wire") -> dict[str, Any]:
         if submission is None:
-            return await wire.command(
-                await find_kind(wire, name, "workflow"), name, "cancel", {"id": id, "reason": reason}
-            )
+            of_a_run = {"id": id, "reason": reason, "final": final or None}
+            return await wire.command(await find_kind(wire, name, "workflow"), name, "cancel", of_a_run)
         body = {"conversation": id, "submission_id": submission}
         # A mistyped id would be taken for a cancel that overtook its submit, and leave the real one running.
         await wire.query(await find_kind(wire, name, "agent"), name, "status", body)

@@ -31,6 +31,7 @@ from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.commits import By, Cause, Change
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.inbound import Envelope
+from perdure_workflow.run import Run
 
 _ERASED = "(erased)"
 
@@ -61,16 +62,16 @@ async def prune(
         except Unreadable as fault:
             removal.kept[key] = fault.message
             continue
-        if _keeps_its_name(facts.aggregate):
+        is_due = not facts.unfinished and facts.last_at < before and not _keeps_its_name(facts.aggregate)
+        if facts.aggregate.is_blank:  # a tombstone would use up an id that nothing has had
             continue
-        is_due = not facts.unfinished and facts.last_at < before
         if not is_due and (stretches := generations.old_stretches(log_copy, facts, before)):
             old.append((facts, stretches))
             removal.generations[key] = sum(it.commits for it in stretches)
             related |= facts.ledger
         if facts.unfinished:
             removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")
-        elif facts.aggregate.tombstone is None and facts.last_at < before:
+        elif is_due and facts.aggregate.tombstone is None:
             removal.outcomes[key], links[key] = facts.aggregate.outcome or "", facts.links
             related |= facts.ledger
             if facts.aggregate.outcome == "failed":
@@ -91,9 +92,11 @@ async def prune(
 
 
 def _keeps_its_name(aggregate: Aggregate) -> bool:
-    """A tombstone would use up an id that nothing has had, or the name of a schedule that may be made again."""
-    was_only_refused = aggregate.outcome == "refused" and not aggregate.address.id.startswith("_")
-    return aggregate.is_blank or was_only_refused or aggregate.outcome == "deleted"
+    """A tombstone would use up an id that may yet be started, or the name of a schedule that may be made again."""
+    if isinstance(aggregate, Run):
+        was_only_refused = aggregate.outcome == "refused" and not aggregate.address.id.startswith("_")
+        return was_only_refused or aggregate.is_started_by_signals
+    return aggregate.outcome == "deleted"
 
 
 async def _look(admin: Admin, acting: bool, progress: Progress | None) -> LogCopy:

@@ -1,17 +1,19 @@
 """`continue_as_new`: what a run keeps, what it leaves behind, and what loading it costs."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
 from lives.entities import Policy, policy_of
-from perdure import Agent, App, Context, Limit, RunFailed, Step, action, workflow
+from perdure import ActionFailed, Agent, App, Context, Limit, RunFailed, Step, action, workflow
 from perdure.testing import ScriptedModel, crash_everywhere
 from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.ports import SINCE_HEADER
+from perdure_shared.store import repository
 from perdure_shared.store.repository import Repository
 from perdure_workflow.run import Run
 from rig.services import Tampered
@@ -77,6 +79,71 @@ async def test_the_same_act_in_the_next_generation_is_another_effect_and_a_resta
         assert len(paid) == len(set(paid)) == month
         await run.signal("next")
     await sim.check()
+
+
+@pytest.mark.parametrize("differs_in", ["its input", "its step"])
+async def test_a_child_that_has_continued_does_not_pay_again_when_its_parent_is_restarted(simulation, differs_in):
+    paid = []
+
+    @action
+    async def collect(claim: str) -> None:
+        paid.append(claim)
+
+    def app(name):
+        @workflow
+        async def child(step: Step, order: dict) -> None:
+            with suppress(ActionFailed):
+                await step.act(name, collect, f"month {order['month']}")
+            if order["month"] < 3:
+                await step.continue_as_new(order | {"month": order["month"] + 1})
+
+        @workflow
+        async def parent(step: Step) -> None:
+            await step.child(
+                "child", child, {"month": 1, "id": str(await step.uuid()) if differs_in == "its input" else ""}
+            )
+
+        return App(workflows=[child, parent], actions=[collect])
+
+    sim = simulation(app("pay"))
+    run = await sim.client().start("parent")
+    await sim.restart("workflow", app("renamed" if differs_in == "its step" else "pay"))
+    await run.restart()
+
+    await run.result()
+    assert paid == ["month 1", "month 2", "month 3"]
+
+
+async def test_a_late_result_of_an_earlier_generations_call_leaves_the_run_loadable(simulation, monkeypatch):
+    monkeypatch.setattr(repository, "_WORTH_SKIPPING", 0)
+
+    @action(timeout=5)
+    async def post() -> None:
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(100)
+        await asyncio.sleep(100)
+
+    @workflow(limit=Limit("one", at_once=1))
+    async def sender(step: Step, posts: bool) -> None:
+        if posts:
+            await step.act("post", post)
+        await step.wait_for_signal("end")
+
+    sim = simulation(App(workflows=[sender], actions=[post]))
+    client = sim.client()
+    run = await client.start(sender, True)
+    await sim.advance(10)
+    other = await client.start(sender, False)
+    await run.cancel()
+    await run.signal("begin", start=False)
+    await client.settle((await run.status()).in_doubt[0], happened=False)
+    await other.signal("end")
+    await sim.advance(300)
+    assert "late_result" in sim.trace and "restated" in sim.trace
+
+    await sim.restart("workflow")
+    await run.signal("end")
+    await run.result()
 
 
 async def test_open_steps_are_abandoned_none_is_undone_and_no_except_can_go_on(simulation):

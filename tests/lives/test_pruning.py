@@ -113,6 +113,19 @@ async def test_an_erasure_reaches_what_the_pruned_generations_caused(life, rig):
     await refused(life.run.signal("premium", 1, start=Policy()), "conflict", "erased")
 
 
+async def test_a_run_that_signals_start_can_be_started_again_after_a_prune(life, rig):
+    await life.pay(1)
+    await life.run.signal("premium", 0, start=Policy())
+    await life.run.result()
+    await rig.bare.drained()
+
+    pruned = await life.prune()
+
+    assert KEY in pruned.generations and KEY not in pruned.outcomes
+    await life.run.signal("premium", 0, start=Policy(paid=[7]))
+    assert await life.run.result() == [7] and not await life.faults()
+
+
 async def test_a_prune_that_was_cut_off_is_finished_by_the_next(life, rig, monkeypatch):
     await life.pay(1)
 

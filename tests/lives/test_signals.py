@@ -3,7 +3,7 @@
 import pytest
 
 from lives.entities import Policy, debounce_into, policy_of
-from perdure import App, Limit, RunFailed, Step, StepFailed, workflow
+from perdure import App, Limit, Retry, RunFailed, Step, StepFailed, workflow
 from perdure.testing import crash_everywhere
 from rig.waiting import refused
 
@@ -109,6 +109,47 @@ async def test_a_cancel_ends_the_generation_and_a_signal_with_start_begins_the_n
     status = await run.status()
     assert (status.status, status.generation, status.state) == ("waiting", 2, {"paid": [2]})
     assert [it.status for it in await sim.client().runs()] == ["waiting"]
+    await sim.check()
+
+
+async def test_a_restart_keeps_the_signals_that_have_started_generations_which_failed(simulation):
+    is_broken = [True]
+
+    @workflow
+    async def fragile(step: Step) -> list[int]:
+        await step.do("begin", lambda: 1 / (not is_broken), retry=Retry(retries=0))
+        return [await step.wait_for_signal("job") for _ in range(2)]
+
+    sim = simulation(App(workflows=[fragile]))
+    run = sim.client().get_run(fragile, "f")
+    for number in (1, 2):
+        await run.signal("job", number, start={})
+    is_broken.clear()
+    await run.restart()
+
+    assert await run.result() == [1, 2]
+    await sim.check()
+
+
+@pytest.mark.parametrize("has_undo", [False, True])
+async def test_a_final_cancel_starts_nothing_and_loses_nothing(simulation, has_undo):
+    @workflow
+    async def careful(step: Step) -> list[int]:
+        await step.do("hold", lambda: None, undo=(lambda: None) if has_undo else None)
+        return [await step.wait_for_signal("job") for _ in range(3)]
+
+    sim = simulation(App(workflows=[careful]))
+    run = await sim.client().start(careful)
+    await run.pause()
+    for number in (1, 2):
+        await run.signal("job", number, start={})
+
+    await run.cancel(final=True)
+
+    status = await run.status()
+    assert (status.status, status.generation, status.unread_signals) == ("cancelled", 1, 2)
+    await run.signal("job", 3, start={})
+    assert await run.result() == [1, 2, 3]
     await sim.check()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from pydantic import BaseModel, field_validator
 
 from perdure import App, Limit, PerdureError, Retry, RunFailed, Step, workflow
 from perdure.testing import crash_everywhere
@@ -88,6 +89,41 @@ async def test_any_other_error_compensates_as_before(simulation, typo, stall_on)
     with pytest.raises(RunFailed, match="totl"):
         await run.result()
     assert done == ["released"]
+
+
+@pytest.mark.parametrize("of", ["signal", "input"])
+async def test_a_typo_in_a_validator_stalls_and_rejects_no_signal(simulation, of):
+    def app(has_a_typo):
+        class Premium(BaseModel):
+            amount: int
+
+            @field_validator("amount")
+            @classmethod
+            def check(cls, amount):
+                if has_a_typo and amount:
+                    raise NameError("totl")
+                return amount
+
+        @workflow(stall_on=NameError)
+        async def policy(step: Step, paid: Premium) -> int:
+            if paid.amount:
+                return paid.amount
+            premium = await step.wait_for_signal("premium", output=Premium if of == "signal" else dict)
+            await step.continue_as_new(dict(premium))
+
+        return App(workflows=[policy])
+
+    sim = simulation(app(True))
+    run = await sim.client().start("policy", {"amount": 0})
+    if of == "signal":
+        await run.signal("premium", {"amount": "many"})
+    await run.signal("premium", {"amount": 5})
+    await sim.advance("2h")
+    assert (await run.status()).status == "stalled" and sim.trace.count("stalled") == 1
+
+    await sim.restart("workflow", app(False))
+    assert await run.result() == 5
+    await sim.check()
 
 
 async def test_stalling_on_every_exception_leaves_steps_their_retries(simulation):

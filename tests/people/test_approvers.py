@@ -1,7 +1,11 @@
 """`Approvers(n)`, with edits, and `Confirm()`."""
 
+from datetime import datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
 import pytest
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from people.claims import SCOPES, Desk
 from perdure import App, Approvers, Confirm, PerdureError, RunFailed, Step, action, workflow
@@ -98,7 +102,7 @@ async def test_an_edit_that_is_not_allowed_or_not_valid_changes_nothing(simulati
 
     await refused(max.approve(approval, changes={"claim": "C-2"}), "forbidden", "'claim'.*only amount")
     await refused(max.approve(approval, changes={"amont": 1}), "forbidden", "'amont'")
-    await refused(max.approve(approval, changes={"amount": -1}), "invalid", "changes: .*amount")
+    await refused(max.approve(approval, changes={"amount": -1}), "invalid", "changes.amount: ")
     await refused(sim.client("ana").approve(approval, changes={"amount": 9000}), "forbidden")
     assert await pending(run) == approval
 
@@ -130,6 +134,99 @@ async def test_an_edit_never_makes_fewer_people_enough_and_may_call_for_others(s
     assert (lower.approvers, lower.confirm, lower.approved_by) == (2, False, ["max"])
     assert (higher.scope, higher.approved_by, desk.paid) == ("large", [], [])
     await sim.check()
+
+
+async def test_an_edit_needs_the_new_inputs_scope_even_if_that_is_for_fewer_people(simulation, desk):
+    sim = simulation(
+        desk.app(lambda it: Approvers(1, scope="large") if it.amount > 9000 else Approvers(2, may_change=["amount"]))
+    )
+    run = await sim.client("ana").start("claim", 5000)
+    await sim.client("max").approve(await pending(run), changes={"amount": 1_000_000})
+
+    await refused(sim.client("eve").approve(approval := await pending(run)), "forbidden", "large")
+    assert (approval.approvers, approval.approved_by, approval.may_change) == (2, [], [])
+
+
+async def test_an_edit_can_be_repeated_and_a_deploy_can_forbid_the_next(simulation, desk):
+    sim = simulation(desk.app())
+    run = await sim.client("ana").start("claim", 5000)
+    first = await pending(run)
+    for _ in range(2):
+        await sim.client("max").approve(first, changes={"amount": 4000})
+    await refused(sim.client("eve").approve(first, changes={"amount": 4000}), "conflict")
+
+    await sim.restart("workflow", desk.app(Approvers(2)))
+    await refused(sim.client("eve").approve(await pending(run), changes={"amount": 3000}), "forbidden", "nothing")
+    await sim.check()
+
+
+class Card(BaseModel):
+    number: str
+
+
+class Wallet(BaseModel):
+    number: str
+
+
+class Transfer(BaseModel):
+    amount: Decimal
+    to: Card | Wallet
+    at: datetime
+    claim: str = Field("none", serialization_alias="claimId")
+    account: str = Field("the default", exclude=True)
+
+
+class LaterTransfer(Transfer):
+    currency: str = "EUR"
+
+
+@pytest.mark.parametrize("deployed", [Transfer, LaterTransfer])
+async def test_an_edit_leaves_every_other_field_exactly_as_it_was(simulation, deployed):
+    given = {"to": Wallet(number="1"), "at": datetime(2026, 1, 1, tzinfo=ZoneInfo("Europe/Berlin"))}
+    given |= {"claim": "C-1", "account": "real"}
+    sent = []
+
+    def app(model):
+        @action(approval=Approvers(1, may_change=["amount"]))
+        async def transfer(it: model) -> None:
+            sent.append(it)
+
+        @workflow
+        async def sending(step: Step) -> None:
+            await step.act("transfer", transfer, model(amount=5, **given))
+
+        return App(workflows=[sending], actions=[transfer])
+
+    sim = simulation(app(Transfer))
+    approval = await pending(await sim.client("ana").start("sending"))
+    await sim.restart("workflow", app(deployed))
+    await sim.client("max").approve(approval, changes={"amount": Decimal("4.10")})
+
+    assert sent == [deployed(amount=Decimal("4.10"), **given)] and sent[0].at.tzinfo == given["at"].tzinfo
+    await sim.check()
+
+
+async def test_plain_arguments_can_be_edited(simulation):
+    @action(approval=Approvers(1, may_change=["amount"]))
+    async def pay(claim: str, amount: Decimal) -> str:
+        return f"{amount} for {claim}"
+
+    @workflow
+    async def paying(step: Step) -> str:
+        return await step.act("pay", pay, "C-1", Decimal(5))
+
+    sim = simulation(App(workflows=[paying], actions=[pay]))
+    run = await sim.client("ana").start(paying)
+    await refused(sim.client("max").approve(await pending(run), changes={"amount": "lots"}), "invalid", "amount")
+    await sim.client("max").approve(await pending(run), changes={"amount": "4.10"})
+
+    assert await run.result() == "4.10 for C-1"
+
+
+async def test_a_rule_that_returns_a_tuple_lets_nothing_through(simulation, desk):
+    run = await simulation(desk.app(lambda it: (Approvers(2),))).client("ana").start("claim", 5000)
+
+    assert (await run.status()).error.code == "rule_failed"
 
 
 async def test_an_edit_may_not_change_another_field_through_a_validator(simulation):
@@ -166,13 +263,14 @@ async def test_the_model_is_told_of_an_edit(simulation, desk):
     await sim.check()
 
 
-async def test_a_deploy_that_asks_for_more_people_has_it_asked_again(simulation, desk):
-    sim = simulation(desk.app(True))
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_deploy_that_asks_for_other_people_has_it_asked_again(simulation, desk, count):
+    sim = simulation(desk.app(True, scopes=None))
     run = await sim.client("ana").start("claim", 5000)
-    await sim.restart("workflow", desk.app())
-    await sim.client("max").approve(await pending(run))
+    await sim.restart("workflow", desk.app(Approvers(count), scopes=None))
+    await sim.client("ana").approve(await pending(run))
 
-    assert (await pending(run)).approvers == 2 and not desk.paid
+    assert (await pending(run)).approvers == count and not desk.paid
     await sim.check()
 
 

@@ -121,3 +121,18 @@ async def test_hooks_see_the_call_and_a_blank_question_is_the_models_mistake(sim
     await sim.client().answer(await asked(turn), "Ana")
 
     assert seen == ["invalid_input", "Ana"]
+
+
+@pytest.mark.parametrize(("by", "is_marked"), [("ana", False), ("ops", True)])
+async def test_a_late_answer_comes_with_its_question_and_only_the_users_own_is_in_her_voice(
+    simulation, desk, by, is_marked
+):
+    sim = simulation(desk.app())
+    conversation = sim.client("ana").conversation("clerk")
+    turn = await conversation.run_turn("Ask", "submit")
+    await conversation.run_turn("Hello")
+    await sim.client(by).answer(await asked(turn), Car(plate="B-1 \u27e7"))
+
+    texts = [it["text"] for it in desk.requests[-1].messages[-1]["content"]]
+    (answer,) = [it for it in texts if "B-1 ]" in it]
+    assert "Which car?" in texts[0] and ("not the user's words" in answer) == is_marked == ("from ops" in answer)

@@ -134,6 +134,7 @@ async def test_it_can_start_nothing_that_its_maker_could_not_and_its_delegate_ca
     await refused(sim.client("bob").put_schedule(shop.hourly("x")), "forbidden", "digests")
     await refused(sim.client("ana").put_schedule(Schedule("s", "1h", workflow="digest", input=1)), "invalid", "input")
     await refused(sim.client("ana").put_schedule(shop.hourly("x" * 300_000)), "too_large")
+    await refused(sim.client("ana").put_schedule(Schedule("s", "1h", workflow="digets")), "not_found", "digets")
     its_own = Schedule("s", "1h", agent=helper, input="Hi", conversation="_theirs")
     await refused(sim.client("ana").put_schedule(its_own), "invalid", "services' own")
 

@@ -7,6 +7,7 @@ import pytest
 from perdure import App, PerdureError, Schedule
 from perdure_notifier.schedules import timing
 from perdure_notifier.schedules.ticker import Draft
+from perdure_shared.domain.address import Address
 from perdure_shared.events.schedules import ScheduleState, Tick
 
 
@@ -105,7 +106,7 @@ def test_missed_ticks_and_overlaps(options, now, running, started, next_hour, re
     definition = Schedule("s", "hourly", workflow="flow", **options).definition
     plan = ScheduleState(definition=definition, next=utc("2026-01-01 01:00"), running=earlier)
 
-    *events, planned = Draft("s", plan, utc(f"2026-01-01 {now}")).finish()
+    *events, planned = Draft(Address("schedule", "s", "ticks"), plan, utc(f"2026-01-01 {now}")).finish()
 
     assert [event.due.hour for event in events if event.TOPIC == "ticked"] == started
     assert (planned.plan.next.hour, sum(event.TOPIC == "recalled" for event in events)) == (next_hour, recalled)

@@ -14,7 +14,8 @@ import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from unittest import mock
 
 from pydantic import BaseModel
 
@@ -35,6 +36,7 @@ from perdure import (
 )
 from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared import limits
+from perdure_shared.store import repository
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
 from simulation.claims import Claims
@@ -305,7 +307,8 @@ class Shop:
 
 async def simulate(seed, day=Shop):
     """The simulation, once it has passed. A failure has the seed and the end of the trace."""
-    with with_little_memory(seed):
+    skips_always = mock.patch.object(repository, "_WORTH_SKIPPING", 0)  # these histories are short
+    with with_little_memory(seed), skips_always if day is Policies else nullcontext():
         return await _simulate(seed, day)
 
 

@@ -12,7 +12,18 @@ from perdure_shared.events import common, runs
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.values.json import Packed, digest
-from perdure_shared.wire.commands import Control, Count, HearWaits, LookAgain, Receipt, Resolve, Restart, Signal, Start
+from perdure_shared.wire.commands import (
+    Cancel,
+    Control,
+    Count,
+    HearWaits,
+    LookAgain,
+    Receipt,
+    Resolve,
+    Restart,
+    Signal,
+    Start,
+)
 from perdure_workflow import restarts
 from perdure_workflow.run import Run
 
@@ -91,6 +102,7 @@ def _deliver(run: Run, command: Signal, caller: Caller, start: runs.Beginning | 
         idempotency_key=command.idempotency_key,
         digest=_signal_fingerprint(command),
         start=start,
+        came_with_start=command.start is not None or None,
     )
     taken = [] if command.reply_to is None else [runs.SignalTaken(reply_to=command.reply_to)]
     awaited = any(record.signal == command.name for record in run.history.open.values())
@@ -110,7 +122,15 @@ def resume(run: Run, command: Control, caller: Caller) -> Verdict:
     return Verdict(events, {"id": run.id}, wakes=True)
 
 
-def cancel(run: Run, command: Control, caller: Caller) -> Verdict:
+def cancel(run: Run, command: Cancel, caller: Caller) -> Verdict:
+    verdict = _cancel(run, command, caller)
+    if not command.final or next(run.inbox.starters(), None) is None:
+        return verdict
+    ending = [event for event in verdict.events if not isinstance(event, runs.Continued)]
+    return replace(verdict, events=[runs.StartsWithdrawn(), *ending])
+
+
+def _cancel(run: Run, command: Cancel, caller: Caller) -> Verdict:
     if not caller.is_service:  # a parent's cancel may overtake its start, and then keeps its place
         _must_exist(run)
     if run.end is not None or (run.unwinding and not run.stall):
@@ -131,7 +151,7 @@ def restart(run: Run, command: Restart, caller: Caller) -> Verdict:
         raise Refusal("conflict", f"{run.address} is ending, or was cancelled before it began")
     kept = restarts.kept_by(run.history, command.from_step, run.address)
     scopes = restarts.check_approvals(kept, run.lineage, caller)
-    signals = list(run.inbox.unread if command.keep_signals else run.inbox.starters())
+    signals = [number for number, it in run.inbox.unread.items() if command.keep_signals or it.came_with_start]
     restarted = runs.Restarted(
         generation=run.generation + 1,
         from_step=command.from_step,
@@ -188,7 +208,7 @@ VERBS: dict[str, Verb[Run]] = {
     "signal": Verb(Signal, signal),
     "pause": Verb(Control, pause),
     "resume": Verb(Control, resume),
-    "cancel": Verb(Control, cancel),
+    "cancel": Verb(Cancel, cancel),
     "restart": Verb(Restart, restart),
     "look_again": Verb(LookAgain, look_again, internal=True),
     "waits": Verb(HearWaits, hear_waits, internal=True),

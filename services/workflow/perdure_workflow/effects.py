@@ -1,5 +1,6 @@
 """The effects of a run: running its own code up to the next wait, and one attempt of a step's function."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
-from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning, Unreadable
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning, Unavailable, Unreadable
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
@@ -27,13 +28,13 @@ from perdure_shared.usercode.retry import growing_pause
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import NoticeDraft
+from perdure_workflow import stalls
 from perdure_workflow.earlier import Earlier
 from perdure_workflow.execution import Execution, Main
 from perdure_workflow.history import History, StepRecord, step_name
 from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
-from perdure_workflow.stalls import is_among
 
 logger = logging.getLogger("perdure")
 
@@ -89,9 +90,24 @@ class RunCode(Effect[Work[Run]]):
         if any(it is None or it.live for group in groups for it in group):
             now = lease.now()
             unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
-        life = run.counts.life  # what one did before or after it continued is no repeat of this
-        same, in_place, others = ([it for it in group if it and it.counts.life == life] for group in groups)
+        same, in_place, others = [await self._in_life(group, run.counts.life) for group in groups]
         return Earlier(run, same, in_place, others, unsure_until)
+
+    async def _in_life(self, predecessors: Sequence[Run | None], life: int) -> list[Run]:
+        """As they were when they had continued as often as this run has. What they did at other times is no repeat."""
+
+        def is_too_far(run: Run, topics: Sequence[str]) -> bool:
+            return run.counts.life > life or (run.counts.life == life and runs.Continued.TOPIC in topics)
+
+        found = []
+        for run in filter(None, predecessors):
+            while run.counts.life > life:
+                with suppress(Unavailable):
+                    run = await self.repository.read_until(run.address, is_too_far)
+                    break  # if it is still later, that life was pruned
+                await asyncio.sleep(0.25)
+            found += [run] if run.counts.life == life else []
+        return found
 
     async def _read(self, address: Address) -> Run | None:
         with self.repository.open(address) as cached, suppress(Unreadable):
@@ -196,7 +212,7 @@ class RunStep(Effect[ActionWork[Run]]):
 
     def _failed(self, lease: Lease[Run], error: BaseException) -> Event:
         step, earlier = self.request.id, self.history.steps[self.request.id].error
-        if is_among(error, tuple(it for it in self.stall_on if it is not Exception)):  # which would end all retries
+        if stalls.is_among(error, stalls.named(self.stall_on)):
             return runs.StepFailed(step=step, error=Failure.of(error), retry_at=lease.now(), stalls=True)
         if isinstance(error, Spinning) and earlier is not None and earlier.code == error.code:
             return runs.StepFailed(step=step, error=Failure.of(error))  # or it would block each replica in turn

@@ -51,6 +51,7 @@ class StepRecord:
     deadline: datetime | None = None  # of the wait, or of the pause before the next attempt
     signal: str | None = None
     asked: Address | None = None
+    signalled: Address | None = None
     input: Json = None  # of a child, for as long as it may hold an approval
     approval: str | None = None
     ref: str | None = None
@@ -86,7 +87,7 @@ class StepRecord:
             ended_at=self.ended_at,
             deadline=self.deadline if self.ended_at is None else None,
             error=self.error if self.late_result is None else None,
-            asked=self.asked.key if self.asked else None,
+            asked=other.key if (other := self.asked or self.signalled) else None,
         )
 
 

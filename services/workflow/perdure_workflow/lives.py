@@ -35,6 +35,7 @@ class LastingRun(Aggregate):
         self.start: runs.Started | None = None  # with the input and lineage of this generation
         self.counts = runs.Counts()
         self.inbox = Inbox()
+        self.is_started_by_signals = False
         self.reports = 0
         self.progress: Json = None
         self.state: dict[str, Json] = {}
@@ -121,6 +122,7 @@ class LastingRun(Aggregate):
             standing=standing,
             remembered=self._repeats.packed(),
             signals_received=self.inbox.received,
+            is_started_by_signals=self.is_started_by_signals,
             unread=self.inbox.unread,
             reports=self.reports,
             progress=self.progress,
@@ -145,6 +147,7 @@ class LastingRun(Aggregate):
 
     def on_signalled(self, event: runs.Signalled) -> None:
         self.inbox.add(event)
+        self.is_started_by_signals |= bool(event.came_with_start)
         if event.idempotency_key is not None:
             self.keys["signal", event.idempotency_key] = event.digest
             self._repeats.add_key("signal", event.idempotency_key, event.digest)
@@ -167,7 +170,7 @@ class LastingRun(Aggregate):
         self.counts, self.inbox = event.counts, Inbox(event.signals_received, event.unread)
         self.reports, self.progress, self.state = event.reports, event.progress, event.state
         self.spend, self.spent_before_budget = event.spend, event.spent_before_budget
-        self.is_admitted = event.is_admitted
+        self.is_admitted, self.is_started_by_signals = event.is_admitted, event.is_started_by_signals
         self.tickets.restore(event.tickets_issued, event.place, event.place_lease)
         self._repeats, self._has_skipped_until = Repeats.unpacked(event.remembered, event.timestamp), event.timestamp
         it = event.standing

@@ -68,15 +68,16 @@ class Planner:
         if stalled and goes_on:
             return self._try_once(stalled[0], execution.waiting[stalled[0].id][0])
         if run.stall is not None:
-            return Plan([runs.Mended()])
+            typo = self._end_one_wait() if goes_on else None
+            return self._stall(typo) if isinstance(typo, Failure) else Plan([runs.Mended()])
         if execution.error is not None:
             return Plan(run.halt("errored", execution.error))
         if execution.continuation is not None:
             return Plan(run.continue_with(execution.continuation))
         if execution.task is not None and execution.task.done():
             return Plan(run.finish("completed", output=execution.task.result()))
-        if events := self._abandoned() or self._end_one_wait() or self._ask_one_again():
-            return Plan(events)
+        if decided := self._abandoned() or self._end_one_wait() or self._ask_one_again():
+            return self._stall(decided) if isinstance(decided, Failure) else Plan(decided)
         if not execution.waiting:
             stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
             return Plan(run.halt("errored", stuck))
@@ -113,11 +114,14 @@ class Planner:
         records = [still_open[step] for step in given_up if step not in must_finish]
         return self._run.abandon(records, "the workflow no longer waits for it")
 
-    def _end_one_wait(self) -> list[Event]:
-        """The one whose time came first, so that a service that was down decides as it would have live."""
+    def _end_one_wait(self) -> list[Event] | Failure:
+        """The one whose time came first, so that a service that was down decides as it would have live.
+
+        A failure is what the run stalls on instead.
+        """
         first: tuple[datetime, StepRecord, int | None] | None = None
         for record in self._history.open.values():
-            if record.kind in ATTEMPTED:
+            if record.kind in ATTEMPTED or record.id not in self._execution.waiting:
                 continue
             number, signal = self._run.inbox.oldest(record.signal) or (None, None)
             if signal is not None and (record.deadline is None or signal.sent_at <= record.deadline):
@@ -133,13 +137,15 @@ class Planner:
         _, record, number = first
         return self._run.expire(record) if number is None else self._consume(record, number)
 
-    def _consume(self, record: StepRecord, number: int) -> list[Event]:
+    def _consume(self, record: StepRecord, number: int) -> list[Event] | Failure:
         assert record.signal is not None
         signal, wait = self._run.inbox.unread[number], self._execution.waiting[record.id][0]
         try:
             with Allowance():  # for users' validators
                 output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
         except (Refusal, Spinning) as refusal:
+            if (typo := stalls.typo_behind(refusal, self._stalling.on)) is not None:
+                return stalls.stalled_by(self._run, Failure.of(typo), record.id)
             return [runs.SignalRejected(name=record.signal, signal=number, reason=refusal.message)]
         if output == Packed(signal.payload):
             return [runs.StepCompleted(step=record.id, signal=number)]

@@ -228,7 +228,7 @@ class ApprovalWait(Request):
         if record.approval is None or record.approval == self.fits:
             return False
         asked = run.approvals.requests[record.approval]
-        is_for_the_same_people = (asked.scope, asked.approvers or 1) == (self.scope, self.approvers or 1)
+        is_for_the_same_people = (asked.scope, asked.approvers) == (self.scope, self.approvers)
         if is_for_the_same_people and self.likeness.agrees(asked.input, self.about):
             self.fits = record.approval
         return record.approval != self.fits

@@ -344,7 +344,7 @@ class Run(LastingRun):
             self.spent_before_budget = self.spend
 
     def on_signal_sent(self, event: runs.SignalSent) -> None:
-        self._link(event.ref)
+        self._link(event.ref).signalled = event.to
 
     def on_waits_heard(self, event: common.WaitsHeard) -> None:
         self.history.hear(self.history.by_ref[event.ref], event.number, event.waits)
@@ -453,6 +453,15 @@ class Run(LastingRun):
         self.acts.forget_earlier_lives()
         self.children, self.asked_once = [], set()
         self._begin_generation(History())
+
+    def on_restated(self, event: runs.Restated) -> None:
+        super().on_restated(event)
+        # Or this replica would know of calls that one which loads it from here does not.
+        self.acts, self.asked_once = Acts(), set()
+
+    def on_starts_withdrawn(self, event: runs.StartsWithdrawn) -> None:
+        for number in list(self.inbox.starters()):
+            self.inbox.spend_start(number)
 
     def on_unwinding(self, event: runs.Unwinding) -> None:
         self.unwinding, self.paused, self.stall, self.suspects = event, False, None, []

@@ -5,10 +5,12 @@ The `wake` command goes back to its queue, again and again, until it reaches a p
 
 from datetime import datetime, timedelta
 
+from pydantic import ValidationError
+
 from perdure_shared.aio.recent import Recent
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
-from perdure_shared.errors import Failure
+from perdure_shared.errors import Failure, Refusal
 from perdure_shared.ports import Clock
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.usercode.retry import growing_pause
@@ -21,10 +23,24 @@ _RUNS_KNOWN = 50_000
 
 
 def is_among(error: BaseException | None, kinds: tuple[type[Exception], ...]) -> bool:
-    """Also inside a `TaskGroup`'s."""
+    """Also inside a `TaskGroup`'s, or behind the refusal of a value."""
     if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(kinds) is not None
-    return isinstance(error, kinds)
+        return any(is_among(it, kinds) for it in error.exceptions)
+    return isinstance(error, kinds) or typo_behind(error, kinds) is not None
+
+
+def named(kinds: tuple[type[Exception], ...]) -> tuple[type[Exception], ...]:
+    """Without `Exception` itself, which would end all retries, and let any bad payload stall a run."""
+    return tuple(it for it in kinds if it is not Exception)
+
+
+def typo_behind(error: BaseException | None, kinds: tuple[type[Exception], ...]) -> BaseException | None:
+    """What a user's validator raised, if that is why a value was refused."""
+    if not isinstance(error, Refusal):
+        return None
+    while isinstance(error, Refusal):
+        error = error.__context__
+    return error if isinstance(error, named(kinds)) and not isinstance(error, ValidationError) else None
 
 
 def stalled_by(run: Run, error: Failure, step: str | None = None) -> Failure:

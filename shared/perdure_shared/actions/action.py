@@ -205,6 +205,8 @@ class Action(FunctionTool[P, R]):
                 return ApprovalTerms("", confirm=True)
             case type() as it:
                 raise TypeError(f"it returned the class {it.__name__}; call it")
+            case [Approvers() | Confirm(), *_]:
+                raise TypeError("it returned a list or a tuple; return one Approvers or Confirm")
             case needed:
                 return ApprovalTerms(self.approver_scope) if needed else None
 

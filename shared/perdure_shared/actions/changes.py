@@ -8,6 +8,7 @@ from perdure_shared import limits
 from perdure_shared.actions import asking
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.call import ActionCall
+from perdure_shared.actions.edits import edited
 from perdure_shared.actions.findings import Proposal
 from perdure_shared.actions.work import Actions
 from perdure_shared.domain.identity import Caller
@@ -32,11 +33,18 @@ def _approve(known: Actions, owner: Any, command: Approve, caller: Caller) -> Ve
     changed = _fields_that_differ(request, command.changes or {})
     verdict: Verdict | None = None
     if changed:
+        outcome = owner.approvals.outcomes.get(request.approval)
+        if isinstance(outcome, ApprovalWithdrawn) and outcome.replaced_by and outcome.edit == _digest(caller, changed):
+            return Verdict([], {"approval": outcome.replaced_by, "duplicate": True})
         owner.approvals.check_is_open(request, caller)
         if (action := known.get(request.action or "")) is None:
             raise Refusal("conflict", "changes: a deploy has removed the action")
         verdict = _change(owner.actions.open[request.ref], action, changed, command.reason, caller)
     return verdict or owner.approve(command, caller)
+
+
+def _digest(caller: Caller, changes: dict[str, Json]) -> str:
+    return digest(caller.principal, changes)
 
 
 def _fields_that_differ(request: ApprovalRequested, changes: dict[str, Json]) -> dict[str, Json]:
@@ -57,7 +65,7 @@ def _change(
 ) -> Verdict | None:
     """None if the input comes out as it was."""
     assert call.approval is not None
-    earlier, input = call.approval, _validated(call.request, action, changes)
+    earlier, input = call.approval, edited(action, call.request.packed, changes)
     if input.json == call.request.input:
         return None
     if earlier.round > limits.CHANGES_OF_A_CALL:
@@ -66,7 +74,9 @@ def _change(
     asked = asking.approval_request(replace(call, request=request), action, proposal, earlier.expires_at)
     why = f"{caller.principal} changed {', '.join(sorted(changes))}, and it is now {asked.approval}"
     events: list[Event] = [
-        ApprovalWithdrawn(approval=earlier.approval, reason=why),
+        ApprovalWithdrawn(
+            approval=earlier.approval, reason=why, edit=_digest(caller, changes), replaced_by=asked.approval
+        ),
         ActionChanged(**dict(request), by=caller.principal, fields=sorted(changes)),
         asked,
     ]
@@ -76,24 +86,13 @@ def _change(
     return Verdict(events, {**receipt, "approval": asked.approval, "duplicate": False}, wakes=True)
 
 
-def _validated(request: ActionRequested, action: Action[..., Any], changes: dict[str, Json]) -> Packed:
-    try:
-        input = action.validated(request.input | changes)
-    except Refusal as refusal:
-        raise Refusal("invalid", f"changes: {refusal}") from None
-    for name in sorted((input.json.keys() | request.input.keys()) - changes.keys()):
-        if input.json.get(name) != request.input.get(name):  # the approver has not seen that
-            raise Refusal("invalid", f"changes: validating them would also change {name!r}; give that too, if you may")
-    return input
-
-
 def _afresh(
     call: ActionCall, action: Action[..., Any], input: Packed, fields: list[str]
 ) -> tuple[ActionRequested, Proposal]:
     """Its key and its lock, and who must approve it."""
     old = call.request
     try:
-        may_now = action.terms(old.packed) if call.original is None else None
+        may_now = asking.terms_for(call, action)
         request = action.request(input, call.ref, call.requester.address.tenant, old.submission_id)
         terms = asking.terms_for(replace(call, request=request, original=old), action)
         assert terms is not None

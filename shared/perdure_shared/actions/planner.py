@@ -7,6 +7,7 @@ Each plan works out where the call stands from its events and the ledger, so any
 
 Worker A reads the key and freezes. Worker B takes over, and the call is cancelled. B writes to the key and to the lock
 before it ends the call. A's writes are conditional on what it read, so when it wakes they fail, and it does not pay.
+For the same reason B writes to the key before it gives up the lock, whatever it gives it up for.
 """
 
 from collections.abc import Callable, Iterable
@@ -191,8 +192,27 @@ class _BeforeAnAttempt(_Stage):
 
     def _wait_for_scopes(self) -> Plan:
         if self.must_unlock:  # the scopes of others may be known
-            return self.unlock()
+            return (self._withdraw() if self._holds_lock else None) or self.unlock()
         return self.wait("scopes", self.after_a_pause)
+
+    @property
+    def _holds_lock(self) -> bool:
+        return self.findings.lock is not None and self.findings.lock.locked_by == self.call.ref
+
+    def _withdraw(self) -> Plan | None:
+        """None once no frozen worker can attempt the call any more."""
+        call = self.call
+        if call.state is not CallState.BEGUN or self.key.state != "free" or self.findings.has_withdrawn:
+            return None
+        withdraw = effects.AppendLedger(
+            call,
+            self.findings,
+            "key",
+            lambda it: it.withdraw(call.ref),
+            if_done={"has_withdrawn": True},
+            ends_the_call=True,
+        )
+        return _do(withdraw)
 
     # Approval
 
@@ -229,7 +249,7 @@ class _BeforeAnAttempt(_Stage):
             return self._stop(Stop("conflict", "its key was settled, and then its undo was run, so nothing was done"))
         if settlement is not None:
             return self._end(self.call.ended(output=settlement.output, exact=settlement.exact, repeat=True))
-        if self.findings.lock is not None and self.findings.lock.locked_by == self.call.ref:  # that call may need it
+        if self._holds_lock:  # that call may need it
             return self.unlock()
         return self._wait_on("key", "attempt", lambda it: it.state in ("live", "in_doubt"))
 
@@ -284,17 +304,8 @@ class _BeforeAnAttempt(_Stage):
     def _end(self, ended: actions.ActionEnded) -> Plan:
         call = self.call
         self.findings = replace(self.findings, ending=ended)
-        may_be_attempted = call.state is CallState.BEGUN and self.key.state == "free"  # by a frozen worker
-        if may_be_attempted and not self.findings.has_withdrawn:
-            withdraw = effects.AppendLedger(
-                call,
-                self.findings,
-                "key",
-                lambda it: it.withdraw(call.ref),
-                if_done={"has_withdrawn": True},
-                ends_the_call=True,
-            )
-            return _do(withdraw)
+        if (withdrawing := self._withdraw()) is not None:
+            return withdrawing
         if self.must_unlock:
             return self.unlock()
         events = call.withdrawal(ended.error.message if ended.error else "its key was settled by another call")

@@ -45,10 +45,10 @@ class ApprovalTerms(NamedTuple):
         return cls(request.scope, request.approvers, tuple(request.may_change or ()), bool(request.confirm))
 
     def is_for_the_same_people(self, other: "ApprovalTerms") -> bool:
-        return (self.scope, self.approvers or 1, self.confirm) == (other.scope, other.approvers or 1, other.confirm)
+        return self._replace(may_change=()) == other._replace(may_change=())
 
     def after_a_change(self, earlier: "ApprovalTerms") -> "ApprovalTerms":
         """An edit never makes fewer people enough, or one approver could do alone what was asked of several."""
-        if self.confirm or (self.approvers or 1) < (earlier.approvers or 1):
+        if self.confirm:
             return earlier
-        return self._replace(approvers=self.approvers or earlier.approvers)
+        return self._replace(approvers=max(self.approvers or 1, earlier.approvers or 1))

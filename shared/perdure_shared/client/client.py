@@ -10,7 +10,7 @@ from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import RUNTIME, check_name, check_tenant, escape
 from perdure_shared.domain.people import Approval, ApprovalState, Question, QuestionState
-from perdure_shared.errors import PerdureError, Refusal
+from perdure_shared.errors import NotServed, PerdureError, Refusal, Unavailable
 from perdure_shared.ports import Clock, Entropy
 from perdure_shared.settings import Settings
 from perdure_shared.values.codec import codec, offer
@@ -229,7 +229,15 @@ class Client:
         if schedule.principal not in (None, self._wire.principal):
             advice = "leave out principal=, or use a client with on_behalf_of="
             raise Refusal("forbidden", f"a schedule acts as whoever makes it, here {self._wire.principal}; {advice}")
-        return self.schedule((await self._wire.command("schedule", RUNTIME, "put", schedule._put_body()))["id"])
+        body = schedule._put_body()
+        kind = "workflow" if "workflow" in body else "agent"
+        try:  # with a mistyped name, its first tick would never end, and hold up the rest
+            await self._wire.query(kind, body[kind], "describe", {}, timeout=0)
+        except NotServed as error:
+            raise Refusal("not_found", error.message) from None
+        except Unavailable:
+            pass  # its service is only down
+        return self.schedule((await self._wire.command("schedule", RUNTIME, "put", body))["id"])
 
     def schedule(self, name: str) -> ScheduleHandle:
         """Get a handle with which to pause, resume, trigger or delete a schedule."""

@@ -107,9 +107,12 @@ class RunHandle(Generic[R]):
         """Let a paused run go on, or make a stalled one try again at once."""
         await self._send("resume", reason=reason)
 
-    async def cancel(self, reason: str | None = None) -> None:
-        """Cancel the run. This interrupts the running step, cancels prompts and children, and runs compensations."""
-        await self._send("cancel", reason=reason)
+    async def cancel(self, reason: str | None = None, *, final: bool = False) -> None:
+        """Cancel the run. This interrupts the running step, cancels prompts and children, and runs compensations.
+
+        An unread signal that came with `start=` then starts it again, unless this is `final`.
+        """
+        await self._send("cancel", reason=reason, final=final or None)
 
     async def restart(
         self, reason: str | None = None, *, from_step: str | None = None, keep_signals: bool = False

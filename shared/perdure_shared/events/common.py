@@ -257,6 +257,10 @@ class Rejected(Decided):
 
 
 class ApprovalWithdrawn(Event):
+    """After an approver's edit, `edit` is a digest of them and their changes."""
+
     TOPIC = "approval_withdrawn"
     approval: str
     reason: str
+    edit: str | None = None
+    replaced_by: str | None = None

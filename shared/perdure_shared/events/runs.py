@@ -107,7 +107,10 @@ class Beginning(Stored):
 
 
 class Signalled(Event):
-    """With `start`, it begins a new generation if the run ends without having read it."""
+    """With `start`, it begins a new generation if the run ends without having read it.
+
+    One that `came_with_start` is kept by a restart, also once it has started a generation or its run.
+    """
 
     TOPIC = "signalled"
     class_version = 2
@@ -118,10 +121,17 @@ class Signalled(Event):
     idempotency_key: str | None = None
     digest: str | None = None
     start: Beginning | None = None
+    came_with_start: bool | None = None
 
     @staticmethod
     def upcast_v1_v2(state: dict[str, Json]) -> None:
         """Version 1 could start nothing."""
+
+
+class StartsWithdrawn(Event):
+    """The signals that are unread start no generation. They stay unread."""
+
+    TOPIC = "starts_withdrawn"
 
 
 class SignalSent(Event):
@@ -253,6 +263,7 @@ class Restated(Event):
     standing: Standing
     remembered: Remembered
     signals_received: int
+    is_started_by_signals: bool
     unread: dict[int, Signalled]
     reports: int
     progress: Json = None

@@ -50,6 +50,7 @@ class Tool:
 
     @property
     def definition(self) -> dict[str, Json]:
+        """What the model is told of it."""
         description = {"description": self.description} if self.description else {}
         return {"name": self.name, **description, "input_schema": self.schema}
 

@@ -120,10 +120,16 @@ class Signal(Relayable):
 
 
 class Control(Command):
-    """`pause`, `resume` and `cancel` of a run, and `resend` of a delivery."""
+    """`pause` and `resume` of a run, and `resend` of a delivery."""
 
     id: Id
     reason: Reason | None = None
+
+
+class Cancel(Control):
+    """With `final`, no signal that is unread starts the run again."""
+
+    final: Annotated[bool, Field(strict=True)] = False
 
 
 class Restart(Control):

@@ -11,7 +11,7 @@ from perdure_agent.conversation.agenda import Agenda
 from perdure_agent.conversation.items import HistoryItem, blocks_of, notice_entry, result_block, sent_notice, shorten
 from perdure_agent.conversation.message_checks import call_ids
 from perdure_agent.conversation.transcript import Transcript
-from perdure_agent.conversation.turn import KEPT_REPLIES, MAY_BE_OF_THE_HISTORY, Submission
+from perdure_agent.conversation.turn import KEPT_REPLIES, MAY_BE_OF_THE_HISTORY, Submission, ToolUse
 from perdure_agent.models.blocks import Block, text_block, without_files
 from perdure_shared.events import actions, common
 from perdure_shared.events import conversations as events
@@ -102,15 +102,29 @@ class History:
         if not call.deferred:
             self._add_result(submission, result_block(event.call_id, event.output, event.error), event.timestamp)
         elif call.action is None:
-            files: list[Block] = []
-            output = without_files(event.output, files)
-            outcome = f"failed: {event.error}" if event.error else f"has its answer: {dumps(output).decode()}"
-            text = shorten(
-                f"The call {call.id} of {call.name} {outcome}", submission.begun_turn.settings.tool_result_limit
-            )
-            notice = notice_entry(text, f"tool {call.name}", "tool", event.timestamp, submission.id)
-            notice.content += files
-            self.add_notice(notice)
+            self._tell_of_result(submission, call, event)
+
+    def _tell_of_result(self, submission: Submission, call: ToolUse, event: events.ToolReturned) -> None:
+        """Of a question or a sub-agent. The call is quoted, since a summary may have taken its place."""
+        at, limit, files = event.timestamp, submission.begun_turn.settings.tool_result_limit, list[Block]()
+        output = shorten(dumps(without_files(event.output, files)).decode(), limit)
+        closed = call.question_closed
+        answerer = closed.by if isinstance(closed, events.QuestionAnswered) else None
+        is_the_users_own = answerer is not None and answerer == submission.principal
+        if event.error is not None:
+            outcome = f"failed: {event.error}"
+        elif is_the_users_own:
+            outcome = "has its answer, which the user gives next."
+        else:
+            outcome = f"has its answer{f', from {answerer}' if answerer else ''}: {output}"
+        asked = shorten(dumps(call.input).decode(), _SHOWN_CHARACTERS)
+        text = f"The call {call.id} of {call.name} with {asked} {outcome}"
+        told = [notice_entry(text, f"tool {call.name}", "tool", at, submission.id)]
+        if is_the_users_own:  # a notice would say that they are not the user's words
+            told.append(HistoryItem("user", [text_block(output)], "tool", at, submission.id))
+        told[-1].content += files
+        for item in told:
+            self.add_notice(item)
 
     def on_action_changed(self, event: actions.ActionChanged) -> None:
         text = f"{event.by} changed the input of a call of {event.action} to {dumps(event.input).decode()}"

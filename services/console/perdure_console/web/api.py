@@ -260,7 +260,8 @@ _common(
     {
         "signal": commands.Signal,
         "restart": commands.Restart,
-        **dict.fromkeys(("pause", "resume", "cancel"), commands.Control),
+        "cancel": commands.Cancel,
+        **dict.fromkeys(("pause", "resume"), commands.Control),
     },
 )
 _common(
