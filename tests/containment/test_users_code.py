@@ -67,7 +67,8 @@ async def test_an_undo_that_will_not_be_stopped_fails_and_the_others_still_run(c
 
 async def test_a_hook_that_will_not_be_stopped_is_given_up_and_no_turn_is_blamed_for_it(cluster):
     await cluster.serve("unruly", ["agent"], PERDURE_LEASE="1")
-    await cluster.kill("agent")
+    (agent,) = cluster.alive("agent")
+    await agent.stop(grace=10)  # a killed one leaves a pull behind, which can take the first command out of order
     names = ["first", "second", "third"]
     for name in names:
         await cluster.bare.post("agent.host.submit", {"conversation": "c", "prompt": "Hi", "submission_id": name})

@@ -39,7 +39,9 @@ async def test_no_more_go_at_once_across_replicas_and_waiting_is_no_attempt_and_
         assert [it.attempts for it in (await runs[-1].status()).steps] == [1]
         await sim.check()
         assert [(it.in_use, it.waiting) for it in await sim.client().limits()] == [(0, 0)]
-    assert (vendor.most, vendor.order) == (3, labels)
+    minutes = {label: time // 60 for label, time in zip(vendor.order, vendor.times, strict=True)}
+    assert (vendor.most, len(vendor.order)) == (3, 20)
+    assert minutes == {label: n // 3 for n, label in enumerate(labels)}  # two replicas may begin in one instant
 
 
 @pytest.mark.parametrize(("rate", "count", "period", "hold"), [("10/s", 10, 1, 0.01), ("3 per 2 hours", 3, 7200, 9000)])

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, App, Context, PerdureError, Step, workflow
+from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
 from rig.waiting import refused
 
@@ -156,6 +157,28 @@ async def test_an_approved_action_waits_while_the_scopes_function_fails(simulati
     await sim.advance(seconds)
     status = await sim.client("ops").conversation("clerk", "c").submission(turn.id).status()
     assert (status.status, paid) == ("waiting", []) and "scopes function" in status.waiting_for[0]
+
+    directory.fails_for = set()
+    assert len((await turn.result()).actions) == 1 == len(paid)
+    await sim.check()
+
+
+async def test_a_frozen_worker_cannot_pay_once_its_successor_has_given_up_the_lock(simulation, monkeypatch):
+    sim = simulation(clerk_app(paid := [], directory := Directory()), replicas=2)
+    point, frozen = Process.point, []
+
+    async def freeze_before_the_attempt(process, label):
+        if "attempted" in label and not frozen:
+            frozen.append(process)
+            directory.fails_for = {"ana"}
+            process.freeze(25)  # longer than its lease, and shorter than the action's timeout
+        await point(process, label)
+
+    monkeypatch.setattr(Process, "point", freeze_before_the_attempt)
+    turn = await sim.client("ana").conversation("clerk", "c").run_turn("Pay", "submit")
+    await sim.client("max").approve((await sim.client("max").approvals())[0])
+    await sim.advance(40)
+    assert frozen and "unlocked" in sim.trace and paid == []
 
     directory.fails_for = set()
     assert len((await turn.result()).actions) == 1 == len(paid)

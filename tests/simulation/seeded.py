@@ -292,6 +292,7 @@ class Shop:
         undone = [it for it in records if "undone" in it.headers["Perdure-Events"].split(",")]
         assert len(self.recalls) <= len(undone) <= len(self.letters), "something was undone twice, or never done"
         commits = [json.loads(it.data) for it in records]
+        assert not attempts_without_the_lock(records), "a refund was attempted while its call did not hold the lock"
         await self.office.judge(commits)
         self.neighbours.judge(commits)
         for status in statuses:
@@ -303,6 +304,17 @@ class Shop:
             assert status.output == "Done." or status.error.code in expected or "flaky" in status.error.message, status
         listed = {it.id: it.status for it in await self.sim.client("ops").runs(limit=1000)}
         assert all(listed[it.id] == it.status for it in statuses), "the index and the services differ"
+
+
+def attempts_without_the_lock(records):
+    holders, found = {}, []
+    for record in (it for it in records if ".ledger.refund." in it.subject):
+        for event in json.loads(record.data)["events"]:
+            if event["type"] in ("locked", "unlocked", "lock_passed"):
+                holders[record.subject] = event["ref"] if event["type"] == "locked" else event.get("to")
+            elif event["type"] == "attempted" and event["owner"]["ref"] not in holders.values():
+                found.append(event)
+    return found
 
 
 async def simulate(seed, day=Shop):

@@ -65,7 +65,7 @@ async def test_features_meet_in_the_fixed_seeds():
         "approval_withdrawn",
         "undone",
     }
-    for seed in (33, 22, 30, *range(1, 41)):  # the first three have the rare marks today
+    for seed in (23, 17, 2, *range(1, 41)):  # the first three have the rare marks today
         if marks:
             trace = (await simulate(seed)).trace
             marks = {mark for mark in marks if mark not in trace}

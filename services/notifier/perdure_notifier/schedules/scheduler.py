@@ -87,11 +87,17 @@ class ScheduleService(AggregateService[Ticker]):
         return ticker.delete(command, caller, self.world.clock.now)
 
     async def _has(self, query: queries.ScheduleQuery, caller: Caller) -> Reply:
-        """Whether commands for this name belong here: it was made at run time, or none of that name is declared."""
+        """Whether commands for this name belong here, since it was made at run time."""
         if await listing.status_of(self.repository, caller.address("schedule", RUNTIME, query.id)) is not None:
             return {"has": True}
         declared = await listing.status_of(self.repository, Address("schedule", query.id, TICKS))
-        return {"has": declared is None and query.id not in self._definitions}
+        if declared is None and query.id not in self._definitions:
+            raise self._unknown(query.id, caller)
+        return {"has": False}
+
+    def _unknown(self, name: str, caller: Caller) -> Refusal:
+        there_is = ", ".join(self.names_for(caller)) or "none"
+        return Refusal("not_found", f"no service has a schedule named {name!r} (there is: {there_is})")
 
     async def _status(self, query: queries.ScheduleQuery, caller: Caller) -> ScheduleStatus:
         """Of the one that was made with this name, or else of the one that is declared."""
@@ -138,7 +144,7 @@ class ScheduleService(AggregateService[Ticker]):
         if name == RUNTIME:
             return caller.address("schedule", name, id)
         if name not in self.names_for(caller):
-            raise Refusal("not_found", f"there is no schedule {name!r}")
+            raise self._unknown(name, caller)
         return Address("schedule", name, id)
 
     def names_for(self, caller: Caller) -> list[str]:
