@@ -57,7 +57,8 @@ async def old_and_new(deployment: LocalDeployment, client: Client) -> None:
     print(f"{SIGNALS:,} signals, each with a key, in {time.perf_counter() - began:.0f} s", flush=True)
     times: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(WAKES):
-        await next(it for it in deployment.children if it.name == "workflow" and it.process.returncode is None).stop()
+        (service,) = (it for it in deployment.children if it.name == "workflow" and it.process.returncode is None)
+        await service.stop(grace=10)
         await deployment.start_service("workflow", app_of(__file__))
         for name in ("first", *sorted(("new", "old"), reverse=bool(number % 2))):  # the first warms the process up
             times[name].append(await wake(runs[name]))

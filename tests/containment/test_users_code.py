@@ -67,8 +67,7 @@ async def test_an_undo_that_will_not_be_stopped_fails_and_the_others_still_run(c
 
 async def test_a_hook_that_will_not_be_stopped_is_given_up_and_no_turn_is_blamed_for_it(cluster):
     await cluster.serve("unruly", ["agent"], PERDURE_LEASE="1")
-    (agent,) = cluster.alive("agent")
-    await agent.stop(grace=10)  # a killed one leaves a pull behind, which can take the first command out of order
+    await cluster.kill("agent")
     names = ["first", "second", "third"]
     for name in names:
         await cluster.bare.post("agent.host.submit", {"conversation": "c", "prompt": "Hi", "submission_id": name})
@@ -77,8 +76,10 @@ async def test_a_hook_that_will_not_be_stopped_is_given_up_and_no_turn_is_blamed
     async with cluster.supervising("agent"):
         ran = await cluster.bare.sees("agent.host.c", "hook_ran", 3)
 
-    assert [it.get("error", {}).get("code") for it in ran] == ["spinning", None, None]
-    assert len(await cluster.bare.events("agent.host.c", "completed")) == 3 and cluster.effects() == {"block": 1}
+    # Commands whose receipts nobody awaits have no order, so each hook is matched with its turn.
+    turns = [it["submission_id"] for it in await cluster.bare.events("agent.host.c", "completed")]
+    errors = {turn: it.get("error", {}).get("code") for turn, it in zip(turns, ran, strict=True)}
+    assert errors == {"first": "spinning", "second": None, "third": None} and cluster.effects() == {"block": 1}
 
 
 async def test_workflow_code_that_never_yields_errors_its_run(cluster):

@@ -69,7 +69,7 @@ async def test_it_is_made_changed_paused_and_deleted_and_a_deploy_leaves_it_alon
     await schedule.delete()
     await sim.advance("2h")
     assert len(shop.ticks) == 3 and await ana.schedules() == []
-    await refused(schedule.trigger(), "not_found", "deleted")
+    await refused(schedule.trigger(), "not_found", "schedule named 'digest-7'")
     await refused(ana.schedule("never").pause(), "not_found", "schedule named 'never'")
 
     await sim.client("bob").put_schedule(shop.hourly("third"))

@@ -15,6 +15,7 @@ from perdure_shared.values.json import Json, dumps
 
 _NAME = 16  # hex digits. Two of 10,000 names are the same once in 10**11 runs
 _DIGEST = 6  # enough to tell a mistake from a repeat
+_WORD = 1 + _NAME + _DIGEST  # of a key, with the space before it
 
 
 def _name(parts: tuple[str, str]) -> str:
@@ -33,12 +34,16 @@ class Answer(NamedTuple):
 
 class Repeats:
     def __init__(self) -> None:
+        self._carried_keys = ""  # searched as they are packed, since unpacking them would slow every load
         self._keys: OrderedDict[str, str] = OrderedDict()
         self._answers: OrderedDict[str, Answer] = OrderedDict()
         self.horizon: datetime | None = None  # it has every receipt that was given later
 
     def digest_of(self, verb: str, key: str) -> str | None:
-        return self._keys.get(_name((verb, key)))
+        name = _name((verb, key))
+        if name in self._keys or (start := self._carried_keys.rfind(f" {name}")) < 0:
+            return self._keys.get(name)
+        return self._carried_keys[start + _WORD - _DIGEST : start + _WORD]
 
     def answer_to(self, identity: tuple[str, str]) -> Answer | None:
         return self._answers.get(_name(identity))
@@ -63,13 +68,14 @@ class Repeats:
             place = places.setdefault(dumps(answer.receipt), len(places))
             receipts += [answer.receipt] if place == len(receipts) else []
             commands.append(f"{name}{answer.digest}{place}")
-        keys = " ".join(name + digest for name, digest in self._keys.items())
+        keys = self._carried_keys + "".join(f" {name}{digest}" for name, digest in self._keys.items())
+        keys = keys[-limits.CARRIED_KEYS * _WORD :]
         return Remembered(keys=keys, commands=" ".join(commands), receipts=receipts, horizon=self.horizon)
 
     @classmethod
     def unpacked(cls, packed: Remembered, at: datetime) -> "Repeats":
         repeats, end = cls(), _NAME + _DIGEST
-        repeats._keys.update((word[:_NAME], word[_NAME:]) for word in packed.keys.split())
+        repeats._carried_keys = packed.keys
         for word in packed.commands.split():
             repeats._answers[word[:_NAME]] = Answer(word[_NAME:end], packed.receipts[int(word[end:])], at)
         repeats.horizon = packed.horizon
