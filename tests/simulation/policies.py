@@ -180,6 +180,9 @@ class Policies:
         for run in (*cases, ana.get_run("debounce", "d"), *(ana.get_run("policy", id) for id in ENTITIES)):
             with suppress(PerdureError):
                 await run.resume()
+        # A debounce that was restarted waits for a first premium.
+        await ana.get_run("debounce", "d").signal("premium", 20, start={})
+        self.acknowledged.append(20)
         for _ in range(100):
             await self.people(1)
             if all(it.status in ENDED for it in await ana.runs() if it.workflow != "policy"):

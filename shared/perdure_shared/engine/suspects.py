@@ -34,6 +34,7 @@ _SURVIVORS = 50_000
 _FIRST_REST, _LONGEST_REST = timedelta(hours=1), timedelta(days=1)
 _LOOK_SECONDS = 600
 _TAKE_BACK_TRIES = 100
+_LEFT_OVER_LEASES = 6  # a command that was still queued would have come again by then
 _REMEDY = "find the cause in the service's log, or give the service more memory"
 
 Handle = Callable[[bool], Awaitable[Outcome]]  # told whether to refuse it
@@ -75,7 +76,7 @@ class Suspects:
         mark = await self._mark_of(delivery) if self._may_read_marks else None
         if mark is None:
             return await decide()
-        if mark.strikes:
+        if mark.strikes and not self._is_left_over(mark):
             return Ack()
         try:
             async with self._marked(delivery, mark):
@@ -87,6 +88,11 @@ class Suspects:
             raise
         await self._take_back(delivery)
         return outcome
+
+    def _is_left_over(self, mark: _Mark) -> bool:
+        """A probe may die for another reason, after its command has left the queue. Nothing else takes that back."""
+        age = (self._world.clock.now() - mark.at).total_seconds()
+        return mark.strikes < STRIKES and mark.incident is None and age > _LEFT_OVER_LEASES * self._world.settings.lease
 
     async def _second_look(self, delivery: Delivery, mark: _Mark | None) -> _Mark | None:
         """Whoever left the mark may yet take it back. And the true killer may come again at this very moment."""
