@@ -44,6 +44,7 @@ def restart(from_step=None):
 
 BOB = person("bob", "finance")
 CONTROL = commands.Control(id="r1")
+CANCEL = commands.Cancel(id="r1")
 START = commands.Start(id="r1", input=7)
 GO = commands.Signal(id="r1", name="go", payload=1, idempotency_key="k")
 CHILD = Address("workflow", "ship", "_child")
@@ -101,7 +102,7 @@ def test_a_repeated_start_is_a_duplicate_unless_its_payload_differs():
         ([], decisions.signal, GO, "not_found"),
         ([], decisions.pause, CONTROL, "not_found"),
         ([], decisions.resume, CONTROL, "not_found"),
-        ([], decisions.cancel, CONTROL, "not_found"),
+        ([], decisions.cancel, CANCEL, "not_found"),
         ([], decisions.restart, restart(), "not_found"),
         (COMPLETED, decisions.signal, GO, "conflict"),
         (COMPLETED, decisions.pause, CONTROL, "conflict"),
@@ -160,31 +161,31 @@ def test_a_resumed_run_stays_stalled_until_it_is_mended():
     ],
 )
 def test_a_run_with_nothing_to_undo_is_cancelled_at_once(past, closing):
-    story = given(*past).when(decisions.cancel, CONTROL, ANN)
+    story = given(*past).when(decisions.cancel, CANCEL, ANN)
     cancelled = Like(runs.Cancelled, error__message="cancelled by ann")
     story.then(*closing, cancelled, receipt={"id": "r1", "status": "cancelled"}, wakes=False)
     assert (outcome(story), view(story).approvals) == ("cancelled", [])
-    story.when(decisions.cancel, CONTROL, ANN).then(receipt={"id": "r1", "status": "cancelled"})
+    story.when(decisions.cancel, CANCEL, ANN).then(receipt={"id": "r1", "status": "cancelled"})
 
 
 @pytest.mark.parametrize("past", [CHARGED, CHARGED[:-1], [*CHARGED, runs.Paused()]], ids=["done", "running", "paused"])
 def test_a_run_with_something_to_undo_unwinds_first(past):
-    story = given(*past, runs.StepStarted(step="nap", kind="sleep")).when(decisions.cancel, CONTROL, ANN)
+    story = given(*past, runs.StepStarted(step="nap", kind="sleep")).when(decisions.cancel, CANCEL, ANN)
     unwinding = Like(runs.Unwinding, status="cancelled")
     story.then(runs.StepAbandoned(step="nap"), unwinding, receipt={"id": "r1", "status": "running"}, wakes=True)
     assert (status(story), outcome(story)) == ("waiting", None)
-    story.when(decisions.cancel, CONTROL, ANN).then(wakes=False)
+    story.when(decisions.cancel, CANCEL, ANN).then(wakes=False)
 
 
 def test_cancelling_a_stalled_unwinding_ends_the_run_as_it_was_going_to_end():
     story = given(*UNWINDING, runs.Stalled(error=Failure(code="error", message="changed")))
-    story.when(decisions.cancel, CONTROL, ANN).then(
+    story.when(decisions.cancel, CANCEL, ANN).then(
         runs.Errored(error=BROKEN), receipt={"id": "r1", "status": "errored"}
     )
 
 
 def test_a_cancel_from_a_service_that_overtakes_the_start_stands():
-    story = given().when(decisions.cancel, CONTROL, SERVICE).then(Like(runs.Cancelled))
+    story = given().when(decisions.cancel, CANCEL, SERVICE).then(Like(runs.Cancelled))
     story.when(decisions.repeated_start, START, ANN).then(receipt={"id": "r1", "duplicate": True})
     story.when(decisions.restart, restart(), ANN).refused("conflict")
 

@@ -239,12 +239,15 @@ async def test_hung_threads_starve_nobody_else_and_in_the_end_the_process_makes_
 
     assert await (await cluster.client.start("threaded")).result() == [service.process.pid] * 2
 
-    await until(lambda: any("16 threads have not returned" in line for line in service.lines))
+    # It says so once, with as many as have timed out when it happens to look.
+    await until(lambda: any("threads have not returned" in line for line in service.lines))
     status, problems = await probe(service)
     in_the_thread = "hang" if by == "hang_aside" else by
     assert status == 503 and f"unruly.{in_the_thread}: give the calls" in problems
     assert await service.process.wait() == 1
-    assert "unruly.hang" in (await cluster.doctor())["incident"]["message"]
+    assert (
+        "16 threads have not returned, most of them in unruly.hang" in (await cluster.doctor())["incident"]["message"]
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there has each thread a clock")

@@ -34,7 +34,7 @@ async def cancel_elsewhere(world, address):
     repository = Repository(world, Run)
     with repository.open(address) as entry:
         await repository.refresh(entry)
-        verdict = decisions.cancel(entry.aggregate, commands.Control(id=address.id), ANA)
+        verdict = decisions.cancel(entry.aggregate, commands.Cancel(id=address.id), ANA)
         await repository.commit(entry, lambda: Change(verdict.events, by("ana", "ana"), Cause(verb="cancel")))
 
 
