@@ -56,6 +56,20 @@ async def test_of_many_racing_appends_one_wins(rig):
     assert (await world.log.last(subject)).data == b"%d" % outcomes.index(1)
 
 
+async def test_a_long_read_goes_on_when_its_consumer_is_gone(rig):
+    world = await rig.world()
+    subject = world.subjects.log("workflow.w.r")
+    for sequence in range(60):
+        await world.log.append(subject, sequence, bytes(MIB // 8), {})
+    records = world.log.read(subject, 0, 60, 60)
+    assert (await anext(records)).sequence == 1
+
+    (consumer,) = await rig.bare.js.consumers_info(rig.bare.stream("LOG"))
+    await rig.bare.js.delete_consumer(consumer.stream_name, consumer.name)
+
+    assert [record.sequence async for record in records] == list(range(2, 61))
+
+
 async def test_an_append_whose_acknowledgement_is_lost_is_found_and_not_repeated(rig, monkeypatch):
     world, real = await rig.world(), Connection.call
     subject = world.subjects.log("workflow.w.r")

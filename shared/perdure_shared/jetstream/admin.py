@@ -157,9 +157,9 @@ class Admin:
         await update(self.connection, self._log_name, {"description": RESTORING if restoring else ""})
 
     async def load(self, records: Sequence[Record]) -> None:
-        """Each at its own sequence. They go out together, and only the last is waited for."""
+        """Each at its own sequence. The first shows that the stream listens, and the last that all were stored."""
         for record in records:
             headers = {**record.headers, "Nats-Expected-Last-Sequence": str(record.sequence - 1)}
-            await (self.connection.call if record is records[-1] else self.connection.send)(
-                record.subject, record.data, headers
-            )
+            is_waited_for = record is records[0] or record is records[-1]
+            publish = self.connection.write if is_waited_for else self.connection.send
+            await publish(record.subject, record.data, headers)

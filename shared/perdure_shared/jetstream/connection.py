@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import nats.errors
 from nats.aio.client import Client
@@ -27,9 +27,12 @@ from perdure_shared.wire.subjects import Subjects
 
 logger = logging.getLogger("perdure")
 
+T = TypeVar("T")
+
 _SUBJECT_BYTES = 3_500  # the server's limit is 4 KiB for a line that also holds the reply subject
 _API_SECONDS = 5
 _SILENT_SECONDS = 10  # whoever may wait longer for a server says what for
+_UNHEARD_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 _GETS_AT_ONCE = 48  # of up to 700 KB each
 _SCANS_AT_ONCE = 6  # of up to 2 MiB each
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"')
@@ -215,6 +218,14 @@ class Connection:
             timer.cancel()
             self._interruptible.discard(future)
 
+    async def until_heard(self, ask: Callable[[], Awaitable[T]]) -> T:
+        """In a cluster, the answer that a stream or consumer was made can overtake the news that it listens."""
+        for pause in _UNHEARD_PAUSES if self.is_to_a_cluster else ():
+            with suppress(NoResponders):  # nobody got it, so it is safe to ask again
+                return await ask()
+            await asyncio.sleep(pause)
+        return await ask()
+
     async def call(self, subject: str, data: bytes, headers: Headers | None = None) -> dict[str, Json]:
         """A request that JetStream answers."""
         timeout = _API_SECONDS + len(data) / limits.MIB
@@ -228,7 +239,7 @@ class Connection:
     async def write(self, subject: str, data: bytes, headers: Headers | None = None) -> dict[str, Json]:
         """A publish to a stream."""
         try:
-            answer = await self.call(subject, data, headers)
+            answer = await self.until_heard(lambda: self.call(subject, data, headers))
         except StoreFull as error:
             self.writes.found_no_room(subject, error)
             raise

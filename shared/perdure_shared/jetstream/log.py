@@ -71,10 +71,17 @@ class NatsLog(Appending):
                     yield present
                 after = wanted[-1]
         elif min(expected, until - after) >= _WORTH_A_CONSUMER:
-            async with aclosing(self._scan(subject, after, until)) as scan:
-                async for scanned in scan:
-                    after = scanned.sequence
-                    yield scanned
+            while True:
+                began = after
+                try:
+                    async with aclosing(self._scan(subject, after, until)) as scan:
+                        async for scanned in scan:
+                            after = scanned.sequence
+                            yield scanned
+                    break
+                except Unavailable:  # a consumer goes with its server, or when its reader pauses for a minute
+                    if after == began:
+                        raise
         while after < until and (record := await self.next(subject, after)) and record.sequence <= until:
             after = record.sequence
             yield record
@@ -135,9 +142,7 @@ class NatsLog(Appending):
         consumer, delivered, left = f"{self._stream}.{created['name']}", 0, created["num_pending"]
         try:
             while after < until and left > 0:
-                batch: list[Msg] = []
-                async with self._turn(self._connection.scans):
-                    await pull(self._connection, consumer, min(left, 2_000), 0, _SCAN_BYTES, batch.append)
+                batch = await self._batch(consumer, min(left, 2_000))
                 left = left - len(batch) if batch else 0
                 for message in batch:
                     _, sequence, number, _ = delivery_numbers(message)
@@ -149,3 +154,9 @@ class NatsLog(Appending):
         finally:
             with suppress(Unavailable):
                 await self._connection.api(f"CONSUMER.DELETE.{consumer}")
+
+    async def _batch(self, consumer: str, count: int) -> list[Msg]:
+        connection, batch = self._connection, list[Msg]()
+        async with self._turn(connection.scans):
+            await connection.until_heard(lambda: pull(connection, consumer, count, 0, _SCAN_BYTES, batch.append))
+        return batch

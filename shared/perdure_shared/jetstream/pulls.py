@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from nats.aio.msg import Msg
 
-from perdure_shared.errors import Unavailable
+from perdure_shared.errors import NoResponders, Unavailable
 from perdure_shared.jetstream.connection import LINK_ERRORS, Connection
 from perdure_shared.jetstream.streams import SECOND
 from perdure_shared.values.json import dumps
@@ -76,5 +76,7 @@ async def pull(
                     await connection.api(f"CONSUMER.INFO.{consumer}")
             else:
                 await subscription.unsubscribe()
+    if status.startswith("503"):
+        raise NoResponders(f"consumer {consumer} does not answer")
     if not status.startswith(("200", "404", "408", "409 Message Size", "409 Batch Completed")):
         raise Unavailable(f"consumer {consumer} answered {status}")
