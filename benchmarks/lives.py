@@ -42,11 +42,15 @@ async def feed(run: RunHandle[None], count: int) -> None:
 async def wake(run: RunHandle[None]) -> float:
     """From sending a signal until the code has read it, and that shows."""
     began = time.perf_counter()
-    await run.signal("add", True)
+    await run.signal("add", True, start=0, idempotency_key=f"wake-{began}")
     async for status in run.watch(steps=0):
         if status.status == "waiting" and not status.unread_signals:
             return time.perf_counter() - began
     raise AssertionError("it has ended")
+
+
+def stored_bytes(deployment: LocalDeployment) -> int:
+    return sum(block.stat().st_size for block in deployment.folder.rglob("*_LOG/msgs/*.blk"))
 
 
 async def old_and_new(deployment: LocalDeployment, client: Client) -> None:
@@ -55,6 +59,7 @@ async def old_and_new(deployment: LocalDeployment, client: Client) -> None:
     for name, run in runs.items():  # all are as far into their generations
         await feed(run, PER_GENERATION // 2 + SIGNALS * (name == "old"))
     print(f"{SIGNALS:,} signals, each with a key, in {time.perf_counter() - began:.0f} s", flush=True)
+    print(f"the store has {stored_bytes(deployment) / SIGNALS / 1e3:.1f} KB for each", flush=True)
     times: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(WAKES):
         (service,) = (it for it in deployment.children if it.name == "workflow" and it.process.returncode is None)

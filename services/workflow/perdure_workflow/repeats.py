@@ -5,6 +5,7 @@ done so earlier than they reach, the whole log is read.
 """
 
 import hashlib
+from base64 import b64encode
 from collections import OrderedDict
 from datetime import datetime
 from typing import NamedTuple
@@ -13,13 +14,13 @@ from perdure_shared import limits
 from perdure_shared.events.runs import Remembered
 from perdure_shared.values.json import Json, dumps
 
-_NAME = 16  # hex digits. Two of 10,000 names are the same once in 10**11 runs
+_NAME = 11  # letters of base64. Two of 10,000 names are the same once in 10**12 runs
 _DIGEST = 6  # enough to tell a mistake from a repeat
 _WORD = 1 + _NAME + _DIGEST  # of a key, with the space before it
 
 
 def _name(parts: tuple[str, str]) -> str:
-    return hashlib.blake2b(dumps(parts), digest_size=_NAME // 2).hexdigest()
+    return b64encode(hashlib.blake2b(dumps(parts)).digest())[:_NAME].decode()
 
 
 def short(digest: str | None) -> str:

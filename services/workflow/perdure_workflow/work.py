@@ -122,8 +122,8 @@ class RunWork(ActionWork[Run]):
             return self._completed(Plan(), None, admissions, admissions.news(), results, now)
         if news := self._news_of_waits():
             return Plan(news)
-        # No more is written again than was written since the last time, or a backlog of signals would cost its square.
-        room = min(max(_ALWAYS_RESTATED_BYTES, run.bytes_since_restated), limits.VALUE_BYTES)
+        # In proportion to what was written since the last time, or a backlog of signals would cost its square.
+        room = min(max(_ALWAYS_RESTATED_BYTES, 2 * run.bytes_since_restated), limits.VALUE_BYTES)
         if not self.calls.open and len(dumps(restated := run.restated())) <= room:
             return Plan([restated])
         self._is_not_worth_restating = run.generation
