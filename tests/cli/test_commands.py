@@ -190,3 +190,12 @@ def test_times_in_their_ordinary_spellings(text):
 def test_an_ambiguous_date_is_not_guessed():
     with pytest.raises(Refusal, match="day or month first"):
         read_time("01/02/2026", "--since")
+
+
+async def test_a_priority_is_given_to_a_run_and_to_a_turn(rig, cli):
+    await cli("start", "order", "--input", '{"item": "tea"}', "--id", "r", "--priority", "7")
+    await cli("submit", "helper", "Hi", "--conversation", "c", "--priority", "-3")
+
+    (started,) = await rig.bare.events("workflow.order.r", "started")
+    (submitted,) = await rig.bare.events("agent.helper.c", "submitted")
+    assert (started["lineage"]["priority"], submitted["lineage"]["priority"]) == (7, -3)

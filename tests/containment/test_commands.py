@@ -53,6 +53,31 @@ async def test_a_client_that_asks_after_a_killer_causes_no_more_deaths():
         assert neighbours.deaths == 4
 
 
+async def test_a_probe_that_dies_after_its_command_has_left_the_queue_does_not_silence_the_next(monkeypatch):
+    send_receipt, execute, deaths = Commands._send_receipt, Commands._execute_afresh, []
+
+    async def only_to_probes(self, incoming, receipt):
+        if incoming.is_probe:
+            await send_receipt(self, incoming, receipt)
+
+    async def dying_once(self, incoming, *rest):
+        if incoming.is_probe and not deaths:
+            deaths.append(incoming.envelope.verb)
+            kill_this_process()
+            await asyncio.sleep(0)
+        return await execute(self, incoming, *rest)
+
+    async with Simulation(App(workflows=[listener])) as sim:
+        run = await sim.client().start(listener)
+        await run.signal("other", idempotency_key="k")
+        monkeypatch.setattr(Commands, "_send_receipt", only_to_probes)
+        monkeypatch.setattr(Commands, "_execute_afresh", dying_once)
+
+        await run.signal("other", idempotency_key="k")  # the log keeps no receipt for a duplicate
+
+    assert deaths == ["signal"]
+
+
 @pytest.mark.parametrize("verb", ["resolve", "signal"])
 async def test_a_killer_that_cannot_be_refused_is_kept_and_tried_ever_less_often(monkeypatch, verb):
     """Nobody would hear that an answer was refused. The signal kills even on the way to its refusal."""

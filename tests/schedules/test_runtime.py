@@ -9,6 +9,7 @@ from perdure.operations import removal
 from perdure.operations.adoption import adopt
 from perdure.testing import ScriptedModel, crash_everywhere
 from perdure_notifier.schedules import listing
+from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
 from rig.waiting import refused
@@ -75,6 +76,25 @@ async def test_it_is_made_changed_paused_and_deleted_and_a_deploy_leaves_it_alon
     await sim.client("bob").put_schedule(shop.hourly("third"))
     await sim.advance("61 min")
     assert list(shop.ticks.values())[3:] == [("third", "bob", None)]
+    await sim.check()
+
+
+@pytest.mark.parametrize("tenant", [None, lambda principal: "acme"])
+async def test_commands_wait_for_a_notifier_that_is_down_whichever_kind_the_schedule_is(simulation, shop, tenant):
+    sim = simulation(shop.app(schedules=[shop.hourly("declared", name="declared", principal="ana")], tenant=tenant))
+    client = sim.client("ana")
+    made = await client.put_schedule(shop.hourly("made"))
+    await sim.crash("notifier")
+
+    for schedule in (client.schedule("declared"), made):
+        for command in (schedule.pause, schedule.resume, schedule.pause, schedule.trigger):
+            with pytest.raises(Unavailable, match="The command is queued"):
+                await command()
+    await sim.restart("notifier")
+    await sim.advance("3h")
+
+    assert sorted(shop.customers) == ["declared", "made"]
+    assert [it.paused for it in await client.schedules()] == [True, True]
     await sim.check()
 
 

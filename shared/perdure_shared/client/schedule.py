@@ -2,8 +2,11 @@
 
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import RUNTIME
+from perdure_shared.errors import Unavailable
 from perdure_shared.values.json import Json
 from perdure_shared.wire.replies import ScheduleStatus
+
+_ASKING_SECONDS = 2
 
 
 async def subject_of(wire: Wire, name: str, timeout: float | None = None) -> tuple[str, dict[str, Json]]:
@@ -41,5 +44,8 @@ class ScheduleHandle:
         await self._wire.command("schedule", RUNTIME, "delete", {"id": self.name, "reason": reason})
 
     async def _send(self, verb: str, reason: str | None) -> dict[str, Json]:
-        name, body = await subject_of(self._wire, self.name)
+        try:
+            name, body = await subject_of(self._wire, self.name, timeout=_ASKING_SECONDS)
+        except Unavailable:  # it is queued all the same, and the notifier finds out which kind it is
+            name, body = RUNTIME, {"id": self.name}
         return await self._wire.command("schedule", name, verb, {**body, "reason": reason})

@@ -8,7 +8,7 @@ that is not committed, say because the store is full, is sent only once its comm
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -37,7 +37,7 @@ from perdure_shared.engine.refusals import (
     turn_down,
 )
 from perdure_shared.engine.suspects import Suspects
-from perdure_shared.engine.verbs import Verb
+from perdure_shared.engine.verbs import Locate, Verb
 from perdure_shared.engine.work_queue import CORRUPT_RETRY_SECONDS, WorkQueue, queue_work
 from perdure_shared.errors import (
     Corrupt,
@@ -123,7 +123,7 @@ class Commands(Generic[A]):
         work: WorkQueue[A],
         first_events: FirstEvents[A] | None,
         shares: Shares,
-        locate: Callable[[str, str, Caller], Awaitable[Address]],
+        locate: Locate,
     ) -> None:
         self._locate = locate
         self._shares = shares
@@ -228,11 +228,12 @@ class Commands(Generic[A]):
         address = Address(self._kind, self._name, id, command.tenant if envelope.from_service else None)
         if placing is not None:
             await placing.check_log()
-        if self._world.access.has_tenants and not envelope.from_service:
+        if (self._world.access.has_tenants or verb.locate) and not envelope.from_service:
             if placing and (earlier := await placing.earlier(incoming, command, address, self._repository)):
                 return await self._apply(incoming, earlier, envelope.sender, lambda _: None)
             caller = await self._caller_of(incoming, command)
-            incoming, address = replace(incoming, caller=caller), await self._locate(self._name, id, caller)
+            incoming = replace(incoming, caller=caller)
+            address = await (verb.locate or self._locate)(self._name, id, caller)
             if placing is not None:
                 await placing.note(command, caller)
         log_fields.set(address.fields)

@@ -4,12 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import OPERATE, Caller
 from perdure_shared.domain.shapes import BeforeTenants
 from perdure_shared.errors import Refusal
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.repository import A
 from perdure_shared.wire.commands import Command
+
+Locate = Callable[[str, str, Caller], Awaitable[Address]]  # from a name and an id
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Verb(Generic[A]):
     prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
     prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
     senders_need: str | None = None  # a scope, even as its owner; what the app's own code asks for needs none
+    locate: Locate | None = None  # if a sender's command may be for another aggregate than it names
 
     def check_allowed(self, word: str, aggregate: A, caller: Caller, before: BeforeTenants | None) -> None:
         address = aggregate.address

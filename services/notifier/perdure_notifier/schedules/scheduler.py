@@ -21,7 +21,7 @@ from perdure_shared.domain.address import ALL, RUNTIME, TICKS, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.engine.query_server import Queries, Query, Reply
 from perdure_shared.engine.service import AggregateService
-from perdure_shared.engine.verbs import Verb
+from perdure_shared.engine.verbs import Locate, Verb
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.ports import Message
 from perdure_shared.store.aggregate import Verdict
@@ -54,7 +54,7 @@ class ScheduleService(AggregateService[Ticker]):
             verbs = self._verbs(commands.ScheduleControl) | {"wake": Verb(commands.Wake, self._wake, internal=True)}
             self.serve(name, verbs, {"describe": Query(queries.Describe, partial(self._describe, name))}, None)
         clock = world.clock.now
-        verbs = self._verbs(commands.RuntimeControl) | {
+        verbs = self._verbs(commands.RuntimeControl, self._made_or_declared) | {
             "put": Verb(commands.PutSchedule, self._put),
             "delete": Verb(commands.RuntimeControl, self._delete),
             "wake": Verb(commands.Wake, partial(Ticker.tick, clock=clock), internal=True),
@@ -64,12 +64,12 @@ class ScheduleService(AggregateService[Ticker]):
         of_all = {"list": Query(queries.ScheduleList, self._list)}
         self.queries.append(Queries(world, world.subjects.query("*", "schedule", ALL, "list"), of_all))
 
-    def _verbs(self, control: type[commands.Command]) -> dict[str, Verb[Ticker]]:
+    def _verbs(self, control: type[commands.Command], locate: Locate | None = None) -> dict[str, Verb[Ticker]]:
         clock = self.world.clock.now
         return {
-            "pause": Verb(control, partial(Ticker.pause, clock=clock)),
-            "resume": Verb(control, partial(Ticker.resume, clock=clock)),
-            "trigger": Verb(control, partial(Ticker.trigger, clock=clock)),
+            "pause": Verb(control, partial(Ticker.pause, clock=clock), locate=locate),
+            "resume": Verb(control, partial(Ticker.resume, clock=clock), locate=locate),
+            "trigger": Verb(control, partial(Ticker.trigger, clock=clock), locate=locate),
             "resolve": Verb(commands.Resolve, partial(Ticker.resolve, clock=clock), internal=True),
             "count": Verb(commands.Count, lambda *_: Verdict(), internal=True),
         }
@@ -146,6 +146,13 @@ class ScheduleService(AggregateService[Ticker]):
         if name not in self.names_for(caller):
             raise self._unknown(name, caller)
         return Address("schedule", name, id)
+
+    async def _made_or_declared(self, name: str, id: str, caller: Caller) -> Address:
+        """While no notifier runs, a client cannot ask which of the two a name is."""
+        made = caller.address("schedule", name, id)
+        if id in self.names_for(caller) and await listing.status_of(self.repository, made) is None:
+            return Address("schedule", id, TICKS)
+        return made
 
     def names_for(self, caller: Caller) -> list[str]:
         tenants = {name: None if name in self._unplaced else it.tenant for name, it in self._definitions.items()}
