@@ -20,6 +20,7 @@ from perdure.simulation.places import leaks
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure.simulation.signals import Signals
+from perdure.simulation.tally import Tally
 from perdure_agent.conversation.conversation import Conversation
 from perdure_shared.actions.ledger import LedgerEntry, key_of, lock_of
 from perdure_shared.admission.limiter import Limiter
@@ -52,8 +53,7 @@ class Checks:
         self._actions = app.actions_for_workflows()
         self._authors = {int(it.data.split()[0]): it.process for it in trace if it.what == "appends"}
         self._recorded: dict[str, int] = {}  # by idempotency key, the sequence of the result
-        self._most_calls: dict[str, Counter[tuple[str, str]]] = {}  # of one action and input, in one generation
-        self._settled_calls: dict[str, Counter[tuple[str, str]]] = {}  # both by a run's first id, and its life
+        self._tally = Tally()
         self._said: set[tuple[str, str]] = set()  # approvals and questions, with what became of them
         self._attempts: dict[str, list[int]] = {}
         self.facts: dict[str, Facts] = {}
@@ -121,7 +121,7 @@ class Checks:
                     if call.id == event.call_id:
                         self._recorded[call.ref[1:]] = stored.sequence
             elif isinstance(event, runs.Restarted | runs.Continued) and isinstance(aggregate, Run):
-                self._count_calls(aggregate, is_over=isinstance(event, runs.Continued))
+                self._tally.count(aggregate, is_over=isinstance(event, runs.Continued))
             elif isinstance(event, common.Decided | common.Endorsed):
                 self._said.add((event.approval, "reject" if isinstance(event, common.Rejected) else "approve"))
             elif isinstance(event, actions.ActionChanged):
@@ -183,22 +183,10 @@ class Checks:
             if late.fn in effects:
                 yield f"{name_of(late.fn)} began for key {late.key} after its deadline"
 
-    def _count_calls(self, run: Run, *, is_over: bool) -> None:
-        """At the end of each generation. A life `is_over` unless a restart follows."""
-        life = "" if run.counts.life == 1 else f", after continuing {run.counts.life - 1} times,"
-        place = f"{run.address._replace(id=run.first_id)}{life}"
-        calls = Counter((it.request.action, it.request.input_hash) for it in run.history.started if it.request)
-        self._most_calls[place] = self._most_calls.get(place, Counter()) | calls
-        requests = [it.request for it in run.acts.of_this_life() if it.settled and not it.late] if is_over else []
-        self._settled_calls.setdefault(place, Counter()).update((it.action, it.input_hash) for it in requests)
-
     def _repeats(self) -> Iterator[str]:
-        """All that stand in one run's place together settle a call no more often than one generation makes it."""
         for run in (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run)):
-            self._count_calls(run, is_over=True)
-        for place, calls in self._settled_calls.items():
-            for action, _ in calls - self._most_calls[place]:
-                yield f"{place} repeated {action} after a restart"
+            self._tally.count(run, is_over=True)
+        return self._tally.repeats()
 
     def _cancels(self) -> Iterator[str]:
         """What was cancelled before it arrived never runs."""

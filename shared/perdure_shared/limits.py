@@ -51,6 +51,7 @@ STEPS_AT_ONCE = 64
 STEPS_PER_COMMIT = 200
 OPEN_STEPS = 1_000
 PREDECESSORS = 100
+PREDECESSOR_LIVES = 1_000  # the first generations of each, and of the child that is compared with them
 UNREAD_SIGNALS = 10_000
 CARRIED_KEYS = 10_000  # the latest idempotency keys of a run, which all its later generations know
 CARRIED_RECEIPTS = 1_000  # likewise

@@ -114,6 +114,73 @@ async def test_a_child_that_has_continued_does_not_pay_again_when_its_parent_is_
     assert paid == ["month 1", "month 2", "month 3"]
 
 
+@pytest.mark.parametrize(
+    ("at_first", "then", "pays_through"),
+    [
+        *(({3}, {1}, it) for it in ("itself", "a child")),
+        *(({1}, {3}, it) for it in ("itself", "a child")),
+        *(({2, 3}, {1, 2}, it) for it in ("itself", "a child")),
+        ({2}, {1, 2, 4}, "itself"),
+    ],
+)
+async def test_a_restarted_child_takes_over_each_call_once_in_whichever_generation(
+    simulation, at_first, then, pays_through
+):
+    paid, due = [], at_first
+
+    @action
+    async def pay(invoice: str) -> None:
+        paid.append(invoice)
+
+    @workflow
+    async def payment(step: Step) -> None:
+        await step.act("pay", pay, "INV-1")
+
+    @workflow
+    async def child(step: Step, day: int) -> None:
+        if await step.do("look", lambda: day in due):
+            await (payment.fn(step) if pays_through == "itself" else step.child("payment", payment))
+        if day < 4:
+            await step.continue_as_new(day + 1)
+
+    @workflow
+    async def parent(step: Step) -> None:
+        await step.child("child", child, 1)
+
+    sim = simulation(App(workflows=[payment, child, parent], actions=[pay]))
+    run = await sim.client().start(parent)
+    due = then
+    await run.restart()
+
+    await run.result()
+    assert len(paid) == max(len(at_first), len(then))
+    await sim.check()
+
+
+async def test_it_may_continue_while_a_calls_check_is_running(simulation):
+    @action
+    async def pay() -> None:
+        raise AssertionError("it was abandoned")
+
+    @pay.check
+    async def slowly(input) -> None:
+        await asyncio.sleep(3)
+
+    @workflow
+    async def entity(step: Step, is_first: bool) -> None:
+        if is_first:
+            paying = asyncio.ensure_future(step.act("pay", pay))
+            await step.sleep("a moment", 1)
+            assert not paying.done()
+            await step.continue_as_new(False)
+
+    sim = simulation(App(workflows=[entity], actions=[pay]))
+    await (await sim.client().start(entity, True)).result()
+
+    assert "taken_over" not in sim.trace
+    await sim.check()
+
+
 async def test_a_late_result_of_an_earlier_generations_call_leaves_the_run_loadable(simulation, monkeypatch):
     monkeypatch.setattr(repository, "_WORTH_SKIPPING", 0)
 

@@ -1,12 +1,14 @@
 """`stall_on=`: a typo in a deploy undoes nothing."""
 
 import asyncio
+import re
 
 import pytest
 from pydantic import BaseModel, field_validator
 
 from perdure import App, Limit, PerdureError, Retry, RunFailed, Step, workflow
 from perdure.testing import crash_everywhere
+from rig.waiting import refused
 
 ANY = (NameError, ImportError)
 
@@ -124,6 +126,63 @@ async def test_a_typo_in_a_validator_stalls_and_rejects_no_signal(simulation, of
     await sim.restart("workflow", app(False))
     assert await run.result() == 5
     await sim.check()
+
+
+def with_a_validator(done, *, has_a_typo, sends=None):
+    class Order(BaseModel):
+        count: int
+
+        @field_validator("count")
+        @classmethod
+        def slip(cls, count):
+            if has_a_typo:
+                raise NameError("name 'cuont' is not defined")
+            return count
+
+    @workflow(stall_on=ANY)
+    async def order(step: Step, order: Order) -> None:
+        await step.do("hold", lambda: None, undo=lambda: done.append("order undone"))
+        await step.wait_for_signal("go")
+
+    @workflow
+    async def sender(step: Step) -> None:
+        await step.do("hold", lambda: None, undo=lambda: done.append("sender undone"))
+        if sends == "signal":
+            await step.signal("tell", "order", "o", "go", start={"count": 1})
+        else:
+            await step.child("ask", "order", {"count": 1})
+
+    return App(workflows=[order, sender])
+
+
+@pytest.mark.parametrize("sends", ["signal", "child"])
+async def test_a_run_that_starts_it_by_name_waits_for_the_deploy_too(simulation, sends):
+    done = []
+    sim = simulation(with_a_validator(done, has_a_typo=True, sends=sends))
+    run = await sim.client().start("sender")
+    await refused(sim.client().start("order", {"count": 1}), "invalid", "cuont")
+    await sim.advance("1h")
+    assert ((await run.status()).status, await sim.client().runs(name="order")) == ("waiting", [])
+
+    await sim.restart("workflow", with_a_validator(done, has_a_typo=False, sends=sends))
+    await sim.advance("2 min")
+
+    assert len(await sim.client().runs(name="order")) == 1 and done == []
+    await sim.check()
+
+
+async def test_a_cancel_that_cannot_get_as_far_as_the_undo_says_so_and_compensates_after_the_deploy(simulation):
+    done = []
+    sim = simulation(with_a_validator(done, has_a_typo=False))
+    run = await sim.client().start("order", {"count": 1})
+    await sim.restart("workflow", with_a_validator(done, has_a_typo=True))
+
+    await run.cancel()
+    assert re.search("cuont.* until a deploy", (await run.status()).error.message)
+    await sim.restart("workflow", with_a_validator(done, has_a_typo=False))
+    await sim.advance("1 min")
+
+    assert ((await run.status()).status, done) == ("cancelled", ["order undone"])
 
 
 async def test_stalling_on_every_exception_leaves_steps_their_retries(simulation):

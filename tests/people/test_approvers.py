@@ -5,7 +5,7 @@ from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, model_validator
 
 from people.claims import SCOPES, Desk
 from perdure import App, Approvers, Confirm, PerdureError, RunFailed, Step, action, workflow
@@ -234,10 +234,10 @@ async def test_an_edit_may_not_change_another_field_through_a_validator(simulati
         note: str
         cents: int
 
-        @field_validator("cents")
-        @classmethod
-        def from_euros(cls, euros):
-            return euros * 100
+        @model_validator(mode="after")
+        def with_a_fee(self):
+            self.cents = 600 if self.note == "May" else self.cents
+            return self
 
     @action(approval=Approvers(1, may_change=["note"]))
     async def transfer(it: Transfer) -> None: ...

@@ -8,9 +8,10 @@ from lives import test_signals, test_watching
 from lives.entities import Policy
 from people.claims import Car, Desk
 from people.test_approvers import pending
-from perdure import App, Schedule
+from perdure import App, Schedule, Step, action, workflow
 from perdure_agent.conversation.agenda import Agenda
 from perdure_notifier.schedules import runtime
+from perdure_shared import limits
 from perdure_shared.actions import changes
 from perdure_shared.actions.terms import ApprovalTerms
 from perdure_shared.engine import waits
@@ -132,6 +133,28 @@ async def a_schedule_acts_as_another(simulation, patch):
     return sim, "that 'ana' made acts as another"
 
 
+async def a_new_child_looks_at_one_generation_of_the_old(simulation, patch):
+    patch.setattr(limits, "PREDECESSOR_LIVES", 1)
+    pay, days = action(name="pay")(lambda: None), [3]
+
+    @workflow
+    async def child(step: Step, day: int) -> None:
+        if await step.do("look", lambda: day in days):
+            await step.act("pay", pay)
+        if day < 4:
+            await step.continue_as_new(day + 1)
+
+    @workflow
+    async def parent(step: Step) -> None:
+        await step.child("child", child, 1)
+
+    sim = simulation(App(workflows=[child, parent], actions=[pay]))
+    run = await sim.client().start(parent)
+    days[:] = [1]
+    await run.restart()
+    return sim, "repeated pay after a restart"
+
+
 @pytest.mark.parametrize(
     "breakage",
     [
@@ -148,6 +171,7 @@ async def a_schedule_acts_as_another(simulation, patch):
         an_edit_lowers_the_bar,
         a_question_stays_open,
         a_schedule_acts_as_another,
+        a_new_child_looks_at_one_generation_of_the_old,
     ],
 )
 async def test_the_check_notices_that(breakage, simulation, monkeypatch):

@@ -9,6 +9,7 @@ from perdure.operations import removal
 from perdure.operations.adoption import adopt
 from perdure.testing import ScriptedModel, crash_everywhere
 from perdure_notifier.schedules import listing
+from perdure_shared.client.schedule import subject_of
 from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
@@ -123,6 +124,15 @@ async def test_it_has_all_that_a_declared_one_has(simulation, shop):
     assert len(await client.runs(metadata={"customer": 7, "schedule": "digest-7"})) == 3
     assert [it.text for it in await client.conversation(helper, "c").history()] == ["Triage", "Done."]
     await sim.check()
+
+
+async def test_another_tenants_declared_schedule_is_as_unknown_as_any_name(simulation, shop):
+    declared = shop.hourly("theirs", name="theirs", principal="acme:ana")
+    sim = simulation(shop.app(schedules=[declared], tenant=lambda it: it.partition(":")[0]))
+    await sim.advance("1 min")
+
+    assert await subject_of(sim.client("acme:ana")._wire, "theirs") == ("theirs", {})
+    await refused(subject_of(sim.client("globex:bob")._wire, "theirs"), "not_found", "there is: none")
 
 
 async def test_it_is_its_makers_and_its_tenants(simulation, shop):

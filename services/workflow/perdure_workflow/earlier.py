@@ -12,12 +12,12 @@ from typing import Any
 
 from perdure_shared import limits
 from perdure_shared.actions.action import Action
-from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.domain.shapes import Predecessors
 from perdure_shared.errors import Refusal
 from perdure_shared.events.actions import ActionRequested
 from perdure_workflow.history import Child
 from perdure_workflow.run import Run
+from perdure_workflow.whole import PastCall, calls_of, children_of
 
 Claimed = Container[Hashable]
 
@@ -26,11 +26,11 @@ class _Calls:
     """Those of some runs that may have happened."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
-        self._by_step: dict[tuple[str, str], list[ActionCall]] = {}
+        self._by_step: dict[tuple[str, str], list[PastCall]] = {}
         self._by_input: dict[str, dict[str, list[ActionRequested]]] = {}  # by action, and then by hash
         for run in runs:
-            for call in filter(_may_have_happened, run.acts.of_this_life()):
-                self._by_step.setdefault((call.request.action, run.acts.step_of(call)), []).append(call)
+            for call in calls_of(run):
+                self._by_step.setdefault((call.request.action, call.step), []).append(call)
 
     def at(self, action: str, step: str) -> list[ActionRequested]:
         return [call.request for call in self._by_step.get((action, step), [])]
@@ -48,11 +48,11 @@ class _Calls:
         index: dict[str, list[ActionRequested]] = {}
         for (name, _), calls in self._by_step.items():
             for call in calls if name == action.name else ():
-                given = call.original or call.request
-                input_hash = given.input_hash
-                with suppress(Refusal):
-                    input_hash = action.input_hash(given.packed)
-                index.setdefault(input_hash, []).append(call.request)
+                if call.input_hash is None:
+                    call.input_hash = call.given.input_hash
+                    with suppress(Refusal):
+                        call.input_hash = action.input_hash(call.given.packed)
+                index.setdefault(call.input_hash, []).append(call.request)
         return index
 
 
@@ -64,9 +64,11 @@ class Earlier:
         in_place: Sequence[Run] = (),
         others: Sequence[Run] = (),
         unsure_until: datetime | None = None,
+        claimed_before: Claimed = (),
     ) -> None:
         """The runs are its `Predecessors`. `unsure_until` is when to read them again, if one has not ended."""
         self.unsure_until = unsure_until
+        self.claimed_before = claimed_before  # by this run, before it continued as new
         own = [*same, run] if run.was_restarted else list(same)
         self._own, self._in_place, self._others = _Calls(own), _Calls(in_place), _Calls(others)
         self._all_children: dict[str, list[Child]] = {}  # by workflow
@@ -117,12 +119,8 @@ class Earlier:
 
 
 def _children_of(runs: Iterable[Run]) -> list[Child]:
-    return [child for run in runs for child in run.children]
+    return [child for run in runs for child in children_of(run)]
 
 
 def _ids(children: list[Child]) -> list[str]:
     return [child.address.id for child in children[-limits.PREDECESSORS :]]
-
-
-def _may_have_happened(call: ActionCall) -> bool:
-    return call.state is CallState.BEGUN or (call.end is not None and call.outcome[1] is None)

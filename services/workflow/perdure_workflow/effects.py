@@ -1,9 +1,7 @@
 """The effects of a run: running its own code up to the next wait, and one attempt of a step's function."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -16,31 +14,27 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Grant, Lineage, Origin
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Effect, Job, Work
-from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning, Unavailable, Unreadable
+from perdure_shared.errors import Failure, NonRetryable, Refusal, Spinning
 from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
-from perdure_shared.store.repository import Repository
 from perdure_shared.telemetry import tracing
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
-from perdure_shared.usercode.retry import growing_pause
 from perdure_shared.usercode.signatures import signature_of
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import NoticeDraft
 from perdure_workflow import stalls
-from perdure_workflow.earlier import Earlier
 from perdure_workflow.execution import Execution, Main
 from perdure_workflow.history import History, StepRecord, step_name
 from perdure_workflow.ledger_access import LedgerAccess
+from perdure_workflow.predecessors import PredecessorReader
 from perdure_workflow.requests import DoRequest
 from perdure_workflow.run import Run
 
 logger = logging.getLogger("perdure")
 
 CODE = "code"
-
-_FIRST_LOOK_AGAIN = timedelta(seconds=1)
 
 
 def step_slot(step: str) -> str:
@@ -57,7 +51,7 @@ class RunCode(Effect[Work[Run]]):
     """Hands the workflow's code the outcomes that it has not seen. If it is not in memory, that is all of them."""
 
     main: Main
-    repository: Repository[Run]
+    predecessors: PredecessorReader
     ledger_access: LedgerAccess
 
     slot = CODE
@@ -73,47 +67,10 @@ class RunCode(Effect[Work[Run]]):
         earlier = execution.earlier
         is_stale = earlier is None or (earlier.unsure_until is not None and earlier.unsure_until <= lease.now())
         if is_stale and any(request.needs_earlier for request in execution.unstarted.values()):
-            execution.earlier = await self._read_earlier(lease)
+            execution.earlier = await self.predecessors.earlier(lease.aggregate, lease.now())
         if not self.ledger_access.is_known and any(getattr(it, "limit", None) for it in execution.unstarted.values()):
             await self.ledger_access.find_out()
         return execution
-
-    async def _read_earlier(self, lease: Lease[Run]) -> Earlier:
-        """A predecessor that is still being cancelled may yet undo an action, so it is read again, ever less often."""
-        run, ids = lease.aggregate, lease.aggregate.lineage.predecessors
-        if ids is None or run.start is None:
-            return Earlier(run)
-        groups = [
-            [await self._read(run.address._replace(id=id)) for id in it] for it in (ids.same, ids.in_place, ids.others)
-        ]
-        unsure_until = None
-        if any(it is None or it.live for group in groups for it in group):
-            now = lease.now()
-            unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
-        same, in_place, others = [await self._in_life(group, run.counts.life) for group in groups]
-        return Earlier(run, same, in_place, others, unsure_until)
-
-    async def _in_life(self, predecessors: Sequence[Run | None], life: int) -> list[Run]:
-        """As they were when they had continued as often as this run has. What they did at other times is no repeat."""
-
-        def is_too_far(run: Run, topics: Sequence[str]) -> bool:
-            return run.counts.life > life or (run.counts.life == life and runs.Continued.TOPIC in topics)
-
-        found = []
-        for run in filter(None, predecessors):
-            while run.counts.life > life:
-                with suppress(Unavailable):
-                    run = await self.repository.read_until(run.address, is_too_far)
-                    break  # if it is still later, that life was pruned
-                await asyncio.sleep(0.25)
-            found += [run] if run.counts.life == life else []
-        return found
-
-    async def _read(self, address: Address) -> Run | None:
-        with self.repository.open(address) as cached, suppress(Unreadable):
-            await self.repository.insist(cached, lambda: None)  # which only reads, through any outage
-            return cached.aggregate
-        return None
 
     async def _advance(self, lease: Lease[Run]) -> Execution:
         run = lease.aggregate

@@ -234,7 +234,9 @@ class Planner:
         return self._start([undo] if record is None or self._is_ready(record) else [])
 
     def _compensation(self, record: StepRecord) -> DoRequest:
-        call = self._execution.undoable.get(record.id)
+        call, error = self._execution.undoable.get(record.id), self._execution.error
+        if call is None and error is not None and stalls.is_among(self._execution.raised, self._stalling.on):
+            raise Refusal("invalid", f"the code raises {error} before it gets there, until a deploy mends that")
         if call is None or call.undo is None:
             raise Refusal("invalid", "the code no longer gives it an undo")
         done = record if record.late_result is None else replace(record, output=record.late_result)

@@ -65,7 +65,9 @@ class NextCommit:
         return self.run.owner or ""
 
     def __contains__(self, claim: object) -> bool:
-        """Whether a step of this generation has claimed it, here or in an earlier commit."""
+        """Whether a step has claimed it: here, in an earlier commit, or before the run continued as new."""
+        if self.earlier is not None and claim in self.earlier.claimed_before:
+            return True
         return claim in self.claims or claim in self.run.history.claims
 
     def after(self, seconds: float | None) -> datetime | None:

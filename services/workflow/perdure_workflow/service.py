@@ -23,10 +23,10 @@ from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Packed
 from perdure_shared.wire.commands import Settle, Signal, Start, Wake
 from perdure_shared.world import World
-from perdure_workflow import decisions
+from perdure_workflow import decisions, stalls
 from perdure_workflow.ledger_access import LedgerAccess
+from perdure_workflow.predecessors import PredecessorReader
 from perdure_workflow.run import Run
-from perdure_workflow.stalls import Stalls
 from perdure_workflow.work import RunWork, Shared
 from perdure_workflow.workflow import Workflow
 
@@ -45,8 +45,9 @@ class WorkflowService(AggregateService[Run]):
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
         attempts, limiters = Attempts(world), Limiters(world, "_workflow")
+        predecessors = PredecessorReader(world, self.repository)
         self._shared = Shared(
-            actions or {}, attempts, self.repository, Stalls(world.clock), limiters, LedgerAccess(attempts.ledger)
+            actions or {}, attempts, predecessors, stalls.Stalls(world.clock), limiters, LedgerAccess(attempts.ledger)
         )
         self._needs_ledger = needs_ledger
         self._limits = [it.limit for it in workflows] + [it.limit for it in self._shared.actions.values()]
@@ -133,7 +134,10 @@ class WorkflowService(AggregateService[Run]):
 def _start(workflow: Workflow[Any], run: Run, command: Start, caller: Caller) -> Verdict:
     if (repeated := decisions.repeated_start(run, command, caller)) is not None:
         return repeated
-    input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_the_apps_own)
+    try:
+        input = workflow.accept(Packed(command.input, command.exact), trusted=caller.is_the_apps_own)
+    except Refusal as refusal:
+        return stalls.wait_for_a_deploy(run, refusal, workflow.stall_on, caller)
     return decisions.begin(run, command, caller, input, workflow.limit)
 
 
@@ -147,5 +151,5 @@ def _signal(workflow: Workflow[Any], run: Run, command: Signal, caller: Caller) 
     try:
         input = workflow.accept(Packed(command.start, command.start_exact), trusted=caller.is_the_apps_own)
     except Refusal as refusal:
-        raise Refusal("invalid", f"start: {refusal}") from None
+        return stalls.wait_for_a_deploy(run, refusal, workflow.stall_on, caller, "start: ")
     return decisions.signal_with_start(run, command, caller, input, workflow.limit)

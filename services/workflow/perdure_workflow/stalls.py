@@ -3,6 +3,7 @@
 The `wake` command goes back to its queue, again and again, until it reaches a process that has not: one of a deploy.
 """
 
+import logging
 from datetime import datetime, timedelta
 
 from pydantic import ValidationError
@@ -17,9 +18,12 @@ from perdure_shared.usercode.retry import growing_pause
 from perdure_shared.wire.commands import Wake
 from perdure_workflow.run import Run
 
+logger = logging.getLogger("perdure")
+
 _FIRST_LOOK_AGAIN = timedelta(seconds=2)
 _TRY_AGAIN_SECONDS = 3_600  # all the same: the code may depend on something besides the deploy
 _RUNS_KNOWN = 50_000
+_START_AGAIN_SECONDS = 60
 
 
 def is_among(error: BaseException | None, kinds: tuple[type[Exception], ...]) -> bool:
@@ -41,6 +45,16 @@ def typo_behind(error: BaseException | None, kinds: tuple[type[Exception], ...])
     while isinstance(error, Refusal):
         error = error.__context__
     return error if isinstance(error, named(kinds)) and not isinstance(error, ValidationError) else None
+
+
+def wait_for_a_deploy(
+    run: Run, refusal: Refusal, kinds: tuple[type[Exception], ...], caller: Caller, field: str = ""
+) -> Verdict:
+    """Raises the refusal of an input, unless a typo caused it and it would error the run that sent that input."""
+    if not caller.is_service or (typo := typo_behind(refusal, kinds)) is None:
+        raise Refusal("invalid", f"{field}{refusal}") if field else refusal
+    logger.warning("%s waits for a deploy, since a validator of its input raises %s", run.address, Failure.of(typo))
+    return Verdict(put_off=_START_AGAIN_SECONDS)
 
 
 def stalled_by(run: Run, error: Failure, step: str | None = None) -> Failure:

@@ -21,7 +21,6 @@ from perdure_shared.engine.plan import Job, Plan, Results
 from perdure_shared.errors import Failure
 from perdure_shared.events import actions, runs
 from perdure_shared.events.event import Event
-from perdure_shared.store.repository import Repository
 from perdure_shared.store.tickets import Ticket
 from perdure_shared.telemetry import tracing
 from perdure_shared.telemetry.monitor import log_fields
@@ -32,6 +31,7 @@ from perdure_workflow.execution import Execution
 from perdure_workflow.history import step_name
 from perdure_workflow.ledger_access import LedgerAccess
 from perdure_workflow.planner import Planner, Stalling
+from perdure_workflow.predecessors import PredecessorReader
 from perdure_workflow.requests import NextCommit
 from perdure_workflow.run import Run
 from perdure_workflow.stalls import Stalls
@@ -47,7 +47,7 @@ class Shared:
 
     actions: Actions
     attempts: Attempts
-    repository: Repository[Run]
+    predecessors: PredecessorReader
     stalls: Stalls
     limiters: Limiters
     ledger_access: LedgerAccess
@@ -95,7 +95,7 @@ class RunWork(ActionWork[Run]):
             return restating
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
-            return Plan(effects=[RunCode(self._workflow.main, self._shared.repository, self._shared.ledger_access)])
+            return Plan(effects=[RunCode(self._workflow.main, self._shared.predecessors, self._shared.ledger_access)])
         world, shared, news = self.world, self._shared, admissions.news()
         commit = NextCommit(
             run,

@@ -68,7 +68,7 @@ class ActionWork(LimitedWork[A]):
         super().on_committed(events)
         for event in events:
             if isinstance(event, actions.ActionEnded | actions.ActionWaits) and event.ref in self._call_spans:
-                self.end_span(self._call_spans.pop(event.ref), self.calls.by_ref[event.ref])
+                self._end_span_of(event.ref)
 
     def end_span(self, span: Span, call: ActionCall) -> None:
         if call.end is not None and call.end.error is not None:
@@ -76,6 +76,12 @@ class ActionWork(LimitedWork[A]):
         span.end()
 
     def end_spans(self) -> None:
-        while self._call_spans:
-            ref, span = self._call_spans.popitem()
-            self.end_span(span, self.calls.by_ref[ref])
+        for ref in list(self._call_spans):
+            self._end_span_of(ref)
+
+    def _end_span_of(self, ref: str) -> None:
+        span = self._call_spans.pop(ref)
+        if (call := self.calls.by_ref.get(ref)) is None:  # a run forgets it as it continues
+            span.end()
+        else:
+            self.end_span(span, call)

@@ -70,7 +70,8 @@ class Approvals:
 
     def to_decide(self, command: Decide, caller: Caller) -> ApprovalRequested:
         if (request := self.requests.get(command.approval)) is None:
-            raise Refusal("not_found", f"{self._owner} has no such approval")
+            perhaps = ", or has closed it and continued as new" if self._owner.kind == "workflow" else ""
+            raise Refusal("not_found", f"{self._owner} has no such approval{perhaps}")
         check_decider(request, caller)
         return request
 

@@ -128,22 +128,6 @@ class Repository(Generic[A]):
                 await self._absorb_all(cached, records, load, version)
         return cached.aggregate
 
-    async def read_until(self, address: Address, is_too_far: Callable[[A, Sequence[str]], bool]) -> A:
-        """From the log alone, stopping before a commit. That is judged by the state so far, and its types of event."""
-        world, cached = self._world, Cached(self._class.blank(address))
-        records = world.log.read(world.subjects.log(address.key), 0, await world.log.end(), 1_000)
-
-        async def wanted() -> AsyncGenerator[Record, None]:
-            async with aclosing(records):
-                async for record in records:
-                    if is_too_far(cached.aggregate, record.headers.get(commits.EVENTS_HEADER, "").split(",")):
-                        return
-                    yield record
-
-        with self._loads.begin(0) as load:
-            await self._absorb_all(cached, wanted(), load)
-        return cached.aggregate
-
     async def announce(self, address: Address) -> None:
         """Tell other replicas to look at the log. They also look now and then, so this may be lost."""
         await self._world.bus.publish(self._world.subjects.changed(address.kind, address.name), address.key.encode())

@@ -91,7 +91,8 @@ class ScheduleService(AggregateService[Ticker]):
         if await listing.status_of(self.repository, caller.address("schedule", RUNTIME, query.id)) is not None:
             return {"has": True}
         declared = await listing.status_of(self.repository, Address("schedule", query.id, TICKS))
-        if declared is None and query.id not in self._definitions:
+        is_known = query.id in self._definitions if declared is None else caller.may_see(declared.tenant)
+        if not is_known and query.id not in self.names_for(caller):
             raise self._unknown(query.id, caller)
         return {"has": False}
 
