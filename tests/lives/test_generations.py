@@ -157,6 +157,66 @@ async def test_a_restarted_child_takes_over_each_call_once_in_whichever_generati
     await sim.check()
 
 
+async def test_an_old_call_that_matches_no_new_one_stops_only_the_call_in_its_place(simulation):
+    paid, invoices = [], ["1", "2", "3"]
+
+    @action
+    async def pay(invoice: str) -> None:
+        paid.append(invoice)
+
+    @workflow
+    async def child(step: Step, month: int) -> None:
+        if due := await step.do("look", lambda: invoices[month:]):
+            with suppress(ActionFailed):
+                await step.act("pay", pay, due[0])
+            await step.continue_as_new(month + 1)
+
+    @workflow
+    async def parent(step: Step) -> None:
+        await step.child("child", child, 0)
+
+    sim = simulation(App(workflows=[child, parent], actions=[pay]))
+    run = await sim.client().start(parent)
+    invoices[:] = ["1", "2, renumbered", "3", "4", "5"]
+    await run.restart()
+
+    await run.result()
+    assert paid == ["1", "2", "3", "4", "5"]
+
+
+async def test_an_old_call_that_came_to_nothing_after_its_child_continued_is_not_taken_over(simulation):
+    paid, outages = [], [ConnectionError()]
+
+    @action
+    async def pay(invoice: str) -> None:
+        if outages:
+            raise outages.pop()
+        paid.append(invoice)
+
+    @workflow
+    async def child(step: Step) -> None:
+        first, _ = await step.race(paid=step.act("pay", pay, "INV-1"), late=step.sleep("patience", "1h"))
+        if first == "late":
+            await step.wait_for_signal("again")
+            await step.continue_as_new()
+
+    @workflow
+    async def parent(step: Step) -> None:
+        await step.child("child", child)
+
+    sim = simulation(App(workflows=[child, parent], actions=[pay]))
+    run = await sim.client().start(parent)
+    await sim.advance("2h")
+    (old,) = await sim.client().runs(name="child")
+    await sim.client().get_run(child, old.id).signal("again")
+    (doubt,) = await sim.client().in_doubt()
+    await sim.client().settle(doubt, happened=False)
+    await run.restart()
+
+    await run.result()
+    assert paid == ["INV-1"]
+
+
 async def test_it_may_continue_while_a_calls_check_is_running(simulation):
     @action
     async def pay() -> None:

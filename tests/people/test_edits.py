@@ -1,5 +1,8 @@
 """An approver's edit is read as an ordinary input would be, and what is carried out is what they wrote."""
 
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Annotated
 
 import pytest
@@ -72,6 +75,25 @@ class Transfer(BaseModel):
         return self
 
 
+@dataclass
+class Line:
+    count: int = 1
+    price: int = 0
+
+
+class Deposit(BaseModel):
+    held: int = Field(0, serialization_alias="heldBack")
+
+
+class Order(BaseModel):
+    line: Line = Line()
+    deposit: Deposit = Deposit()
+    tip: Annotated[int, AfterValidator(lambda tip: min(tip, 10))] = 0
+    total: Decimal = Field(Decimal(5), serialization_alias="Total")
+    due: datetime | None = None
+    tags: set[int] = set()
+
+
 PAYOUT = Payout(terms=Terms(gross=5, heldBack=1))
 TO_A_WALLET = Transfer(amount=5, to=Wallet(number="1"))
 
@@ -104,6 +126,9 @@ async def waiting(simulation, given, changes):
             Encoded(amount=4, document="aGk=", details='{"a": 1}'),
         ),
         (InCents(amount=5), {"note": "fine"}, InCents(amount=5, note="fine")),
+        (Order(), {"Total": 4.1}, Order(total=Decimal("4.1"))),
+        (Order(), {"due": "2027-01-01T00:00+00:00"}, Order(due=datetime(2027, 1, 1, tzinfo=UTC))),
+        (Order(), {"tags": [9, 1]}, Order(tags={1, 9})),
         (TO_A_WALLET, {"amount": 9}, Transfer(amount=9, to=Wallet(number="1"))),
     ],
 )
@@ -122,11 +147,14 @@ async def test_what_the_approver_wrote_is_carried_out(simulation, given, changes
         (PAYOUT, {"terms": {"gross": 5, "heldback": 4}}, "changes.terms.heldback: there is no such field"),
         (Capped(netAmount=5), {"netAmount": 11}, "over the cap"),
         (Strict(amount=5), {"amount": True}, "changes.amount: .*valid integer"),
-        (Share(part=0.5), {"part": "inf"}, "could not be read from its JSON"),
+        (Share(part=0.5), {"part": "inf"}, "changes.part: it would be read as null"),
         (InCents(amount=5), {"amount": 400}, "changes.amount: cannot be edited"),
-        (InCents(amount=0), {"amount": 400}, "changes.amount: cannot be edited"),
+        (InCents(amount=0), {"amount": 400}, "changes.amount: it would be read as 40000"),
+        (Order(), {"line": {"count": 2, "prize": 1}}, "changes.line.prize: there is no such field"),
+        (Order(), {"deposit": {"heldBack": 3}}, "changes.deposit.heldBack: it would be read as 0"),
+        (Order(), {"tip": 40}, "changes.tip: it would be read as 10"),
         (TO_A_WALLET, {"to": {"number": "2"}}, "changes.to: cannot be edited"),
-        (TO_A_WALLET, {"amount": 11}, "'to'"),
+        (TO_A_WALLET, {"amount": 11}, "too much for a wallet"),
     ],
 )
 async def test_an_edit_that_is_not_valid_or_could_be_misread_changes_nothing(simulation, given, changes, says):

@@ -17,7 +17,7 @@ from perdure_shared.errors import Refusal
 from perdure_shared.events.actions import ActionRequested
 from perdure_workflow.history import Child
 from perdure_workflow.run import Run
-from perdure_workflow.whole import PastCall, calls_of, children_of
+from perdure_workflow.whole import Past, PastCall, Place, past_of
 
 Claimed = Container[Hashable]
 
@@ -25,15 +25,16 @@ Claimed = Container[Hashable]
 class _Calls:
     """Those of some runs that may have happened."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
-        self._by_step: dict[tuple[str, str], list[PastCall]] = {}
+    def __init__(self, runs: Iterable[tuple[Run, Past]]) -> None:
+        self._by_place: dict[tuple[str, Place], list[PastCall]] = {}
         self._by_input: dict[str, dict[str, list[ActionRequested]]] = {}  # by action, and then by hash
-        for run in runs:
-            for call in calls_of(run):
-                self._by_step.setdefault((call.request.action, call.step), []).append(call)
+        for run, past in runs:
+            for it in past.calls_with(run):
+                if it.may_have_happened:
+                    self._by_place.setdefault((it.call.request.action, it.place), []).append(it)
 
-    def at(self, action: str, step: str) -> list[ActionRequested]:
-        return [call.request for call in self._by_step.get((action, step), [])]
+    def at(self, action: str, place: Place) -> list[ActionRequested]:
+        return [it.call.request for it in self._by_place.get((action, place), [])]
 
     def with_input(self, action: Action[..., Any], input_hash: str) -> list[ActionRequested]:
         if action.name not in self._by_input:
@@ -46,13 +47,14 @@ class _Calls:
         And as that is read today, since a deploy may have added a field.
         """
         index: dict[str, list[ActionRequested]] = {}
-        for (name, _), calls in self._by_step.items():
-            for call in calls if name == action.name else ():
-                if call.input_hash is None:
-                    call.input_hash = call.given.input_hash
+        for (name, _), calls in self._by_place.items():
+            for it in calls if name == action.name else ():
+                if it.input_hash is None:
+                    given = it.call.original or it.call.request
+                    it.input_hash = given.input_hash
                     with suppress(Refusal):
-                        call.input_hash = action.input_hash(call.given.packed)
-                index.setdefault(call.input_hash, []).append(call.request)
+                        it.input_hash = action.input_hash(given.packed)
+                index.setdefault(it.input_hash, []).append(it.call.request)
         return index
 
 
@@ -64,38 +66,41 @@ class Earlier:
         in_place: Sequence[Run] = (),
         others: Sequence[Run] = (),
         unsure_until: datetime | None = None,
-        claimed_before: Claimed = (),
+        past: Past | None = None,
     ) -> None:
         """The runs are its `Predecessors`. `unsure_until` is when to read them again, if one has not ended."""
         self.unsure_until = unsure_until
-        self.claimed_before = claimed_before  # by this run, before it continued as new
-        own = [*same, run] if run.was_restarted else list(same)
-        self._own, self._in_place, self._others = _Calls(own), _Calls(in_place), _Calls(others)
+        self.past = past or Past()  # the run's own
+        own, theirs, of_others = ([(it, past_of(it)) for it in group] for group in (same, in_place, others))
+        if run.was_restarted:  # which goes back no further than the start of this life
+            own.append((run, Past(steps=self.past.steps)))
+        self._own, self._in_place, self._others = _Calls(own), _Calls(theirs), _Calls(of_others)
         self._all_children: dict[str, list[Child]] = {}  # by workflow
         self._by_input: dict[tuple[str, str], list[Child]] = {}
-        self._by_step: dict[tuple[str, str], list[Child]] = {}
-        for child in _children_of(others):
-            self._add(child, is_own=False, is_in_place=False)
-        for child in _children_of(in_place):
-            self._add(child, is_own=False, is_in_place=True)
-        for child in _children_of(own):
+        self._by_place: dict[tuple[str, Place], list[Child]] = {}
+        for _, child in _children_of(of_others):
+            self._add(child, None, is_own=False)
+        for place, child in _children_of(theirs):
+            self._add(child, place, is_own=False)
+        for place, child in _children_of(own):
             if run.history.steps.get(child.record.id) is not child.record:  # otherwise it is of this generation
-                self._add(child, is_own=True, is_in_place=True)
+                self._add(child, place, is_own=True)
 
-    def _add(self, child: Child, *, is_own: bool, is_in_place: bool) -> None:
+    def _add(self, child: Child, place: Place | None, *, is_own: bool) -> None:
         workflow = child.address.name
         self._all_children.setdefault(workflow, []).append(child)
         if is_own:
             self._by_input.setdefault((workflow, child.input_digest), []).append(child)
-        if is_in_place:
-            self._by_step.setdefault((workflow, child.record.id), []).append(child)
+        if place is not None:
+            self._by_place.setdefault((workflow, place), []).append(child)
 
     def same_call(self, action: Action[..., Any], wanted: ActionRequested, claimed: Claimed) -> ActionRequested | None:
         found = [it for it in self._own.with_input(action, wanted.input_hash) if it.entry not in claimed]
         return min(found, key=lambda it: it.entry != wanted.entry, default=None)
 
     def may_be_a_repeat(self, action: Action[..., Any], wanted: ActionRequested, step: str, claimed: Claimed) -> bool:
-        at_this_step = [*self._own.at(action.name, step), *self._in_place.at(action.name, step)]
+        place = self.past.place_of(step)
+        at_this_step = [*self._own.at(action.name, place), *self._in_place.at(action.name, place)]
         if any(it.entry not in claimed for it in at_this_step):
             return True
         return any(calls.with_input(action, wanted.input_hash) for calls in (self._in_place, self._others))
@@ -110,16 +115,15 @@ class Earlier:
         best = min(alike, key=lambda it: (it.record.status == "failed", it.record.id != step), default=None)
         first_id = id if best is None else best.first_id
         same = [it for it in alike if it.first_id == first_id]
-        in_place = [
-            it for it in self._by_step.get((workflow, step), ()) if it not in same and it.first_id not in claimed
-        ]
+        at_this_step = self._by_place.get((workflow, self.past.place_of(step)), ())
+        in_place = [it for it in at_this_step if it not in same and it.first_id not in claimed]
         latest = self._all_children[workflow][-limits.PREDECESSORS :]
         others = [it for it in latest if it not in same and it not in in_place]
         return Predecessors(first_id=first_id, same=_ids(same), in_place=_ids(in_place), others=_ids(others))
 
 
-def _children_of(runs: Iterable[Run]) -> list[Child]:
-    return [child for run in runs for child in children_of(run)]
+def _children_of(runs: Iterable[tuple[Run, Past]]) -> list[tuple[Place, Child]]:
+    return [it for run, past in runs for it in past.children_with(run)]
 
 
 def _ids(children: list[Child]) -> list[str]:

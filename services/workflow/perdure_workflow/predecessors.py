@@ -39,7 +39,7 @@ class PredecessorReader:
         if any(it is None or it.live for group in groups for it in group):
             unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
         same, in_place, others = [list(filter(None, group)) for group in groups]
-        return Earlier(run, same, in_place, others, unsure_until, itself.claims_before)
+        return Earlier(run, same, in_place, others, unsure_until, itself.past)
 
     async def _whole(self, address: Address) -> Run | None:
         run = await _read(self._runs, address)

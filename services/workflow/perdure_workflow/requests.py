@@ -66,7 +66,7 @@ class NextCommit:
 
     def __contains__(self, claim: object) -> bool:
         """Whether a step has claimed it: here, in an earlier commit, or before the run continued as new."""
-        if self.earlier is not None and claim in self.earlier.claimed_before:
+        if self.earlier is not None and claim in self.earlier.past.claims:
             return True
         return claim in self.claims or claim in self.run.history.claims
 

@@ -83,6 +83,11 @@ def _check_options(options: Mapping[str, Any], where: str) -> None:
         raise Refusal("invalid", f"{where}: approver_scope does nothing without approval=")
 
 
+def shown_as(model: type[BaseModel], field: str) -> str:
+    """Its key in the JSON that an approver sees."""
+    return getattr(model.model_fields.get(field), "serialization_alias", None) or field
+
+
 def _check_fields(approvers: Approvers, fields: Collection[str], where: str) -> None:
     if unknown := set(approvers.may_change) - set(fields):
         raise Refusal("invalid", f"{where}: may_change names {min(unknown)!r}, and its input has {', '.join(fields)}")
@@ -106,7 +111,7 @@ class Action(FunctionTool[P, R]):
         self.checker: Function | None = None
         self.reconciler: Function | None = None
         if isinstance(approval := options.get("approval"), Approvers):
-            _check_fields(approval, self.schema.get("properties", {}), where)
+            _check_fields(approval, [shown_as(self._model, field) for field in self._model.model_fields], where)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """The bare function, for a unit test. Programs for release 0.1 may call an agent's action anywhere."""

@@ -75,7 +75,8 @@ class FunctionTool(Tool, Generic[P, R]):
         types = [resolved(parameter.annotation, f"tool {name!r}") for parameter in self._parameters]
         self.takes_model = len(types) == 1 and inspect.isclass(types[0]) and issubclass(types[0], BaseModel)
         described = {param.arg_name: param.description for param in doc.params}
-        self.input: Codec[Any] = Codec(types[0] if self.takes_model else self._arguments_model(name, described))
+        self._model: type[BaseModel] = types[0] if self.takes_model else self._arguments_model(name, described)
+        self.input: Codec[Any] = Codec(self._model)
         if (schema := as_object(self.input.schema())) is None:
             raise Refusal("invalid", f"tool {name!r}: its input must be an object")
         super().__init__(name, description or (doc.description or "").strip(), schema, timeout)
