@@ -157,8 +157,16 @@ async def test_a_restarted_child_takes_over_each_call_once_in_whichever_generati
     await sim.check()
 
 
-async def test_an_old_call_that_matches_no_new_one_stops_only_the_call_in_its_place(simulation):
-    paid, invoices = [], ["1", "2", "3"]
+@pytest.mark.parametrize(
+    ("at_first", "then", "expected"),
+    [("123", "1x345", "12345"), ("-B-", "AAB", "BA"), ("AB-", "-BA", "AB"), ("A--", "-BA", "A")],
+)
+@pytest.mark.parametrize("continues", [False, True])
+async def test_a_restarted_child_that_continues_pays_as_one_long_loop_would(
+    simulation, at_first, then, expected, continues
+):
+    """A letter is a month's invoice. One that takes the place of another that was paid is a conflict."""
+    paid, invoices = [], at_first
 
     @action
     async def pay(invoice: str) -> None:
@@ -166,10 +174,13 @@ async def test_an_old_call_that_matches_no_new_one_stops_only_the_call_in_its_pl
 
     @workflow
     async def child(step: Step, month: int) -> None:
-        if due := await step.do("look", lambda: invoices[month:]):
-            with suppress(ActionFailed):
-                await step.act("pay", pay, due[0])
-            await step.continue_as_new(month + 1)
+        while due := await step.do("look", lambda month=month: invoices[month : month + 1]):
+            if due != "-":
+                with suppress(ActionFailed):
+                    await step.act("pay", pay, due)
+            month += 1
+            if continues:
+                await step.continue_as_new(month)
 
     @workflow
     async def parent(step: Step) -> None:
@@ -177,11 +188,12 @@ async def test_an_old_call_that_matches_no_new_one_stops_only_the_call_in_its_pl
 
     sim = simulation(App(workflows=[child, parent], actions=[pay]))
     run = await sim.client().start(parent)
-    invoices[:] = ["1", "2, renumbered", "3", "4", "5"]
+    invoices = then
     await run.restart()
 
     await run.result()
-    assert paid == ["1", "2", "3", "4", "5"]
+    assert "".join(paid) == expected
+    await sim.check()
 
 
 async def test_an_old_call_that_came_to_nothing_after_its_child_continued_is_not_taken_over(simulation):

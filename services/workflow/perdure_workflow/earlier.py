@@ -28,9 +28,11 @@ class _Calls:
     def __init__(self, runs: Iterable[tuple[Run, Past]]) -> None:
         self._by_place: dict[tuple[str, Place], list[PastCall]] = {}
         self._by_input: dict[str, dict[str, list[ActionRequested]]] = {}  # by action, and then by hash
+        self.entries: set[str] = set()
         for run, past in runs:
             for it in past.calls_with(run):
                 if it.may_have_happened:
+                    self.entries.add(it.call.request.entry)
                     self._by_place.setdefault((it.call.request.action, it.place), []).append(it)
 
     def at(self, action: str, place: Place) -> list[ActionRequested]:
@@ -97,6 +99,9 @@ class Earlier:
     def same_call(self, action: Action[..., Any], wanted: ActionRequested, claimed: Claimed) -> ActionRequested | None:
         found = [it for it in self._own.with_input(action, wanted.input_hash) if it.entry not in claimed]
         return min(found, key=lambda it: it.entry != wanted.entry, default=None)
+
+    def has_used(self, entry: str) -> bool:
+        return entry in self._own.entries
 
     def may_be_a_repeat(self, action: Action[..., Any], wanted: ActionRequested, step: str, claimed: Claimed) -> bool:
         place = self.past.place_of(step)

@@ -155,7 +155,7 @@ class ActRequest(Request):
             return requested
         if earlier.may_be_a_repeat(action, requested, self.id, commit):
             return Failure(code="conflict", message=_MAY_BE_A_REPEAT)
-        if requested.entry in commit:  # another step has taken over what this one did
+        if requested.entry in commit or earlier.has_used(requested.entry):  # that call is another step's to take over
             return requested.model_copy(update={"entry": own_key(action.name, f"{run.ref(self.id)} afresh")})
         return requested
 
