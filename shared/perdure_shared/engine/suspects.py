@@ -78,6 +78,8 @@ class Suspects:
             return await decide()
         if mark.strikes and not self._is_left_over(mark):
             return Ack()
+        if mark.strikes:  # it renews that strike, since a second would count against a command that may still be queued
+            mark = mark.model_copy(update={"strikes": mark.strikes - 1})
         try:
             async with self._marked(delivery, mark):
                 outcome = await decide()
