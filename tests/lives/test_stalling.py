@@ -6,7 +6,7 @@ import re
 import pytest
 from pydantic import BaseModel, field_validator
 
-from perdure import App, Limit, PerdureError, Retry, RunFailed, Step, workflow
+from perdure import App, Limit, PerdureError, Retry, RunFailed, Schedule, Step, workflow
 from perdure.testing import crash_everywhere
 from rig.waiting import refused
 
@@ -152,7 +152,8 @@ def with_a_validator(done, *, has_a_typo, sends=None):
         else:
             await step.child("ask", "order", {"count": 1})
 
-    return App(workflows=[order, sender])
+    nightly = [Schedule("nightly", "every day at 00:30", workflow="order", input={"count": 1})]
+    return App(workflows=[order, sender], schedules=nightly if sends == "schedule" else [])
 
 
 @pytest.mark.parametrize("sends", ["signal", "child"])
@@ -168,6 +169,18 @@ async def test_a_run_that_starts_it_by_name_waits_for_the_deploy_too(simulation,
     await sim.advance("2 min")
 
     assert len(await sim.client().runs(name="order")) == 1 and done == []
+    await sim.check()
+
+
+async def test_a_tick_that_starts_it_waits_for_the_deploy_and_is_not_lost(simulation):
+    sim = simulation(with_a_validator([], has_a_typo=True, sends="schedule"))
+    await sim.advance("1h")
+    assert await sim.client().runs() == []
+
+    await sim.restart("workflow", with_a_validator([], has_a_typo=False, sends="schedule"))
+    await sim.advance("2 min")
+
+    assert [(it.workflow, it.status) for it in await sim.client().runs()] == [("order", "waiting")]
     await sim.check()
 
 

@@ -65,3 +65,15 @@ async def test_streams_and_consumers_are_used_the_moment_that_they_are_made(urls
         async with Admin.connect(Settings(nats_url=url)) as admin:
             everything = admin.log.read(admin.world.subjects.log(">"), 0, end, end)
             assert [record.sequence async for record in everything] == list(range(1, end + 1))
+
+
+async def test_a_write_to_a_stream_that_was_just_made_on_another_server_is_stored(urls):
+    async with Admin.connect(Settings(nats_url=urls[0], replicas=1)) as admin:
+        connection = admin.connection
+        await provision(connection, is_patient=lambda: True)
+        stored = []
+        for name in "ABCDEF":  # the cluster spreads them over both servers
+            await connection.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [f"new.{name}"]})
+            stored.append((await connection.write(f"new.{name}", b"x"))["seq"])
+
+    assert stored == [1] * 6

@@ -6,7 +6,17 @@ from decimal import Decimal
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, Base64Bytes, BaseModel, ConfigDict, Field, Json, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    Json,
+    StrictInt,
+    field_serializer,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from perdure import App, Approvers, Step, action, workflow
@@ -94,6 +104,15 @@ class Order(BaseModel):
     tags: set[int] = set()
 
 
+class Labelled(BaseModel):
+    amount: int
+    label: str = "fee"
+
+    @field_serializer("label")
+    def with_the_amount(self, label):
+        return label if self.amount < 100 else f"large {label}"
+
+
 PAYOUT = Payout(terms=Terms(gross=5, heldBack=1))
 TO_A_WALLET = Transfer(amount=5, to=Wallet(number="1"))
 
@@ -155,6 +174,7 @@ async def test_what_the_approver_wrote_is_carried_out(simulation, given, changes
         (Order(), {"tip": 40}, "changes.tip: it would be read as 10"),
         (TO_A_WALLET, {"to": {"number": "2"}}, "changes.to: cannot be edited"),
         (TO_A_WALLET, {"amount": 11}, "too much for a wallet"),
+        (Labelled(amount=5), {"amount": 500}, "also change how 'label' is shown"),
     ],
 )
 async def test_an_edit_that_is_not_valid_or_could_be_misread_changes_nothing(simulation, given, changes, says):

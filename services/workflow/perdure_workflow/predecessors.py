@@ -32,18 +32,21 @@ class PredecessorReader:
         itself = await _read(self._whole_runs, run.address) if run.counts.life > 1 else WholeRun.blank(run.address)
         if itself is None or (run.counts.life > 1 and not itself.has_its_start):
             return Earlier(run)  # nothing shows which of their calls it has already taken over
-        groups = [
-            [await self._whole(run.address._replace(id=id)) for id in it] for it in (ids.same, ids.in_place, ids.others)
-        ]
+        groups = [[await self._whole(id, run) for id in it] for it in (ids.same, ids.in_place, ids.others)]
         unsure_until = None
         if any(it is None or it.live for group in groups for it in group):
             unsure_until = now + growing_pause(now - run.start.timestamp, _FIRST_LOOK_AGAIN)
         same, in_place, others = [list(filter(None, group)) for group in groups]
         return Earlier(run, same, in_place, others, unsure_until, itself.past)
 
-    async def _whole(self, address: Address) -> Run | None:
-        run = await _read(self._runs, address)
-        return run if run is None or run.counts.life == 1 else await _read(self._whole_runs, address)
+    async def _whole(self, id: str, successor: Run) -> Run | None:
+        """If its successor has continued, it will have too, so its last generation is not read first."""
+        address = successor.address._replace(id=id)
+        if successor.counts.life == 1:
+            run = await _read(self._runs, address)
+            if run is None or run.counts.life == 1:
+                return run
+        return await _read(self._whole_runs, address)
 
 
 async def _read(repository: Repository[A], address: Address) -> A | None:

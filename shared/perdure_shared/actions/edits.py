@@ -11,14 +11,13 @@ from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import from_json
 
 from perdure_shared.actions.action import Action, shown_as
 from perdure_shared.errors import Refusal
 from perdure_shared.values.codec import offer
 from perdure_shared.values.exact.annotations import values_of
 from perdure_shared.values.exact.records import validate_by_name
-from perdure_shared.values.json import Json, Packed, dumps, validation_refusal
+from perdure_shared.values.json import Json, Packed, dumps, to_json, validation_refusal
 
 
 def edited(action: Action[..., Any], input: Packed, changes: dict[str, Json]) -> Packed:
@@ -41,6 +40,9 @@ def edited(action: Action[..., Any], input: Packed, changes: dict[str, Json]) ->
             before, after = validate_by_name(model, values), validate_by_name(model, values_of(new))
         _check_others_stay(before, after, fields)
     packed = action.input.pack(new, "changes")
+    for name in sorted(input.json.keys() & packed.json.keys() - changes.keys()):  # a deploy may add or remove one
+        if packed.json[name] != input.json[name]:
+            raise Refusal("invalid", f"changes: they would also change how {name!r} is shown")
     _check_is_as_written(changes, packed.json, "changes")
     return packed
 
@@ -56,7 +58,7 @@ def _refusing(what: str) -> Iterator[None]:
 def _through_json(record: BaseModel, fields: dict[str, Json]) -> BaseModel:
     """With other JSON for these fields."""
     model, sent = type(record), {}
-    written = from_json(record.model_dump_json(by_alias=True, round_trip=True, warnings=False))
+    written = to_json(record, "input")
     for field, value in values_of(record).items():
         alias = getattr(model.model_fields.get(field), "validation_alias", None)
         name = shown_as(model, field)

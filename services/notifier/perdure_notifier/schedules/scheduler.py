@@ -88,13 +88,17 @@ class ScheduleService(AggregateService[Ticker]):
 
     async def _has(self, query: queries.ScheduleQuery, caller: Caller) -> Reply:
         """Whether commands for this name belong here, since it was made at run time."""
-        if await listing.status_of(self.repository, caller.address("schedule", RUNTIME, query.id)) is not None:
+        if await self._was_made(query.id, caller):
             return {"has": True}
         declared = await listing.status_of(self.repository, Address("schedule", query.id, TICKS))
         is_known = query.id in self._definitions if declared is None else caller.may_see(declared.tenant)
         if not is_known and query.id not in self.names_for(caller):
             raise self._unknown(query.id, caller)
         return {"has": False}
+
+    async def _was_made(self, name: str, caller: Caller) -> bool:
+        """One that was made at run time keeps its name, also if a later deploy declares another."""
+        return await listing.status_of(self.repository, caller.address("schedule", RUNTIME, name)) is not None
 
     def _unknown(self, name: str, caller: Caller) -> Refusal:
         there_is = ", ".join(self.names_for(caller)) or "none"
@@ -150,10 +154,9 @@ class ScheduleService(AggregateService[Ticker]):
 
     async def _made_or_declared(self, name: str, id: str, caller: Caller) -> Address:
         """While no notifier runs, a client cannot ask which of the two a name is."""
-        made = caller.address("schedule", name, id)
-        if id in self.names_for(caller) and await listing.status_of(self.repository, made) is None:
+        if id in self.names_for(caller) and not await self._was_made(id, caller):
             return Address("schedule", id, TICKS)
-        return made
+        return caller.address("schedule", name, id)
 
     def names_for(self, caller: Caller) -> list[str]:
         tenants = {name: None if name in self._unplaced else it.tenant for name, it in self._definitions.items()}
