@@ -7,10 +7,13 @@ MORE_FILES := $(strip $(if $(CLUSTER),deploy/compose.cluster.yaml) $(wildcard $(
 OVERRIDE := $(if $(CLUSTER),,$(wildcard compose.override.y*ml))
 COMPOSE := docker compose $(if $(MORE_FILES),$(addprefix -f ,compose.yaml $(MORE_FILES) $(OVERRIDE)))
 
-.PHONY: demo up test tools soak chaos upgrade-test bench bench-peers bench-scale lint lock
+.PHONY: demo claims up test tools soak chaos upgrade-test bench bench-peers bench-scale lint lock
 
 demo: .venv/.installed
 	@$(NATS) && $(BIN)/perdure demo
+
+claims: .venv/.installed
+	@$(NATS) && cd examples/claims && ../../$(BIN)/perdure dev app.py:app --run "uvicorn web:api --port 8000"
 
 up: .venv/.installed
 	$(BIN)/perdure secure "$(PERDURE_APP)/app.py:app" \

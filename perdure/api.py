@@ -27,6 +27,7 @@ from perdure_shared.client.client import Client
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.submission import SubmissionHandle, TurnResult
+from perdure_shared.client.sync_client import SyncClient
 from perdure_shared.domain.people import Approval, Question
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.domain.usage import Budget, Price, Usage
@@ -101,6 +102,7 @@ __all__ = [
     "StepFailed",
     "SubmissionHandle",
     "SubmissionStatus",
+    "SyncClient",
     "ToolCall",
     "TurnConfig",
     "TurnEnd",

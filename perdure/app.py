@@ -14,6 +14,7 @@ from perdure_shared.domain.shapes import TROUBLES, Alert, Notice
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.options import expect, expect_function, expect_list, expect_text
+from perdure_shared.usercode.resources import Lifespan, checked_lifespan
 from perdure_shared.wire.notices import Routing
 from perdure_workflow.workflow import Workflow
 
@@ -30,6 +31,9 @@ class App:
     `tenant` gives each principal's tenant in the same way, or None for staff. Tenants see nothing of each other.
     `alerts` names one channel for `approval`, `in_doubt`, `errored` and `stalled`. As a mapping it names one for each,
     and may also have `question`, and `ended` for the end of every run and turn.
+
+    `lifespan` opens pools and clients before a service is ready, and closes them after its work has ended. Steps, tools
+    and actions get what it yields as `ctx.deps`, and hooks as `turn.deps`.
     """
 
     def __init__(
@@ -43,7 +47,9 @@ class App:
         alerts: Mapping[Alert, str] | str | None = None,
         actions: Iterable[Action[..., Any]] = (),
         tenant: TenantSource | None = None,
+        lifespan: Lifespan | None = None,
     ) -> None:
+        self.lifespan = checked_lifespan(lifespan)
         self.agents = _by_name(agents, Agent, "agents", "an Agent")
         self.workflows = _by_name(workflows, Workflow, "workflows", "a function with @workflow")
         self.actions = _by_name(actions, Action, "actions", "a function with @action")
@@ -116,6 +122,12 @@ class App:
 
     def actions_for_workflows(self) -> dict[str, Action[..., Any]]:
         return {action.name: action for action in self._every_action()}
+
+    def _runs_code_in(self, service: str) -> bool:
+        """A service that runs none of the app's functions needs neither its resources nor their secrets."""
+        looks_up = any(not isinstance(it, dict | None) for it in (self.scopes, self.tenant))
+        has_functions = any(not isinstance(it, Channel) for it in self.channels.values())
+        return looks_up or service in ("agent", "workflow") or (service == "notifier" and has_functions)
 
     def agents_elsewhere(self) -> set[str]:
         """Agents that this app calls on and does not serve. Another deployment must, or their prompts wait."""

@@ -10,7 +10,7 @@ from perdure.app import App
 from perdure.hosting.serving import build_service
 from perdure.local.deployment import SERVICES
 from perdure.simulation.ports import idle_world
-from perdure_agent.models.scripted import ScriptedModel
+from perdure.simulation.scripted import ScriptedModel
 from perdure_shared.engine.query_server import Query
 from perdure_shared.errors import Refusal, RefusalCode
 from perdure_shared.settings import Settings

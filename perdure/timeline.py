@@ -1,5 +1,6 @@
 """Commits as a story that a person can read."""
 
+import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -12,6 +13,7 @@ from perdure_shared.values.json import Json
 
 Stored = dict[str, Json]
 
+_TRACEBACKS = 5
 _MACHINERY = {
     "woken",
     "leased",
@@ -110,6 +112,20 @@ def print_timeline(
                 by = "" if is_service(sender) else f" (by {commit['by']['principal']})"
                 rows.append([when, *source, event["type"], (_details(event) + by).strip()])
     print_table([""] * (3 + with_source + versions), rows)
+
+
+def print_tracebacks(commits: Sequence[Stored]) -> None:
+    """Each once, though a step may have failed in the same way many times, and its run with it."""
+    found: dict[str, str] = {}
+    for event in (event for commit in commits for event in commit["events"]):
+        if traceback := (event.get("error") or {}).get("traceback"):
+            names = [brief(event[field], 60) for field in ("step", "hook", "action") if event.get(field)]
+            found.setdefault(traceback, " ".join([event["type"], *names]))
+    if len(found) > _TRACEBACKS:
+        say(f"\nThe last {_TRACEBACKS} of {len(found):,} tracebacks. --json has them all.")
+    for traceback, about in list(found.items())[-_TRACEBACKS:]:
+        say(f"\n{about}:", "bold")
+        say(textwrap.indent(traceback, "    ").rstrip())
 
 
 def _error(error: Stored, width: int = 200) -> str:

@@ -141,6 +141,29 @@ async def replay(
         raise typer.Exit(1)
 
 
+@commands.command()
+@run_async
+async def rerun(
+    conversation: Annotated[
+        list[str], typer.Option(metavar="AGENT/ID", help="Or AGENT alone, for all of its own. May be repeated.")
+    ],
+    app: Annotated[str, typer.Option("--app", help="With the prompt or model to try.")],
+    file: File = None,
+    limit: Annotated[int, typer.Option(min=1, help="The most turns to run, since each costs tokens.")] = 100,
+    hooks: Annotated[bool, typer.Option("--hooks", help="Run the lifespan, before_turn and stop conditions.")] = False,
+    as_json: AsJson = False,
+    tenant: OfTenant = None,
+) -> None:
+    """Put recorded turns to a changed agent, with tools' results from the log. Exits with 1 if any differs."""
+    from perdure.audit.conversations import Choice
+    from perdure.cli import reruns
+    from perdure.hosting.loading import load_app
+
+    choices = [Choice.of(it, tenant) for it in conversation]
+    if not await reruns.rerun(file, choices, load_app(app), limit=limit, hooks=hooks, as_json=as_json):
+        raise typer.Exit(1)
+
+
 class Format(StrEnum):
     table = "table"
     csv = "csv"

@@ -36,16 +36,27 @@ def demo(name: Annotated[DemoName, typer.Argument()] = DemoName.report) -> None:
 
 @commands.command()
 def dev(
-    app: AppReference, port: Annotated[int, typer.Option(help="The console's; if it is taken, any free one.")] = 8080
+    app: AppReference,
+    port: Annotated[int, typer.Option(help="The console's; if it is taken, any free one.")] = 8080,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Run the services in this process, for a debugger. No reloading.")
+    ] = False,
+    run: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Also run this, such as your web server, and reload it.")
+    ] = None,
 ) -> None:
-    """Run nats-server and every service, with data in .perdure/."""
+    """Run nats-server and every service, with data in .perdure/, and reload them when the code changes."""
     import asyncio
     from contextlib import suppress
 
-    from perdure.local.dev import run_dev
+    from perdure.local.dev import Dev
+    from perdure.local.pauses import PausingLoop
 
-    with suppress(KeyboardInterrupt, asyncio.CancelledError):
-        asyncio.run(run_dev(app, port))
+    with (
+        suppress(KeyboardInterrupt, asyncio.CancelledError),
+        asyncio.Runner(loop_factory=PausingLoop if in_process else None) as runner,
+    ):
+        runner.run(Dev(app, run).run(port, in_process=in_process))
 
 
 @commands.command()

@@ -76,6 +76,7 @@ def show(
         timeline.print_summary(address, status)
         await timeline.print_unserved(wire, status)
         timeline.print_timeline(commits, everything=everything)
+        timeline.print_tracebacks(commits)
 
     with_wire(run, tenant)
 

@@ -2,7 +2,7 @@
 
 from perdure.demo.stage import example
 from perdure.hosting.loading import load_app
-from perdure_agent.models.scripted import ScriptedModel, tool_call
+from perdure.simulation.scripted import ScriptedModel, tool_call
 
 app = load_app(f"{example('refunds') / 'app.py'}:app")
 app.agents["support"].model = ScriptedModel(

@@ -4,8 +4,8 @@ import asyncio
 
 from perdure.demo.stage import example
 from perdure.hosting.loading import load_app
+from perdure.simulation.scripted import ScriptedModel, tool_call
 from perdure_agent.models.model import ModelRequest
-from perdure_agent.models.scripted import ScriptedModel, tool_call
 
 app = load_app(f"{example('report') / 'app.py'}:app")
 

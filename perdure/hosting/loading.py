@@ -1,5 +1,6 @@
 """Finds the `App` that a command line names."""
 
+import ast
 import importlib.util
 import sys
 import traceback
@@ -30,11 +31,29 @@ def _import(source: str) -> ModuleType:
         raise Refusal("invalid", f"APP: there is no file {source}")
     sys.path[:0] = [str(path.parent), str(Path.cwd())] if path else [str(Path.cwd())]
     try:
-        return _import_file(path) if path else importlib.import_module(source)
+        if path is None:
+            return importlib.import_module(source)
+        return _import_in_package(path, depth) if (depth := _depth_of_imports(path)) else _import_file(path)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
         where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         raise Refusal("invalid", f"APP: cannot import {source}: {type(error).__name__}: {error}{where}") from None
+
+
+def _depth_of_imports(path: Path) -> int:
+    """How far up its relative imports reach."""
+    tree = ast.parse(path.read_bytes(), str(path))
+    return max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
+
+
+def _import_in_package(path: Path, depth: int) -> ModuleType:
+    """Under the name that the rest of its package knows it by, so that none of it is imported twice."""
+    root = path.parents[min(depth, len(path.parents) - 1)]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    sys.path.insert(0, str(root))
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
+    return importlib.import_module(name.removesuffix(".__init__"))
 
 
 def _import_file(path: Path) -> ModuleType:

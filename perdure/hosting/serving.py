@@ -20,6 +20,8 @@ logger = logging.getLogger("perdure")
 def build_service(name: str, app: App, world: World, *, simulated: bool = False) -> Service:
     """Each is imported only by the process that runs it."""
     app.check()
+    if app._runs_code_in(name):
+        world.resources.lifespan = app.lifespan
     world = replace(world, access=Access(app.scopes, app.tenant), routing=app.routing)
     if name == "agent":
         from perdure_agent import app as agent_app

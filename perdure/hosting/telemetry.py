@@ -2,16 +2,18 @@
 
 import logging
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from perdure.terminal import harmless
 from perdure_shared.domain.address import Address
+from perdure_shared.events import runs
 from perdure_shared.events.event import Event
 from perdure_shared.settings import Settings
 from perdure_shared.telemetry import tracing
-from perdure_shared.telemetry.monitor import log_fields
+from perdure_shared.telemetry.monitor import log_failure, log_fields
 from perdure_shared.values.json import dumps
 
 logger = logging.getLogger("perdure")
@@ -28,20 +30,20 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={dumps(value).decode()}" for name, value in _fields(record).items())
-        return harmless(super().formatMessage(record) + fields)
+        return super().formatMessage(record) + fields
 
     def format(self, record: logging.LogRecord) -> str:
         if not self._as_json:
-            return super().format(record)
+            return harmless(super().format(record))
         line = {
             "time": datetime.fromtimestamp(record.created, UTC),
             "level": record.levelname.lower(),
             "service": self._service,
         }
         line |= {"message": harmless(record.getMessage()), **_fields(record)}
-        return dumps(
-            line | ({"exception": harmless(self.formatException(record.exc_info))} if record.exc_info else {})
-        ).decode()
+        if exception := self.formatException(record.exc_info) if record.exc_info else record.exc_text:
+            line["exception"] = harmless(textwrap.dedent(exception))
+        return dumps(line).decode()
 
 
 def _fields(record: logging.LogRecord) -> dict[str, str]:
@@ -58,13 +60,14 @@ def set_up_logging(service: str, settings: Settings) -> None:
 
 
 def log_commit(address: Address, events: Sequence[Event]) -> None:
-    """With an error's code but not its message, which may hold users' text."""
     for event in events:
         if (level := _LEVELS.get(event.TOPIC)) is not None and logger.isEnabledFor(level):
             about, error = address.fields, getattr(event, "error", None)
             if (submission := getattr(event, "submission_id", None)) is not None:
                 about["submission"] = submission
             cause = f": {error.type or error.code}" if error else ""
+            if isinstance(event, runs.Errored | runs.Stalled) and error and error.traceback and not error.step:
+                log_failure(f"workflow {address.name!r}", error)  # a step's own was logged as it failed
             logger.log(level, "%s%s", event.TOPIC.replace("_", " "), cause, extra={"about": about})
 
 

@@ -39,6 +39,7 @@ class Bridge:
         self, loop: VirtualLoop, waits: Callable[[], Awaitable[list[str]]], on_call: Callable[[], None] = lambda: None
     ) -> None:
         self.closed = False
+        self.alarm: PerdureError | None = None  # for the test, whatever it is waiting for
         self._on_call = on_call
         self._loop = loop
         self._waits = waits
@@ -92,6 +93,10 @@ class Bridge:
             outer.call_soon(self._drive, outer, max(grace - 1, 0))
 
     def _finish(self) -> bool:
+        if self.alarm is not None and (waiting := [done for done in self._calls if not done.done()]):
+            for done in waiting:
+                done.set_exception(self.alarm)
+            self.alarm = None
         ended = [done for done, (task, _) in self._calls.items() if task.done() or done.done()]
         for done in ended:
             task, self._slices = self._calls.pop(done)[0], 0

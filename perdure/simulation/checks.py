@@ -78,6 +78,7 @@ class Checks:
             self.facts[key] = await facts_of(log_copy, key)
         for problem in (
             *self._kept(),
+            *self._observations.without_resources,
             *signals.overall(),
             *self._shown_waits(),
             *self._once(),

@@ -8,8 +8,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+from perdure.simulation import network
 from perdure_shared.aio.bare_loop import BareLoop
 from perdure_workflow.loop import RunLoop
 
@@ -42,6 +43,10 @@ class VirtualLoop(BareLoop):
     @property
     def is_busy(self) -> bool:
         return bool(self._ready)
+
+    def refuse(self) -> NoReturn:
+        network.refuse()
+        super().refuse()
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -36,3 +36,4 @@ class Observations:
     late_calls: list[Began] = field(default_factory=list)  # those that began past their deadline
     results: dict[str, list[Any]] = field(default_factory=dict)  # what steps returned, by idempotency key
     stray_generators: list[str] = field(default_factory=list)  # begun by workflow code, and left to another loop
+    without_resources: list[str] = field(default_factory=list)  # calls that were made so

@@ -12,6 +12,7 @@ from perdure.simulation.loop import Runner, current
 from perdure.simulation.server import Server
 from perdure_shared.errors import Unavailable
 from perdure_shared.ports import Clock
+from perdure_shared.usercode.resources import Resources
 
 
 class Process(Runner, Clock):
@@ -26,6 +27,7 @@ class Process(Runner, Clock):
         self.context.run(current.set, self)
         self.on_death: Callable[[float], None] | None = None  # given the pause before a restart; a client has none
         self.interruptible: dict[asyncio.Future[Any], None] = {}
+        self.resources = Resources()
         self.dead = False
         self.offline = False
         self.silent_since = math.inf  # its heartbeats have stopped

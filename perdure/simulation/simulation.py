@@ -5,6 +5,7 @@ import contextvars
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, Self, TypeVar
 from perdure.app import App
 from perdure.hosting.serving import build_service
 from perdure.local.deployment import SERVICES
+from perdure.simulation import network
 from perdure.simulation.bridge import Bridge, SimulatedWire
 from perdure.simulation.checks import Checks
 from perdure.simulation.faults import Faults
@@ -20,13 +22,13 @@ from perdure.simulation.observations import Observations
 from perdure.simulation.ports import MemoryBus, world_of
 from perdure.simulation.process import Process
 from perdure.simulation.server import Server
-from perdure.simulation.stand_ins import StandIns
+from perdure.simulation.stand_ins import THE_APPS_OWN, StandIns
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.client.client import Client
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.engine.query_server import Queries
 from perdure_shared.engine.service import Service
-from perdure_shared.errors import Refusal
+from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.ports import Message
 from perdure_shared.settings import Settings
 from perdure_shared.usercode import functions
@@ -46,10 +48,18 @@ class Simulation:
     Use it as `async with Simulation(app) as sim`. Time moves only while the test awaits it or one of its clients.
 
     With `faults`, services crash and freeze and messages go astray until `heal`, the same way for the same `seed`.
+    `deps` stands in for what the App's `lifespan` yields. Without it, each simulated service opens the real one.
     """
 
     def __init__(
-        self, app: App, *, start: datetime = _START, replicas: int = 1, seed: int = 0, faults: bool = False
+        self,
+        app: App,
+        *,
+        start: datetime = _START,
+        replicas: int = 1,
+        seed: int = 0,
+        faults: bool = False,
+        deps: object = THE_APPS_OWN,
     ) -> None:
         if start.tzinfo is None:
             raise Refusal("invalid", "start: give a datetime with a time zone")
@@ -61,7 +71,7 @@ class Simulation:
         self._bridge = Bridge(self._loop, lambda: self.run(self._checks().waits()), self._server.stalls.release)
         self._observations = Observations()
         self._loop.on_stray_generator = self._observations.stray_generators.append
-        self._stand_ins = StandIns(self._observations)
+        self._stand_ins = StandIns(self._observations, deps)
         self._app = self._stand_ins.prepare(app)
         self._numbers = itertools.count(1)
         self._processes: list[Process] = []
@@ -173,13 +183,30 @@ class Simulation:
         for _ in range(self._replicas - list(self._running.values()).count(name)):
             process = self._new_process(name)
             process.context.run(functions.interceptor.set, self._stand_ins.intercept)
-            world = world_of(process, self._settings)
+            world = replace(world_of(process, self._settings), resources=process.resources)
             self._observations.apps[process.name] = self._app
             self._services.append(service := build_service(name, self._app, world, simulated=True))
             self._running[process], process.on_death = name, partial(self._crash_and_return, process)
-            self._loop.create_task(
-                _serve(name, service, MemoryBus(process), self._loop), context=process.context.copy()
-            )
+            self._loop.create_task(self._serve(name, service, process), context=process.context.copy())
+
+    async def _serve(self, name: str, service: Service, process: Process) -> None:
+        tasks, bus = Tasks(), MemoryBus(process)
+
+        def answer(queries: Queries, message: Message) -> None:
+            tasks.spawn(queries.answer(queries.read(message)))
+
+        try:
+            with network.watching("the App's lifespan", "replace it, with Simulation(app, deps=...)", PerdureError):
+                await process.resources.open(self._loop.errors.append)
+        except PerdureError as error:
+            self._bridge.alarm = error
+            return
+        for queries in service.queries:
+            await bus.subscribe(queries.subject, partial(answer, queries), name)
+        try:
+            await service.start()
+        except Exception as error:
+            self._loop.errors.append(f"the {name} service did not start: {error!r}")
 
     def _kill(self, process: Process) -> None:
         process.kill()
@@ -204,20 +231,6 @@ class Simulation:
             self._loop.run_ready(1_000_000)
         self._loop.discard()
         logging.getLogger("perdure").removeFilter(self._own_failures)
-
-
-async def _serve(name: str, service: Service, bus: MemoryBus, loop: VirtualLoop) -> None:
-    tasks = Tasks()
-
-    def answer(queries: Queries, message: Message) -> None:
-        tasks.spawn(queries.answer(queries.read(message)))
-
-    for queries in service.queries:
-        await bus.subscribe(queries.subject, partial(answer, queries), name)
-    try:
-        await service.start()
-    except Exception as error:
-        loop.errors.append(f"the {name} service did not start: {error!r}")
 
 
 class _OwnFailures(logging.Filter):

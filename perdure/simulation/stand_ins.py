@@ -4,10 +4,11 @@ import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from perdure.app import App
+from perdure.simulation import network
 from perdure.simulation.loop import current
 from perdure.simulation.observations import Began, Observations
 from perdure.simulation.process import Process
@@ -16,12 +17,14 @@ from perdure_agent.models.model import Emit, Model, ModelError, ModelReply, Mode
 from perdure_agent.models.providers import needs_network
 from perdure_notifier.channels.channel import Channel
 from perdure_shared.domain.shapes import Notice
-from perdure_shared.errors import NotBegun, Refusal
+from perdure_shared.errors import ActionFailed, NonRetryable, NotBegun
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.signatures import Function, name_of, signature_of
 from perdure_shared.values.json import Json
 from perdure_workflow.history import step_name
+
+THE_APPS_OWN = object()  # in place of `deps`
 
 
 def _process() -> Process:
@@ -31,10 +34,12 @@ def _process() -> Process:
 
 
 class StandIns:
-    def __init__(self, observations: Observations) -> None:
+    def __init__(self, observations: Observations, deps: object) -> None:
+        self._deps = deps
         self._observations = observations
         self.replacements: dict[object, Function] = {}
         self._tools: list[tuple[object, str]] = []
+        self._effects: list[Function] = []
         self.notices: list[Notice] = []
 
     def prepare(self, app: App) -> App:
@@ -43,8 +48,10 @@ class StandIns:
             (getattr(it, "fn", None), it.name) for agent in app.agents.values() for it in agent.tools.values()
         ]
         self._tools += [(it.fn, it.name) for it in app.actions.values()]
+        self._effects += [it.fn for it in app.actions_for_workflows().values()]
         prepared.agents = {name: _watched(agent) for name, agent in app.agents.items()}
         prepared.channels = {name: self._recording(channel) for name, channel in app.channels.items()}
+        prepared.lifespan = app.lifespan if self._deps is THE_APPS_OWN else functools.partial(nullcontext, self._deps)
         return prepared
 
     def _recording(self, channel: Channel | Callable[[Notice], object]) -> Callable[[Notice], Awaitable[None]]:
@@ -75,10 +82,16 @@ class StandIns:
         )
         await process.point(f"before calling {name}")
         process.faults.note(process.name, "calls", name)
-        if began is not None and context is not None and process.now() >= context.deadline:
-            result = await self._call_late(began, call(chosen))
-        else:
-            result = await call(chosen)
+        if context is not None and context.deps is not process.resources.deps:
+            self._observations.without_resources.append(f"{name} was given other resources than {process.name} opened")
+        if process.resources.lifespan is not None and not process.resources.is_open:
+            self._observations.without_resources.append(f"{name} ran before the lifespan of {process.name} had opened")
+        remedy = f"give it a stand-in, with sim.replace({name_of(fn)}, ...) or Simulation(app, deps=...)"
+        with network.watching(name, remedy, ActionFailed if fn in self._effects else NonRetryable):
+            if began is not None and context is not None and process.now() >= context.deadline:
+                result = await self._call_late(began, call(chosen))
+            else:
+                result = await call(chosen)
         if began is not None and step is not None:
             with suppress(Exception):  # not everything can be copied
                 self._observations.results.setdefault(began.key, []).append(copy.deepcopy(result))
@@ -112,13 +125,27 @@ def _by_position(stand_in: Function, fn: Function) -> Function:
 
 
 def _watched(agent: Agent) -> Agent:
-    if (model := _offline(agent.model)) is None or agent.mcp_servers:
-        raise Refusal(
-            "invalid", f"a Simulation has no network: give agent {agent.name!r} a ScriptedModel, and no MCP server"
-        )
     twin = copy.copy(agent)
-    twin.model, twin.fallback = model, _offline(agent.fallback)
+    twin.model, twin.fallback, twin.mcp_servers = _offline(agent.model), _offline(agent.fallback), []
+    if twin.model is None or agent.mcp_servers:
+        advice = f"a Simulation has no network: give agent {agent.name!r} a ScriptedModel, and no MCP server"
+        twin.model, twin.fallback = _Unscripted(advice), None
     return twin
+
+
+class _Unscripted:
+    """For an agent that the test may never call."""
+
+    name = "unscripted"
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+
+    def can_enforce(self, schema: dict[str, Json]) -> bool:
+        return True
+
+    async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        raise ModelError(self._advice, code="invalid")
 
 
 def _offline(model: Model | str | None) -> "_WatchedModel | None":

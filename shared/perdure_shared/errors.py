@@ -11,6 +11,20 @@ RefusalCode = Literal[
     "invalid", "not_found", "conflict", "forbidden", "too_large", "corrupt", "crash_loop", "unavailable"
 ]
 
+HTTP_STATUSES = {
+    "invalid": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "wrong_method": 405,
+    "conflict": 409,
+    "length_required": 411,
+    "too_large": 413,
+    "crash_loop": 500,
+    "wrong_host": 421,
+    "unavailable": 503,
+}
+
 _OURS = ("perdure_shared.", "perdure_agent.", "perdure_workflow.", "perdure_notifier.")
 
 

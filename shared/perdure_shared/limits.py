@@ -42,6 +42,9 @@ THREADS_OF_ITS_OWN = 16  # that a function gets even when others have all the re
 
 LEFTOVER_SECONDS = 600  # between looks for uploads that were cut off
 
+OPEN_SECONDS = 60  # for an app's lifespan
+CLOSE_SECONDS = 5  # for code that was cut off to end, and again for the lifespan to close
+
 TAKEOVERS = 5
 WATCHDOG_SECONDS = 10  # or the lease, if that is longer; what code may block the event loop for is counted in these
 UNATTENDED_SECONDS = 600  # how long a lease outside user code is kept alive for a blocked event loop
@@ -81,6 +84,9 @@ RESERVATION_SECONDS = 60
 NESTING_DEPTH = 32
 CHUNK_SECONDS = 600
 CHUNK_BATCHES = 200_000
+TURNS_SHOWN = 50  # in a chat that is loaded again
+TURNS_SHOWN_BYTES = 8 * MIB
+SHOWN_VALUE_BYTES = 256 * 1024  # of a tool's result, in a chat
 
 NOTICE_CHARACTERS = 20_000
 NOTICE_OUTPUT_BYTES = 256 * 1024

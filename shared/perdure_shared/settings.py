@@ -1,6 +1,7 @@
 """What a deployment can change, each as a `PERDURE_*` variable."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -61,10 +62,12 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
 
     @classmethod
-    def load(cls, **given: Any) -> "Settings":
+    def load(cls, *, without: Iterable[str] = (), **given: Any) -> "Settings":
         """Read the environment, with `given` values first. A bad value is refused by its variable's name."""
+        values: dict[str, Any] = dict.fromkeys(without)
+        values |= {name: value for name, value in given.items() if value is not None}
         try:
-            return cls(**{name: value for name, value in given.items() if value is not None})
+            return cls(**values)
         except ValidationError as error:
             problem = error.errors()[0]
             message = problem["msg"].removeprefix("Value error, ")

@@ -1,4 +1,4 @@
-"""All that a service is handed: its ports, its settings, and the app's scopes and channels."""
+"""All that a service is handed: its ports, its settings, and the app's scopes, channels and resources."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +7,7 @@ from perdure_shared.domain.identity import Access
 from perdure_shared.ports import Bus, Clock, Entropy, Log, Payloads
 from perdure_shared.settings import Settings
 from perdure_shared.telemetry.monitor import Monitor
+from perdure_shared.usercode.resources import Resources
 from perdure_shared.wire.notices import Routing
 from perdure_shared.wire.subjects import Subjects
 
@@ -23,6 +24,7 @@ class World:
     access: Access = field(default_factory=Access)
     routing: Routing = field(default_factory=Routing)
     monitor: Monitor = field(default_factory=Monitor)
+    resources: Resources = field(default_factory=Resources)
     clock: Clock = field(default_factory=Clock)
     entropy: Entropy = field(default_factory=Entropy)
 

@@ -65,7 +65,8 @@ class Chaos:
         self.servers, self.replicas, self.mending = {}, [], set()
 
     def _echo(self, name, line):
-        if "Traceback" in line or self.tracebacks:
+        is_the_apps = line.startswith("    ")  # its steps fail on purpose, and their tracebacks are indented
+        if ("Traceback" in line and not is_the_apps) or self.tracebacks:
             self.tracebacks.append(f"{name} | {line}")
 
     async def start_server(self, number):

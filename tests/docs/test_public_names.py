@@ -14,9 +14,10 @@ from pydantic import BaseModel
 
 import perdure
 import perdure.testing
+import perdure.web
 from perdure.cli.main import cli
 from perdure_shared.actions.action import Action, ActionOptions
-from perdure_shared.client import conversation, lists, run, schedule, submission
+from perdure_shared.client import conversation, lists, run, schedule, submission, sync_handles
 from perdure_shared.wire import replies
 from rig.processes import ROOT
 
@@ -24,6 +25,8 @@ from rig.processes import ROOT
 HANDED = [
     *(run.RunHandle, conversation.ConversationHandle, schedule.ScheduleHandle),
     *(submission.SubmissionHandle, submission.TurnResult, submission.TurnStream),
+    *(sync_handles.SyncRunHandle, sync_handles.SyncConversationHandle),
+    *(sync_handles.SyncSubmissionHandle, sync_handles.SyncScheduleHandle),
     *(lists.Window, lists.RunFilters, lists.SubmissionFilters, ActionOptions),
     *(
         it
@@ -77,7 +80,7 @@ def commands(command, words):
 
 
 def surface():
-    exported = [getattr(module, name) for module in (perdure, perdure.testing) for name in module.__all__]
+    exported = [getattr(module, name) for module in (perdure, perdure.testing, perdure.web) for name in module.__all__]
     for it in dict.fromkeys([*exported, *HANDED]):
         yield from members(it) if inspect.isclass(it) else [f"{it.__name__}{signature(it)}"]
     yield from (f"Action.{name}{signature(getattr(Action, name))}" for name in ("check", "reconcile"))
@@ -100,7 +103,7 @@ def undocumented(cls):
 
 
 def test_every_public_name_has_a_docstring():
-    exported = [getattr(module, name) for module in (perdure, perdure.testing) for name in module.__all__]
+    exported = [getattr(module, name) for module in (perdure, perdure.testing, perdure.web) for name in module.__all__]
     missing = []
     for it in dict.fromkeys([*exported, *HANDED, Action.check, Action.reconcile]):
         if inspect.isclass(it):

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 
 from docs.pages import PAGES, examples, fenced, run
@@ -21,6 +22,7 @@ TESTED = {
     "python": {
         "README",
         "workflows",
+        "embedding",
         "long-lived",
         "people",
         "values",
@@ -316,3 +318,20 @@ async def test_limits(simulation):
 
     assert [(await it.status()).status for it in runs] == ["running", "running", "queued", "running"]
     assert [await it.result() for it in runs] == ["I"] * 4
+
+
+async def test_embedding(connected, api, monkeypatch):
+    crm = httpx2.MockTransport(lambda request: httpx2.Response(200, json={"name": f"Dana {request.url.path[-1]}"}))
+    lifespan, sync, chat = examples("embedding")
+    lifespan = lifespan.replace('crm.example")', 'crm.example", transport=crm_server)')
+    example = run(lifespan, sync, chat, crm_server=crm, signed_in_user=lambda: "bob")
+    example.app.agents["support"] = Agent("support")
+    example.api.state.client = await connected.serve(app=example.app)
+
+    assert await asyncio.to_thread(example.view, "bob", 7) == "Dear Dana 7"
+    example.client.close()
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(example.api), base_url="http://shop") as http:
+        message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+        assert "lo." in (await http.post("/api/chat", json={"id": "c", "messages": [message]})).text
+        assert "Hello." in (await http.get("/api/chat/c/stream")).text
+        assert [it["role"] for it in (await http.get("/api/chat/c")).json()] == ["user", "assistant"]

@@ -218,9 +218,13 @@ async def test_a_holder_that_was_frozen_reads_the_tail_before_user_code(rig):
     run = await rig.client.start(once, id="r")
     await gate.reached()
     await rig.start("workflow")
-    for _ in range(2):
+
+    async def cancelled_by_the_other():
+        """The frozen one may take any number of them first, and holds those."""
         await rig.bare.post("workflow.once.cancel", {"id": "r"})
-    await rig.bare.sees(">", "cancelled")
+        return await rig.bare.events(">", "cancelled")
+
+    await until(cancelled_by_the_other)
 
     lag = 1801
     gate.open()

@@ -1,6 +1,6 @@
 """One seed: a busy app under every fault, with people who cancel, restart and decide at random.
 
-claims.py and policies.py are its other days.
+claims.py, policies.py and chats.py are its other days.
 
 `python -m simulation.seeded SEED` prints its trace, and `python -m simulation.seeded FIRST LAST` is the soak.
 """
@@ -39,6 +39,7 @@ from perdure_shared import limits
 from perdure_shared.store import repository
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
+from simulation.chats import Chats
 from simulation.claims import Claims
 from simulation.days import within_a_day
 from simulation.neighbours import Neighbours, with_little_memory
@@ -325,7 +326,7 @@ async def simulate(seed, day=Shop):
 
 
 async def all_days(seed):
-    return [await simulate(seed, day) for day in (Shop, Claims, Policies)]
+    return [await simulate(seed, day) for day in (Shop, Claims, Policies, Chats)]
 
 
 async def _simulate(seed, day):

@@ -14,12 +14,15 @@ import pytest
 from perdure.simulation import ports
 from perdure.simulation.faults import RATES
 from perdure.simulation.server import Server
+from perdure.web.screen import Screen
 from perdure_agent.conversation import decisions
 from perdure_shared.actions.ledger import Appended, Ledger
 from perdure_shared.engine.suspects import Suspects
 from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.store.forgetting import Table
+from perdure_shared.usercode.resources import Resources
 from rig.processes import ROOT
+from simulation.chats import Chats
 from simulation.claims import Claims
 from simulation.policies import Policies
 from simulation.seeded import all_days, simulate
@@ -40,6 +43,36 @@ async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
 @pytest.mark.parametrize("seed", [*range(1, 9), 64])  # in 64 a probe dies, and its command is long gone
 async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(seed):
     await simulate(seed, Policies)
+
+
+@pytest.mark.parametrize("seed", range(1, 9))
+async def test_a_chat_ends_as_it_is_recorded_and_code_has_its_resources(seed):
+    await simulate(seed, Chats)
+
+
+def no_reset_of_a_step(patch):
+    real = Screen._show_step
+    patch.setattr(Screen, "_show_step", lambda *args: (it for it in real(*args) if it["type"] != "reset-step"))
+
+
+def no_wait_for_the_lifespan(patch):
+    real, opening = Resources.open, []
+
+    async def open(*args):
+        opening.append(asyncio.create_task(real(*args)))
+
+    patch.setattr(Resources, "open", open)
+
+
+@pytest.mark.parametrize(
+    ("breakage", "says"), [(no_reset_of_a_step, "the chat shows"), (no_wait_for_the_lifespan, "before the lifespan")]
+)
+async def test_the_day_of_chats_catches(breakage, says, monkeypatch):
+    breakage(monkeypatch)
+
+    with pytest.raises(AssertionError, match=says):
+        for seed in range(1, 31):
+            await simulate(seed, Chats)
 
 
 async def test_every_kind_of_fault_fires_and_leaves_its_mark():

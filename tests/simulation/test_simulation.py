@@ -60,16 +60,12 @@ async def test_waiting_for_a_result_moves_time_and_a_timeout_is_virtual_too(simu
     assert abs(sim.now - began - timedelta(days=4)) < timedelta(seconds=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*opens a connection")
 async def test_a_step_that_uses_the_network_says_what_to_do(simulation):
     run = await simulation(app).client().start(patient)
 
     with pytest.raises(RunFailed, match=r"no network.*replace"):
         await run.result()
-
-
-def test_a_real_model_is_never_reached():
-    with pytest.raises(Exception, match="give agent 'real' a ScriptedModel"):
-        Simulation(App(agents=[Agent("real")]))
 
 
 async def test_waiting_for_what_cannot_happen_is_an_error_and_not_a_hang(simulation):

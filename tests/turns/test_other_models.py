@@ -264,8 +264,8 @@ async def test_mistakes_show_at_start_up(rig, model, monkeypatch):
     with pytest.raises(PerdureError, match="base_url must begin"):
         OpenAICompatible("small", base_url="localhost:11434")
     with pytest.raises(PerdureError, match="has no network"):
-        async with Simulation(App(agents=[Agent("a", model=model())])):
-            pass
+        async with Simulation(App(agents=[Agent("a", model=model())])) as sim:
+            await sim.client().conversation("a").run_turn("Hi")
     await refused(rig.serve(Agent("a", model=OpenAICompatible("big"))), "invalid", "OPENAI_API_KEY")
     monkeypatch.setitem(sys.modules, "openai", None)
     await refused(rig.serve(Agent("a", model=model())), "invalid", "its openai extra")

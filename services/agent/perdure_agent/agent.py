@@ -1,13 +1,13 @@
 """An agent: its instructions, model, tools and hooks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from perdure_agent import hooks
 from perdure_agent.models.model import Model
 from perdure_agent.tools.agent_tool import AgentTool
 from perdure_agent.tools.mcp import MCPServer
-from perdure_shared.actions.action import Action, ActionOptions
+from perdure_shared.actions.action import Action, ActionOptions, MakesAction
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
 from perdure_shared.errors import Refusal
@@ -137,10 +137,13 @@ class Agent:
         return define if fn is None else define(fn)
 
     @overload
-    def action(self, fn: Callable[P, R], /) -> Action[P, R]: ...
+    def action(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> Action[P, Coroutine[None, None, R], R]: ...
 
     @overload
-    def action(self, /, **options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+    def action(self, fn: Callable[P, R], /) -> Action[P, R, R]: ...
+
+    @overload
+    def action(self, /, **options: Unpack[ActionOptions]) -> MakesAction: ...
 
     def action(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
         """Make a function an action of this agent.

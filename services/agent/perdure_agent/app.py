@@ -1,7 +1,9 @@
 """The agent service's app: the service, with a typed subscriber for each query. FastStream hosts it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+from perdure_agent import chat
 from perdure_agent.agent import Agent
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.items import HistoryItem
@@ -13,10 +15,14 @@ from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.query_server import Reply
 from perdure_shared.engine.service import PAGE_BYTES
 from perdure_shared.errors import Refusal
-from perdure_shared.values.json import dumps
+from perdure_shared.store.forgetting import Forgotten
+from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire import queries
 from perdure_shared.wire.replies import ConversationStatus, SubmissionStatus
+from perdure_shared.wire.turns import FollowedTurn, Turn, Turns
 from perdure_shared.world import World
+
+T = TypeVar("T")
 
 
 def create_app(world: World, agents: Iterable[Agent]) -> AgentService:
@@ -41,7 +47,36 @@ def _subscribe(service: AgentService, name: str) -> None:
 
     @subscriber("stream")
     async def stream(query: queries.StreamQuery, caller: Caller) -> Reply:
-        return await _next_chunks(service, caller.address("agent", name, query.conversation), query, caller)
+        def status_of(conversation: Conversation) -> tuple[str, bool]:
+            submission = _find(conversation, query.submission_id)
+            return conversation.agenda.status_of(submission, service.world.clock.now()), submission.end is not None
+
+        address = caller.address("agent", name, query.conversation)
+        (status, ended), chunks = await _next_chunks(service, address, query, caller, status_of, lambda it: it[1])
+        return {"chunks": chunks, "cursor": _cursor(chunks, query), "status": status, "done": ended and not chunks}
+
+    @subscriber("turn")
+    async def turn(query: queries.TurnQuery, caller: Caller) -> FollowedTurn:
+        def view(conversation: Conversation) -> tuple[Turn, int]:
+            shown = chat.TurnView(conversation, _find(conversation, query.submission_id), caller)
+            return shown.turn(service.world.clock.now(), query.from_step), conversation.commits
+
+        def is_news(found: tuple[Turn, int]) -> bool:
+            return found[0].ended_at is not None or found[1] > query.after
+
+        address = caller.address("agent", name, query.conversation)
+        (turn, version), chunks = await _next_chunks(service, address, query, caller, view, is_news)
+        return FollowedTurn(**dict(turn), version=version, chunks=chunks, cursor=_cursor(chunks, query))
+
+    @subscriber("turns")
+    async def turns(query: queries.LatestTurns, caller: Caller) -> Turns:
+        conversation = await service.load(caller.address("agent", name, query.conversation), caller)
+        ids, now = chat.latest_ids(conversation, query.limit), service.world.clock.now()
+        try:
+            return chat.latest(conversation, ids, caller, now)
+        except Forgotten:  # one reading of the log, and not one for each
+            whole = await service.repository.read_afresh(conversation.address, conversation.commits, set(ids))
+            return chat.latest(whole, ids, caller, now)
 
     @subscriber("history")
     async def history(page: queries.HistoryPage, caller: Caller) -> Reply:
@@ -67,7 +102,14 @@ def _find(conversation: Conversation, submission_id: str) -> Submission:
     return submission
 
 
-async def _next_chunks(service: AgentService, address: Address, query: queries.StreamQuery, caller: Caller) -> Reply:
+async def _next_chunks(
+    service: AgentService,
+    address: Address,
+    query: queries.StreamQuery,
+    caller: Caller,
+    look: Callable[[Conversation], T],
+    is_news: Callable[[T], bool],
+) -> tuple[T, list[Json]]:
     clock, subject = service.world.clock, service.chunks.subject(address, query.submission_id)
     deadline = clock.monotonic() + query.wait
     async with service.watch(address, caller) as (cached, changed):
@@ -75,15 +117,16 @@ async def _next_chunks(service: AgentService, address: Address, query: queries.S
             while True:
                 changed.clear()
                 # The end is looked at first: all chunks are stored before it, so none can be missed.
-                submission = await service.repository.look(cached, lambda it: _find(it, query.submission_id))
-                status = cached.aggregate.agenda.status_of(submission, clock.now())
-                ended = submission.end is not None
+                found = await service.repository.look(cached, look)
                 chunks = await service.chunks.read(subject, query.cursor)
                 left = deadline - clock.monotonic()
-                if chunks or ended or left <= 0 or service.stopping:
-                    cursor = chunks[-1]["cursor"] if chunks else query.cursor
-                    return {"chunks": chunks, "cursor": cursor, "status": status, "done": ended and not chunks}
+                if chunks or is_news(found) or left <= 0 or service.stopping:
+                    return found, chunks
                 await wait_for_event(changed, left)
+
+
+def _cursor(chunks: list[Json], query: queries.StreamQuery) -> str | None:
+    return str(chunks[-1]["cursor"]) if chunks else query.cursor
 
 
 def _page_of(items: list[HistoryItem], page: queries.HistoryPage) -> Reply:

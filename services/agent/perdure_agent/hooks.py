@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, cast
 
 from perdure_agent.conversation.turn import NEVER_RAN, Submission, ToolUse, Turn, TurnStep
 from perdure_agent.models.model import Model
@@ -11,16 +11,17 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure, Refusal
+from perdure_shared.usercode.context import Deps
 from perdure_shared.usercode.options import expect_function, expect_text
 from perdure_shared.values.json import Json
 from perdure_shared.wire.replies import text_of
 
 
 @dataclass(frozen=True)
-class TurnInfo:
+class TurnInfo(Generic[Deps]):
     """What a hook is told about a turn: its conversation, its principal and the `messages` that were submitted.
 
-    `state` is a copy of the conversation's state.
+    `state` is a copy of the conversation's state, and `deps` is what the App's `lifespan` yielded.
     """
 
     agent: str
@@ -33,6 +34,7 @@ class TurnInfo:
     state: dict[str, Json]
     scopes: frozenset[str] | None = None  # the principal's, in `authorize_turn` of an app that has scopes
     tenant: str | None = None
+    deps: Deps = field(default=cast(Any, None), repr=False, compare=False)
 
     @property
     def text(self) -> str:
@@ -48,7 +50,7 @@ class ToolDecision:
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ToolCall(Generic[Deps]):
     """One call of a tool by the model, as hooks and stop conditions see it.
 
     `before_tool_call` returns None to allow it, or what `block`, `rewrite` or `substitute` gives.
@@ -57,7 +59,7 @@ class ToolCall:
     id: str
     name: str
     input: dict[str, Json]
-    turn: TurnInfo = field(repr=False)
+    turn: TurnInfo[Deps] = field(repr=False)
     output: Json = None
     error: Failure | None = None
 
@@ -80,22 +82,22 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class ModelStep:
+class ModelStep(Generic[Deps]):
     """One model call, counted from 1, with its tool calls. `before_step` sees only `number` and `turn`."""
 
     number: int
-    turn: TurnInfo = field(repr=False)
+    turn: TurnInfo[Deps] = field(repr=False)
     text: str = ""
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ToolCall[Deps]] = ()
     stop_reason: str | None = None
     usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True)
-class TurnEnd:
+class TurnEnd(Generic[Deps]):
     """How a turn ended, as `on_turn_end` is told: its `status`, its `output` or `error`, and the tokens it used."""
 
-    turn: TurnInfo
+    turn: TurnInfo[Deps]
     status: str
     output: Json
     stop_reason: str | None
@@ -104,7 +106,7 @@ class TurnEnd:
 
 
 @dataclass(frozen=True)
-class WorkflowReport:
+class WorkflowReport(Generic[Deps]):
     """What an `on_workflow_*` hook is told about a run.
 
     `data` is the progress, the event or the run's result. `state` is the conversation's, as of this report.
@@ -117,6 +119,7 @@ class WorkflowReport:
     error: Failure | None
     state: dict[str, Json]
     tenant: str | None = None
+    deps: Deps = field(default=cast(Any, None), repr=False, compare=False)
 
 
 StopCondition = Callable[[Sequence[ModelStep]], Any]
@@ -191,7 +194,7 @@ class TurnConfig:
     options: Mapping[str, Json] | None = None
 
 
-def turn_info(conversation: Address, submission: Submission, state: dict[str, Json]) -> TurnInfo:
+def turn_info(conversation: Address, submission: Submission, state: dict[str, Json], deps: object) -> TurnInfo:
     """Copies throughout: a hook must not be able to change what the log holds."""
     submitted = submission.submitted
     assert submitted is not None
@@ -206,6 +209,7 @@ def turn_info(conversation: Address, submission: Submission, state: dict[str, Js
         metadata=metadata,
         state=state,
         tenant=conversation.tenant,
+        deps=deps,
     )
 
 

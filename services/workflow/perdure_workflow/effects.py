@@ -1,5 +1,6 @@
 """The effects of a run: running its own code up to the next wait, and one attempt of a step's function."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from perdure_shared.events import runs
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 from perdure_shared.telemetry import tracing
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.signatures import signature_of
@@ -169,17 +171,19 @@ class RunStep(Effect[ActionWork[Run]]):
 
     def _failed(self, lease: Lease[Run], error: BaseException) -> Event:
         step, earlier = self.request.id, self.history.steps[self.request.id].error
+        failure = Failure.of(error)
+        log_failure(f"attempt {self.history.steps[step].attempts} of step {step!r}", failure)
         if stalls.is_among(error, stalls.named(self.stall_on)):
-            return runs.StepFailed(step=step, error=Failure.of(error), retry_at=lease.now(), stalls=True)
+            return runs.StepFailed(step=step, error=failure, retry_at=lease.now(), stalls=True)
         if isinstance(error, Spinning) and earlier is not None and earlier.code == error.code:
-            return runs.StepFailed(step=step, error=Failure.of(error))  # or it would block each replica in turn
+            return runs.StepFailed(step=step, error=failure)  # or it would block each replica in turn
         try:
             pause = self.request.retry.pause_after(self.history.steps[step].failures + 1, error, lease.world.entropy)
         except Exception:
             logger.exception("the backoff function of step %r failed, so the step is not retried", step)
             pause = None
         retry_at = None if pause is None else lease.now() + timedelta(seconds=pause)
-        return runs.StepFailed(step=step, error=Failure.of(error), retry_at=retry_at)
+        return runs.StepFailed(step=step, error=failure, retry_at=retry_at)
 
 
 class StepSource:
@@ -205,6 +209,18 @@ class StepSource:
     @property
     def state(self) -> dict[str, Json]:
         return {}
+
+    @property
+    def metadata(self) -> dict[str, Json]:
+        return copy.deepcopy(self._run.start.metadata or {}) if self._run.start else {}
+
+    @property
+    def run_id(self) -> str:
+        return self._run.id
+
+    @property
+    def deps(self) -> object:
+        return self._job.work.world.resources.deps
 
     def handed_down(self) -> Lineage:
         return self._run.lineage.handed_down(grants=[*self._run.history.grants, *self._grants])

@@ -2,24 +2,17 @@
 
 import asyncio
 import copy
-import logging
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from collections.abc import Awaitable, Generator, Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
 from uuid import UUID
 
-from perdure_shared import limits
-from perdure_shared.actions.action import BARE_CALL, Action
 from perdure_shared.actions.terms import checked_approvers
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.identity import APPROVE
 from perdure_shared.domain.kinds import Kind
-from perdure_shared.errors import Failure, PerdureError, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
-from perdure_shared.events.actions import ActionRequested
+from perdure_shared.errors import Failure, PromptTimeout, Refusal, StepFailed, WaitTimeout, prompt_error
 from perdure_shared.events.runs import Reported
-from perdure_shared.usercode.limit import Limit, checked_limit
-from perdure_shared.usercode.retry import Retry
-from perdure_shared.usercode.signatures import Function, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec, offer
 from perdure_shared.values.durations import Duration, seconds
 from perdure_shared.values.exact.likeness import Likeness
@@ -28,6 +21,8 @@ from perdure_shared.wire.commands import Start, Submit
 from perdure_shared.wire.replies import Decision
 from perdure_shared.wire.targets import (
     AgentLike,
+    NeedsNoInput,
+    Takes,
     TurnInput,
     WorkflowLike,
     agent_name,
@@ -38,12 +33,12 @@ from perdure_shared.wire.targets import (
     submit_body,
     workflow_name,
 )
+from perdure_workflow.call_types import ChildOptions, Key
+from perdure_workflow.calls import Calls, checked_text
 from perdure_workflow.execution import Execution
 from perdure_workflow.requests import (
-    ActRequest,
     ApprovalWait,
     Ask,
-    DoRequest,
     Note,
     NoticeNote,
     Request,
@@ -53,10 +48,8 @@ from perdure_workflow.requests import (
 )
 
 T = TypeVar("T")
+Input = TypeVar("Input")
 _SUPPLIED = {"id", "submission_id", "idempotency_key", "request_id", "on_behalf_of", "tenant", *Start.SERVICE_FIELDS}
-Key = str | int | UUID | None
-
-logger = logging.getLogger("perdure")
 
 
 class Patched:
@@ -79,14 +72,14 @@ class _ChildBody(dict[str, Json]):
     likeness: Likeness
 
 
-class Step:
+class Step(Calls):
     """A workflow's first argument, through which it does all that is recorded: calls, prompts and waits.
 
     A step is known by its name, its `key` if it has one, and its occurrence under those.
     """
 
     def __init__(self, execution: Execution, agent: str | None) -> None:
-        self._execution = execution
+        super().__init__(execution)
         self._agent = agent
 
     @property
@@ -104,120 +97,6 @@ class Step:
         """A copy of the metadata that the run was started with. A schedule adds `schedule` and `tick`."""
         start = self._execution.run.start
         return copy.deepcopy(start.metadata or {}) if start else {}
-
-    @overload
-    async def do(
-        self,
-        name: str,
-        fn: Callable[..., Awaitable[T]],
-        /,
-        *args: Any,
-        key: Key = ...,
-        retry: Retry = ...,
-        timeout: Duration = ...,
-        undo: Function | None = ...,
-        limit: Limit | None = ...,
-    ) -> T: ...
-
-    @overload
-    async def do(
-        self,
-        name: str,
-        fn: Callable[..., T],
-        /,
-        *args: Any,
-        key: Key = ...,
-        retry: Retry = ...,
-        timeout: Duration = ...,
-        undo: Function | None = ...,
-        limit: Limit | None = ...,
-    ) -> T: ...
-
-    async def do(
-        self,
-        name: str,
-        fn: Function,
-        /,
-        *args: Any,
-        key: Key = None,
-        retry: Retry = Retry(),
-        timeout: Duration = "10 min",
-        undo: Function | None = None,
-        limit: Limit | None = None,
-    ) -> Any:
-        """Call `fn(*args)` and record its result. If the run later errors or is cancelled, `undo(result)` runs.
-
-        Each attempt has `timeout`, and one that a crash cuts off runs again. Raises `StepFailed` if it fails for good.
-        Each attempt, and the undo, first waits for a place under `limit`.
-        """
-        if not isinstance(retry, Retry):
-            raise Refusal("invalid", f"retry: give a Retry, such as Retry(retries=3), not {retry!r:.80}")
-        _refuse_actions(fn, undo)
-        if undo is not None:
-            signature_of(undo)
-        output = codec(resolved(signature_of(fn).returns, f"step {name!r}")).complete()
-        call = DoRequest(fn=fn, args=args, retry=retry, timeout=seconds(timeout, "timeout"), undo=undo, output=output)
-        call.limit = checked_limit(limit, f"step {name!r}")
-        return await self._request(name, key, call)
-
-    @overload
-    async def act(
-        self,
-        name: str,
-        action: Action[..., Coroutine[Any, Any, T]],
-        /,
-        *args: Any,
-        key: Key = ...,
-        undo: Function | None = ...,
-        **kwargs: Any,
-    ) -> T: ...
-
-    @overload
-    async def act(
-        self,
-        name: str,
-        action: Action[..., T],
-        /,
-        *args: Any,
-        key: Key = ...,
-        undo: Function | None = ...,
-        **kwargs: Any,
-    ) -> T: ...
-
-    async def act(
-        self,
-        name: str,
-        action: Action[..., Any],
-        /,
-        *args: Any,
-        key: Key = None,
-        undo: Function | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Call an action with these arguments, under its permissions, check and approval, and return its result.
-
-        A restart of the run never repeats it. If the run later errors or is cancelled, `undo(result)` runs.
-
-        Raises `ApprovalRejected`, `WaitTimeout` if its approval expires, or `ActionFailed` if nothing was done for any
-        other reason, which its `code` gives. While the outcome is in doubt, the step waits.
-        """
-        if not isinstance(action, Action):
-            raise Refusal("invalid", f"act {name!r}: give a function with @action, not {action!r:.80}")
-        if isinstance(undo, Action):
-            raise Refusal("invalid", BARE_CALL.format(undo.name))
-        if undo is not None:
-            signature_of(undo)
-        for word, given in (("key", key), ("undo", undo)):
-            if given is not None and action.has_parameter(word):
-                message = f"{word}= could be meant for the step or for {action.name}; pass the action's by position"
-                raise Refusal("invalid", f"act {name!r}: {message}")
-        requested: ActionRequested | Failure
-        try:
-            requested = action.request(action.given(args, kwargs), "", self.tenant)
-        except PerdureError as error:
-            requested = Failure(code="invalid_input" if error.code == "invalid" else error.code, message=error.message)
-        request = ActRequest(action=action, requested=requested, undo=undo, output=action.output)
-        return await self._request(name, key, request)
 
     @overload
     async def prompt(
@@ -281,6 +160,19 @@ class Step:
             raise PromptTimeout(timed_out.message) from None
         except StepFailed as failed:
             raise prompt_error(f"prompt {name!r}", failed.failure) from None
+
+    @overload
+    async def child(
+        self, name: str, workflow: NeedsNoInput[T], input: None = None, **options: Unpack[ChildOptions]
+    ) -> T: ...
+
+    @overload
+    async def child(
+        self, name: str, workflow: Takes[Input, T], input: Input | Mapping[str, Any], **options: Unpack[ChildOptions]
+    ) -> T: ...
+
+    @overload
+    async def child(self, name: str, workflow: str, input: object = None, **options: Unpack[ChildOptions]) -> Any: ...
 
     async def child(
         self,
@@ -409,7 +301,7 @@ class Step:
             summary=name,
             about=offer(about, "about").json,
             likeness=Likeness.of(about),
-            scope=_text(approver_scope, "approver_scope"),
+            scope=checked_text(approver_scope, "approver_scope"),
             approvers=None if approvers is None else checked_approvers(approvers, "approvers"),
             output=codec(Decision),
             timeout=_optional(timeout),
@@ -457,7 +349,7 @@ class Step:
 
         False for a run that passed this point before the patch was deployed, and true for all others.
         """
-        return Patched(self._execution.patched(_text(name, "name")))
+        return Patched(self._execution.patched(checked_text(name, "name")))
 
     async def report_progress(self, progress: object) -> None:
         """Set the `progress` in the run's status. If it has an origin, `on_workflow_progress` is given it too."""
@@ -502,27 +394,6 @@ class Step:
         await self._execution.request(
             f"step.report {report.kind}", self._execution.last_step, Note(kind="report", report=report)
         )
-
-    def _request(self, name: str, key: Key, request: Request) -> Awaitable[Any]:
-        return self._execution.request(_text(name, "name"), None if key is None else _text(str(key), "key"), request)
-
-
-def _refuse_actions(*given: object) -> None:
-    for it in given:
-        if isinstance(it, Action) and not it.is_of_an_agent:
-            raise Refusal("invalid", BARE_CALL.format(it.name))
-        if isinstance(it, Action):  # programs that were written for release 0.1 do this
-            logger.warning(BARE_CALL.format(it.name))
-
-
-def _text(value: str, field: str) -> str:
-    if (
-        not isinstance(value, str)
-        or not 0 < len(value) <= limits.ID_LENGTH
-        or value != value.encode(errors="replace").decode()
-    ):
-        raise Refusal("invalid", f"{field}: {value!a:.80} must be text of 1 to {limits.ID_LENGTH} characters")
-    return value
 
 
 def _optional(timeout: Duration | None) -> float | None:

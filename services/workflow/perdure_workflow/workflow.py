@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Protocol, TypeVar, overload
+
+from typing_extensions import ParamSpec
 
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
@@ -18,10 +20,16 @@ from perdure_workflow.execution import Execution
 from perdure_workflow.step import Step
 
 R = TypeVar("R")
+P = ParamSpec("P", default=...)
 StallOn = type[Exception] | tuple[type[Exception], ...] | list[type[Exception]]
 
 
-class Workflow(Generic[R]):
+class Workflow(Generic[R, P]):
+    if TYPE_CHECKING:
+
+        def _typed(self, *args: P.args, **kwargs: P.kwargs) -> object:
+            """What it takes besides its `Step`."""
+
     def __init__(
         self,
         fn: Callable[..., Awaitable[R]],
@@ -82,8 +90,12 @@ class Workflow(Generic[R]):
         return self.output.pack(await execution.loop.generators.closed_after(running), "the workflow's result")
 
 
+class _Decorator(Protocol):
+    def __call__(self, fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Workflow[R, P]: ...
+
+
 @overload
-def workflow(fn: Callable[..., Awaitable[R]], /) -> Workflow[R]: ...
+def workflow(fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Workflow[R, P]: ...
 
 
 @overload
@@ -95,7 +107,7 @@ def workflow(
     start_scope: str | None = None,
     limit: Limit | None = None,
     stall_on: StallOn = (),
-) -> Callable[[Callable[..., Awaitable[R]]], Workflow[R]]: ...
+) -> _Decorator: ...
 
 
 def workflow(

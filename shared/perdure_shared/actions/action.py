@@ -1,12 +1,13 @@
 """An action: a tool with an effect, and the rules under which it may have it."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence, Sized
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
+from typing_extensions import TypeVar as DefaultTypeVar
 
 from perdure_shared.actions.keys import fingerprint, own_key
 from perdure_shared.actions.terms import ApprovalTerms, Approvers, Confirm
@@ -27,6 +28,7 @@ from perdure_shared.values.json import Json, Packed, digest, dumps, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = DefaultTypeVar("T", default=Any)  # the result, once it is awaited
 F = TypeVar("F", bound=Callable[..., Any])
 
 BARE_CALL = "{} is an action, and here it would run with no permissions, approval or ledger; call it with step.act"
@@ -93,7 +95,7 @@ def _check_fields(approvers: Approvers, fields: Collection[str], where: str) -> 
         raise Refusal("invalid", f"{where}: may_change names {min(unknown)!r}, and its input has {', '.join(fields)}")
 
 
-class Action(FunctionTool[P, R]):
+class Action(FunctionTool[P, R], Generic[P, R, T]):
     """What `@action` and `@agent.action` make of a function."""
 
     def __init__(self, fn: Callable[P, R], options: ActionOptions, *, is_of_an_agent: bool = False) -> None:
@@ -107,7 +109,7 @@ class Action(FunctionTool[P, R]):
         self.approver_scope = options.get("approver_scope") or APPROVE
         expiry = options.get("approval_timeout")
         self.approval_timeout = None if expiry is None else seconds(expiry, "approval_timeout")
-        self.output: Codec[Any] = codec(resolved(signature_of(fn).returns, where))
+        self.output: Codec[T] = codec(resolved(signature_of(fn).returns, where))
         self.checker: Function | None = None
         self.reconciler: Function | None = None
         if isinstance(approval := options.get("approval"), Approvers):
@@ -256,14 +258,14 @@ class Action(FunctionTool[P, R]):
         text = self.rule("summary", input) or f"{self.name} {dumps(input.json).decode()}"
         return str(to_json(str(text)[:500], "summary"))
 
-    def is_result(self, found: object) -> bool:
+    def is_result(self, found: Any) -> bool:
         """Of a reconciler. An empty search result, or something of another type, does not show that it happened."""
         if found is None or found is False or (isinstance(found, Sized) and not len(found)):
             return False
         self.output.pack(found, "its result")
         return True
 
-    def stored_result(self, value: object) -> Packed:
+    def stored_result(self, value: Any) -> Packed:
         """The effect has happened, so a result that does not fit, or cannot be stored, must not undo that fact."""
         with suppress(Refusal):
             return self.output.pack(value, "its result")
@@ -273,12 +275,24 @@ class Action(FunctionTool[P, R]):
             return Packed(f"The action succeeded, but {refusal}")
 
 
-@overload
-def action(fn: Callable[P, R], /) -> Action[P, R]: ...
+class MakesAction(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> Action[P, Coroutine[None, None, R], R]: ...
+
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Action[P, R, R]: ...
 
 
 @overload
-def action(**options: Unpack[ActionOptions]) -> Callable[[Callable[P, R]], Action[P, R]]: ...
+def action(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Action[P, Coroutine[None, None, R], R]: ...
+
+
+@overload
+def action(fn: Callable[P, R], /) -> Action[P, R, R]: ...
+
+
+@overload
+def action(**options: Unpack[ActionOptions]) -> MakesAction: ...
 
 
 def action(fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:

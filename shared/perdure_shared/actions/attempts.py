@@ -13,6 +13,7 @@ from perdure_shared.errors import ActionFailed, Failure, NotBegun
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
 from perdure_shared.store.commits import By
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.values.json import Packed
@@ -77,6 +78,8 @@ class Attempts:
             value, error, _ = task.result()
         finally:
             task.cancel()
+        if error is not None and not isinstance(error, ActionFailed):
+            log_failure(f"action {action.name!r}", Failure.of(error))
         result = action.stored_result(value) if error is None else Packed(None)
 
         def outcome(entry: LedgerEntry) -> list[Event]:

@@ -1,7 +1,6 @@
 """The effects of an action call. Each is given the findings so far, and returns them with its own."""
 
 import asyncio
-import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,11 +20,10 @@ from perdure_shared.engine.plan import Effect, Job
 from perdure_shared.errors import ActionFailed, Failure, Refusal, Spinning
 from perdure_shared.events.event import Event
 from perdure_shared.events.ledger import Attempted
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context
 from perdure_shared.values.json import Json
-
-logger = logging.getLogger("perdure")
 
 CallJob = Job[ActionWork[Any]]
 Book = Literal["key", "hold"]  # the ledger entries that a call deals with, besides its lock
@@ -196,7 +194,7 @@ class Reconcile(CallEffect):
             error = refusal
         if isinstance(error, ActionFailed):
             return Reconciled(number, denial=Failure.of(error).message if is_over else None)
-        logger.warning("reconciling %s failed, and will be tried again: %s", action.name, Failure.of(error))
+        log_failure(f"reconciling {action.name}", Failure.of(error))
         return Reconciled(number, has_failed=True, has_spun=isinstance(error, Spinning))
 
 

@@ -19,10 +19,11 @@ class Stop(NamedTuple):
     code: str
     message: str
     missing: list[str] | None = None  # scopes
+    traceback: str | None = None
 
     @property
     def failure(self) -> Failure:
-        return Failure(code=self.code, message=self.message)
+        return Failure(code=self.code, message=self.message, traceback=self.traceback)
 
 
 class Proposal(NamedTuple):

@@ -13,6 +13,7 @@ from perdure_shared.actions.ledger import LedgerEntry, lock_of
 from perdure_shared.actions.work import ActionWork
 from perdure_shared.engine.plan import Job
 from perdure_shared.errors import ActionFailed, Failure, Refusal, ScopesUnavailable
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.context import Context, Settlement
 from perdure_shared.values.json import Packed
@@ -21,8 +22,8 @@ T = TypeVar("T")
 
 
 class _Stopped(Exception):
-    def __init__(self, code: str, message: str, missing: list[str] | None = None) -> None:
-        self.stop = Stop(code, message, missing)
+    def __init__(self, code: str, message: str, missing: list[str] | None = None, traceback: str | None = None) -> None:
+        self.stop = Stop(code, message, missing, traceback)
 
 
 class Gate:
@@ -78,7 +79,7 @@ class Gate:
         if isinstance(error, ActionFailed):
             raise _Stopped("refused", Failure.of(error).message)
         if error is not None:
-            raise _Stopped("check_failed", f"its check failed, so nothing was done: {Failure.of(error)}")
+            raise self._broken("check_failed", "check", error)
         if verdict is not None and verdict is not True:
             raise _Stopped("refused", Failure.of(Exception(verdict or "its check refused it")).message)
 
@@ -98,7 +99,12 @@ class Gate:
         try:
             return rule(self._input)
         except Exception as error:
-            raise _Stopped("rule_failed", f"its {name} failed, so nothing was done: {Failure.of(error)}") from None
+            raise self._broken("rule_failed", name, error) from None
+
+    def _broken(self, code: str, name: str, error: BaseException) -> _Stopped:
+        failure = Failure.of(error)
+        log_failure(f"the {name} of action {self._action.name!r}", failure)
+        return _Stopped(code, f"its {name} failed, so nothing was done: {failure}", traceback=failure.traceback)
 
     async def _settled_under(self, lock: LedgerEntry | None) -> list[Settlement]:
         """Without this call's own key, so that a repeat is not refused for being counted twice."""

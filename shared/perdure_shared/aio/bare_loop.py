@@ -36,9 +36,12 @@ class BareLoop(asyncio.AbstractEventLoop):
     def is_closed(self) -> bool:
         return False
 
+    def refuse(self) -> NoReturn:
+        raise PerdureError(self.NO_IO, code="invalid")
+
 
 def _refuse(loop: BareLoop, *args: Any, **kwargs: Any) -> NoReturn:
-    raise PerdureError(loop.NO_IO, code="invalid")
+    loop.refuse()
 
 
 for _name in vars(asyncio.AbstractEventLoop):

@@ -1,18 +1,18 @@
 """`Client`: the way in from Python."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
+from perdure_shared.client.connecting import FilePath, connect, settings_of
 from perdure_shared.client.conversation import ConversationHandle
 from perdure_shared.client.lists import Page, RunFilters, SubmissionFilters, Window, fetch_page
 from perdure_shared.client.run import RunHandle
 from perdure_shared.client.schedule import ScheduleHandle
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import RUNTIME, check_name, check_tenant, escape
+from perdure_shared.domain.address import RUNTIME, check_name, check_tenant
 from perdure_shared.domain.people import Approval, ApprovalState, Question, QuestionState
 from perdure_shared.errors import NotServed, PerdureError, Refusal, Unavailable
 from perdure_shared.ports import Clock, Entropy
-from perdure_shared.settings import Settings
 from perdure_shared.values.codec import codec, offer
 from perdure_shared.values.durations import Duration
 from perdure_shared.values.json import Json
@@ -25,9 +25,29 @@ from perdure_shared.wire.replies import (
     ScheduleStatus,
     SubmissionSummary,
 )
-from perdure_shared.wire.targets import AgentLike, ScheduleLike, WorkflowLike, agent_name, start_body, workflow_name
+from perdure_shared.wire.targets import (
+    AgentLike,
+    NeedsNoInput,
+    ScheduleLike,
+    Takes,
+    WorkflowLike,
+    agent_name,
+    start_body,
+    workflow_name,
+)
 
 R = TypeVar("R")
+H = TypeVar("H")
+Input = TypeVar("Input")
+
+
+class StartOptions(TypedDict, Generic[H], total=False):
+    """The keywords of `start`."""
+
+    id: str | None
+    metadata: Mapping[str, Json] | None
+    origin: H | Mapping[str, str] | None
+    priority: int
 
 
 class Client:
@@ -35,12 +55,13 @@ class Client:
 
     Use it as `async with Client() as client`. `on_behalf_of` names another principal to act as, and needs the scope
     `perdure:delegate`. Each other argument defaults to its `PERDURE_*` variable. Staff name in `tenant` the one that
-    they act in.
+    they act in. `password`, or the path of a `creds` or `nkey` file, replaces all credentials in the environment.
 
     A call that is refused raises a `PerdureError`, with a `code` such as `forbidden` or `conflict`.
     """
 
     _close: Callable[[], Awaitable[None]] | None = None
+    _borrow: Callable[[], Wire] | None = None  # from the client that it was made of
 
     def __init__(
         self,
@@ -51,32 +72,25 @@ class Client:
         timeout: Duration | None = None,
         on_behalf_of: str | None = None,
         tenant: str | None = None,
+        password: str | None = None,
+        creds: FilePath | None = None,
+        nkey: FilePath | None = None,
     ) -> None:
-        self._settings = Settings.load(
-            nats_url=nats_url, sender=sender, namespace=namespace, timeout=timeout, tenant=check_tenant(tenant)
-        )
-        if self._settings.sender.startswith("_"):
-            raise Refusal("invalid", "sender: names that begin with _ are the services' own")
+        self._settings = settings_of(nats_url, sender, namespace, timeout, tenant, password, creds, nkey)
         self._on_behalf_of = on_behalf_of
         self._open_wire: Wire | None = None
 
     @classmethod
-    def _on(cls, wire: Wire) -> Self:
+    def _on(cls, wire: Wire | None) -> Self:
         """With no connection of its own."""
         client = cls.__new__(cls)
         client._open_wire = wire
         return client
 
     async def __aenter__(self) -> Self:
-        if self._open_wire is not None:
+        if self._open_wire is not None or self._borrow is not None:
             return self
-        from perdure_shared.jetstream.bus import NatsBus  # here, so that importing a workflow does not import NATS
-        from perdure_shared.jetstream.connection import Connection
-
-        sender = escape(self._settings.sender)
-        connection = Connection(self._settings, sender)
-        await connection.open(self._settings.nats_wait)
-        bus = NatsBus(connection, sender)
+        bus = await connect(self._settings)
         self._close = bus.close
         self._open_wire = Wire(bus, self._settings, self._on_behalf_of, Clock(), Entropy())
         return self
@@ -90,9 +104,41 @@ class Client:
 
     @property
     def _wire(self) -> Wire:
+        if self._borrow is not None:
+            return self._borrow()
         if self._open_wire is None:
             raise PerdureError("the client is not connected; use `async with Client() as client`", code="invalid")
         return self._open_wire
+
+    def acting_as(self, principal: str, *, tenant: str | None = None) -> Self:
+        """Get a client that acts on behalf of `principal`, over this one's connection. It costs nothing to make.
+
+        The sender needs the scope `perdure:delegate`. It is open for as long as this one is, and needs no closing.
+        """
+        if not isinstance(principal, str) or not principal:  # nobody signed in must not mean the sender's own powers
+            raise Refusal("invalid", f"acting_as: give the name of a principal, not {principal!r:.80}")
+        check_tenant(tenant)
+        client = self._on(None)
+        client._borrow = lambda: self._wire.acting_as(principal, tenant)
+        return client
+
+    @overload
+    async def start(
+        self, workflow: NeedsNoInput[R], input: None = None, **options: Unpack[StartOptions[ConversationHandle]]
+    ) -> RunHandle[R]: ...
+
+    @overload
+    async def start(
+        self,
+        workflow: Takes[Input, R],
+        input: Input | Mapping[str, Any],
+        **options: Unpack[StartOptions[ConversationHandle]],
+    ) -> RunHandle[R]: ...
+
+    @overload
+    async def start(
+        self, workflow: str, input: object = None, **options: Unpack[StartOptions[ConversationHandle]]
+    ) -> RunHandle[Any]: ...
 
     async def start(
         self,

@@ -1,10 +1,11 @@
 """Commands with their receipts, and queries with their answers, through outages and restarts."""
 
 import asyncio
+import copy
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic_core import from_json
 
@@ -44,10 +45,17 @@ class Wire:
         self._subjects = Subjects(settings.namespace)
         self._sender = escape(settings.sender)
         self._timeout = settings.timeout
+        self._origin = self  # which has the connection
         self.closed = False
         self.tenant = settings.tenant
         self.principal = on_behalf_of or settings.sender
         self._on_behalf_of = on_behalf_of
+
+    def acting_as(self, principal: str, tenant: str | None) -> Self:
+        twin = copy.copy(self)
+        twin.principal = twin._on_behalf_of = principal
+        twin.tenant = tenant or self.tenant
+        return twin
 
     async def command(
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], request_id: str | None = None
@@ -161,7 +169,7 @@ class Wire:
         return NoResponders(f"no {service_of(kind)} service is running, so there is no {kind} {name!r}")
 
     def _check_open(self) -> None:
-        if self.closed:
+        if self._origin.closed:
             raise PerdureError(
                 "this handle's client is closed; get the handle again from a client that is open", code="invalid"
             )

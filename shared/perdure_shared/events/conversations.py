@@ -325,6 +325,14 @@ class HookRan(Event):
     error: Failure | None = None
 
 
+class HookFailed(Event):
+    """A hook raised, and no other event has its traceback."""
+
+    TOPIC = "hook_failed"
+    hook: str
+    error: Failure
+
+
 def claimant(event: Event) -> str | None:
     """Who this event makes the owner of a conversation that has none yet."""
     if isinstance(event, Submitted | MessagesAdded | Aborted):

@@ -92,8 +92,11 @@ class Host:
         if connecting.cancelled():
             return
         connecting.result()
-        with suppress(nats.errors.Error):  # FastStream drains the connection, which fails during an outage
-            await self.app.run()
+        try:
+            with suppress(nats.errors.Error):  # FastStream drains the connection, which fails during an outage
+                await self.app.run()
+        finally:
+            await self.world.resources.close()
         if self._must_restart is not None:
             raise Unavailable(self._must_restart)
 
@@ -112,13 +115,16 @@ class Host:
     async def running(self) -> AsyncIterator[None]:
         """Within the caller's own event loop, and without taking over its signals."""
         await self._connect()
-        async with self.app.lifespan_context():
-            await self.app.start()
-            try:
-                yield
-            finally:
-                with suppress(nats.errors.Error):
-                    await self.app.stop()
+        try:
+            async with self.app.lifespan_context():
+                await self.app.start()
+                try:
+                    yield
+                finally:
+                    with suppress(nats.errors.Error):
+                        await self.app.stop()
+        finally:
+            await self.world.resources.close()
 
     def _mount(self, queries: Queries, group: str) -> None:
         async def decode(incoming: Any) -> Any:
@@ -141,6 +147,7 @@ class Host:
         try:
             if not await provision(self.connection, lambda: self.world.clock.monotonic() < deadline):
                 raise Unavailable("the log is being restored; run `perdure audit restore` to its end first")
+            await self.world.resources.open(self.exit_for_restart)
         except BaseException:
             await self._bus.close()
             raise

@@ -1,6 +1,7 @@
 """What a process can say about itself: its health, its commits, and what a log line is about."""
 
 import logging
+import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -9,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from perdure_shared.domain.address import Address
+from perdure_shared.errors import Failure
 from perdure_shared.events.event import Event
 
 logger = logging.getLogger("perdure")
@@ -16,6 +18,15 @@ logger = logging.getLogger("perdure")
 TROUBLE_SECONDS = 30
 
 log_fields: ContextVar[Mapping[str, str]] = ContextVar("log_fields", default=MappingProxyType({}))
+
+
+def log_failure(what: str, failure: Failure) -> None:
+    """Of the app's own code. The traceback is indented, so that no text in it can pass for a line of the log."""
+    if logger.isEnabledFor(logging.WARNING):
+        arguments = what, failure.type or failure.code
+        record = logger.makeRecord(logger.name, logging.WARNING, "", 0, "%s failed: %s", arguments, None)
+        record.exc_text = textwrap.indent(failure.traceback or failure.message, "    ").rstrip()
+        logger.handle(record)
 
 
 class Watched(Protocol):

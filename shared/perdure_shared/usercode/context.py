@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, overload
+
+from typing_extensions import TypeVar
 
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Lineage, Origin
 from perdure_shared.events.common import Asked
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import NoticeDraft
-from perdure_shared.wire.targets import WorkflowLike, notice_draft, start_body, workflow_name
+from perdure_shared.wire.targets import NeedsNoInput, Takes, WorkflowLike, notice_draft, start_body, workflow_name
+
+Deps = TypeVar("Deps", covariant=True, default=object)
+Input = TypeVar("Input")
 
 
 class ContextSource(Protocol):
@@ -25,6 +30,15 @@ class ContextSource(Protocol):
     @property
     def state(self) -> dict[str, Json]: ...
 
+    @property
+    def metadata(self) -> dict[str, Json]: ...
+
+    @property
+    def run_id(self) -> str | None: ...
+
+    @property
+    def deps(self) -> Any: ...
+
     def handed_down(self) -> Lineage: ...
 
     async def ask_once(self, asked: Asked) -> None: ...
@@ -38,8 +52,11 @@ class Settlement(NamedTuple):
 
 
 @dataclass
-class Context:
-    """What a step, tool or action is told about its attempt. Give the function a parameter of this type to get it."""
+class Context(Generic[Deps]):
+    """What a step, tool or action is told about its attempt. Give the function a parameter of this type to get it.
+
+    As `Context[Deps]`, it has `deps` of that type.
+    """
 
     idempotency_key: str
     """The same in every attempt. Pass it to whatever has an effect."""
@@ -53,6 +70,28 @@ class Context:
     _calls: int = field(default=0, repr=False)
 
     @property
+    def deps(self) -> Deps:
+        """What the App's `lifespan` yielded in this process. None if it has none."""
+        deps: Deps = self._source.deps
+        return deps
+
+    @property
+    def metadata(self) -> dict[str, Json]:
+        """A copy of the metadata that the run was started with, or that the turn was submitted with."""
+        return self._source.metadata
+
+    @property
+    def run_id(self) -> str | None:
+        """The id of the run. In a turn, that of the run which prompted it, if one did."""
+        return self._source.run_id
+
+    @property
+    def conversation(self) -> str | None:
+        """The id of the conversation. In a workflow's step, that of the run's origin, if it has one."""
+        origin = self._source.origin
+        return None if origin is None else origin.conversation
+
+    @property
     def tenant(self) -> str | None:
         """The tenant of the run or conversation. None in an app without tenants, and in staff's own work."""
         return self._source.address.tenant
@@ -61,6 +100,31 @@ class Context:
     def state(self) -> dict[str, Json]:
         """A copy of the conversation's state. Empty in a workflow's step."""
         return self._source.state
+
+    @overload
+    async def start_workflow(
+        self,
+        workflow: NeedsNoInput[Any],
+        input: None = None,
+        *,
+        id: str | None = ...,
+        metadata: Mapping[str, Json] | None = ...,
+    ) -> str: ...
+
+    @overload
+    async def start_workflow(
+        self,
+        workflow: Takes[Input, Any],
+        input: Input | Mapping[str, Any],
+        *,
+        id: str | None = ...,
+        metadata: Mapping[str, Json] | None = ...,
+    ) -> str: ...
+
+    @overload
+    async def start_workflow(
+        self, workflow: str, input: object = None, *, id: str | None = ..., metadata: Mapping[str, Json] | None = ...
+    ) -> str: ...
 
     async def start_workflow(
         self,

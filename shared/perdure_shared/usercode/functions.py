@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from perdure_shared.aio.activity import note_begun
 from perdure_shared.aio.allowance import Allowance, own_allowance
 from perdure_shared.aio.tasks import ends_within
-from perdure_shared.aio.threads import in_thread
+from perdure_shared.aio.threads import in_thread, threads
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.signatures import Function, signature_of
 
@@ -22,6 +23,8 @@ interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=
 
 # In a workflow's code, and in every function that Perdure calls.
 is_inside_perdure: ContextVar[bool] = ContextVar("is_inside_perdure", default=False)
+
+_running: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
 
 
 class Outcome(NamedTuple):
@@ -85,7 +88,14 @@ def start(work: Coroutine[Any, Any, Any], allowance: Allowance) -> asyncio.Task[
     task = asyncio.create_task(guarded())
     task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
     note_begun(lambda: not task.done())
+    _running.add(task)
     return task
+
+
+def is_any_running() -> bool:
+    """In this process, also past its timeout or a cancel."""
+    loop = asyncio.get_running_loop()
+    return bool(threads.abandoned) or any(it.get_loop() is loop and not it.done() for it in _running)
 
 
 async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:

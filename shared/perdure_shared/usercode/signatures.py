@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 import typing
 import weakref
@@ -116,7 +117,8 @@ def _as_written(fn: Any) -> tuple[Any, set[str]]:
 
 
 def _is_context(annotation: Any) -> bool:
-    return [option for option in options_of(annotation) if option is not NoneType] == [Context]
+    options = [option for option in options_of(annotation) if option is not NoneType]
+    return [typing.get_origin(option) or option for option in options] == [Context]
 
 
 def _resolve(fn: Any, annotation: Any) -> Any:
@@ -138,10 +140,17 @@ def _resolve(fn: Any, annotation: Any) -> Any:
     with suppress(NameError, AttributeError):
         return typing.get_type_hints(carrier, names, dict(nearby), include_extras=True)["it"]
     with suppress(NameError, AttributeError):
-        return typing.get_type_hints(carrier, names, _names_for_context(module) | dict(nearby), include_extras=True)[
-            "it"
-        ]
+        nearby = _names_for_context(module) | dict(nearby)
+        return typing.get_type_hints(carrier, names, nearby, include_extras=True)["it"]
+    if _is_context(annotation) or ((bare := _without_deps(annotation)) and _is_context(_resolve(fn, bare))):
+        return Context
     return Unresolved(str(annotation))
+
+
+def _without_deps(annotation: Any) -> str | None:
+    """`Context[Deps]` as `Context`, since `Deps` may be imported only for type checking."""
+    bare, found = re.subn(r"\[[^][]*\]", "", annotation, count=1) if isinstance(annotation, str) else ("", 0)
+    return bare if found else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -56,6 +56,16 @@ class StreamQuery(SubmissionQuery):
     cursor: Annotated[str, Field(pattern=r"^[0-9]{1,18}\.[0-9]{1,9}\.[0-9]{1,18}$")] | None = None
 
 
+class TurnQuery(StreamQuery):
+    after: Annotated[int, Field(ge=0, lt=2**63)] = 0  # the wait also ends at any later version
+    from_step: Annotated[int, Field(ge=1, lt=2**31)] = 1
+
+
+class LatestTurns(Body):
+    conversation: Id
+    limit: Annotated[int, Field(ge=1, le=limits.TURNS_SHOWN)] = limits.TURNS_SHOWN
+
+
 class ConversationQuery(Body):
     conversation: Id
     at: Version | None = None

@@ -15,6 +15,7 @@ from perdure_shared.values.json import Json, Packed, explain, to_json
 from perdure_shared.wire.commands import NoticeDraft, Shape, Signal, Start
 
 R = TypeVar("R")
+Input = TypeVar("Input", contravariant=True)
 
 # The conversation whose turn this code runs in, if any. Waiting for it from here would never end.
 inside_turn: ContextVar[Address | None] = ContextVar("inside_turn", default=None)
@@ -30,6 +31,16 @@ class WorkflowLike(Protocol[R]):
     def output(self) -> Codec[R]: ...
 
     def accept(self, input: Packed, *, trusted: bool) -> Packed: ...
+
+
+class Takes(WorkflowLike[R], Protocol[Input, R]):
+    """For type checkers: a workflow that can be given this input."""
+
+    def _typed(self, input: Input, /) -> object: ...
+
+
+class NeedsNoInput(WorkflowLike[R], Protocol[R]):
+    def _typed(self) -> object: ...
 
 
 class AgentLike(Protocol):

@@ -34,7 +34,8 @@ def enter_turn(conversation: Address, submission_id: str) -> None:
 
 
 class TurnContext:
-    def __init__(self, conversation: Conversation, submission_id: str, stream: ChunkWriter) -> None:
+    def __init__(self, conversation: Conversation, submission_id: str, stream: ChunkWriter, deps: object) -> None:
+        self._deps = deps
         self.stream = stream
         self.config: hooks.TurnConfig | None = None  # what `before_turn` gave, which the log cannot keep whole
         self._conversation = conversation
@@ -50,7 +51,7 @@ class TurnContext:
     @property
     def info(self) -> hooks.TurnInfo:
         conversation = self._conversation
-        return hooks.turn_info(conversation.address, self.submission, conversation.reports.state)
+        return hooks.turn_info(conversation.address, self.submission, conversation.reports.state, self._deps)
 
     @cached_property
     def span(self) -> Span:
@@ -123,6 +124,20 @@ class TurnSource:
     @property
     def state(self) -> dict[str, Json]:
         return copy.deepcopy(self._conversation.reports.state)
+
+    @property
+    def metadata(self) -> dict[str, Json]:
+        submitted = self._submission.submitted
+        return copy.deepcopy(submitted.metadata or {}) if submitted else {}
+
+    @property
+    def run_id(self) -> str | None:
+        asker = self._submission.reply_to
+        return asker.id if asker is not None and asker.kind == "workflow" else None
+
+    @property
+    def deps(self) -> object:
+        return self._job.work.world.resources.deps
 
     def handed_down(self) -> Lineage:
         submission = self._submission

@@ -18,6 +18,7 @@ from perdure_shared.domain.identity import scope_set
 from perdure_shared.engine.plan import Effect, Job
 from perdure_shared.errors import Failure, PerdureError, Refusal, ScopesUnavailable, Spinning
 from perdure_shared.events import conversations as events
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.retry import doubling_pause
 from perdure_shared.usercode.signatures import Function
@@ -44,6 +45,7 @@ class HookFailed(PerdureError):
 async def run_hook(job: TurnJob, name: str, fn: Function, argument: object) -> Any:
     value, error, _ = await job.run_user_code(lambda: functions.call(fn, [argument]), limits.HOOK_SECONDS)
     if error is not None:
+        log_failure(f"the hook {name}", Failure.of(error))
         raise HookFailed(name, error)
     return value
 
@@ -58,7 +60,11 @@ async def tell_hook(job: TurnJob, name: str, argument: Callable[[], object]) -> 
     try:
         await ask_hook(job, name, argument)
     except HookFailed as failed:
-        logger.error("%s: %s\n%s", job.work.aggregate.address, failed, failed.failure.traceback)
+        await _record_failure(job, name, failed)
+
+
+async def _record_failure(job: TurnJob, name: str, failed: HookFailed) -> None:
+    await job.record(lambda: [events.HookFailed(hook=name, error=failed.failure)])
 
 
 async def config_of(job: TurnJob, context: TurnContext) -> hooks.TurnConfig:
@@ -155,7 +161,10 @@ class OpenTurn(TurnEffect):
             if verdict is False:
                 return Unauthorized("authorize_turn refused the turn")
             narrowed = scope_set(verdict, "authorize_turn")
-        except (HookFailed, Refusal, TypeError) as error:
+        except HookFailed as failed:
+            await _record_failure(job, "authorize_turn", failed)
+            return Unauthorized(failed.message)
+        except (Refusal, TypeError) as error:
             return Unauthorized(Failure.of(error).message)
         return sorted(narrowed if limit is None else narrowed & frozenset(limit))
 
@@ -211,7 +220,7 @@ class AfterToolCall(Effect[TurnWork]):
         conversation = job.work.aggregate
         submission, address = conversation.submissions[self.submission_id], conversation.address
         enter_turn(address, submission.id)
-        info = hooks.turn_info(address, submission, conversation.reports.state)
+        info = hooks.turn_info(address, submission, conversation.reports.state, job.work.deps)
         await tell_hook(job, "after_tool_call", lambda: hooks.tool_call_info(submission.call_by_ref(self.ref), info))
 
 
@@ -235,7 +244,7 @@ class RunOwedHook(Effect[TurnWork]):
                 if failed.has_spun:
                     break
         assert failure is not None
-        logger.error("%s: gave up on %s\n%s", job.work.aggregate.address, failure.message, failure.traceback)
+        logger.error("%s: gave up on %s", job.work.aggregate.address, failure.message)
         return events.HookRan(hook=name, error=failure)
 
     def _argument(self, work: TurnWork) -> hooks.TurnEnd | hooks.WorkflowReport:
@@ -243,8 +252,10 @@ class RunOwedHook(Effect[TurnWork]):
         if isinstance(about, events.ReportReceived):
             data, state = copy.deepcopy((about.data, self.owed.state))
             tenant = conversation.address.tenant
-            return hooks.WorkflowReport(about.workflow, about.run_id, conversation.id, data, about.error, state, tenant)
+            return hooks.WorkflowReport(
+                about.workflow, about.run_id, conversation.id, data, about.error, state, tenant, work.deps
+            )
         submission = conversation.submissions[about]
-        info = hooks.turn_info(conversation.address, submission, self.owed.state)
+        info = hooks.turn_info(conversation.address, submission, self.owed.state, work.deps)
         view = conversation.view(submission, work.lease.now())
         return hooks.TurnEnd(info, view.status, copy.deepcopy(view.output), view.stop_reason, view.error, view.usage)

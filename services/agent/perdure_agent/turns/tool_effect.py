@@ -18,6 +18,7 @@ from perdure_shared.errors import Failure, PerdureError, Refusal
 from perdure_shared.events import conversations as events
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.usercode.context import Context
 from perdure_shared.usercode.tool import Tool
 from perdure_shared.values.json import Json, to_json
@@ -138,6 +139,8 @@ class RunTool(TurnEffect):
 
         with job.work.using(self.place):
             value, error, timed_out = await job.run_user_code(invoke, tool.timeout)
+        if error is not None:
+            log_failure(f"tool {tool.name!r}", Failure.of(error))
         if timed_out:
             doubt = "" if tool.repeatable else "; whether it took effect is unknown"
             return self._returned(error=Failure(code="tool_timeout", message=f"{error}{doubt}"))

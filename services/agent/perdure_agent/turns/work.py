@@ -49,11 +49,15 @@ class TurnWork(ActionWork[Conversation]):
         self._chunks = shared.chunks
         self._contexts: dict[str, TurnContext] = {}
 
+    @property
+    def deps(self) -> object:
+        return self.world.resources.deps
+
     def context(self, submission_id: str) -> TurnContext:
         if submission_id not in self._contexts:
             subject = self._chunks.subject(self.aggregate.address, submission_id)
             stream = ChunkWriter(self._chunks, subject, self.lease.since)
-            self._contexts[submission_id] = TurnContext(self.aggregate, submission_id, stream)
+            self._contexts[submission_id] = TurnContext(self.aggregate, submission_id, stream, self.deps)
         return self._contexts[submission_id]
 
     @property

@@ -14,21 +14,8 @@ from perdure_console.web import api, forms, pages
 from perdure_console.web.auth import COOKIE, Auth, Keys
 from perdure_console.web.rendering import render
 from perdure_shared.client.wire import Wire
-from perdure_shared.errors import PerdureError
+from perdure_shared.errors import HTTP_STATUSES, PerdureError
 
-_STATUSES = {
-    "invalid": 400,
-    "unauthenticated": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "wrong_method": 405,
-    "conflict": 409,
-    "length_required": 411,
-    "too_large": 413,
-    "crash_loop": 500,
-    "wrong_host": 421,
-    "unavailable": 503,
-}
 _COOKIE_SECONDS = 30 * 86_400
 
 _signing = APIRouter(include_in_schema=False)
@@ -54,7 +41,7 @@ async def _handle(request: Request, error: Exception) -> Response:
         problems = (f"{'.'.join(map(str, it['loc'][1:] or it['loc']))}: {it['msg']}" for it in error.errors()[:10])
         error = PerdureError("; ".join(problems), code="invalid")
     elif isinstance(error, HTTPException):
-        code = next((code for code, status in _STATUSES.items() if status == error.status_code), "invalid")
+        code = next((code for code, status in HTTP_STATUSES.items() if status == error.status_code), "invalid")
         error = PerdureError("there is nothing at this address" if code == "not_found" else error.detail, code=code)
     elif not isinstance(error, PerdureError):
         error = PerdureError("the console failed; its log says why")
@@ -62,7 +49,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def _refuse(request: Request, error: PerdureError) -> Response:
-    status, path = HTTPStatus(_STATUSES.get(error.code, 500)), request.scope["path"]
+    status, path = HTTPStatus(HTTP_STATUSES.get(error.code, 500)), request.scope["path"]
     if path.startswith(("/api/", "/metrics")):
         detail = error.message.encode(errors="replace").decode()
         problem = api.Problem(title=status.phrase, status=status, detail=detail, code=error.code)

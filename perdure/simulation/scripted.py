@@ -1,8 +1,9 @@
 """A model that follows a script, for tests and the demo."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from perdure_agent.models.blocks import Block, is_server_call, is_server_result
 from perdure_agent.models.model import Emit, ModelError, ModelReply, ModelRequest
@@ -10,6 +11,11 @@ from perdure_agent.models.output import as_tool_input
 from perdure_shared.domain.usage import Usage
 from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json, dumps, to_json
+
+if TYPE_CHECKING:
+    from perdure.simulation.recording import Recording
+
+_SUMMARY = "A scripted summary of the conversation so far."
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class ScriptedModel:
     A reply is text, a typed answer, a `tool_call(...)` or a list of them, or an exception to raise.
     """
 
+    _recording: "Recording | None" = None
+
     def __init__(
         self,
         replies: Sequence[Any] | Callable[[ModelRequest], Any],
@@ -41,9 +49,23 @@ class ScriptedModel:
         self._usage = usage or Usage()
         self._only_reads = type(self) is ScriptedModel and not callable(replies)
 
+    @classmethod
+    def from_export(cls, path: str | os.PathLike[str], *, conversation: str, tenant: str | None = None) -> Self:
+        """Make a model that says what the real one said, from a file that `perdure audit export` wrote.
+
+        `conversation` is `AGENT/ID`, or `AGENT` for all of that agent's. A turn's replies are found by the user's
+        words, or else by its place in the conversation.
+        """
+        from perdure.simulation.recording import Recording
+
+        recording = Recording(path, conversation, tenant)
+        model = cls(lambda it: recording.reply_to(it) if it.purpose == "turn" else _SUMMARY, name=recording.model)
+        model._recording = recording
+        return model
+
     def can_enforce(self, schema: dict[str, Json]) -> bool:
-        """Accept every schema for native structured output."""
-        return True
+        """Accept every schema for native structured output, unless a recorded model did not."""
+        return self._recording is None or self._recording.was_enforced(schema)
 
     async def reply(self, request: ModelRequest, emit: Emit) -> ModelReply:
         """Give the script's reply to this request. Raises `ModelError` if the script has run out."""
@@ -52,6 +74,8 @@ class ScriptedModel:
             for block in reply.content:
                 if is_server_call(block) or is_server_result(block):
                     emit("server_tool", block)
+                elif self._recording is not None and block["type"] in ("text", "thinking"):
+                    emit(block["type"], block[block["type"]])
             return reply
         if isinstance(reply, BaseException):
             raise reply
@@ -67,7 +91,7 @@ class ScriptedModel:
             reply = self._replies(request)
             return await reply if hasattr(reply, "__await__") else reply
         if request.purpose == "summary":
-            return "A scripted summary of the conversation so far."
+            return _SUMMARY
         if request.step >= len(self._replies):
             message = f"the script has {len(self._replies)} replies, and the turn asks for reply {request.step + 1}"
             raise ModelError(message, code="script_ended")

@@ -1,0 +1,46 @@
+"""An event loop whose clock stands still while a debugger has stopped the code, so that no timeout comes of it."""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+from typing import NamedTuple
+
+_TICK_SECONDS = 0.05
+_LONGEST_TICK = 0.5  # more means that every thread was stopped, as an editor's debugger does
+_PROMPTS = ("interaction", "do_wait_suspend")  # where pdb and its kin wait, and where pydevd and debugpy do
+
+
+class _Reading(NamedTuple):
+    time: float
+    taken_at: float
+    is_paused: bool
+
+
+class PausingLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._reading = _Reading(0, time.monotonic(), is_paused=False)
+        super().__init__()
+        threading.Thread(target=self._tick, name="pauses", daemon=True).start()
+
+    def time(self) -> float:
+        reading = self._reading
+        return reading.time + (0 if reading.is_paused else min(time.monotonic() - reading.taken_at, _LONGEST_TICK))
+
+    def _tick(self) -> None:
+        while not self.is_closed():
+            is_paused = _is_at_a_prompt()
+            self._reading = _Reading(self.time(), time.monotonic(), is_paused)
+            time.sleep(_TICK_SECONDS)
+
+
+def _is_at_a_prompt() -> bool:
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    codes = (frame.f_code for stack in stacks for frame, _ in stack)
+    return any(it.co_name in _PROMPTS and ("db" in it.co_filename or "pydevd" in it.co_filename) for it in codes)
+
+
+def advise(*args: object, **kwargs: object) -> None:
+    """In place of `breakpoint()`, in a service that has no terminal."""
+    print("breakpoint() is passed over; to stop there, use `perdure dev --in-process`", file=sys.stderr)

@@ -1,0 +1,95 @@
+"""Keeps the children of `perdure dev` running, and replaces them when the code changes."""
+
+import asyncio
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from perdure.local.changes import Changes
+from perdure.local.deployment import SERVICES, Child, LocalDeployment
+from perdure.terminal import say
+from perdure_shared.errors import Unavailable
+
+_RESTARTS_A_MINUTE = 10
+_FIRST_TO_LOAD = ("agent", "workflow")  # these can run beside their elders, and find whatever is wrong with an app
+_WEB = "web"
+
+
+class Supervisor:
+    def __init__(self, deployment: LocalDeployment, app: str, command: Sequence[str], grace: float) -> None:
+        self._deployment = deployment
+        self._app = app
+        self._command = command
+        self._grace = grace
+        self._restarts: deque[float] = deque(maxlen=_RESTARTS_A_MINUTE)
+
+    async def start_command(self) -> None:
+        """It finds the programs of Perdure's own environment, also if that is not activated."""
+        if not self._command:
+            return
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+        try:
+            await self._deployment.spawn(_WEB, self._command, "", {"PATH": path})
+        except OSError as error:
+            raise Unavailable(f"--run: cannot start {self._command[0]}: {error.strerror}") from None
+
+    async def supervise(self, changes: Changes) -> None:
+        while True:
+            if (ended := await self._wait_for(changes.next)) is None:
+                await self._reload(changes.take())
+            else:
+                await self._start_again(ended)
+
+    async def _wait_for(self, change: asyncio.Future[str]) -> Child | None:
+        """The child that ends before there is a change, if one does."""
+        watched = {asyncio.create_task(child.ended()): child for child in self._deployment.children}
+        anything: list[asyncio.Future[Any]] = [change, *watched]
+        try:
+            await asyncio.wait(anything, return_when=asyncio.FIRST_COMPLETED)
+            return None if change.done() else next(child for waiter, child in watched.items() if waiter.done())
+        finally:
+            for waiter in watched:
+                waiter.cancel()
+
+    async def _start_again(self, child: Child) -> None:
+        self._deployment.children.remove(child)
+        news = f"{child.name} exited with status {child.process.returncode}"
+        is_too_often = len(self._restarts) == _RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60
+        if child.name == "nats-server" or is_too_often:
+            raise Unavailable(news)
+        if child.name == _WEB:
+            say(f"{news}; it starts again at the next change", "bold")
+            return
+        say(f"{news}; starting it again", "bold")
+        self._restarts.append(time.monotonic())
+        await self._try_to_start([child.name], "It starts again at the next change")
+
+    async def _reload(self, changed: str) -> None:
+        say(f"{changed} has changed; reloading", "bold")
+        old = [child for child in self._deployment.children if child.name != "nats-server"]
+        if not await self._try_to_start(_FIRST_TO_LOAD, "The earlier code goes on"):
+            return
+        await self._stop(old)
+        rest = [name for name in SERVICES if name not in _FIRST_TO_LOAD]
+        has_all = await self._try_to_start(rest, "It starts again at the next change")
+        await self.start_command()
+        if has_all:
+            say("Reloaded.", "bold")
+
+    async def _try_to_start(self, services: Sequence[str], otherwise: str) -> bool:
+        before = list(self._deployment.children)
+        try:
+            await self._deployment.start_services(self._app, services)
+        except Unavailable as error:
+            await self._stop([child for child in self._deployment.children if child not in before])
+            say(f"{error}\n{otherwise}.", "bold")
+            return False
+        return True
+
+    async def _stop(self, children: Sequence[Child]) -> None:
+        await asyncio.gather(*(child.stop(self._grace) for child in children))
+        self._deployment.children = [child for child in self._deployment.children if child not in children]
