@@ -27,6 +27,8 @@ class Screen:
                 self._next_step()
             elif part.toolCallId is not None:
                 self._parts.append({"type": part.type, "toolCallId": part.toolCallId})
+            elif part.state == "streaming":
+                self._parts.append({"type": "cut off"})  # it can be neither added to nor ended, only replaced
             elif part.type in ("text", "reasoning"):
                 self._parts.append({"type": part.type, "text": part.text})
         self.from_step = 1  # the first that may still change
