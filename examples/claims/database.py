@@ -15,7 +15,7 @@ class Base(MappedAsDataclass, DeclarativeBase):
 class Claim(Base):
     __tablename__ = "claims"
 
-    tenant: Mapped[str] = mapped_column(primary_key=True)
+    tenant: Mapped[str | None] = mapped_column(primary_key=True, nullable=False)
     id: Mapped[str] = mapped_column(primary_key=True)
     customer: Mapped[str]
     status: Mapped[str] = mapped_column(default="received")
@@ -26,7 +26,7 @@ class Claim(Base):
 class Note(Base):
     __tablename__ = "notes"
 
-    tenant: Mapped[str] = mapped_column(primary_key=True)
+    tenant: Mapped[str | None] = mapped_column(primary_key=True, nullable=False)
     customer: Mapped[str] = mapped_column(primary_key=True)
     text: Mapped[str] = mapped_column(primary_key=True)
 

@@ -21,12 +21,12 @@ class Reading(BaseModel):
 reader = Agent("reader", instructions="You read insurance claims.", model=offline.unless_there_is_a_key(offline.read))
 
 
-def register(customer: str, ctx: Context[Deps]) -> None:
-    ctx.deps.db.save(Claim(tenant=ctx.tenant, id=ctx.run_id, customer=customer))
+def register(claim: str, customer: str, ctx: Context[Deps]) -> None:
+    ctx.deps.db.save(Claim(tenant=ctx.tenant, id=claim, customer=customer))
 
 
-def record(reading: Reading, ctx: Context[Deps]) -> None:
-    ctx.deps.db.update(ctx.tenant, ctx.run_id, status="read", summary=reading.summary, cents=reading.cents)
+def record(claim: str, reading: Reading, ctx: Context[Deps]) -> None:
+    ctx.deps.db.update(ctx.tenant, claim, status="read", summary=reading.summary, cents=reading.cents)
 
 
 def mark(claim: str, status: str, ctx: Context[Deps]) -> None:
@@ -35,10 +35,10 @@ def mark(claim: str, status: str, ctx: Context[Deps]) -> None:
 
 @workflow(agent=reader)
 async def intake(step: Step, upload: Upload) -> None:
-    await step.do("register", register, upload.customer)
+    await step.do("register", register, step.run_id, upload.customer)
     try:
         reading = await step.prompt("read", ["What is claimed here?", upload.document], output=Reading)
     except PromptError:
         await step.do("mark", mark, step.run_id, "unreadable")
     else:
-        await step.do("record", record, reading)
+        await step.do("record", record, step.run_id, reading)

@@ -82,16 +82,16 @@ async def decide(id: Annotated[str, Body()], approved: Annotated[bool, Body()], 
     await (client.approve(id) if approved else client.reject(id))
 
 
-@api.get("/chat/{customer}")
+@api.get("/chat/{customer:path}/{id}/stream")
+async def resume(chat: Chat) -> Response:
+    return ai_sdk_response(chat)
+
+
+@api.get("/chat/{customer:path}")
 async def earlier_messages(chat: Chat) -> list[dict[str, Any]]:
     return await ai_sdk_messages(chat)
 
 
-@api.post("/chat/{customer}")
+@api.post("/chat/{customer:path}")
 async def say(customer: str, body: dict[str, Any], chat: Chat) -> Response:
     return ai_sdk_response(chat, body, metadata={"customer": customer})
-
-
-@api.get("/chat/{customer}/{id}/stream")
-async def resume(chat: Chat) -> Response:
-    return ai_sdk_response(chat)

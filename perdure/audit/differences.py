@@ -1,7 +1,7 @@
 """A turn as it was recorded, and how a second run of it differs."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
@@ -10,6 +10,9 @@ from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Failure
+from perdure_shared.events.actions import ActionChanged
+from perdure_shared.events.conversations import Compacted
+from perdure_shared.events.event import Event
 from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.replies import text_of
@@ -48,19 +51,22 @@ def _identity(call: ToolUse) -> str:
 
 
 class RecordedTurn:
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: Submission, also: Sequence[Event]) -> None:
+        """`also` are its first summaries and its approvers' edits, which the submission does not keep."""
         self.submission = submission
+        self.summaries = [it for it in also if isinstance(it, Compacted)]
+        self._edits = [it for it in also if isinstance(it, ActionChanged)]
         self.calls = _calls_in(submission)
         self._unused = list(self.calls)
 
-    def outcome_of(self, call: ToolUse) -> tuple[Json, Failure | None]:
+    def outcome_of(self, call: ToolUse) -> tuple[Json, Failure | None, list[ActionChanged]]:
         """A question or a sub-agent's task is seldom worded the same twice, so there the name is enough."""
         same = [it for it in (*self._unused, *reversed(self.calls)) if _identity(it) == _identity(call)]
         reworded = [it for it in self._unused if it.name == call.name and (it.question or it.asked)]
         if (found := next(iter(same + reworded), None)) is None or found.result is None:
-            return None, _NOT_RECORDED
+            return None, _NOT_RECORDED, []
         self._unused = [it for it in self._unused if it is not found]
-        return found.result.output, found.result.error
+        return found.result.output, found.result.error, [it for it in self._edits if it.ref == found.ref]
 
 
 def compare(address: Address, recorded: RecordedTurn, now: Submission, actions: Container[str]) -> Comparison:

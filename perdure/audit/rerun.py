@@ -26,6 +26,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.usage import Usage
 from perdure_shared.errors import Failure, PerdureError
 from perdure_shared.events import conversations as events
+from perdure_shared.events.actions import ActionChanged
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Entropy
 from perdure_shared.usercode import functions
@@ -33,6 +34,8 @@ from perdure_shared.usercode.resources import Resources
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.usercode.tool import OUTPUT_TOOL
 from perdure_shared.values.json import to_json
+
+_OF_THE_REQUEST = ("invalid_request", "context_overflow", "refusal")  # which a changed prompt can bring about
 
 
 class Rerun:
@@ -47,19 +50,17 @@ class Rerun:
         whole = await log_copy.rebuild(address.key)
         assert isinstance(whole, Conversation)
         whole.check_not_gone("not_found")
-        summaries = await _first_summaries(log_copy, address)
+        also = await _summaries_and_edits(log_copy, address)
         async for before, _, _, committed in log_copy.moments(address.key):
             for started in (it for it in committed if isinstance(it, events.TurnStarted)):
                 recorded = whole.submissions[started.submission_id]
                 if isinstance(recorded.end, events.Completed | events.Errored):
                     conversation = _just_before(started, before, committed)
-                    yield await self._again(conversation, RecordedTurn(recorded), summaries.get(recorded.id, []))
+                    yield await self._again(conversation, RecordedTurn(recorded, also.get(recorded.id, [])))
 
-    async def _again(
-        self, conversation: Conversation, recorded: RecordedTurn, summaries: Sequence[Event]
-    ) -> Comparison:
+    async def _again(self, conversation: Conversation, recorded: RecordedTurn) -> Comparison:
         turn = _Turn(conversation, recorded, self._connected, self._schemas, self._resources)
-        await turn.run(summaries)
+        await turn.run()
         return compare(conversation.address, recorded, turn.submission, self._connected.actions.keys())
 
 
@@ -70,13 +71,18 @@ def _just_before(started: events.TurnStarted, before: Any, committed: Sequence[E
     return conversation
 
 
-async def _first_summaries(log_copy: LogCopy, address: Address) -> dict[str, list[Event]]:
-    """By submission, those that were made before its first reply. Without them, its history may not fit."""
+async def _summaries_and_edits(log_copy: LogCopy, address: Address) -> dict[str, list[Event]]:
+    """By submission. Without the summaries that were made before its first reply, its history may not fit."""
     found: dict[str, list[Event]] = {}
     async for conversation, _, _, committed in log_copy.moments(address.key):
         assert isinstance(conversation, Conversation)
-        for event in (it for it in committed if isinstance(it, events.Compacted)):
-            if not conversation.submissions[event.submission_id].begun_turn.steps:
+        for event in committed:
+            if isinstance(event, ActionChanged):
+                found.setdefault(event.submission_id or "", []).append(event)
+            elif (
+                isinstance(event, events.Compacted)
+                and not conversation.submissions[event.submission_id].begun_turn.steps
+            ):
                 found.setdefault(event.submission_id, []).append(event.model_copy(update={"usage": Usage()}))
     return found
 
@@ -103,14 +109,14 @@ class _Turn:
     def submission(self) -> Submission:
         return self._conversation.submissions[self._recorded.submission.id]
 
-    async def run(self, summaries: Sequence[Event]) -> None:
+    async def run(self) -> None:
         hook = self._connected.agent.hooks.get("before_turn")
         config = (hook and await self._call(hook, self._info())) or hooks.TurnConfig()
         if not isinstance(config, hooks.TurnConfig):
             raise PerdureError("before_turn: return a TurnConfig, or None", code="hook_failed")
         model = self._connected.model_for(config.model) if config.model else self._connected.model
         self._add(self._connected.start_turn(self.submission, self._conversation.agenda.settings, config, None))
-        self._add(summaries)
+        self._add(self._recorded.summaries)
         while self.submission.end is None:
             await self._ask(model)
             if self.submission.state in (TurnState.CALLING, TurnState.REVIEWING):
@@ -142,6 +148,10 @@ class _Turn:
         failed = follow_up.FailedCall(error, pause, None, None)
         recorded, fatal = follow_up.after_failure(self.submission, failed, now, None)
         self._add(recorded)
+        end = self._recorded.submission.end
+        failed_so_before = end is not None and end.error is not None and end.error.code == error.code
+        if fatal is not None and not (failed_so_before or error.code in _OF_THE_REQUEST):
+            raise PerdureError(f"the model cannot be asked, so nothing can be compared: {fatal}", code=fatal.code)
         if fatal is not None:
             self._add(self._conversation.agenda.end(self.submission, events.Errored, fatal))
         elif (retry_at := self.submission.begun_turn.retry_at) is not None:
@@ -151,7 +161,10 @@ class _Turn:
         submission, turn = self.submission, self.submission.begun_turn
         if call.name == OUTPUT_TOOL and turn.output_mode == "tool" and (checked := self._answers.of(submission)):
             return follow_up.output_call_result(submission, call, checked.problems[call.id])
-        return submission.returned(call, *self._recorded.outcome_of(call))
+        output, error, edits = self._recorded.outcome_of(call)
+        for edit in edits:
+            self._conversation.words.absorb(edit)  # the model was told of it
+        return submission.returned(call, output, error)
 
     async def _must_stop(self, config: hooks.TurnConfig) -> bool:
         turn = self.submission.begun_turn

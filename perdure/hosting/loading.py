@@ -4,11 +4,14 @@ import ast
 import importlib.util
 import sys
 import traceback
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 from perdure.app import App
 from perdure_shared.errors import Refusal
+
+_GUARDS = (ast.Try, ast.If)
 
 
 def load_app(reference: str) -> App:
@@ -33,27 +36,46 @@ def _import(source: str) -> ModuleType:
     try:
         if path is None:
             return importlib.import_module(source)
-        return _import_in_package(path, depth) if (depth := _depth_of_imports(path)) else _import_file(path)
+        depth = _depth_of_imports(ast.parse(path.read_bytes(), str(path)))
+        return _import_in_package(path, depth) if depth else _import_file(path)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
         where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         raise Refusal("invalid", f"APP: cannot import {source}: {type(error).__name__}: {error}{where}") from None
 
 
-def _depth_of_imports(path: Path) -> int:
-    """How far up its relative imports reach."""
-    tree = ast.parse(path.read_bytes(), str(path))
-    return max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
+def _depth_of_imports(node: ast.AST) -> int:
+    """How far up its relative imports reach. A file with only guarded ones is written to load without a package."""
+    if isinstance(node, ast.ImportFrom):
+        return node.level
+    unguarded = (it for it in ast.iter_child_nodes(node) if isinstance(it, ast.stmt) and not isinstance(it, _GUARDS))
+    return max(map(_depth_of_imports, unguarded), default=0)
 
 
 def _import_in_package(path: Path, depth: int) -> ModuleType:
     """Under the name that the rest of its package knows it by, so that none of it is imported twice."""
-    root = path.parents[min(depth, len(path.parents) - 1)]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    sys.path.insert(0, str(root))
-    name = ".".join(path.relative_to(root).with_suffix("").parts)
-    return importlib.import_module(name.removesuffix(".__init__"))
+    top = path.parents[min(depth, len(path.parents)) - 1]
+    while (top.parent / "__init__.py").is_file() and top != top.parent:
+        top = top.parent
+    sys.path.insert(0, str(top.parent))
+    parts = [it for it in path.relative_to(top).with_suffix("").parts if it != "__init__"]
+    return importlib.import_module(".".join([_import_package(top), *parts]))
+
+
+def _import_package(folder: Path) -> str:
+    """From this very folder: by name alone, `app/app.py` would be found in place of `app/`. Gives its name."""
+    name = folder.name.replace(".", "_")
+    if str(folder) in getattr(sys.modules.get(name), "__path__", ()):
+        return name
+    if not name or name in sys.modules or name in sys.stdlib_module_names:
+        name += "_app"
+    if (init := folder / "__init__.py").is_file():
+        _run(importlib.util.spec_from_file_location(name, init))
+    else:
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+    return name
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -61,7 +83,10 @@ def _import_file(path: Path) -> ModuleType:
     taken = sys.modules.get(path.stem)
     if taken is not None and getattr(taken, "__file__", None) == str(path):
         return taken
-    spec = importlib.util.spec_from_file_location(path.stem if taken is None else f"{path.stem}_app", path)
+    return _run(importlib.util.spec_from_file_location(path.stem if taken is None else f"{path.stem}_app", path))
+
+
+def _run(spec: ModuleSpec | None) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -46,6 +46,7 @@ class Child:
     def __init__(self, name: str, process: asyncio.subprocess.Process, ready: str, echo: Callable[[str, str], None]):
         self.name = name
         self.process = process
+        self.takes_its_children = False  # when it is signalled, as a shell or npm would not
         self.lines: deque[str] = deque(maxlen=200)
         self._ready = asyncio.Event()
         self._reader = asyncio.create_task(self._read(ready, echo))
@@ -73,7 +74,10 @@ class Child:
 
     def send(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError):
-            self.process.send_signal(number)
+            if self.takes_its_children:
+                os.killpg(self.process.pid, number)
+            else:
+                self.process.send_signal(number)
 
     async def ended(self) -> None:
         """`Process.wait` also waits for any process of its own that has inherited its output."""

@@ -2,8 +2,11 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+import os
+import pdb
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 
 from perdure.app import App
@@ -11,8 +14,8 @@ from perdure.hosting import telemetry
 from perdure.hosting.probes import application, listening
 from perdure.hosting.serving import build_service
 from perdure.local.deployment import SERVICES
-from perdure.terminal import say
 from perdure_shared.aio.threads import Executor
+from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
 from perdure_shared.usercode.resources import Resources
@@ -22,9 +25,11 @@ from perdure_shared.usercode.resources import Resources
 async def serving_here(app: App, settings: Settings, console_port: int) -> AsyncIterator[None]:
     telemetry.set_up_logging("dev", settings)
     asyncio.get_running_loop().set_default_executor(Executor())
+    if "PYTHONBREAKPOINT" not in os.environ and sys.breakpointhook is sys.__breakpointhook__:
+        sys.breakpointhook = _set_trace
     async with AsyncExitStack() as stack:
         resources = Resources(app.lifespan)  # once, since it may fill in globals
-        await resources.open(lambda why: say(f"{why}. Start it again.", "bold"))
+        await resources.open(stack.enter_context(_ending_when_told()))
         stack.push_async_callback(resources.close)
         app = copy.copy(app)
         app.lifespan = None if app.lifespan is None else partial(nullcontext, resources.deps)
@@ -36,3 +41,26 @@ async def serving_here(app: App, settings: Settings, console_port: int) -> Async
                 await stack.enter_async_context(listening(web, "127.0.0.1", console_port))
             await stack.enter_async_context(host.running())
         yield
+
+
+@contextmanager
+def _ending_when_told() -> Iterator[Callable[[str], None]]:
+    """Gives a function that unwinds the current task, which then raises its reason."""
+    task, reasons = asyncio.current_task(), []
+    assert task is not None
+
+    def end(reason: str) -> None:
+        reasons.append(reason)
+        task.cancel()
+
+    try:
+        yield end
+    except asyncio.CancelledError:
+        if reasons:
+            raise Unavailable(reasons[0]) from None
+        raise
+
+
+def _set_trace() -> None:
+    """As `breakpoint()`, but that pdb would keep Ctrl-C for itself afterwards."""
+    pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))

@@ -14,7 +14,10 @@ from perdure.hosting.package_data import DEPLOY_FILES, package_data
 _PACKAGES = ("perdure", "perdure_shared", "perdure_agent", "perdure_workflow", "perdure_notifier", "perdure_console")
 _DATA = (*DEPLOY_FILES, "examples", "compose.yaml", "Dockerfile", "requirements.lock")
 # Within a folder. A checkout may have secrets beside its examples.
-_SOURCES = ("*.py", "py.typed", "*.md", "*.html", "*.css", "*.js", "package.json", "compose.extra.yaml")
+_SOURCES = (
+    *("*.py", "py.typed", "*.md", "*.html", "*.css", "*.js"),
+    *("package.json", "compose.extra.yaml", "requirements.txt", "pytest.ini", "claim.pdf"),
+)
 _WHEEL = "Wheel-Version: 1.0\nGenerator: perdure\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 

@@ -33,14 +33,15 @@ class Supervisor:
             return
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         try:
-            await self._deployment.spawn(_WEB, self._command, "", {"PATH": path})
+            child = await self._deployment.spawn(_WEB, self._command, "", {"PATH": path})
         except OSError as error:
             raise Unavailable(f"--run: cannot start {self._command[0]}: {error.strerror}") from None
+        child.takes_its_children = True
 
     async def supervise(self, changes: Changes) -> None:
         while True:
             if (ended := await self._wait_for(changes.next)) is None:
-                await self._reload(changes.take())
+                await self._reload(changes)
             else:
                 await self._start_again(ended)
 
@@ -56,7 +57,7 @@ class Supervisor:
                 waiter.cancel()
 
     async def _start_again(self, child: Child) -> None:
-        self._deployment.children.remove(child)
+        await self._stop([child])
         news = f"{child.name} exited with status {child.process.returncode}"
         is_too_often = len(self._restarts) == _RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60
         if child.name == "nats-server" or is_too_often:
@@ -68,27 +69,42 @@ class Supervisor:
         self._restarts.append(time.monotonic())
         await self._try_to_start([child.name], "It starts again at the next change")
 
-    async def _reload(self, changed: str) -> None:
-        say(f"{changed} has changed; reloading", "bold")
+    async def _reload(self, changes: Changes) -> None:
+        say(f"{changes.take()} has changed; reloading", "bold")
         old = [child for child in self._deployment.children if child.name != "nats-server"]
-        if not await self._try_to_start(_FIRST_TO_LOAD, "The earlier code goes on"):
+        if not await self._try_to_start(_FIRST_TO_LOAD, "The earlier code goes on", unless=changes.next):
             return
-        await self._stop(old)
-        rest = [name for name in SERVICES if name not in _FIRST_TO_LOAD]
-        has_all = await self._try_to_start(rest, "It starts again at the next change")
-        await self.start_command()
+        finishing = [child for child in old if child.name in _FIRST_TO_LOAD]
+        _, has_all = await asyncio.gather(
+            self._stop(finishing), self._replace([it for it in old if it not in finishing])
+        )
         if has_all:
             say("Reloaded.", "bold")
 
-    async def _try_to_start(self, services: Sequence[str], otherwise: str) -> bool:
+    async def _replace(self, old: Sequence[Child]) -> bool:
+        await self._stop(old)
+        await self.start_command()
+        rest = [name for name in SERVICES if name not in _FIRST_TO_LOAD]
+        return await self._try_to_start(rest, "It starts again at the next change")
+
+    async def _try_to_start(
+        self, services: Sequence[str], otherwise: str, unless: asyncio.Future[str] | None = None
+    ) -> bool:
+        """`unless` a newer change comes first, which may mend an import that hangs."""
         before = list(self._deployment.children)
+        starting = asyncio.create_task(self._deployment.start_services(self._app, services))
+        either: list[asyncio.Future[Any]] = [starting] if unless is None else [starting, unless]
         try:
-            await self._deployment.start_services(self._app, services)
-        except Unavailable as error:
-            await self._stop([child for child in self._deployment.children if child not in before])
-            say(f"{error}\n{otherwise}.", "bold")
-            return False
-        return True
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            starting.cancel()
+            (outcome,) = await asyncio.gather(starting, return_exceptions=True)
+        if not isinstance(outcome, BaseException):
+            return True
+        await self._stop([child for child in self._deployment.children if child not in before])
+        if not starting.cancelled():
+            say(f"{outcome}\n{otherwise}.", "bold")
+        return False
 
     async def _stop(self, children: Sequence[Child]) -> None:
         await asyncio.gather(*(child.stop(self._grace) for child in children))

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -95,14 +95,22 @@ class VirtualLoop(BareLoop):
         self._ready.extend(runner.backlog)
         runner.backlog.clear()
 
-    def discard(self) -> None:
+    def discard(self, but: Container[object] = ()) -> None:
         """Unwinds all that is left now, rather than whenever the garbage collector finds it."""
         for _ in range(10):  # clean-up code may wait again
-            for task in list(self._tasks):
+            for task in [it for it in self._tasks if it not in but]:
                 task.cancel()
             with self.entered():
                 self.run_ready(1_000_000)
         self._timers.clear()
+
+    def run_for(self, seconds: float) -> None:
+        end = self.now + seconds
+        with self.entered():
+            self.run_ready(1_000_000)
+            while (time := self.next_time()) is not None and time <= end:
+                self.move_to(time)
+                self.run_ready(1_000_000)
 
     def time(self) -> float:
         return self.now

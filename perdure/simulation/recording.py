@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from perdure.audit.conversations import Choice, copy_of
 from perdure.audit.exports import Export
 from perdure_agent.conversation.conversation import Conversation
+from perdure_agent.models.blocks import FILES, Block
 from perdure_agent.models.model import ModelError, ModelReply, ModelRequest
 from perdure_agent.models.tool_schemas import in_current_dialect
 from perdure_shared.errors import Refusal
@@ -21,17 +22,21 @@ T = TypeVar("T")
 class _Place(NamedTuple):
     """Where in a conversation a request is made. It leaves out what tools return, which a test may change."""
 
-    words: str  # the user's last
+    input: str  # the user's last words, with their files
+    words: str
     last_reply: str | None
     length: int
 
     @classmethod
     def of(cls, request: ModelRequest) -> "_Place":
-        words = (text_of(it["content"][-1:]) for it in reversed(request.messages) if it["role"] == "user")
+        sent = (it["content"] for it in reversed(request.messages) if it["role"] == "user")
+        said: list[Block] = next((content for content in sent if content[-1]["type"] != "tool_result"), [])
+        files = [block["source"] for block in said if block["type"] in FILES]
+        words = text_of([block for block in said if block["type"] == "text"][-1:])
         replies = (it["content"] for it in reversed(request.messages) if it["role"] == "assistant")
         reply = next(replies, None)
         calls = [block["id"] for block in reply or () if block["type"] == "tool_use"]
-        return cls(next(filter(None, words), ""), reply and digest(text_of(reply), calls), len(request.messages))
+        return cls(digest(words, files), words, reply and digest(text_of(reply), calls), len(request.messages))
 
 
 class Recording:
@@ -68,15 +73,18 @@ class Recording:
         return digest(schema) not in self._by_tool
 
     def reply_to(self, request: ModelRequest) -> ModelReply:
-        """A turn's first reply is found by the user's words, and each later one by the reply before it."""
+        """A turn's first reply is found by the user's input, and each later one by the reply before it."""
         here = _Place.of(request)
 
         def likeness(recorded: tuple[_Place, ModelReply]) -> tuple[bool, ...]:
-            words, last_reply, length = (ours == theirs for ours, theirs in zip(here, recorded[0], strict=True))
-            return (last_reply, words, length) if request.step else (words, last_reply, length)
+            input, words, last_reply, length = (ours == theirs for ours, theirs in zip(here, recorded[0], strict=True))
+            if self._choice.id is None and not (input or (request.step and last_reply)):
+                return (False,)  # among many conversations, the same words or place say little
+            order = (last_reply, input, words) if request.step else (input, words, last_reply)
+            return any(order), *order, length
 
         best = max(self._replies.get(request.step, ()), key=likeness, default=None)
-        if best is None or not any(likeness(best)[:2]):
+        if best is None or not likeness(best)[0]:
             message = f"no {self._choice} has a reply {request.step + 1} to {here.words!r:.200}"
             raise ModelError(message, code="script_ended")
         return best[1]

@@ -23,6 +23,7 @@ from perdure.simulation.ports import MemoryBus, world_of
 from perdure.simulation.process import Process
 from perdure.simulation.server import Server
 from perdure.simulation.stand_ins import THE_APPS_OWN, StandIns
+from perdure_shared import limits
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.client.client import Client
 from perdure_shared.domain.shapes import Notice
@@ -229,6 +230,12 @@ class Simulation:
             self._loop.create_task(service.stop(), context=self._test.context.copy())
         with self._loop.entered():
             self._loop.run_ready(1_000_000)
+        opened = [it for it in self._processes if it.resources.is_open]
+        if opened:
+            self._loop.discard(but=[it.resources.keeper for it in opened])
+            for process in opened:
+                self._loop.create_task(process.resources.close(), context=process.context.copy())
+            self._loop.run_for(2 * limits.CLOSE_SECONDS)
         self._loop.discard()
         logging.getLogger("perdure").removeFilter(self._own_failures)
 

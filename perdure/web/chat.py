@@ -1,14 +1,15 @@
 """A conversation, served in the protocol of the AI SDK's `useChat`."""
 
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from perdure.web import errors, requests
-from perdure.web.parts import INPUT, messages_of
+from perdure.web.parts import INPUT, messages_of, words_of
 from perdure.web.screen import Event, Screen
 from perdure_shared.client.client import Client
 from perdure_shared.client.conversation import ConversationHandle
@@ -49,7 +50,7 @@ class _ChatResponse(StreamingResponse):
         try:
             events = await self._open()
         except PerdureError as error:
-            return await errors.error_response(None, error)(scope, receive, send)
+            return await PlainTextResponse(errors.told(error), errors.status_of(error))(scope, receive, send)
         if events is None:
             return await Response(status_code=204)(scope, receive, send)
         self.body_iterator = _as_server_sent(events)
@@ -72,6 +73,7 @@ class _Chat:
         self._wire = conversation._wire
         self._agent = conversation.agent
         self._id = conversation.id
+        self._dealt_with: set[str] = set()  # the approvals and questions that this request has responded to
 
     async def latest_turns(self) -> list[Turn]:
         answer = await self._wire.query("agent", self._agent, "turns", {"conversation": self._id})
@@ -85,29 +87,40 @@ class _Chat:
         return self._follow(await self._turn(chosen[0].submission_id), Screen()) if chosen else None
 
     async def post(self, body: requests.Body, metadata: Mapping[str, Json] | None) -> AsyncIterator[list[Event]]:
-        message, is_again = requests.read(body)
-        if message.role == "user":
-            return self._follow(await self._reply_to(message, is_again, metadata), Screen())
-        refusal = await self._pass_on(message)
-        return self._follow(await self._turn(message.id), Screen(message.parts), refusal)
+        message, is_again, responded = requests.read(body)
+        refusals = []
+        for reply in responded:
+            with suppress(Refusal):  # an earlier one may be gone, which must not hold up this request
+                refusals += await self._pass_on(reply)
+        if message.role == "assistant":
+            return self._follow(await self._turn(message.id), Screen(message.parts), next(iter(refusals), None))
+        return self._follow(await self._turn(await self._reply_to(message, is_again, metadata)), Screen())
 
-    async def _reply_to(
-        self, message: requests.Message, is_again: bool, metadata: Mapping[str, Json] | None
-    ) -> FollowedTurn:
-        """Asking again makes a new turn only if the last has ended, and has carried out no action."""
-        if is_again and message.id.endswith(INPUT):
-            turn = await self._turn(message.id.removesuffix(INPUT))
-            if _is_to_be_kept(turn):
-                return turn
+    async def _reply_to(self, message: requests.Message, is_again: bool, metadata: Mapping[str, Json] | None) -> str:
+        """The id of its turn. It follows from the message, so one that is posted twice runs once."""
+        said = digest(message.id, [(it.text, it.url) for it in message.parts])
+        first = message.id.removesuffix(INPUT) if is_again and message.id.endswith(INPUT) else digest(said, 0)
+        if is_again and (kept := await self._reply_to_keep(first)) is not None:
+            return kept.submission_id
         body = submit_body(self._id, message.as_input(), None, metadata=metadata)
-        said = digest(message.id, body["messages"])
-        for number in range(_REPLIES_TO_A_MESSAGE):
-            id = digest(said, number)
-            is_new = await self._submit(body | {"submission_id": id})
-            turn = await self._turn(id)
-            if is_new or not is_again or _is_to_be_kept(turn):
-                return turn
+        for id in (digest(said, number) for number in range(_REPLIES_TO_A_MESSAGE)):
+            if await self._submit(body | {"submission_id": id}) or not is_again or _is_to_be_kept(await self._turn(id)):
+                return id
         raise Refusal("conflict", f"this message has had {_REPLIES_TO_A_MESSAGE} replies; send a new one")
+
+    async def _reply_to_keep(self, first_id: str) -> Turn | None:
+        """Of the turns with these words since the first. A reload gives each of them a message of its own."""
+        try:
+            first = await self._turn(first_id)
+        except Refusal as refusal:
+            if refusal.code != "not_found":
+                raise
+            return None
+        latest = await self.latest_turns()
+        ids = [it.submission_id for it in latest]
+        since = latest[ids.index(first_id) + 1 :] if first_id in ids else latest
+        replies = [first, *(it for it in since if words_of(it) == words_of(first))]
+        return next(filter(_is_to_be_kept, reversed(replies)), None)
 
     async def _submit(self, body: dict[str, Json]) -> bool:
         """False if it was there already, perhaps with other metadata."""
@@ -118,31 +131,43 @@ class _Chat:
                 raise
             return False
 
-    async def _pass_on(self, message: requests.Message) -> Refusal | None:
-        """The approvals and answers in it, if the turn still waits for them. Gives the first that is refused."""
+    async def _pass_on(self, message: requests.Message) -> list[Refusal]:
+        """The approvals and answers in it that its turn still waits for. Gives why any were refused."""
         turn, refusals = await self._turn(message.id), []
         calls = {it.call_id: it for step in turn.steps[-1:] for it in step.parts if isinstance(it, Call)}
         for part in message.parts:
             try:
-                if (call := calls.get(part.toolCallId or "")) is not None and not call.has_ended:
-                    await self._decide(call, part)
+                if (call := calls.get(part.toolCallId or "")) is not None and part.responds_to in _asks_of(call):
+                    await self._respond(part)
             except Refusal as refusal:
-                refusals += [refusal] * (refusal.code != "conflict")  # another was first, which the reply shows
-        return refusals[0] if refusals else None
+                refusals.append(refusal)
+        return refusals
 
-    async def _decide(self, call: Call, part: requests.Part) -> None:
-        client, given = Client._on(self._wire), part.approval
-        if part.state == "approval-responded" and call.approval and given and given.id == call.approval.id:
-            if given.approved is not None:
-                await (client.approve if given.approved else client.reject)(call.approval, given.reason)
-        elif part.state == "output-available" and call.question is not None:
-            shown = (part.toolMetadata or {}).get("question")
-            if isinstance(shown, dict) and shown.get("id") == call.question.id:
-                await client.answer(call.question, part.output)
+    async def _respond(self, part: requests.Part) -> None:
+        client, id = Client._on(self._wire), str(part.responds_to)
+        try:
+            if part.state == "output-available":
+                await client.answer(id, part.output)
+            elif part.approval is not None:
+                await (client.approve if part.approval.approved else client.reject)(id, part.approval.reason)
+        except Refusal as refusal:
+            if refusal.code != "conflict":  # or another was first, which the reply will show
+                raise
+        self._dealt_with.add(id)
+
+    def _as_it_will_be(self, turn: FollowedTurn) -> FollowedTurn:
+        """A turn hears only a moment later that its sub-agent no longer waits."""
+        for parts in (step.parts for step in turn.steps):
+            for index, call in enumerate(parts):
+                if isinstance(call, Call) and not self._dealt_with.isdisjoint(_asks_of(call)):
+                    parts[index] = Call(call_id=call.call_id, name=call.name, input=call.input)
+                    turn = turn.model_copy(update={"needs_people": False})
+        return turn
 
     async def _turn(self, submission_id: str) -> FollowedTurn:
         body = {"conversation": self._id, "submission_id": submission_id}
-        return FollowedTurn.model_validate(await self._wire.query("agent", self._agent, "turn", body))
+        answer = await self._wire.query("agent", self._agent, "turn", body)
+        return self._as_it_will_be(FollowedTurn.model_validate(answer))
 
     async def _follow(
         self, turn: FollowedTurn, screen: Screen, refusal: Refusal | None = None
@@ -154,13 +179,18 @@ class _Chat:
         body = {"conversation": self._id, "submission_id": turn.submission_id}
         while turn.ended_at is None and not turn.needs_people:
             since = {"after": turn.version, "cursor": turn.cursor, "from_step": screen.from_step}
-            turn = FollowedTurn.model_validate(await self._wire.follow("agent", self._agent, "turn", body | since))
+            answer = await self._wire.follow("agent", self._agent, "turn", body | since)
+            turn = self._as_it_will_be(FollowedTurn.model_validate(answer))
             yield list(screen.show(turn))
         yield [*screen.close(), _ending_of(turn)]
 
 
 def _is_to_be_kept(turn: Turn) -> bool:
-    return turn.ended_at is None or turn.has_acted
+    return turn.ended_at is None or turn.may_have_acted
+
+
+def _asks_of(call: Call) -> list[str]:
+    return [it.id for it in (call.approval, call.question) if it is not None and not call.has_ended]
 
 
 def _ending_of(turn: Turn) -> Event:

@@ -4,7 +4,7 @@ import logging
 
 from starlette.responses import JSONResponse, Response
 
-from perdure_shared.errors import HTTP_STATUSES, Failure, PerdureError, RecordedError
+from perdure_shared.errors import HTTP_STATUSES, Failure, PerdureError, PromptError, RecordedError
 
 logger = logging.getLogger("perdure")
 
@@ -17,17 +17,18 @@ def error_response(request: object, error: Exception) -> Response:
 
     Whatever went wrong on the server's side is logged, and only its code is sent.
     """
-    code = error.code if isinstance(error, PerdureError) else "error"
-    status = 500 if isinstance(error, RecordedError) else HTTP_STATUSES.get(code, 500)
-    return JSONResponse({"error": {"code": code, "message": told(error) if status < 500 else _logged(error)}}, status)
+    return JSONResponse({"error": {"code": getattr(error, "code", "error"), "message": told(error)}}, status_of(error))
+
+
+def status_of(error: Exception) -> int:
+    """The code of a run that failed is not about this request."""
+    is_a_refusal = isinstance(error, PerdureError) and not isinstance(error, RecordedError | PromptError)
+    return HTTP_STATUSES.get(getattr(error, "code", ""), 500) if is_a_refusal else 500
 
 
 def told(error: Exception) -> str:
-    is_a_refusal = isinstance(error, PerdureError) and HTTP_STATUSES.get(error.code, 500) < 500
-    return str(error) if is_a_refusal else _logged(error)
-
-
-def _logged(error: Exception) -> str:
+    if status_of(error) < 500:
+        return str(error)
     logger.warning("a request failed: %s", error)
     return f"The request failed ({getattr(error, 'code', 'error')})."
 

@@ -42,7 +42,16 @@ def messages_of(turn: Turn) -> list[dict[str, Json]]:
     asked = [part for message in turn.messages if message.role == "user" for part in _asked(message)]
     replied = [part for step in turn.steps for part in ({"type": "step-start"}, *map(part_of, step.parts))]
     messages = [{"id": turn.submission_id + INPUT, "role": "user", "parts": asked}]
-    return [*messages, {"id": turn.submission_id, "role": "assistant", "parts": replied}] if replied else messages
+    reply: dict[str, Json] = {"id": turn.submission_id, "role": "assistant", "parts": replied}
+    if turn.error is not None:
+        about = {"status": turn.status, "error": text_of(turn.error, "The reply")}
+        reply |= {"parts": replied or [{"type": "step-start"}], "metadata": about}
+    return [*messages, reply] if reply["parts"] else messages
+
+
+def words_of(turn: Turn) -> list[str]:
+    """What the user wrote."""
+    return [part["text"] for message in turn.messages for part in _asked(message) if "text" in part]
 
 
 def _asked(message: ChatMessage) -> list[UIPart]:

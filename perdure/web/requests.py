@@ -1,16 +1,19 @@
-"""What `useChat` posts. The log has the history, so only the one message that is acted on is read."""
+"""What `useChat` posts. The log has the history, so only what is new in it is read."""
 
 import base64
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from perdure_shared import limits
 from perdure_shared.errors import Refusal
 from perdure_shared.values.files import File
 from perdure_shared.values.json import Json, explain
 
 Body = Mapping[str, Any] | str | bytes
+
+_MESSAGES_READ = 2 * limits.TURNS_SHOWN
 
 
 class Decision(BaseModel):
@@ -31,6 +34,14 @@ class Part(BaseModel):
     output: Json = None
     approval: Decision | None = None
 
+    @property
+    def responds_to(self) -> str | None:
+        """The id of the approval that it decides, or of the question that it answers."""
+        if self.state == "approval-responded" and self.approval is not None and self.approval.approved is not None:
+            return self.approval.id
+        question = (self.toolMetadata or {}).get("question")
+        return str(question.get("id")) if self.state == "output-available" and isinstance(question, dict) else None
+
 
 class Message(BaseModel):
     id: str
@@ -41,7 +52,7 @@ class Message(BaseModel):
         """A file that `ai_sdk_messages` gave has no content, and is in the history already."""
         parts = [it for it in self.parts if (it.type == "text" and it.text.strip()) or (it.type == "file" and it.url)]
         if not parts:
-            raise Refusal("invalid", "the message has no text and no file")
+            raise Refusal("invalid", "the message is empty: write something, or attach its file again")
         return [it.text if it.type == "text" else _file(it) for it in parts]
 
 
@@ -52,15 +63,22 @@ class _Posted(BaseModel):
     trigger: str | None = None
 
 
-def read(body: Body) -> tuple[Message, bool]:
-    """The message, and whether a new reply to it is asked for."""
+class Request(NamedTuple):
+    message: Message  # that the response replies to, or goes on with
+    is_again: bool  # a new reply is asked for
+    responded: list[Message]  # those in which the user has decided or answered something
+
+
+def read(body: Body) -> Request:
     try:
         posted = _Posted.model_validate_json(body) if isinstance(body, str | bytes) else _Posted.model_validate(body)
         if not (messages := [posted.message] if posted.message else posted.messages):
             raise Refusal("invalid", "messages: there is none")
         is_again = posted.trigger == "regenerate-message"
         named = [it for it in messages if it.get("id") == posted.messageId and not is_again]
-        return Message.model_validate((named or messages)[-1]), is_again
+        replies = [Message.model_validate(it) for it in messages[-_MESSAGES_READ:] if it.get("role") == "assistant"]
+        responded = [it for it in replies if any(part.responds_to for part in it.parts)]
+        return Request(Message.model_validate((named or messages)[-1]), is_again, responded)
     except ValidationError as error:
         raise Refusal("invalid", f"this is not what useChat posts: {explain(error)}") from None
 

@@ -1,7 +1,7 @@
 """Errors, divided by who sees them: a sender, workflow code, or the caller of a finished run or turn."""
 
 import traceback
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -38,6 +38,14 @@ class PerdureError(Exception):
         self.message = message
         if code is not None:
             self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can cross to another process, though subclasses take other arguments than their `args`."""
+        return _blank, (type(self), self.args), vars(self)
+
+
+def _blank(kind: type[PerdureError], args: tuple[Any, ...]) -> PerdureError:
+    return kind.__new__(kind, *args)
 
 
 class Refusal(PerdureError):

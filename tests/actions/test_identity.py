@@ -55,7 +55,8 @@ COMMANDS = [
 ]
 QUERIES = [
     *((f"workflow.flow.{verb}", RUN, SEE) for verb in ("status", "commits", "verify")),
-    *((f"agent.bot.{verb}", TURN, SEE) for verb in ("status", "stream")),
+    *((f"agent.bot.{verb}", TURN, SEE) for verb in ("status", "stream", "turn")),
+    ("agent.bot.turns", {"conversation": TURN["conversation"]}, SEE),
     *((f"agent.bot.{verb}", CHAT, SEE) for verb in ("history", "state", "commits", "verify")),
     ("workflow.flow.approval", {"approval": "of the run"}, SEE | {"approver"}),
     ("agent.bot.approval", {"approval": "of the turn"}, SEE | {"approver"}),

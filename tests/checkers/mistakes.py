@@ -7,7 +7,7 @@ from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
 
-from perdure import Agent, Client, Context, Retry, Step, SyncClient, ToolCall, TurnInfo, action, workflow
+from perdure import Agent, Client, Context, File, Retry, Step, SyncClient, ToolCall, TurnInfo, action, workflow
 
 
 @dataclass
@@ -70,6 +70,15 @@ async def batch(step: Step) -> str:
 @workflow
 async def report(step: Step, topic: str = "all") -> list[str]:
     return [topic]
+
+
+@workflow
+async def sweep(step: Step, mode: Literal["net", "gross"]) -> None: ...
+
+
+@workflow
+async def loose(step: Step, fields: dict[str, Any]) -> int:
+    return len(fields)
 
 
 @workflow
@@ -143,6 +152,12 @@ async def starting(client: Client, ctx: Context) -> None:
     assert_type(await client.get_run(report, "r-1").result(), list[str])
     await client.start(assess, {"amount": 5})
     await client.start("elsewhere", 5)
+    await client.start(sweep, "net")
+    assert_type(await (await client.start(loose, {"a": 1})).result(), int)
+    await client.start(loose, 5)  # wrong
+    turn = await client.conversation("desk").run_turn(["Read this.", File("claim.pdf")])
+    assert_type(turn.stop_reason, str)
+    await client.start(sweep, "tare")  # wrong
     await ctx.start_workflow(report, "outages")
     await client.start(assess, 5)  # wrong
     await client.start(assess)  # wrong

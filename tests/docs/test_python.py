@@ -38,6 +38,7 @@ TESTED = {
         "audit",
     },
     "sh": {"README", "actions", "notices", "schedules", "console", "operations", "wire", "audit"},
+    "js": {"embedding"},  # embedding/test_chat.py runs it
     "json": {"architecture", "values"},
 }
 

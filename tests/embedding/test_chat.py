@@ -10,6 +10,7 @@ import httpx2
 import pytest
 from fastapi import FastAPI, Request
 
+from docs.pages import examples
 from perdure import Agent, App, Approvers, AskUser, Confirm, PerdureError, Retry, ServerTool
 from perdure.hosting.probes import listening
 from perdure.web import ai_sdk_messages, ai_sdk_response, error_response
@@ -34,9 +35,18 @@ def desk(paid):
     @agent.action(approval=lambda it: Confirm() if it.amount < 100 else Approvers(1))
     def refund(amount: int) -> str:
         paid.append(amount)
+        if amount == 13:
+            raise ConnectionResetError
         return f"paid {amount}"
 
     return agent
+
+
+def agents(paid):
+    front = desk(paid)
+    back = Agent("back", tools=list(front.tools.values()))
+    front.tools["back"] = back.as_tool()
+    return [front, back]
 
 
 def site(client):
@@ -73,6 +83,9 @@ class Browser:
     async def say(self, words):
         await self.do(f"chat.sendMessage({json.dumps({'text': words})})")
         return self.reply
+
+    async def approve(self, call):
+        await self.do(f"chat.addToolApprovalResponse({{id: '{call['approval']['id']}', approved: true}})")
 
     async def sees(self, words, status="ready"):
         async def is_shown():
@@ -112,7 +125,7 @@ def paid():
 
 @pytest.fixture
 async def address(rig, api, paid):
-    await rig.serve(app=App(agents=[desk(paid)], scopes=SCOPES))
+    await rig.serve(app=App(agents=agents(paid), scopes=SCOPES))
     async with listening(site(await rig.client_of("web")), "127.0.0.1", 0) as port:
         yield f"http://127.0.0.1:{port.number}/chat"
 
@@ -121,7 +134,8 @@ async def address(rig, api, paid):
 async def browser(address):
     needed(shutil.which("node") and (ROOT / ".tools/node_modules/ai").exists(), "The ai package")
     script, pipe = Path(__file__).with_name("use_chat.mjs"), asyncio.subprocess.PIPE
-    node = await asyncio.create_subprocess_exec("node", script, ROOT / ".tools", address, stdin=pipe, stdout=pipe)
+    argv = "node", script, ROOT / ".tools", address, *examples("embedding", "js")
+    node = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe)
     try:
         await (browser := Browser(node)).do("load('ana')")
         yield browser
@@ -187,7 +201,7 @@ async def test_the_user_confirms_one_action_after_a_reload_and_declines_another(
     assert browser.call["toolMetadata"]["approval"]["input"] == {"amount": 5}
 
     assert await browser.is_the_same_after_a_reload()
-    await browser.do(f"chat.addToolApprovalResponse({{id: '{browser.call['approval']['id']}', approved: true}})")
+    await browser.approve(browser.call)
     await browser.sees("paid 5")
     declined = {"id": browser.call["approval"]["id"], "approved": False, "reason": "too much"}
     await browser.do(f"chat.addToolApprovalResponse({json.dumps(declined)})")
@@ -238,8 +252,59 @@ async def test_a_failed_reply_is_an_error_and_can_be_asked_for_again(browser, ap
     await browser.do("chat.regenerate()")
     assert browser.reply == [("text", "Hello.")]
     await browser.do("load('ana')")
+    assert browser.state["messages"][1]["metadata"]["status"] == "errored"
     await browser.do("chat.regenerate()")
     assert browser.reply == [("text", "Good day.")]
+
+
+async def test_each_thing_that_a_sub_agent_needs_is_asked_once(browser, api, paid):
+    needs = [use("refund", amount=10), use("refund", amount=20)], [use("ask_user", question="How many?")]
+    api.script([use("back", prompt="Refund")], *needs, "Refunded.", "All done.")
+    await browser.say("Refund")
+
+    for amount in (10, 20):
+        await browser.sees(f'"input": {{"amount": {amount}}}')
+        await browser.approve(browser.call)
+    await browser.sees("How many?")
+    await browser.do(f"chat.addToolOutput({{toolCallId: '{browser.call['toolCallId']}', output: 2}})")
+
+    assert await browser.sees("All done") == [("tool-back", "output-available", "Refunded."), ("text", "All done.")]
+    assert (paid, browser.state["requests"]) == ([10, 20], 4)
+
+
+async def test_a_decision_is_sent_beside_anothers_and_in_an_earlier_message(browser, api, paid):
+    api.script([use("refund", amount=500), use("ask_user", question="How many?"), use("refund", amount=5)], "Hello.")
+    await browser.say("Refund")
+    *_, question, own = browser.state["messages"][-1]["parts"]
+    await browser.say("Are you there?")
+
+    await browser.approve(own)
+
+    async def shows(words):
+        state = await browser.do("null")
+        return state["status"] == "ready" and words in json.dumps(state["messages"][1])
+
+    await until(lambda: shows("paid 5"))
+    await browser.do(f"chat.addToolOutput({{toolCallId: '{question['toolCallId']}', output: 77}})")
+    await until(lambda: shows('"output": 77'))
+    assert (paid, browser.state["requests"]) == ([5], 4) and await browser.is_the_same_after_a_reload()
+
+
+async def test_asking_again_never_repeats_what_a_later_reply_or_a_cancelled_sub_agent_did(browser, api, rig, paid):
+    api.script("No.", [use("back", prompt="Refund")], [use("refund", amount=13)])
+    await browser.say("Refund")
+    await browser.do("chat.regenerate()")
+    await browser.approve(browser.call)
+    await browser.sees("waits for a person")
+    await until(lambda: paid)
+    await rig.client.conversation("desk", "c-1").submission(browser.state["messages"][-1]["id"]).cancel()
+
+    await browser.do("chat.regenerate()")
+    await browser.do("load('ana')")
+    await browser.do("chat.regenerate({messageId: chat.messages[1].id})")
+
+    assert browser.reply == [("tool-back", "output-error", browser.call["errorText"])]
+    assert (paid, len(api.requests)) == ([13], 3)
 
 
 def posted(*parts, role="user", id="m-1"):

@@ -5,12 +5,15 @@ import gc
 import inspect
 import json
 import os
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import nkeys
 import pytest
 
 from operations.conftest import composed  # noqa: F401
+from operations.test_authentication import new_key
 from perdure import Agent, App, Client, Context, PerdureError, Retry, RunFailed, Schedule, Step, SyncClient, workflow
 from perdure.hosting.serving import build_service
 from perdure.testing import ScriptedModel
@@ -89,6 +92,7 @@ async def test_closing_ends_the_calls_under_way_and_leaves_no_thread(rig):
     await asyncio.to_thread(client.close)
 
     await refused(result, "invalid", "closed during this call")
+    await refused(asyncio.to_thread(next, watching, None), "invalid", "during this loop")
     assert (await asyncio.to_thread(waiting.status)).status == "waiting"
     thread = client._link._worker._thread
     del client, waiting, watching, result
@@ -198,7 +202,7 @@ async def test_a_step_can_use_a_client_on_a_secured_deployment(composed, monkeyp
 
 
 def test_a_credential_that_is_given_replaces_all_of_the_environments(monkeypatch, tmp_path):
-    (tmp_path / "seed").touch()
+    (tmp_path / "seed").write_text(new_key(nkeys.PREFIX_BYTE_USER)[1])
     monkeypatch.setenv("PERDURE_NATS_CREDS", os.fspath(tmp_path / "gone"))
     monkeypatch.setenv("PERDURE_NATS_PASSWORD", "the service's")
 
@@ -209,3 +213,17 @@ def test_a_credential_that_is_given_replaces_all_of_the_environments(monkeypatch
         with pytest.raises(PerdureError) as caught:
             Client(**options)
         assert "SECRET" not in str(caught.value) and caught.value.code == "invalid"
+    with pytest.raises(PerdureError, match=r"^creds: the file has no user JWT"):
+        Client(creds=tmp_path / "seed")
+
+
+async def test_errors_can_cross_to_another_process(simulation):
+    client = simulation(App(workflows=[echo])).client()
+    await (run := await client.start(echo, 0)).cancel()
+
+    for error in (
+        await refused(run.result(), "cancelled"),
+        await refused(client.get_run(echo, "x").status(), "not_found"),
+    ):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

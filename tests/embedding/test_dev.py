@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -77,7 +78,7 @@ def dev(monkeypatch):
             await running.says("All ready")
             yield running
         finally:
-            running.process.terminate()
+            running.process.send_signal(signal.SIGINT)
             print(last_words := (await running.process.communicate())[0].decode())
         assert running.process.returncode == 0 and "Traceback" not in last_words
 
@@ -90,7 +91,11 @@ async def test_an_edit_is_reloaded_and_a_broken_one_keeps_the_deployment(dev, tm
     words = tmp_path / "shop/words.py"
     words.write_text("def greet():\n    breakpoint()\n    return 'one'\n")
 
-    async with dev(tmp_path, "shop/app.py:app") as running, Client() as client:
+    (port,) = free_ports(1)
+    through_a_shell = f"sh -c 'python -m http.server --bind 127.0.0.1 {port}; true'"
+
+    async with dev(tmp_path, "shop/app.py:app", "--run", through_a_shell) as running, Client() as client:
+        await running.says("Serving HTTP")
         first, second = [await client.start("hello") for _ in range(2)]
         words.write_text("def greet(:\n")
         assert "SyntaxError" in await running.says("The earlier code goes on")
@@ -98,8 +103,11 @@ async def test_an_edit_is_reloaded_and_a_broken_one_keeps_the_deployment(dev, tm
         assert await first.result() == "one"
         await running.says("use `perdure dev --in-process`")
 
+        words.write_text("import time\nprint('hangs')\ntime.sleep(1000)\n")
+        await running.says("hangs")
         words.write_text("def greet():\n    return 'two'\n")
-        await running.says("Reloaded.")
+        if "Serving HTTP" not in await running.says("Reloaded."):
+            await running.says("Serving HTTP")
         await second.signal("go")
         assert await second.result() == "two"
         assert len(await client.runs()) == 2
@@ -165,6 +173,23 @@ async def test_relative_imports_work_and_import_nothing_twice(tmp_path, referenc
     finished = await perdure("asyncapi", reference, cwd=tmp_path)
 
     assert finished.status == 0 and "hello" in finished.out, finished.err
+
+
+EITHER_WAY = "try:\n    from .words import greet\nexcept ImportError:\n    from words import greet"
+GUARDED = APP.replace("from .words import greet", EITHER_WAY)
+
+
+@pytest.mark.parametrize(
+    ("folder", "source"), [("app", APP), ("email", APP), ("v1.2", APP), ("app", GUARDED)], ids=lambda it: it[:5].strip()
+)
+async def test_they_work_whatever_the_folder_is_called(tmp_path, folder, source):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "words.py").write_text("def greet(): ...\n")
+    (tmp_path / folder / "app.py").write_text(source)
+
+    finished = await perdure("asyncapi", "app.py:app", cwd=tmp_path / folder)
+
+    assert finished.status == 0, finished.err
 
 
 async def test_an_exception_is_logged_with_its_traceback_and_show_prints_it(rig, caplog):

@@ -6,10 +6,14 @@ import pytest
 from pydantic import BaseModel
 
 from docs.pages import run
-from perdure import PerdureError, PromptFailed
+from perdure import Agent, App, File, PerdureError, PromptFailed
+from perdure.audit import exports
+from perdure.audit.source import Live
+from perdure.simulation.ports import world_of
 from perdure.testing import ScriptedModel, crash_everywhere
 from rig.messages_api import Error, results, use
 from rig.processes import perdure
+from rig.waiting import reaches
 
 APP = """
 import pathlib
@@ -123,3 +127,65 @@ async def test_a_rerun_of_an_export_that_is_the_same_exits_with_0(audit, api):
     assert same.status == 0 and "Refund A-1: the same" in same.out and "--limit" in same.out
     assert [it["max_tokens"] for it in api.requests] == [777] * 3 and "refunded" in results(api.requests[-1])[-1]
     assert unknown.status == 1 and "has no agent 'sales'" in unknown.err
+
+
+async def test_a_provider_that_refuses_the_key_is_an_error_and_no_difference(audit, api):
+    api.script(Error(401, "authentication_error"))
+
+    finished = await audit("rerun", "log.jsonl.gz", "--conversation", "support", "--app", "app.py:app")
+
+    assert "nothing can be compared" in finished.err and "differ" not in finished.out
+
+
+async def export(sim, path):
+    async def write():
+        with path.open("wb") as file:
+            await exports.write(await Live.of(world_of(sim._test, sim._settings)), file)
+
+    await sim.run(write())
+    return path
+
+
+async def test_among_many_conversations_a_turn_is_found_by_its_files_too(simulation, tmp_path):
+    async def read(client, content):
+        return (await client.conversation("reader").run_turn(["Read this.", File(b"%PDF-" + content)])).output
+
+    answers = iter(["five", "seven"])
+    sim = simulation(App(agents=[Agent("reader", model=ScriptedModel(lambda request: next(answers)))]))
+    assert [await read(sim.client(), it) for it in (b"5", b"7")] == ["five", "seven"]
+
+    model = ScriptedModel.from_export(await export(sim, tmp_path / "log.jsonl"), conversation="reader")
+    client = simulation(App(agents=[Agent("reader", model=model)])).client()
+
+    assert [await read(client, it) for it in (b"7", b"5")] == ["seven", "five"]
+    with pytest.raises(PromptFailed, match="has a reply 1"):
+        await read(client, b"9")
+
+
+EDITED = """
+from perdure import Agent, App, Approvers
+from perdure.testing import ScriptedModel, tool_call
+
+def reply(request):
+    if request.step == 0:
+        return tool_call("pay", amount=500)
+    return "Paid 400." if "changed the input" in str(request) else "Paid 500."
+
+clerk = Agent("clerk", model=ScriptedModel(reply))
+clerk.action(name="pay", approval=Approvers(1, may_change=["amount"]))(lambda amount: "paid")
+app = App(agents=[clerk], tenant={"ana": "acme", "max": "acme"})
+"""
+
+
+async def test_a_rerun_tells_the_model_of_an_approvers_edit(simulation, tmp_path):
+    sim = simulation(run(EDITED).app)
+    turn = await sim.client("ana").conversation("clerk", "c").run_turn("Pay", "submit")
+    await sim.client("max").approve((await reaches(turn, "waiting")).approvals[0], changes={"amount": 400})
+    assert (await turn.result()).output == "Paid 400."
+    await export(sim, tmp_path / "log.jsonl")
+    (tmp_path / "app.py").write_text(EDITED)
+
+    argv = "audit", "rerun", "log.jsonl", "--conversation", "clerk/c", "--tenant", "acme", "--app", "app.py:app"
+    finished = await perdure(*argv, cwd=tmp_path)
+
+    assert finished.status == 0, finished

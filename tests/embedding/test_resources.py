@@ -24,6 +24,7 @@ def lifespan_with(story):
     async def lifespan():
         story.append("opened")
         yield "the pool"
+        await asyncio.sleep(0.01)
         story.append("closed")
 
     return lifespan
@@ -127,6 +128,10 @@ async def test_a_failure_to_open_stops_the_service_from_starting(rig, monkeypatc
         await asyncio.Event().wait()
         yield
 
+    @contextmanager
+    def blocked():
+        yield threading.Event().wait(1)
+
     async def no_manager():
         return "the pool"
 
@@ -134,6 +139,7 @@ async def test_a_failure_to_open_stops_the_service_from_starting(rig, monkeypatc
     for lifespan, says in (
         (down, "ConnectionRefusedError: no database"),
         (hung, "took"),
+        (blocked, "took"),
         (no_manager, "make it yield"),
     ):
         await refused(rig.serve(app=App(lifespan=lifespan), services=["workflow"]), "invalid", f"lifespan.*{says}")

@@ -3,7 +3,7 @@ import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 import { pathToFileURL } from "node:url";
 
-const [tools, api] = process.argv.slice(2);
+const [tools, api, fromTheDocs] = process.argv.slice(2);
 const ai = await import(pathToFileURL(createRequire(`${tools}/`).resolve("ai")));
 
 class Chat extends ai.AbstractChat {}
@@ -28,8 +28,7 @@ async function load(user) {
     id: "c-1",
     state,
     transport: new ai.DefaultChatTransport({ api, headers, fetch: counted }),
-    sendAutomaticallyWhen: (it) =>
-      ai.lastAssistantMessageIsCompleteWithApprovalResponses(it) || ai.lastAssistantMessageIsCompleteWithToolCalls(it),
+    sendAutomaticallyWhen: new Function(`${fromTheDocs}; return sendAutomaticallyWhen`)(),
   });
 }
 

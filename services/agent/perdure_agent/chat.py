@@ -52,7 +52,6 @@ class TurnView:
         status, end = agenda.status_of(submission, now), submission.end
         open_calls = submission.turn.open_calls if submission.turn else []
         messages = submission.submitted.messages if submission.submitted and from_step == 1 else []
-        is_acting = any(it.request.submission_id == submission.id for it in agenda.actions.open.values())
         return Turn(
             submission_id=submission.id,
             status=status,
@@ -61,8 +60,15 @@ class TurnView:
             error=end.error if end else None,
             ended_at=end.timestamp if end else None,
             needs_people=status == "waiting" and bool(open_calls) and all(map(self._waits, open_calls)),
-            has_acted=bool(submission.settled) or (end is not None and is_acting),
+            may_have_acted=self._may_have_acted(),
         )
+
+    def _may_have_acted(self) -> bool:
+        """A sub-agent that gave no answer may have left an action under way, or in doubt."""
+        submission, calls = self._submission, [call for step in self._steps for call in step.calls]
+        if submission.settled or any(it.ref in self._conversation.actions.open for it in calls):
+            return True
+        return any(it.asked is not None and (it.answer is None or it.answer.error is not None) for it in calls)
 
     def _parts(self, step: TurnStep) -> list[Words | Call]:
         parts: list[Words | Call] = []
@@ -71,7 +77,9 @@ class TurnView:
                 add_words(parts, block["type"], block.get(block["type"]) or "")
             elif is_server_call(block):
                 parts.append(self._server_call(block))
-            elif block["type"] == "tool_use" and block["name"] != OUTPUT_TOOL:
+            elif block["type"] == "tool_use" and block["name"] == OUTPUT_TOOL:
+                add_words(parts, "text", dumps(block["input"]).decode())
+            elif block["type"] == "tool_use":
                 parts.append(self._call(step.calls[step.places[block["id"]]]))
         return parts
 

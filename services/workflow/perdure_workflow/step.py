@@ -167,14 +167,17 @@ class Step(Calls):
     ) -> T: ...
 
     @overload
+    async def child(self, name: str, workflow: Takes[Input, T], input: Input, **options: Unpack[ChildOptions]) -> T: ...
+
+    @overload
     async def child(
-        self, name: str, workflow: Takes[Input, T], input: Input | Mapping[str, Any], **options: Unpack[ChildOptions]
+        self, name: str, workflow: WorkflowLike[T], input: Mapping[str, Any], **options: Unpack[ChildOptions]
     ) -> T: ...
 
     @overload
     async def child(self, name: str, workflow: str, input: object = None, **options: Unpack[ChildOptions]) -> Any: ...
 
-    async def child(
+    async def child(  # type: ignore[misc]
         self,
         name: str,
         workflow: WorkflowLike[T] | str,

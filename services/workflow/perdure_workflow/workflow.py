@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Protocol, TypeVar, overload
+from typing import Any, Generic, Protocol, TypeVar, overload
 
-from typing_extensions import ParamSpec
+from typing_extensions import TypeVar as DefaultTypeVar
 
 from perdure_shared.domain.address import check_name
 from perdure_shared.domain.usage import Budget
@@ -15,21 +15,18 @@ from perdure_shared.usercode.options import checked_scope
 from perdure_shared.usercode.signatures import innermost, name_of, resolved, signature_of
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.json import Packed
-from perdure_shared.wire.targets import AgentLike, agent_name
+from perdure_shared.wire.targets import AgentLike, Takes, agent_name
 from perdure_workflow.execution import Execution
 from perdure_workflow.step import Step
 
 R = TypeVar("R")
-P = ParamSpec("P", default=...)
+Input = DefaultTypeVar("Input", default=Any)  # with None, if it may be left out
+Given = TypeVar("Given", contravariant=True)
+Result = TypeVar("Result", covariant=True)
 StallOn = type[Exception] | tuple[type[Exception], ...] | list[type[Exception]]
 
 
-class Workflow(Generic[R, P]):
-    if TYPE_CHECKING:
-
-        def _typed(self, *args: P.args, **kwargs: P.kwargs) -> object:
-            """What it takes besides its `Step`."""
-
+class Workflow(Takes[Input, R], Generic[R, Input]):
     def __init__(
         self,
         fn: Callable[..., Awaitable[R]],
@@ -90,12 +87,31 @@ class Workflow(Generic[R, P]):
         return self.output.pack(await execution.loop.generators.closed_after(running), "the workflow's result")
 
 
+class _WithDefault(Protocol[Given, Result]):
+    def __call__(self, step: Any, input: Given = ..., /) -> Awaitable[Result]: ...
+
+
 class _Decorator(Protocol):
-    def __call__(self, fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Workflow[R, P]: ...
+    @overload
+    def __call__(self, fn: _WithDefault[Input, R], /) -> Workflow[R, Input | None]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, fn: Callable[[Any, Input], Awaitable[R]], /) -> Workflow[R, Input]: ...
+
+    @overload
+    def __call__(self, fn: Callable[[Any], Awaitable[R]], /) -> Workflow[R, None]: ...
 
 
 @overload
-def workflow(fn: Callable[Concatenate[Any, P], Awaitable[R]], /) -> Workflow[R, P]: ...
+def workflow(fn: _WithDefault[Input, R], /) -> Workflow[R, Input | None]: ...  # type: ignore[overload-overlap]
+
+
+@overload
+def workflow(fn: Callable[[Any, Input], Awaitable[R]], /) -> Workflow[R, Input]: ...
+
+
+@overload
+def workflow(fn: Callable[[Any], Awaitable[R]], /) -> Workflow[R, None]: ...
 
 
 @overload

@@ -131,7 +131,15 @@ class Client:
     async def start(
         self,
         workflow: Takes[Input, R],
-        input: Input | Mapping[str, Any],
+        input: Input,
+        **options: Unpack[StartOptions[ConversationHandle]],
+    ) -> RunHandle[R]: ...
+
+    @overload
+    async def start(
+        self,
+        workflow: WorkflowLike[R],
+        input: Mapping[str, Any],
         **options: Unpack[StartOptions[ConversationHandle]],
     ) -> RunHandle[R]: ...
 
@@ -140,7 +148,7 @@ class Client:
         self, workflow: str, input: object = None, **options: Unpack[StartOptions[ConversationHandle]]
     ) -> RunHandle[Any]: ...
 
-    async def start(
+    async def start(  # type: ignore[misc]
         self,
         workflow: WorkflowLike[R] | str,
         input: object = None,

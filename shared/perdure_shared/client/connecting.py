@@ -49,7 +49,19 @@ def settings_of(
     )
     if settings.sender.startswith("_"):
         raise Refusal("invalid", "sender: names that begin with _ are the services' own")
+    if creds is not None or nkey is not None:
+        _check_file(settings, "nkey" if creds is None else "creds")
     return settings
+
+
+def _check_file(settings: Settings, argument: str) -> None:
+    """Here, where the error can name the argument and not its variable."""
+    from perdure_shared.jetstream.security import security_options
+
+    try:
+        security_options(settings, settings.sender)
+    except Refusal as refusal:
+        raise Refusal("invalid", refusal.message.replace(f"PERDURE_NATS_{argument.upper()}", argument)) from None
 
 
 def _is_file(path: FilePath) -> bool:

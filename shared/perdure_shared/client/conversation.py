@@ -1,7 +1,9 @@
 """A handle on one conversation."""
 
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from perdure_shared.client.lists import Page, SubmissionFilters, fetch_page
 from perdure_shared.client.submission import SubmissionHandle, TurnResult, TurnStream, check_not_own
@@ -13,7 +15,7 @@ from perdure_shared.values.json import Json, to_json
 from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionSummary
 from perdure_shared.wire.targets import TurnInput, messages_of, notice_draft, submit_body
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 Metadata = Mapping[str, Json] | None
 
 

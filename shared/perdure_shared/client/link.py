@@ -3,8 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from perdure_shared.aio.bare_loop import BareLoop
@@ -95,6 +96,20 @@ class Link:
             raise PerdureError("the client was closed during this call", code="invalid") from None
         finally:
             future.cancel()  # after Ctrl-C
+
+    def each(self, items: AsyncIterator[T]) -> Iterator[T]:
+        """A worker that closes also ends its async generators, which must not pass for their true end."""
+        workers: set[_Worker] = set()
+
+        def next_item() -> Awaitable[T]:
+            workers.add(_here.worker)
+            if len(workers) > 1:
+                raise PerdureError("the client was closed, or the process forked, during this loop", code="invalid")
+            return anext(items)
+
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self.run(next_item)
 
     def enter(self) -> None:
         self.run(lambda: asyncio.sleep(0))

@@ -72,7 +72,15 @@ class SyncClient:
     def start(
         self,
         workflow: Takes[Input, R],
-        input: Input | Mapping[str, Any],
+        input: Input,
+        **options: Unpack[StartOptions[SyncConversationHandle]],
+    ) -> SyncRunHandle[R]: ...
+
+    @overload
+    def start(
+        self,
+        workflow: WorkflowLike[R],
+        input: Mapping[str, Any],
         **options: Unpack[StartOptions[SyncConversationHandle]],
     ) -> SyncRunHandle[R]: ...
 

@@ -1,9 +1,10 @@
 """The handles of a `SyncClient`. Each method is that of the async handle, run to its end."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from typing_extensions import TypeVar as DefaultTypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.conversation import ConversationHandle
@@ -17,6 +18,7 @@ from perdure_shared.wire.replies import Chunk, RunStatus
 from perdure_shared.wire.targets import TurnInput
 
 T = TypeVar("T")
+Answer = DefaultTypeVar("Answer", default=Any)
 P = ParamSpec("P")
 
 
@@ -27,12 +29,6 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> C
         return result
 
     return call
-
-
-def _each(link: Link, items: AsyncIterator[T]) -> Iterator[T]:
-    with suppress(StopAsyncIteration):
-        while True:
-            yield link.run(items.__anext__)
 
 
 class SyncRunHandle(Generic[T]):
@@ -61,7 +57,7 @@ class SyncRunHandle(Generic[T]):
 
     def watch(self, *, steps: int = limits.PAGE_ITEMS) -> Iterator[RunStatus]:
         """Yield the run's status now, and whenever it has changed, until its end."""
-        return _each(self._link, self._async.watch(steps=steps))
+        return self._link.each(self._async.watch(steps=steps))
 
 
 class SyncSubmissionHandle(Generic[T]):
@@ -88,7 +84,7 @@ class SyncSubmissionHandle(Generic[T]):
 
     def stream(self, cursor: str | None = None) -> Iterator[Chunk]:
         """Yield the turn's chunks, from the start or from after the one with this `cursor`."""
-        return _each(self._link, self._async.stream(cursor))
+        return self._link.each(self._async.stream(cursor))
 
 
 class TurnOptions(TypedDict, Generic[T], total=False):
@@ -122,13 +118,13 @@ class SyncConversationHandle:
 
     @overload
     def run_turn(
-        self, input: TurnInput, mode: Literal["wait"] = ..., **options: Unpack[TurnOptions[T]]
-    ) -> TurnResult[T]: ...
+        self, input: TurnInput, mode: Literal["wait"] = ..., **options: Unpack[TurnOptions[Answer]]
+    ) -> TurnResult[Answer]: ...
 
     @overload
     def run_turn(
-        self, input: TurnInput, mode: Literal["submit", "stream"], **options: Unpack[TurnOptions[T]]
-    ) -> SyncSubmissionHandle[T]: ...
+        self, input: TurnInput, mode: Literal["submit", "stream"], **options: Unpack[TurnOptions[Answer]]
+    ) -> SyncSubmissionHandle[Answer]: ...
 
     def run_turn(self, input: TurnInput, mode: Any = "wait", **options: Any) -> Any:
         """As `ConversationHandle.run_turn`. Both `submit` and `stream` give a handle, which can be iterated."""

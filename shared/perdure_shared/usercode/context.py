@@ -115,7 +115,17 @@ class Context(Generic[Deps]):
     async def start_workflow(
         self,
         workflow: Takes[Input, Any],
-        input: Input | Mapping[str, Any],
+        input: Input,
+        *,
+        id: str | None = ...,
+        metadata: Mapping[str, Json] | None = ...,
+    ) -> str: ...
+
+    @overload
+    async def start_workflow(
+        self,
+        workflow: WorkflowLike[Any],
+        input: Mapping[str, Any],
         *,
         id: str | None = ...,
         metadata: Mapping[str, Json] | None = ...,
@@ -126,7 +136,7 @@ class Context(Generic[Deps]):
         self, workflow: str, input: object = None, *, id: str | None = ..., metadata: Mapping[str, Json] | None = ...
     ) -> str: ...
 
-    async def start_workflow(
+    async def start_workflow(  # type: ignore[misc]
         self,
         workflow: WorkflowLike[Any] | str,
         input: object = None,

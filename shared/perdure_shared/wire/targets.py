@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pydantic import ValidationError
 
@@ -15,12 +15,12 @@ from perdure_shared.values.json import Json, Packed, explain, to_json
 from perdure_shared.wire.commands import NoticeDraft, Shape, Signal, Start
 
 R = TypeVar("R")
-Input = TypeVar("Input", contravariant=True)
+Input = TypeVar("Input")
 
 # The conversation whose turn this code runs in, if any. Waiting for it from here would never end.
 inside_turn: ContextVar[Address | None] = ContextVar("inside_turn", default=None)
 
-TurnInput = str | File | Sequence[str | File] | Sequence[Mapping[str, Json]]
+TurnInput = str | File | Sequence[str | File | Mapping[str, Json]]
 
 
 class WorkflowLike(Protocol[R]):
@@ -33,14 +33,16 @@ class WorkflowLike(Protocol[R]):
     def accept(self, input: Packed, *, trusted: bool) -> Packed: ...
 
 
-class Takes(WorkflowLike[R], Protocol[Input, R]):
-    """For type checkers: a workflow that can be given this input."""
+class Takes(Generic[Input, R]):
+    """For type checkers: a workflow with this input. It is no protocol, in which pyright would widen a `Literal`."""
 
-    def _typed(self, input: Input, /) -> object: ...
+    if TYPE_CHECKING:
+
+        def _typed(self, input: Input, /) -> R: ...
 
 
 class NeedsNoInput(WorkflowLike[R], Protocol[R]):
-    def _typed(self) -> object: ...
+    def _typed(self, input: None, /) -> object: ...
 
 
 class AgentLike(Protocol):

@@ -46,7 +46,7 @@ class Turn(View):
     error: Failure | None = None
     ended_at: datetime | None = None
     needs_people: bool = False
-    has_acted: bool = False
+    may_have_acted: bool = False
 
 
 class FollowedTurn(Turn):
