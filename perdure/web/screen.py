@@ -26,7 +26,7 @@ class Screen:
             if part.type == "step-start":
                 self._next_step()
             elif part.toolCallId is not None:
-                self._parts.append({"type": part.type, "toolCallId": part.toolCallId})
+                self._parts.append({"type": part.type, "toolCallId": part.toolCallId, "state": part.state})
             elif part.state == "streaming":
                 self._parts.append({"type": "cut off"})  # it can be neither added to nor ended, only replaced
             elif part.type in ("text", "reasoning"):
@@ -87,10 +87,10 @@ class Screen:
                 yield {"type": f"{part['type']}-delta", "id": self._writing, "delta": added}
 
     def _show_late_results(self, wanted: Sequence[UIPart]) -> Iterator[Event]:
-        """A provider's own tool may return in a later step than its call."""
+        """A provider's own tool may return in a later step, and the next step's chunks may overtake any result."""
         for part in wanted:
             shown = self._earlier_calls.get(part.get("toolCallId", ""))
-            if shown is not None and shown.get("state") == "input-available" and part != shown:
+            if shown is not None and part["state"].startswith("output-") and part["state"] != shown["state"]:
                 self._earlier_calls[part["toolCallId"]] = part
                 yield from _outcome_of(part)
 
@@ -133,12 +133,13 @@ def _events_of(call: UIPart) -> Iterator[Event]:
 
 def _outcome_of(call: UIPart) -> Iterator[Event]:
     id = {"toolCallId": call["toolCallId"]}
+    ended = {**id, "providerExecuted": True, "toolMetadata": {}}
     if "approval" in call:
         yield {"type": "tool-approval-request", "approvalId": call["approval"]["id"], **id}
     if call["state"] == "output-denied":
         yield {"type": "tool-approval-response", "approvalId": call["approval"]["id"], "approved": False}
         yield {"type": "tool-output-denied", **id}
     elif call["state"] == "output-error":
-        yield {"type": "tool-output-error", "errorText": call["errorText"], **id}
+        yield {"type": "tool-output-error", "errorText": call["errorText"], **ended}
     elif call["state"] == "output-available":
-        yield {"type": "tool-output-available", "output": call["output"], **id}
+        yield {"type": "tool-output-available", "output": call["output"], **ended}

@@ -45,7 +45,7 @@ async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(
     await simulate(seed, Policies)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 9), 17])  # in 17 a browser goes away just before a text's end
+@pytest.mark.parametrize("seed", range(1, 21))
 async def test_a_chat_ends_as_it_is_recorded_and_code_has_its_resources(seed):
     await simulate(seed, Chats)
 
