@@ -36,7 +36,9 @@ def _import(source: str) -> ModuleType:
     try:
         if path is None:
             return importlib.import_module(source)
-        depth = _depth_of_imports(ast.parse(path.read_bytes(), str(path)))
+        # As a package, `app/` would hide `app/app.py` from its neighbours. Only an import that must run is worth that.
+        skipped = (*_GUARDS, ast.FunctionDef, ast.AsyncFunctionDef) if path.stem == path.parent.name else _GUARDS
+        depth = _depth_of_imports(ast.parse(path.read_bytes(), str(path)), skipped)
         return _import_in_package(path, depth) if depth else _import_file(path)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
@@ -44,12 +46,12 @@ def _import(source: str) -> ModuleType:
         raise Refusal("invalid", f"APP: cannot import {source}: {type(error).__name__}: {error}{where}") from None
 
 
-def _depth_of_imports(node: ast.AST) -> int:
+def _depth_of_imports(node: ast.AST, skipped: tuple[type[ast.stmt], ...]) -> int:
     """How far up its relative imports reach. A file with only guarded ones is written to load without a package."""
     if isinstance(node, ast.ImportFrom):
         return node.level
-    unguarded = (it for it in ast.iter_child_nodes(node) if isinstance(it, ast.stmt) and not isinstance(it, _GUARDS))
-    return max(map(_depth_of_imports, unguarded), default=0)
+    unguarded = (it for it in ast.iter_child_nodes(node) if isinstance(it, ast.stmt) and not isinstance(it, skipped))
+    return max((_depth_of_imports(it, skipped) for it in unguarded), default=0)
 
 
 def _import_in_package(path: Path, depth: int) -> ModuleType:
@@ -57,7 +59,7 @@ def _import_in_package(path: Path, depth: int) -> ModuleType:
     top = path.parents[min(depth, len(path.parents)) - 1]
     while (top.parent / "__init__.py").is_file() and top != top.parent:
         top = top.parent
-    sys.path.insert(0, str(top.parent))
+    sys.path.append(str(top.parent))  # last, so that nothing there hides a library
     parts = [it for it in path.relative_to(top).with_suffix("").parts if it != "__init__"]
     return importlib.import_module(".".join([_import_package(top), *parts]))
 
@@ -67,7 +69,9 @@ def _import_package(folder: Path) -> str:
     name = folder.name.replace(".", "_")
     if str(folder) in getattr(sys.modules.get(name), "__path__", ()):
         return name
-    if not name or name in sys.modules or name in sys.stdlib_module_names:
+    other = importlib.util.find_spec(name) if name and name not in sys.modules else None
+    hides_another = other is not None and other.origin is not None and not Path(other.origin).is_relative_to(folder)
+    if not name or name in sys.modules or hides_another:
         name += "_app"
     if (init := folder / "__init__.py").is_file():
         _run(importlib.util.spec_from_file_location(name, init))

@@ -93,6 +93,8 @@ class Child:
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
                     await self.ended()
+                    if self.takes_its_children:  # their output ends once the last of them has
+                        await asyncio.wait([self._reader])
         self.send(signal.SIGKILL)
         await self.ended()
 

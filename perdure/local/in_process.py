@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from perdure.app import App
 from perdure.hosting import telemetry
@@ -61,6 +62,9 @@ def _ending_when_told() -> Iterator[Callable[[str], None]]:
         raise
 
 
-def _set_trace() -> None:
+def _set_trace(*, header: str | None = None, **options: Any) -> None:
     """As `breakpoint()`, but that pdb would keep Ctrl-C for itself afterwards."""
-    pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))
+    debugger = pdb.Pdb(nosigint=True)
+    if header is not None:
+        debugger.message(header)
+    debugger.set_trace(sys._getframe(1), **options)

@@ -83,7 +83,10 @@ class Supervisor:
 
     async def _replace(self, old: Sequence[Child]) -> bool:
         await self._stop(old)
-        await self.start_command()
+        try:
+            await self.start_command()
+        except Unavailable as error:
+            say(f"{error}; it starts again at the next change", "bold")
         rest = [name for name in SERVICES if name not in _FIRST_TO_LOAD]
         return await self._try_to_start(rest, "It starts again at the next change")
 

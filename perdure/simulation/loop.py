@@ -6,7 +6,7 @@ import heapq
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -27,6 +27,9 @@ class Runner:
 
 current: contextvars.ContextVar[Runner | None] = contextvars.ContextVar("runner", default=None)
 
+# In an app's lifespan, and in the tasks that it starts.
+of_a_lifespan: contextvars.ContextVar[bool] = contextvars.ContextVar("of_a_lifespan", default=False)
+
 
 class VirtualLoop(BareLoop):
     NO_IO = "a Simulation has no network; give that function a stand-in, with replace()"
@@ -38,7 +41,7 @@ class VirtualLoop(BareLoop):
         self._ready: deque[_Callback] = deque()
         self._timers: list[tuple[float, int, _Callback]] = []
         self._order = itertools.count()
-        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._tasks: dict[asyncio.Task[Any], bool] = {}  # whether each is of a lifespan
 
     @property
     def is_busy(self) -> bool:
@@ -95,14 +98,14 @@ class VirtualLoop(BareLoop):
         self._ready.extend(runner.backlog)
         runner.backlog.clear()
 
-    def discard(self, but: Container[object] = ()) -> None:
+    def discard(self, *, but_lifespans: bool = False) -> None:
         """Unwinds all that is left now, rather than whenever the garbage collector finds it."""
         for _ in range(10):  # clean-up code may wait again
-            for task in [it for it in self._tasks if it not in but]:
+            for task in [it for it, is_spared in self._tasks.items() if not (but_lifespans and is_spared)]:
                 task.cancel()
             with self.entered():
                 self.run_ready(1_000_000)
-        self._timers.clear()
+        self._timers = sorted(it for it in self._timers if but_lifespans and it[2][1].get(of_a_lifespan))
 
     def run_for(self, seconds: float) -> None:
         end = self.now + seconds
@@ -138,7 +141,7 @@ class VirtualLoop(BareLoop):
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **_: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any] = asyncio.Task(coro, loop=self, name=name, context=context)
-        self._tasks[task] = None
+        self._tasks[task] = of_a_lifespan.get() if context is None else context.get(of_a_lifespan, False)
         task.add_done_callback(self._tasks.pop, context=contextvars.Context())
         return task
 

@@ -17,7 +17,7 @@ from perdure.simulation import network
 from perdure.simulation.bridge import Bridge, SimulatedWire
 from perdure.simulation.checks import Checks
 from perdure.simulation.faults import Faults
-from perdure.simulation.loop import VirtualLoop, current
+from perdure.simulation.loop import VirtualLoop, current, of_a_lifespan
 from perdure.simulation.observations import Observations
 from perdure.simulation.ports import MemoryBus, world_of
 from perdure.simulation.process import Process
@@ -196,12 +196,14 @@ class Simulation:
         def answer(queries: Queries, message: Message) -> None:
             tasks.spawn(queries.answer(queries.read(message)))
 
+        of_a_lifespan.set(True)
         try:
             with network.watching("the App's lifespan", "replace it, with Simulation(app, deps=...)", PerdureError):
                 await process.resources.open(self._loop.errors.append)
         except PerdureError as error:
             self._bridge.alarm = error
             return
+        of_a_lifespan.set(False)
         for queries in service.queries:
             await bus.subscribe(queries.subject, partial(answer, queries), name)
         try:
@@ -232,7 +234,7 @@ class Simulation:
             self._loop.run_ready(1_000_000)
         opened = [it for it in self._processes if it.resources.is_open]
         if opened:
-            self._loop.discard(but=[it.resources.keeper for it in opened])
+            self._loop.discard(but_lifespans=True)
             for process in opened:
                 self._loop.create_task(process.resources.close(), context=process.context.copy())
             self._loop.run_for(2 * limits.CLOSE_SECONDS)

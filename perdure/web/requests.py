@@ -35,12 +35,23 @@ class Part(BaseModel):
     approval: Decision | None = None
 
     @property
+    def asks(self) -> str | None:
+        """The id of the approval or question that it still shows as open."""
+        if self.state == "approval-requested" and self.approval is not None:
+            return self.approval.id
+        return self._question if self.state == "input-available" else None
+
+    @property
+    def _question(self) -> str | None:
+        question = (self.toolMetadata or {}).get("question")
+        return str(question.get("id")) if isinstance(question, dict) else None
+
+    @property
     def responds_to(self) -> str | None:
         """The id of the approval that it decides, or of the question that it answers."""
         if self.state == "approval-responded" and self.approval is not None and self.approval.approved is not None:
             return self.approval.id
-        question = (self.toolMetadata or {}).get("question")
-        return str(question.get("id")) if self.state == "output-available" and isinstance(question, dict) else None
+        return self._question if self.state == "output-available" else None
 
 
 class Message(BaseModel):

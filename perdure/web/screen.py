@@ -26,7 +26,7 @@ class Screen:
             if part.type == "step-start":
                 self._next_step()
             elif part.toolCallId is not None:
-                self._parts.append({"type": part.type, "toolCallId": part.toolCallId, "state": part.state})
+                self._parts.append(part.model_dump(include={"type", "toolCallId", "state"}) | {"asks": part.asks})
             elif part.state == "streaming":
                 self._parts.append({"type": "cut off"})  # it can be neither added to nor ended, only replaced
             elif part.type in ("text", "reasoning"):
@@ -81,6 +81,8 @@ class Screen:
             if index == len(self._parts):
                 yield from self._begin(part)
             shown, self._parts[index] = self._parts[index], part
+            if shown.get("asks") is not None and shown["asks"] == Part.model_validate(part).asks:
+                continue  # the user may have responded since this request was sent, which must not be overwritten
             if "toolCallId" in part and part != shown:
                 yield from _events_of(part)
             elif added := part.get("text", "")[len(shown.get("text", "")) :]:

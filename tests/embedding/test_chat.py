@@ -11,7 +11,7 @@ import pytest
 from fastapi import FastAPI, Request
 
 from docs.pages import examples
-from perdure import Agent, App, Approvers, AskUser, Confirm, PerdureError, Retry, ServerTool
+from perdure import Agent, App, Approvers, AskUser, Confirm, Context, PerdureError, Retry, ServerTool
 from perdure.hosting.probes import listening
 from perdure.web import ai_sdk_messages, ai_sdk_response, error_response
 from rig.messages_api import Error, blocks, found, results, search, thinking, use
@@ -31,6 +31,10 @@ def desk(paid):
         if order == "broken":
             raise ConnectionError("postgres://admin:secret@db")
         return {"order": order, "shipped": True}
+
+    @agent.tool
+    async def reorder(ctx: Context) -> str:
+        return await ctx.start_workflow("reorder")
 
     @agent.action(approval=lambda it: Confirm() if it.amount < 100 else Approvers(1))
     def refund(amount: int) -> str:
@@ -305,6 +309,34 @@ async def test_asking_again_never_repeats_what_a_later_reply_or_a_cancelled_sub_
 
     assert browser.reply == [("tool-back", "output-error", browser.call["errorText"])]
     assert (paid, len(api.requests)) == ([13], 3)
+
+
+async def test_nor_a_run_that_a_tool_has_started(browser, api):
+    api.script([use("reorder")], "Ordered.")
+    first = await browser.say("Order again")
+
+    await browser.do("chat.regenerate()")
+
+    assert browser.reply == first and len(api.requests) == 2
+
+
+async def test_no_decision_is_lost_to_a_failed_request_or_to_another_that_is_on_its_way(browser, api, paid):
+    api.script([use("refund", amount=1), use("refund", amount=2)], "Both.")
+    await browser.say("Refund")
+    *_, first, second = browser.state["messages"][-1]["parts"]
+    await browser.do("network = Promise.reject(new TypeError('offline')); void network.catch(() => {})")
+    await browser.approve(first)
+    await browser.sees("approval-responded", "error")
+    await browser.do("network = null; chat.regenerate()")
+
+    await browser.do("void (network = new Promise((resolve) => (globalThis.arrive = resolve)))")
+    await browser.approve(first)
+    await browser.sees("approval-responded", "submitted")
+    await browser.approve(second)
+    await browser.do("arrive()")
+
+    await browser.sees("Both.")
+    assert paid == [1, 2]
 
 
 def posted(*parts, role="user", id="m-1"):

@@ -43,7 +43,7 @@ async def pay(amount: int) -> int:
     return amount
 
 def in_a_thread(amount: int) -> int:
-    breakpoint()
+    breakpoint(header="in a thread")
     return amount
 
 @workflow
@@ -180,7 +180,9 @@ GUARDED = APP.replace("from .words import greet", EITHER_WAY)
 
 
 @pytest.mark.parametrize(
-    ("folder", "source"), [("app", APP), ("email", APP), ("v1.2", APP), ("app", GUARDED)], ids=lambda it: it[:5].strip()
+    ("folder", "source"),
+    [("app", APP), ("anthropic", f"{APP}from anthropic import Anthropic"), ("v1.2", APP), ("app", GUARDED)],
+    ids=lambda it: it[:5].strip(),
 )
 async def test_they_work_whatever_the_folder_is_called(tmp_path, folder, source):
     (tmp_path / folder).mkdir()

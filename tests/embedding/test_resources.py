@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sqlite3
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
@@ -108,7 +109,9 @@ async def test_a_service_that_calls_a_scopes_function_opens_them_too(rig):
     @contextmanager
     def lifespan():
         story.append("opened")
+        database = sqlite3.connect(":memory:")  # which only the thread that opened it may close
         yield
+        database.close()
         story.append("closed")
 
     await rig.serve(app=App(scopes=lambda name: [], lifespan=lifespan), services=["notifier", "console"])
@@ -132,6 +135,10 @@ async def test_a_failure_to_open_stops_the_service_from_starting(rig, monkeypatc
     def blocked():
         yield threading.Event().wait(1)
 
+    @contextmanager
+    def broken():
+        yield 1 / 0
+
     async def no_manager():
         return "the pool"
 
@@ -140,6 +147,7 @@ async def test_a_failure_to_open_stops_the_service_from_starting(rig, monkeypatc
         (down, "ConnectionRefusedError: no database"),
         (hung, "took"),
         (blocked, "took"),
+        (broken, "ZeroDivision"),
         (no_manager, "make it yield"),
     ):
         await refused(rig.serve(app=App(lifespan=lifespan), services=["workflow"]), "invalid", f"lifespan.*{says}")
@@ -182,6 +190,24 @@ async def test_a_simulation_opens_the_real_ones_in_each_process_and_closes_them(
         await sim.restart("agent")
         assert story == ["opened"] * 3
     assert story.count("closed") == 3
+
+
+async def test_its_own_tasks_outlive_the_work_there_too():
+    flushed = []
+
+    async def flush():
+        await asyncio.sleep(3)
+        flushed.append(True)
+
+    @asynccontextmanager
+    async def lifespan():
+        flushing = asyncio.create_task(flush())
+        yield
+        await flushing
+
+    async with Simulation(App(lifespan=lifespan)):
+        assert not flushed
+    assert flushed == [True] * 2
 
 
 async def fetch_a_page() -> None:

@@ -8,7 +8,7 @@ const ai = await import(pathToFileURL(createRequire(`${tools}/`).resolve("ai")))
 
 class Chat extends ai.AbstractChat {}
 
-let chat, requests = 0;
+let chat, network, requests = 0; // a request waits for `network`, and fails with it
 
 async function load(user) {
   const headers = { "x-user": user };
@@ -23,7 +23,7 @@ async function load(user) {
     replaceMessage: (index, message) => (state.messages[index] = structuredClone(message)),
     snapshot: (it) => structuredClone(it),
   };
-  const counted = (...request) => (requests++, fetch(...request));
+  const counted = async (...request) => (requests++, await network, fetch(...request));
   chat = new Chat({
     id: "c-1",
     state,

@@ -66,7 +66,9 @@ class TurnView:
     def _may_have_acted(self) -> bool:
         """A sub-agent that gave no answer may have left an action under way, or in doubt."""
         submission, calls = self._submission, [call for step in self._steps for call in step.calls]
-        if submission.settled or any(it.ref in self._conversation.actions.open for it in calls):
+        if submission.settled or submission.has_started_runs:
+            return True
+        if any(it.began or it.ref in self._conversation.actions.open for it in calls):
             return True
         return any(it.asked is not None and (it.answer is None or it.answer.error is not None) for it in calls)
 

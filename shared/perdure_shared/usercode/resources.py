@@ -1,15 +1,22 @@
 """What an app's lifespan opens in one process: before any of its code runs there, and until the last has ended."""
 
 import asyncio
-import contextvars
 import inspect
 import logging
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
-from functools import partial
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    suppress,
+)
 from typing import Any
 
 from perdure_shared import limits
+from perdure_shared.aio.bare_loop import BareLoop
 from perdure_shared.aio.tasks import ends_within
 from perdure_shared.aio.threads import in_thread
 from perdure_shared.errors import Failure, Refusal
@@ -41,11 +48,11 @@ class Resources:
     def __init__(self, lifespan: Lifespan | None = None) -> None:
         self.lifespan = lifespan
         self.deps: Any = None
-        self.keeper: asyncio.Task[Failure | None] | None = None
+        self._keeper: asyncio.Task[Failure | None] | None = None
 
     @property
     def is_open(self) -> bool:
-        return self.keeper is not None
+        return self._keeper is not None
 
     async def open(self, on_lost: Callable[[str], None]) -> None:
         """`on_lost` is told why, if the lifespan ends before it is closed."""
@@ -64,15 +71,15 @@ class Resources:
             raise Refusal("invalid", f"the App's lifespan {why}")
 
         def ended(_: object) -> None:
-            if self.keeper is keeper and not keeper.cancelled():
+            if self._keeper is keeper and not keeper.cancelled():
                 on_lost(f"the App's lifespan ended by itself: {keeper.result() or 'it was cancelled'}")
 
-        self.keeper = keeper
+        self._keeper = keeper
         keeper.add_done_callback(ended)
 
     async def close(self) -> None:
         """Code that was cut off may still be cleaning up, with these very resources."""
-        keeper, self.keeper = self.keeper, None
+        keeper, self._keeper = self._keeper, None
         if keeper is None:
             return
         deadline = keeper.get_loop().time() + limits.CLOSE_SECONDS
@@ -98,17 +105,32 @@ async def _enter(stack: AsyncExitStack, manager: object) -> object:
     if isinstance(manager, AbstractAsyncContextManager):
         return await stack.enter_async_context(manager)
     if isinstance(manager, AbstractContextManager):
-        context = contextvars.copy_context()  # one for both ends, which may set and reset a variable
-        deps = await in_thread(partial(context.run, manager.__enter__))
-
-        async def leave(*error: Any) -> Any:
-            return await in_thread(partial(context.run, manager.__exit__, *error))
-
-        stack.push_async_exit(leave)
-        return deps
+        if isinstance(asyncio.get_running_loop(), BareLoop):  # simulated time cannot wait for a thread
+            return stack.enter_context(manager)
+        return await stack.enter_async_context(_in_a_thread(manager))
     if inspect.iscoroutine(manager):
         manager.close()
     raise TypeError(f"it gave a {type(manager).__name__}; make it yield, under @contextlib.asynccontextmanager")
+
+
+@asynccontextmanager
+async def _in_a_thread(manager: AbstractContextManager[object]) -> AsyncIterator[object]:
+    """The same one at both ends, which SQLite for one insists on."""
+    entered, may_leave = Future[object](), threading.Event()
+
+    def keep() -> None:
+        with manager as deps:
+            entered.set_result(deps)
+            may_leave.wait()
+
+    keeping, opened = asyncio.ensure_future(in_thread(keep)), asyncio.wrap_future(entered)
+    try:
+        await asyncio.wait([keeping, opened], return_when=asyncio.FIRST_COMPLETED)
+        yield keeping.result() if keeping.done() else opened.result()
+    finally:
+        may_leave.set()
+        if opened.done():
+            await keeping
 
 
 async def _until_cancelled() -> None:

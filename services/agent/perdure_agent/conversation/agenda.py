@@ -312,6 +312,8 @@ class Agenda:
     def on_asked(self, event: common.Asked) -> None:
         if event.awaited:
             self._change_call(event.ref, asked=event.to)
+        elif self.active_id is not None:
+            self._change(self.active_id, has_started_runs=True)
 
     def on_answered(self, event: common.Answered) -> None:
         self._count(self._change_call(event.ref, answer=event).id, event.usage, event.actions)

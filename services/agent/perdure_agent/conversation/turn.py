@@ -239,6 +239,7 @@ class Submission:
     spend: usage.Spend = field(default_factory=dict)
     end: events.SubmissionEnded | None = None
     settled: tuple[SettledAction, ...] = ()
+    has_started_runs: bool = False
     notified: bool = False
     postponed: events.Postponed | None = None
     postponements: int = 0

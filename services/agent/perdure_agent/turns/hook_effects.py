@@ -60,6 +60,7 @@ async def tell_hook(job: TurnJob, name: str, argument: Callable[[], object]) -> 
     try:
         await ask_hook(job, name, argument)
     except HookFailed as failed:
+        logger.error("%s: %s", job.work.aggregate.address, failed)
         await _record_failure(job, name, failed)
 
 
