@@ -190,7 +190,8 @@ class NatsBus:
             connection,
             f"{queue.stream}.{queue.name}",
             count,
-            min(connection.settings.lease / 2, 5),
+            # No divisor of the lease: 2.9 counts a delivery in vain if a pull expires just as one is due again.
+            min(connection.settings.lease * 0.4, 4.7),
             connection.nats.max_payload + limits.HEADER_ROOM,
             lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats, sweeper)),
         )
