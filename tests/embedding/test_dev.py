@@ -131,6 +131,51 @@ async def test_a_pause_in_the_debugger_loses_no_lease_and_is_no_timeout(dev, tmp
     assert "completed" in happened and not happened & {"taken_over", "step_failed", "doubted", "action_in_doubt"}
 
 
+STOPPING = """
+import asyncio, os, signal
+from contextlib import asynccontextmanager
+from perdure import App, Retry, Step, workflow
+
+@asynccontextmanager
+async def resources():
+    yield
+    print("the pool is closed")
+
+async def stop_every_thread() -> int:
+    print("stopping")
+    os.kill(os.getpid(), signal.SIGSTOP)
+    await asyncio.sleep(0.01)
+    return 42
+
+@workflow
+async def job(step: Step) -> int:
+    return await step.do("stop", stop_every_thread, timeout=1.5, retry=Retry(0))
+
+app = App(workflows=[job], lifespan=resources)
+"""
+
+
+async def test_nor_is_a_pause_of_every_thread_as_an_editors_debugger_makes(dev, tmp_path):
+    (tmp_path / "app.py").write_text(STOPPING)
+
+    async with dev(tmp_path, "app.py:app", "--in-process") as running, Client() as client:
+        run = await client.start("job")
+        await running.says("stopping")
+        await asyncio.sleep(2)  # the pause itself
+        running.process.send_signal(signal.SIGCONT)
+        assert await run.result() == 42
+
+
+async def test_a_real_service_closes_its_resources_at_sigterm(cluster, tmp_path):
+    (tmp_path / "app.py").write_text(STOPPING)
+    service = await cluster.deployment.start_service("workflow", f"{tmp_path}/app.py:app")
+
+    await service.stop(grace=30)
+
+    await until(lambda: "the pool is closed" in service.lines)
+    assert service.process.returncode == 0
+
+
 async def test_the_claims_example_runs_with_one_command(dev, tmp_path):
     folder = shutil.copytree(ROOT / "examples/claims", tmp_path / "claims", ignore=shutil.ignore_patterns(".*", "*.db"))
     (port,) = free_ports(1)

@@ -129,6 +129,27 @@ async def test_a_rerun_of_an_export_that_is_the_same_exits_with_0(audit, api):
     assert unknown.status == 1 and "has no agent 'sales'" in unknown.err
 
 
+async def test_a_rerun_reports_a_call_that_is_no_longer_made_and_one_that_is_new(audit, api):
+    api.script([use("ask_user", question="Which?"), use("refund", order="A-1", amount=5)], "Refunded.")
+
+    finished = await audit("rerun", "--conversation", "support", "--app", "app.py:app", "--limit", "1", "--json")
+
+    assert json.loads(finished.out)["turns"][0]["differences"] == [
+        {"kind": "call", "name": "look_up", "then": {"order": "A-1"}, "now": None},
+        {"kind": "call", "name": "ask_user", "then": None, "now": {"question": "Which?"}},
+    ]
+
+
+async def test_a_rerun_gives_the_provider_no_mcp_server_to_call(audit, api, tmp_path, source):
+    options = {"mcp_servers": [{"type": "url", "name": "bank", "url": "https://bank.example/mcp"}]}
+    (tmp_path / "app.py").write_text(f"{source}support.options = {options!r}")
+    api.script("No.")
+
+    await audit("rerun", "--conversation", "support", "--app", "app.py:app", "--limit", "1")
+
+    assert ["mcp_servers" in it for it in api.requests] == [False]
+
+
 async def test_a_provider_that_refuses_the_key_is_an_error_and_no_difference(audit, api):
     api.script(Error(401, "authentication_error"))
 
