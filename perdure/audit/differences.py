@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
+from perdure_agent.conversation.items import blocks_of
 from perdure_agent.conversation.turn import Submission, ToolUse
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
@@ -81,8 +82,7 @@ def compare(address: Address, recorded: RecordedTurn, now: Submission, actions: 
     if (old_answer := _answer(recorded.submission)) != (new_answer := _answer(now)):
         differences.append(Difference("answer", None, old_answer, new_answer))
     assert now.submitted is not None
-    said = now.submitted.messages[-1].content
-    text = said if isinstance(said, str) else text_of(said)
+    text = text_of(blocks_of(now.submitted.messages[-1]))
     return Comparison(address.name, address.id, address.tenant, now.id, text, differences, usage.total(now.spend))
 
 

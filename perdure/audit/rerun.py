@@ -47,10 +47,8 @@ class Rerun:
 
     async def of(self, log_copy: LogCopy, address: Address) -> AsyncIterator[Comparison]:
         """One for each turn that the model saw to its end."""
-        whole = await log_copy.rebuild(address.key)
-        assert isinstance(whole, Conversation)
+        whole, also = await _read_whole(log_copy, address)
         whole.check_not_gone("not_found")
-        also = await _summaries_and_edits(log_copy, address)
         async for before, _, _, committed in log_copy.moments(address.key):
             for started in (it for it in committed if isinstance(it, events.TurnStarted)):
                 recorded = whole.submissions[started.submission_id]
@@ -71,20 +69,18 @@ def _just_before(started: events.TurnStarted, before: Any, committed: Sequence[E
     return conversation
 
 
-async def _summaries_and_edits(log_copy: LogCopy, address: Address) -> dict[str, list[Event]]:
-    """By submission. Without the summaries that were made before its first reply, its history may not fit."""
-    found: dict[str, list[Event]] = {}
+async def _read_whole(log_copy: LogCopy, address: Address) -> tuple[Conversation, dict[str, list[Event]]]:
+    """With each submission's edits, and the summaries before its first reply, without which its history may not fit."""
+    whole, found = Conversation.blank(address), dict[str, list[Event]]()
     async for conversation, _, _, committed in log_copy.moments(address.key):
         assert isinstance(conversation, Conversation)
+        whole = conversation
         for event in committed:
             if isinstance(event, ActionChanged):
                 found.setdefault(event.submission_id or "", []).append(event)
-            elif (
-                isinstance(event, events.Compacted)
-                and not conversation.submissions[event.submission_id].begun_turn.steps
-            ):
+            elif isinstance(event, events.Compacted) and not whole.submissions[event.submission_id].begun_turn.steps:
                 found.setdefault(event.submission_id, []).append(event.model_copy(update={"usage": Usage()}))
-    return found
+    return whole, found
 
 
 class _Turn:

@@ -1,6 +1,8 @@
 """Turns as the AI SDK's messages and parts."""
 
 from perdure.web.errors import text_of
+from perdure_agent.conversation.items import blocks_of
+from perdure_agent.models.blocks import FILES
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.values.json import Json
 from perdure_shared.wire.turns import Call, Turn, Words
@@ -55,13 +57,11 @@ def words_of(turn: Turn) -> list[str]:
 
 
 def _asked(message: ChatMessage) -> list[UIPart]:
-    if isinstance(message.content, str):
-        return [{"type": "text", "text": message.content}]
     parts: list[UIPart] = []
-    for block in message.content:
+    for block in blocks_of(message):
         if block["type"] == "text":
             parts.append({"type": "text", "text": block["text"]})
-        elif block["type"] in ("image", "document"):
+        elif block["type"] in FILES:
             media_type = block["source"].get("media_type", "application/octet-stream")
             name = {"filename": block["title"]} if block.get("title") else {}
             parts.append({"type": "file", "mediaType": media_type, "url": "", **name})

@@ -1,6 +1,5 @@
 """The effects of a run: running its own code up to the next wait, and one attempt of a step's function."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -212,7 +211,7 @@ class StepSource:
 
     @property
     def metadata(self) -> dict[str, Json]:
-        return copy.deepcopy(self._run.start.metadata or {}) if self._run.start else {}
+        return self._run.copy_of_metadata()
 
     @property
     def run_id(self) -> str:

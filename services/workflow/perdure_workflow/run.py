@@ -6,6 +6,7 @@
 Commands are decided in decisions.py. What the workflow's code does next is decided in planner.py.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -122,6 +123,9 @@ class Run(LastingRun):
     def first_id(self) -> str:
         predecessors = self.lineage.predecessors
         return self.id if predecessors is None else predecessors.first_id
+
+    def copy_of_metadata(self) -> dict[str, Json]:
+        return copy.deepcopy(self.start.metadata or {}) if self.start else {}
 
     @property
     def lineage(self) -> Lineage:

@@ -1,7 +1,6 @@
 """`Step`: all that a workflow's code may do. To add helpers, annotate the workflow with a subclass."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Generator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, overload
@@ -95,8 +94,7 @@ class Step(Calls):
     @property
     def metadata(self) -> dict[str, Json]:
         """A copy of the metadata that the run was started with. A schedule adds `schedule` and `tick`."""
-        start = self._execution.run.start
-        return copy.deepcopy(start.metadata or {}) if start else {}
+        return self._execution.run.copy_of_metadata()
 
     @overload
     async def prompt(

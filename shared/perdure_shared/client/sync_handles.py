@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypedDict, Unpack, overload
 
-from typing_extensions import TypeVar as DefaultTypeVar
+from typing_extensions import TypeVar
 
 from perdure_shared import limits
 from perdure_shared.client.conversation import ConversationHandle
@@ -17,8 +17,7 @@ from perdure_shared.values.json import Json
 from perdure_shared.wire.replies import Chunk, RunStatus
 from perdure_shared.wire.targets import TurnInput
 
-T = TypeVar("T")
-Answer = DefaultTypeVar("Answer", default=Any)
+T = TypeVar("T", default=Any)
 P = ParamSpec("P")
 
 
@@ -118,13 +117,13 @@ class SyncConversationHandle:
 
     @overload
     def run_turn(
-        self, input: TurnInput, mode: Literal["wait"] = ..., **options: Unpack[TurnOptions[Answer]]
-    ) -> TurnResult[Answer]: ...
+        self, input: TurnInput, mode: Literal["wait"] = ..., **options: Unpack[TurnOptions[T]]
+    ) -> TurnResult[T]: ...
 
     @overload
     def run_turn(
-        self, input: TurnInput, mode: Literal["submit", "stream"], **options: Unpack[TurnOptions[Answer]]
-    ) -> SyncSubmissionHandle[Answer]: ...
+        self, input: TurnInput, mode: Literal["submit", "stream"], **options: Unpack[TurnOptions[T]]
+    ) -> SyncSubmissionHandle[T]: ...
 
     def run_turn(self, input: TurnInput, mode: Any = "wait", **options: Any) -> Any:
         """As `ConversationHandle.run_turn`. Both `submit` and `stream` give a handle, which can be iterated."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, Protocol, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -44,6 +44,11 @@ class ContextSource(Protocol):
     async def ask_once(self, asked: Asked) -> None: ...
 
     async def notice_once(self, draft: NoticeDraft) -> None: ...
+
+
+class _Starting(TypedDict, total=False):
+    id: str | None
+    metadata: Mapping[str, Json] | None
 
 
 class Settlement(NamedTuple):
@@ -103,38 +108,19 @@ class Context(Generic[Deps]):
 
     @overload
     async def start_workflow(
-        self,
-        workflow: NeedsNoInput[Any],
-        input: None = None,
-        *,
-        id: str | None = ...,
-        metadata: Mapping[str, Json] | None = ...,
+        self, workflow: NeedsNoInput[Any], input: None = None, **options: Unpack[_Starting]
     ) -> str: ...
 
     @overload
-    async def start_workflow(
-        self,
-        workflow: Takes[Input, Any],
-        input: Input,
-        *,
-        id: str | None = ...,
-        metadata: Mapping[str, Json] | None = ...,
-    ) -> str: ...
+    async def start_workflow(self, workflow: Takes[Input, Any], input: Input, **options: Unpack[_Starting]) -> str: ...
 
     @overload
     async def start_workflow(
-        self,
-        workflow: WorkflowLike[Any],
-        input: Mapping[str, Any],
-        *,
-        id: str | None = ...,
-        metadata: Mapping[str, Json] | None = ...,
+        self, workflow: WorkflowLike[Any], input: Mapping[str, Any], **options: Unpack[_Starting]
     ) -> str: ...
 
     @overload
-    async def start_workflow(
-        self, workflow: str, input: object = None, *, id: str | None = ..., metadata: Mapping[str, Json] | None = ...
-    ) -> str: ...
+    async def start_workflow(self, workflow: str, input: object = None, **options: Unpack[_Starting]) -> str: ...
 
     async def start_workflow(  # type: ignore[misc]
         self,

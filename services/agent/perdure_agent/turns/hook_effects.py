@@ -45,8 +45,9 @@ class HookFailed(PerdureError):
 async def run_hook(job: TurnJob, name: str, fn: Function, argument: object) -> Any:
     value, error, _ = await job.run_user_code(lambda: functions.call(fn, [argument]), limits.HOOK_SECONDS)
     if error is not None:
-        log_failure(f"the hook {name}", Failure.of(error))
-        raise HookFailed(name, error)
+        failed = HookFailed(name, error)
+        log_failure(f"the hook {name}", failed.failure)
+        raise failed
     return value
 
 

@@ -139,12 +139,13 @@ class RunTool(TurnEffect):
 
         with job.work.using(self.place):
             value, error, timed_out = await job.run_user_code(invoke, tool.timeout)
-        if error is not None:
-            log_failure(f"tool {tool.name!r}", Failure.of(error))
+        if error is None:
+            return self._stored(value)
+        log_failure(f"tool {tool.name!r}", failure := Failure.of(error))
         if timed_out:
             doubt = "" if tool.repeatable else "; whether it took effect is unknown"
-            return self._returned(error=Failure(code="tool_timeout", message=f"{error}{doubt}"))
-        return self._stored(value) if error is None else self._returned(error=Failure.of(error))
+            failure = Failure(code="tool_timeout", message=f"{error}{doubt}")
+        return self._returned(error=failure)
 
     def _stored(self, value: object) -> events.ToolReturned:
         try:
