@@ -11,6 +11,7 @@ RATES = {
     "freeze": 0.0015,
     "outage": 0.001,
     "duplicate": 0.03,
+    "miscount": 0.05,  # of messages that come again
     "drop": 0.03,
     "delay": 0.01,
     "reorder": 0.2,

@@ -122,7 +122,7 @@ class MemoryDelivery:
     def __init__(self, process: Process, consumer: Consumer, pending: Pending) -> None:
         self.subject, sequence, self.headers, self.data = pending.record
         self.id = f"{sequence}@{consumer.queue.stream}"
-        self.count = pending.count
+        self.count = 1 if pending.count > 1 and process.faults.strikes("miscount", process.name) else pending.count
         self.stored_at = process.epoch + timedelta(seconds=pending.stored_at)
         self.requested_at = process.loop.now
         self.process = process

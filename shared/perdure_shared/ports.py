@@ -47,6 +47,7 @@ class Delivery(Protocol):
     headers: Headers
     data: bytes
     id: str  # the same in every delivery of one message
+    # Of deliveries. If a pull ends just as a message is due again, 2.9 may give 1 for the next number, or skip it.
     count: int
     requested_at: float  # by the monotonic clock; the delivery is no older than this
 

@@ -17,6 +17,7 @@ from perdure.simulation.ports import world_of
 from perdure.simulation.process import Process
 from perdure.simulation.server import Server
 from perdure_shared.errors import NoResponders, Refusal, Unavailable
+from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.ports import Queue
 from perdure_shared.settings import Settings
 from perdure_shared.wire.subjects import Subjects
@@ -63,6 +64,18 @@ async def take(world, queue, count=1, within=30):
     except TimeoutError:
         pass
     return taken
+
+
+async def take_again(world, queue, first):
+    """Its second delivery, once its lease has run out. For how 2.9 may number that, see `Delivery.count`."""
+    (again,) = await take(world, queue)
+    if isinstance(world.bus, NatsBus) and world.bus._connection.nats.connected_server_version.minor == 9:
+        if again.count == 1 and again.id == first.id:
+            (again,) = await take(world, queue)
+        assert again.count >= 2
+    else:
+        assert again.count == 2
+    assert (again.data, again.id, again.stored_at) == (first.data, first.id, first.stored_at)
 
 
 @contract
@@ -120,9 +133,9 @@ async def test_what_is_not_acknowledged_comes_again_with_the_same_id(one, other)
     kept, done = await take(one, queue, 2)
     await done.ack()
 
-    (again,) = await take(other, queue)
+    await take_again(other, queue, kept)
 
-    assert (again.data, again.id, again.count, again.stored_at) == (b"kept", kept.id, 2, kept.stored_at)
+    assert kept.data == b"kept"
     assert other.clock.monotonic() - began >= LEASE and done.id != kept.id
 
 
@@ -147,7 +160,7 @@ async def test_heartbeats_keep_a_lease_until_they_are_let_go(one, other):
 
     held.let_go()
 
-    assert [it.count for it in await take(other, queue)] == [2]
+    await take_again(other, queue, held)
 
 
 @contract

@@ -190,8 +190,7 @@ class NatsBus:
             connection,
             f"{queue.stream}.{queue.name}",
             count,
-            # No divisor of the lease: 2.9 counts a delivery in vain if a pull expires just as one is due again.
-            min(connection.settings.lease * 0.4, 4.7),
+            min(connection.settings.lease / 2, 5),
             connection.nats.max_payload + limits.HEADER_ROOM,
             lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats, sweeper)),
         )
