@@ -3,7 +3,8 @@
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Any
 
 from pydantic_core import to_json
 from rich.console import Console
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from perdure_shared.errors import PerdureError
+from perdure_shared.wire import doubts
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -68,3 +70,9 @@ def print_error(error: PerdureError, *, as_json: bool) -> None:
     if as_json:
         print_json({"ok": False, "error": {"code": error.code, "message": str(error)}})
     print(f"error: {harmless(' '.join(str(error).split()))}", file=sys.stderr)
+
+
+def warning_about(doubt: dict[str, Any]) -> str:
+    """A further line, if its attempt may still be running. The receipt of a `settle` will do too."""
+    warning = doubts.warning(doubt.get("may_be_running_until"), datetime.now(UTC))
+    return "" if warning is None else f"\n  warning: {warning}"

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from datetime import datetime
 
-from perdure.terminal import brief, print_table, print_value, say
+from perdure.terminal import brief, print_table, print_value, say, warning_about
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import Address, is_service
 from perdure_shared.errors import Unavailable
@@ -65,7 +65,8 @@ def print_summary(address: Address, status: Stored) -> None:
         if terms := terms_of(approval):
             say(f"  {terms}")
     for doubt in status.get("in_doubt", ()):
-        say(f"{doubt['action']} is in doubt: perdure settle {doubt['id']} --happened, or --did-not-happen")
+        remedy = f"perdure settle {doubt['id']} --happened, or --did-not-happen"
+        say(f"{doubt['action']} is in doubt: {remedy}{warning_about(doubt)}")
     for reason in status.get("waiting_for", ()):
         say(reason)
     if any((usage := status["usage"]).values()):

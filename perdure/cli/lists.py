@@ -191,14 +191,14 @@ def in_doubt(
     agent: Name = None, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False, tenant: Tenant = None
 ) -> None:
     """List the actions whose outcome is unknown."""
-    from perdure.terminal import brief, local_time
+    from perdure.terminal import brief, local_time, warning_about
     from perdure_shared.values.json import dumps
 
     def card(it: Any) -> list[str]:
         return [
             f"{it['id']}\n  {it['action']} {dumps(it['input']).decode()}, for {it['requester']}\n"
             f"  since {local_time(it['since'])}: {brief(it['error']['message'])}\n"
-            f"  look at the receiver for the key {it['idempotency_key']}"
+            f"  look at the receiver for the key {it['idempotency_key']}{warning_about(it)}"
         ]
 
     print_list("agent", "in_doubt", {"name": agent, "limit": limit, "cursor": cursor}, as_json, [""], card, tenant)

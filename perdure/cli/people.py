@@ -75,10 +75,14 @@ def settle(
     tenant: Tenant = None,
 ) -> None:
     """Say what became of an action in doubt."""
+    from perdure.terminal import warning_about
     from perdure_shared.wire.commands import owner_of
+
+    def done(receipt: dict[str, Any]) -> str:
+        return _once("settled", receipt) + warning_about(receipt)
 
     if happened is None:
         raise typer.BadParameter("look at the receiver, and give --happened or --did-not-happen")
     owner = owner_of(action, "action")
     body = {"action": action, "happened": happened, "result": read_json(result, "result"), "reason": reason}
-    send(owner.kind, owner.name, "settle", body, as_json, lambda it: _once("settled", it), tenant)
+    send(owner.kind, owner.name, "settle", body, as_json, done, tenant)

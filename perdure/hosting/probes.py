@@ -64,24 +64,37 @@ async def application(name: str, host: Host, app: App) -> AsyncIterator[ASGIApp]
     if name != "console":
         yield Starlette(routes=routes(host, app))
         return
+    from perdure_console.app import ConsoleService
+    from perdure_console.index import index_path
     from perdure_console.web.app import build
     from perdure_console.web.auth import Keys
+    from perdure_console.web.browser_sessions import BrowserSessions
 
     # A connection hears none of its own messages, so the pages need their own to ask this very console for lists.
     settings = host.world.settings.model_copy(update={"sender": CONSOLE, "tenant": None})
     connection = Connection(settings, CONSOLE)
-    bus, opening = NatsBus(connection, CONSOLE), asyncio.create_task(connection.open(settings.nats_wait))
+    bus, index = NatsBus(connection, CONSOLE), index_path(settings)
+    sessions = BrowserSessions(
+        index.with_name(f"{index.stem}-sessions.sqlite"), bus, connection.subjects, host.world.clock
+    )
+    assert isinstance(host.service, ConsoleService)
+
+    async def connect() -> None:
+        await connection.open(settings.nats_wait)
+        await sessions.start()
 
     def wire_for(person: str) -> Wire:
         if not (host.is_serving and connection.is_up):
             raise Unavailable("the console is not connected to NATS")
         return Wire(bus, settings, person, host.world.clock, host.world.entropy)
 
+    opening = asyncio.create_task(connect())
     host.before_serving.append(opening)
     try:
-        yield build(Keys(settings), wire_for, lambda: not host.is_serving, routes(host, app))
+        yield build(Keys(settings, sessions), host.service, wire_for, lambda: not host.is_serving, routes(host, app))
     finally:
         opening.cancel()
+        await sessions.stop()
         if not isinstance((await asyncio.gather(opening, return_exceptions=True))[0], BaseException):
             await bus.close()
 

@@ -15,12 +15,13 @@ from perdure_workflow.run import Run
 
 _Item = tuple[str, ...]
 
+_PENDING = "FROM asks WHERE status = 'pending' AND kind ="
 _QUERIES = {
     "run": "SELECT tenant, name, id, '', owner, status, error FROM runs",
     "submission": "SELECT tenant, name, conversation, id, owner, status, error FROM submissions",
-    "approval": "SELECT tenant, name, id, '', owner, status, NULL FROM approvals WHERE status = 'pending'",
-    "question": "SELECT tenant, name, id, '', owner, status, NULL FROM questions WHERE status = 'pending'",
-    "doubt": "SELECT tenant, name, ref, '', owner, 'open', NULL FROM doubts",
+    "approval": f"SELECT tenant, name, id, '', owner, status, NULL {_PENDING} 'approval'",
+    "question": f"SELECT tenant, name, id, '', owner, status, NULL {_PENDING} 'question'",
+    "doubt": f"SELECT tenant, name, ref, '', owner, 'open', NULL {_PENDING} 'doubt'",
 }
 
 

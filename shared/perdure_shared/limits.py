@@ -86,6 +86,8 @@ CHUNK_SECONDS = 600
 CHUNK_BATCHES = 200_000
 TURNS_SHOWN = 50  # in a chat that is loaded again
 TURNS_SHOWN_BYTES = 8 * MIB
+ABRIDGED_CHARACTERS = 100_000  # of each text in an abridged history
+SIGNAL_SCHEMA_BYTES = 8 * 1024  # a larger one is not recorded with its wait
 SHOWN_VALUE_BYTES = 256 * 1024  # of a tool's result, in a chat
 
 NOTICE_CHARACTERS = 20_000

@@ -1,3 +1,4 @@
+import re
 import shutil
 from contextlib import AsyncExitStack
 
@@ -8,6 +9,8 @@ from playwright.async_api import async_playwright, expect
 from apps.shop import Shop
 from perdure.hosting.probes import application, listening
 from perdure.hosting.serving import build_service
+from perdure_console.web import api as api_routes
+from perdure_console.web import pages
 from perdure_console.web.tokens import Tokens
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
@@ -16,25 +19,72 @@ from rig.waiting import until
 
 expect.set_options(timeout=30_000)
 
+ROUTES = [route for router in (api_routes.router, *pages.ROUTERS) for route in router.routes]
+PHONE = {"viewport": {"width": 360, "height": 700}}
+HOSTILE = """<img src=x onerror=alert(1)></pre><script>alert(2)</script>"'{{7*7}}/../?#%2F"""
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True).first
+
+
+def total(page):
+    return page.locator(".pager .total").first
+
+
+async def filter_by(page, **choices):
+    """By the labels of its controls, with spaces as underscores."""
+    for label, value in choices.items():
+        control = page.get_by_role("search").get_by_label(re.compile(f"^{label.replace('_', ' ')}"))
+        is_choice = await control.evaluate("it => it.localName") == "select"
+        await (control.select_option(label=value) if is_choice else control.fill(value))
+    async with page.expect_navigation():
+        await button(page, "Filter").click()
+
+
+async def from_webmail(page, url):
+    """To a browser, `localhost` is another site than `127.0.0.1`."""
+    await page.route(
+        "http://localhost:1/mail", lambda it: it.fulfill(content_type="text/html", body=f'<a href="{url}">Open</a>')
+    )
+    await page.goto("http://localhost:1/mail")
+    await link(page, "Open").click()
+
 
 class Console:
-    """The shop's services, and the console on a port of its own."""
+    """A business's services, and the console on a port of its own."""
 
-    def __init__(self, rig, stack, folder):
-        self.rig, self.stack, self.shop = rig, stack, Shop()
+    def __init__(self, rig, stack, folder, shop):
+        self.rig, self.stack, self.shop = rig, stack, shop
         self.tokens = Tokens(folder / "tokens")
 
     async def start(self, **settings):
         app = self.shop.app()
         await self.rig.serve(app=app, console_tokens=self.tokens.path, **settings)
-        host = Host(
-            "console", Settings(**self.rig.settings), lambda it: build_service("console", app, it), lambda: None
-        )
+        self.url = await self.add_replica()
+        return self
+
+    async def add_replica(self, **settings):
+        app, settings = self.rig.app, Settings(**self.rig.settings | settings)
+        host = Host("console", settings, lambda it: build_service("console", app, it), lambda: None)
         web = await self.stack.enter_async_context(application("console", host, app))
         port = await self.stack.enter_async_context(listening(web, "127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{port.number}"
         await self.stack.enter_async_context(host.running())
-        return self
+        return f"http://127.0.0.1:{port.number}"
+
+    async def pending(self, count=1):
+        """The approvals that wait, once there are so many."""
+        staff = await self.rig.client_of("ops")
+
+        async def all_there():
+            found = await staff.approvals(limit=1_000)
+            return len(found) == count and found
+
+        return await until(all_there)
 
     def http(self, person=None, **headers):
         headers |= {"Authorization": f"Bearer {self.tokens.issue(person)}"} if person else {}
@@ -56,9 +106,14 @@ class Console:
 
 
 @pytest.fixture
-async def unstarted(rig, api, tmp_path):
+def business():
+    return Shop()
+
+
+@pytest.fixture
+async def unstarted(rig, api, tmp_path, business):
     async with AsyncExitStack() as stack:
-        yield Console(rig, stack, tmp_path)
+        yield Console(rig, stack, tmp_path, business)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """The HTTP API."""
 
+import html
 import json
+import re
 from urllib.parse import quote
 
 import pytest
@@ -66,7 +68,7 @@ async def test_an_idempotency_key_acts_once_for_each_person(console):
 async def test_a_run_is_controlled_and_followed_whatever_its_id(console):
     ana, id = console.http("ana"), "a/b ?#%2F.é"
     path, handle = f"/api/runs/echo/{quote(id, safe='')}", console.rig.client.get_run("echo", id)
-    await ana.post("/api/runs/echo", json={"id": id, "input": "wait", "metadata": {"shop": 7}})
+    await ana.post("/api/runs/echo", json={"id": id, "input": "wait", "metadata": {"shop": 7, "customer": "103"}})
     await reaches(handle, "waiting")
     seen = await events(ana, f"{path}/events", "idled")
 
@@ -80,7 +82,8 @@ async def test_a_run_is_controlled_and_followed_whatever_its_id(console):
     assert [commit for it in seen for commit in it["data"]] == (await ana.get(f"{path}/commits")).json()["commits"]
     await until(lambda: console.rig.client.runs(status="completed"))
     assert [it["id"] for it in (await ana.get("/api/runs?status=completed")).json()["items"]] == [id]
-    assert [len((await ana.get(f"/api/runs?metadata=shop={it}")).json()["items"]) for it in (7, 8)] == [1, 0]
+    tags = ("shop=7", "shop=8", "shop=%227%22", "customer=103", "customer=%22103%22")
+    assert [len((await ana.get(f"/api/runs?metadata={it}")).json()["items"]) for it in tags] == [1, 0, 0, 1, 1]
     assert sum(it["ended"] for it in (await console.http("ops").get("/api/overview")).json()["activity"]) == 1
 
 
@@ -143,5 +146,8 @@ async def test_a_timeline_is_right_about_steps_whose_values_are_stored_apart(con
 
     page = (await console.http("ana").get("/runs/returns/big")).text
 
-    assert page.count('class="badge completed"') == 4 and "Open the run of echo" in page
-    assert "too large to show: 700,002 bytes" in page and len(page) < 100_000
+    assert page.count('class="badge completed"') == 4 and "The run of echo" in page and len(page) < 100_000
+    whole = html.unescape(re.search(r'class="rest" href="([^"]+)"', page)[1])
+    assert (await console.http("ana").get(f"{whole}&as=json")).json() == "x" * 700_000
+    assert "650,001\u2013700,000 of 700,000 characters" in (await console.http("ana").get(f"{whole}&page=99")).text
+    assert (await console.http("max").get(whole)).status_code == 403

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from console.conftest import ROUTES
 from perdure import PerdureError
-from perdure_console.web import api, pages
 from perdure_console.web.tokens import Tokens
 from rig.processes import perdure
 from rig.waiting import until
@@ -13,9 +13,7 @@ from rig.waiting import until
 
 async def test_with_no_tokens_only_health_and_the_description_answer(console):
     nobody, guesser = console.http(Origin=console.url), console.http(Authorization="Bearer x", Cookie="perdure_token=")
-    routes = [
-        (next(iter(it.methods)), re.sub(r"{\w+}", "x", it.path)) for it in api.router.routes + pages.router.routes
-    ]
+    routes = [(next(iter(it.methods)), re.sub(r"{\w+}", "x", it.path)) for it in ROUTES]
 
     for method, path in [*routes, ("GET", "/metrics"), ("GET", "/docs"), ("GET", "/healthz/%2e%2e/api/me")]:
         for client in (nobody, guesser):

@@ -3,15 +3,9 @@
 import pytest
 from playwright.async_api import expect
 
+from console.conftest import HOSTILE, PHONE, button, link
 from rig.messages_api import Reply, text
 from rig.waiting import Gate, until
-
-PHONE = {"viewport": {"width": 360, "height": 700}}
-HOSTILE = """<img src=x onerror=alert(1)></pre><script>alert(2)</script>"'{{7*7}}/../?#%2F"""
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 async def test_a_refund_appears_is_approved_on_a_phone_and_is_paid_once(console, visit):
@@ -20,7 +14,7 @@ async def test_a_refund_appears_is_approved_on_a_phone_and_is_paid_once(console,
     turn, approval = await console.ask_for(250)
     without_script = await visit("mia", f"/approvals/{approval.id}", java_script_enabled=False)
 
-    await expect(max.get_by_label("The exact input")).to_contain_text('"amount": "250"')
+    await expect(max.get_by_label("The exact input")).to_have_text("Order id A-2 Amount 250")
     await expect(max.locator("article")).to_contain_text("Asked by ana")
     await max.get_by_text("What led here").click()
     await expect(max.get_by_text("Refund 250 for A-2")).to_be_visible()
@@ -45,13 +39,15 @@ async def test_a_refund_appears_is_approved_on_a_phone_and_is_paid_once(console,
 async def test_an_operator_settles_a_doubt(console, visit):
     turn, doubt = await console.ask_for(13)
     ops = await visit("ops")
+    await link(ops, "Settle it").click()
 
     await expect(ops.locator("article")).to_contain_text("ConnectionResetError: the bank hung up")
     await expect(ops.locator("article")).to_contain_text(doubt.idempotency_key)
     await ops.get_by_label("Result").fill("[bank] payment 77")
     await button(ops, "It happened").click()
 
-    await expect(ops.get_by_text("Nothing needs you")).to_be_visible()
+    await expect(ops.locator("article")).to_contain_text("It happened, according to you")
+    await expect(ops.locator("article")).to_contain_text("It counts as done.")
     await turn.result()
     await ops.goto("/conversations/support/c")
     await expect(ops.locator(".transcript")).to_contain_text("[bank] payment 77")
@@ -66,18 +62,18 @@ async def test_a_reply_streams_in_and_stays_text(console, visit, api):
     await button(page, "New conversation").click()
     watching = await page.context.new_page()
     await watching.goto(page.url)
-    await page.get_by_label("Message").fill("Tell me")
+    await page.get_by_label("Message", exact=True).fill("Tell me")
     await button(page, "Send").click()
 
-    await expect(page.locator("[data-stream]")).to_contain_text(HOSTILE)
+    await expect(page.locator("[data-draft]")).to_contain_text(HOSTILE)
     await expect(page.locator("main")).not_to_contain_text("The end.")
-    await page.get_by_label("Message").fill("half a thought")
+    await page.get_by_label("Message", exact=True).fill("half a thought")
     gate.open()
 
     for each in (page, watching):
         await expect(each.locator(".transcript .assistant")).to_contain_text("The end.")
-    await expect(page.locator("[data-stream], main img")).to_have_count(0)
-    await expect(page.get_by_label("Message")).to_have_value("half a thought")
+    await expect(page.locator("[data-draft], main img")).to_have_count(0)
+    await expect(page.get_by_label("Message", exact=True)).to_have_value("half a thought")
 
 
 async def test_hostile_text_is_text_on_every_page_and_fits_a_phone(console, visit):
@@ -101,7 +97,7 @@ async def test_hostile_text_is_text_on_every_page_and_fits_a_phone(console, visi
     for section in ("Runs", "Conversations"):
         await ops.get_by_role("link", name=section).click()
         await check(ops)
-        await ops.get_by_role("link", name="<img").click()
+        await ops.locator("tbody a[href*='%3Cimg']").click()
         await expect(ops.locator("h1 bdi")).to_have_text(HOSTILE)
         await check(ops)
         await ops.get_by_role("link", name="Events").click()
@@ -114,7 +110,7 @@ async def test_hostile_text_is_text_on_every_page_and_fits_a_phone(console, visi
 
 async def test_a_run_is_started_from_its_schema_followed_and_restarted(console, visit):
     page = await visit("ana", "/start?name=returns")
-    await page.get_by_label("Order Id").fill("007")
+    await page.get_by_label("Order id").fill("007")
     await page.get_by_label("Amount").fill("40.5")
     await button(page, "Start").click()
     await expect(page.get_by_role("alert")).to_contain_text("amount")
@@ -123,7 +119,7 @@ async def test_a_run_is_started_from_its_schema_followed_and_restarted(console, 
 
     await expect(page.locator("h1")).to_contain_text("completed")
     assert console.shop.paid == [("007", 40)]
-    courier = page.locator("details", has_text="book courier")
+    courier = page.locator("#rows > details", has_text="book courier")
     await expect(courier).to_contain_text("2 attempts")
     await expect(courier).to_contain_text("TimeoutError: the courier did not answer")
     await expect(courier).not_to_contain_text("perdure_shared")
@@ -132,13 +128,17 @@ async def test_a_run_is_started_from_its_schema_followed_and_restarted(console, 
         "waiting",
         "working",
     ]
-    await page.get_by_text("restock").click()
+    await page.get_by_text("restock", exact=True).click()
     await button(page.locator("details[open]"), "Restart from here").click()
-    await expect(page.locator("[data-key=head]")).to_contain_text("generation 2")
+    await expect(page.locator("#summary")).to_contain_text("2 of 2, restarted")
     assert console.shop.attempts == 2
     await page.locator("summary", has_text="prompt").click()
-    await page.get_by_role("link", name="Open the conversation with support").click()
+    await page.get_by_role("link", name="The conversation with support").click()
     await expect(page.locator(".action")).to_contain_text("issue_refund")
+    await page.locator(".mark", has_text="Prompted by").get_by_role("link").click()
+    await page.get_by_text("restock", exact=True).click()
+    await link(page, "The run of echo").click()
+    await expect(page.locator("#summary")).to_contain_text("Started byreturns /")
 
 
 @pytest.mark.parametrize("person", [None, "stranger"])

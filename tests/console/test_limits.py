@@ -1,5 +1,7 @@
 """What an operator sees of a limit."""
 
+import re
+
 from limits.test_steps_and_runs import posting
 from limits.vendor import Vendor
 from perdure import Limit
@@ -26,4 +28,8 @@ async def test_use_and_queue_show_in_the_list_the_metrics_the_overview_and_the_t
     assert 'perdure_limit_in_use{limit="vendor"} 1.0' in metrics
     assert float(metrics.partition('perdure_limit_wait_seconds{limit="vendor"}')[2].split()[0]) > 0
     assert "vendor of <bdi>&lt;eu&gt;</bdi>" in (await ops.get("/overview")).text
-    assert "waited for" in (await ops.get("/runs/post/b")).text
+    run = (await ops.get("/runs/post/b")).text
+    queue = (await ops.get(re.search(r'href="(/limits/[^"]+)"', run)[1])).text
+    assert "waited for" in run and "2 places" in queue and 'href="/runs/post/b"' in queue
+    assert "1 place" in (await ops.get(re.search(r'href="(/limits/[^"]+)"', run)[1] + "?only=waiting")).text
+    assert ["1 limit" in (await ops.get(f"/limits?q={it}")).text for it in ("VENDOR", "other")] == [True, False]

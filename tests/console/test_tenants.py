@@ -9,8 +9,8 @@ from urllib.parse import quote
 import pytest
 
 from apps.shop import SCOPES
+from console.conftest import ROUTES
 from perdure import App
-from perdure_console.web import api, pages
 from rig.waiting import until
 
 SECRET = "A-77"
@@ -24,8 +24,8 @@ BODIES = {
 VERBS = {
     "/approvals": ["approve", "reject"],
     "/doubts": ["happened", "did-not-happen"],
-    "/schedules": ["pause", "resume", "trigger"],
-    "/runs": ["pause", "resume", "cancel", "restart", "signal"],
+    "/schedules": ["pause", "resume", "trigger", "delete"],
+    "/runs": ["pause", "resume", "cancel", "restart"],
     "/conversations": ["submit", "cancel"],
 }
 
@@ -58,6 +58,7 @@ async def things(console):
     await console.rig.client.start("echo", "wait", id="of-acme", metadata={"order": SECRET})
     delivery = (await until((await console.rig.client_of("ops")).deliveries))[0]
     await console.rig.bare.drained()
+    log = f"{console.rig.namespace.upper()}_LOG"
     return {
         "/runs": ("echo", "of-acme"),
         "/workflows": ("echo", ""),
@@ -69,17 +70,21 @@ async def things(console):
         "/questions": ("", approval.id),  # which has the form of a question's id
         "/schedules": ("leap", ""),
         "submission": turn.id,
+        "sequence": (
+            await console.rig.bare.js.get_last_msg(log, f"{console.rig.namespace}.log.agent.support.acme:of-acme")
+        ).seq,
     }
 
 
 def requests(things):
-    for route in api.router.routes + pages.router.routes:
+    for route in ROUTES:
         collection = "/" + route.path.removeprefix("/api").split("/")[1]
         name, id = things.get(collection, ("", ""))
         for verb in VERBS[collection] if re.search("{verb}|{outcome}", route.path) else [""]:
             given = {"name": name, "id": quote(id, safe=""), "submission": things["submission"]}
-            path = route.path.format(**given, verb=verb, outcome=verb)
+            path = route.path.format(**given, verb=verb, outcome=verb, sequence=things["sequence"], index=0, key="none")
             named = {"/start": {"name": "echo"}, "/chat": {"name": "support"}}.get(path, {})
+            named = {"submission": things["submission"]} if path.endswith("/draft") else named
             yield next(iter(route.methods)), path, named
 
 

@@ -18,7 +18,7 @@ from perdure_shared.errors import Refusal
 from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire import queries
-from perdure_shared.wire.replies import ConversationStatus, SubmissionStatus
+from perdure_shared.wire.replies import ConversationStatus, HistoryMessage, SubmissionStatus
 from perdure_shared.wire.turns import FollowedTurn, Turn, Turns
 from perdure_shared.world import World
 
@@ -92,8 +92,9 @@ def _subscribe(service: AgentService, name: str) -> None:
 
     @subscriber("describe")
     async def describe(query: queries.Describe, caller: Caller) -> Reply:
+        agent = connected.agent
         tools = {"tools": list(connected.tools), "actions": list(connected.actions)}
-        return {"name": name, "description": connected.agent.description, **tools}
+        return {"name": name, "description": agent.description, "submit_scope": agent.submit_scope, **tools}
 
 
 def _find(conversation: Conversation, submission_id: str) -> Submission:
@@ -130,12 +131,15 @@ def _cursor(chunks: list[Json], query: queries.StreamQuery) -> str | None:
 
 
 def _page_of(items: list[HistoryItem], page: queries.HistoryPage) -> Reply:
+    def view(item: HistoryItem) -> HistoryMessage:
+        return item.abridged() if page.abridged else item.view()
+
     if page.latest:
-        return {"messages": [item.view() for item in items[-page.limit :]], "next": None, "total": len(items)}
+        return {"messages": [view(item) for item in items[-page.limit :]], "next": None, "total": len(items)}
     found, size = [], 0
     for item in items[page.after : page.after + page.limit]:
-        found.append(item.view())
-        if (size := size + len(dumps(item.content))) > PAGE_BYTES:
+        found.append(view(item))
+        if (size := size + len(dumps(found[-1].content))) > PAGE_BYTES:
             break
     end = page.after + len(found)
     return {"messages": found, "next": end if end < len(items) else None, "total": len(items)}

@@ -21,6 +21,7 @@ from perdure_agent.turns.work import Shared
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.changes import approve_verb
 from perdure_shared.actions.settle import call_named, settle, settle_verb
+from perdure_shared.actions.shapes import action_query
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.aio.allowance import Allowance
 from perdure_shared.aio.tasks import Tasks
@@ -62,7 +63,8 @@ class AgentService(AggregateService[Conversation]):
             for word in ("submit", "add_messages"):
                 verbs[word] = replace(verbs[word], senders_need=connected.agent.submit_scope)
             work = partial(ConversationWork, connected, self._shared)
-            self.serve(name, verbs, {}, work, partial(first_events, connected))
+            self.serve(name, verbs, action_query(connected.actions), work, partial(first_events, connected))
+        self.serve_removed(Verb(commands.CancelRemovedSubmission, decisions.cancel_if_there))
 
     async def start(self) -> None:
         for connected in self.agents.values():

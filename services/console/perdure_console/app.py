@@ -5,11 +5,11 @@ import logging
 import sqlite3
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from perdure_console import limit_index, lists
-from perdure_console.index import Index
+from perdure_console import lists
+from perdure_console.index import Index, index_path
+from perdure_console.tables import activity, limits
 from perdure_shared.aio.tasks import Tasks
 from perdure_shared.domain.address import ALL
 from perdure_shared.domain.identity import READ, Caller
@@ -30,11 +30,10 @@ _QUEUES = 50
 class ConsoleService:
     def __init__(self, world: World, *, on_demand: bool = False) -> None:
         """`on_demand` keeps the index in memory, and does nothing between queries."""
-        path = world.settings.index or Path(".perdure", f"{world.settings.namespace}-index.sqlite")
-        self._index = Index(world, None if on_demand else path)
+        self.index = Index(world, None if on_demand else index_path(world.settings))
         self._on_demand = on_demand
         self._has_agreed = False
-        self._world = world
+        self.world = world
         self._tasks = Tasks()
         self.verbs: dict[Any, Any] = {}
         self.queries = [
@@ -49,7 +48,7 @@ class ConsoleService:
                 ("*", "approvals", queries.ApprovalList, lists.approvals),
             )
         ]
-        overview = {"overview": Query(queries.Overview, self._overview)}
+        overview = {"overview": Query(queries.Overview, self.overview)}
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "overview"), overview))
         of_limits = {"limits": Query(queries.Describe, self._limits)}
         self.queries.append(Queries(world, world.subjects.query("*", "*", ALL, "limits"), of_limits))
@@ -61,43 +60,43 @@ class ConsoleService:
 
     async def stop(self) -> None:
         await self._tasks.stop()
-        self._index.close()
+        self.index.close()
 
     async def _agree(self) -> None:
         """A query may come before the service has started. And a log that was empty then may have got tenants."""
         if not self._has_agreed:
-            await agree_on_tenants(self._world)
-            self._has_agreed = self._world.access.has_tenants
+            await agree_on_tenants(self.world)
+            self._has_agreed = self.world.access.has_tenants
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
         await self._agree()
-        await self._index.catch_up()
+        await self.index.catch_up()
 
     async def backlog(self, tenant: str | None = None) -> dict[str, int]:
         """What waits for a person."""
-        await self._catch_up()
-        return lists.backlog(self._index.db, tenant)
+        await self.catch_up()
+        return lists.backlog(self.index.db, tenant)
 
     async def limits(self, tenant: str | None = None) -> list[LimitStatus]:
-        await self._catch_up()
-        return limit_index.statuses(self._index.db, tenant, self._world.clock.now())
+        await self.catch_up()
+        return limits.statuses(self.index.db, tenant, self.world.clock.now())
 
     async def _limits(self, query: queries.Describe, caller: Caller) -> Reply:
         caller.require(READ, "see the limits")
         return {"items": await self.limits(caller.tenant), "cursor": None}
 
-    async def _overview(self, query: queries.Overview, caller: Caller) -> Reply:
+    async def overview(self, query: queries.Overview, caller: Caller) -> dict[str, Json]:
         caller.require(READ, "see the overview")
         waiting = await self.backlog(caller.tenant)
-        db, now = self._index.db, self._world.clock.now()
-        activity = lists.activity(db, now, query.hours, caller.tenant)
-        busiest = limit_index.statuses(db, caller.tenant, now)[:_QUEUES]
+        db, now = self.index.db, self.world.clock.now()
+        over_time = activity.over_time(db, now, query.hours, caller.tenant)
+        busiest = limits.statuses(db, caller.tenant, now)[:_QUEUES]
         shared = await self._queues() if caller.tenant is None else {"queues": [], "timers": None}
-        return {**waiting, "activity": activity, **shared, "limits": busiest}
+        return {**waiting, "activity": over_time, **shared, "limits": busiest}
 
     async def _queues(self) -> dict[str, Json]:
         """All tenants share these."""
-        world, queues = self._world, dict[str, Counter[str]]()
+        world, queues = self.world, dict[str, Counter[str]]()
         for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
             for subject, count in (await world.bus.depths(world.subjects.stream(stream))).items():
                 name = " ".join(subject.split(".")[first : first + 2])
@@ -110,8 +109,8 @@ class ConsoleService:
 
     def _listing(self, body: type[queries.Listing], read: Callable[..., Any]) -> Query:
         async def answer(query: queries.Listing, caller: Caller) -> Reply:
-            await self._catch_up()
-            page: Reply = read(self._index.db, query, caller)
+            await self.catch_up()
+            page: Reply = read(self.index.db, query, caller)
             return page
 
         return Query(body, answer)
@@ -120,7 +119,7 @@ class ConsoleService:
         """So that a query never has much to catch up on."""
         while True:
             try:
-                await self._index.catch_up()
+                await self.index.catch_up()
             except Unavailable as error:
                 logger.debug("the index is behind: %s", error)
             except (OSError, sqlite3.Error) as error:

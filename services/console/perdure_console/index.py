@@ -12,6 +12,7 @@ from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events import TOPICS
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Record
+from perdure_shared.settings import Settings
 from perdure_shared.store import commits
 from perdure_shared.store.aside import leave_to_newer
 from perdure_shared.world import World
@@ -27,6 +28,10 @@ Decoded = tuple[Record, Address | None, list[Event]]
 def _matters(topic: str) -> bool:
     """One that this release does not know might."""
     return topic in projection.INDEXED or topic not in TOPICS
+
+
+def index_path(settings: Settings) -> Path:
+    return settings.index or Path(".perdure", f"{settings.namespace}-index.sqlite")
 
 
 class Index:
@@ -151,8 +156,9 @@ class Index:
             self.db.execute("BEGIN IMMEDIATE")
             position, last = self._position()[0], batch[-1][0]
             for record, address, events in batch:
-                for event in events if address and record.sequence > position else ():
-                    projection.project(self.db, address, event)  # type: ignore[arg-type]
+                if address is not None and record.sequence > position:
+                    for event in events:
+                        projection.project(self.db, address, event)
             if last.sequence > position:
                 self.db.execute(
                     "UPDATE position SET sequence = ?, hash = ?", (last.sequence, commits.sha256(last.data))

@@ -54,8 +54,5 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
 
     @subscriber("describe")
     async def describe(query: Describe, caller: Caller) -> Reply:
-        try:
-            schema = workflow.input.schema()
-        except Refusal:
-            schema = {}
-        return {"name": workflow.name, "description": workflow.__doc__, "input_schema": schema}
+        about = {"name": workflow.name, "description": workflow.__doc__, "start_scope": workflow.start_scope}
+        return about | {"input_schema": workflow.input.schema_for_a_form()}

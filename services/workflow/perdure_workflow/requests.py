@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.keys import own_key
 from perdure_shared.admission.planner import Admissions
@@ -30,7 +31,7 @@ from perdure_shared.usercode.retry import Retry
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.values.codec import Codec, codec
 from perdure_shared.values.exact.likeness import Likeness
-from perdure_shared.values.json import Json, Packed, digest
+from perdure_shared.values.json import Json, Packed, digest, dumps
 from perdure_shared.wire.commands import NoticeDraft
 from perdure_shared.wire.notices import Routing
 from perdure_workflow.earlier import Earlier
@@ -190,8 +191,11 @@ class SignalWait(Request):
     signal: str
 
     def start(self, commit: NextCommit) -> list[Event]:
-        deadline = commit.after(self.timeout)
-        return [runs.StepStarted(step=self.id, kind=self.kind, deadline=deadline, signal=self.signal)]
+        deadline, schema = commit.after(self.timeout), self.output.schema_for_a_form()
+        shape = schema if schema and len(dumps(schema)) <= limits.SIGNAL_SCHEMA_BYTES else None
+        return [
+            runs.StepStarted(step=self.id, kind=self.kind, deadline=deadline, signal=self.signal, signal_schema=shape)
+        ]
 
 
 @dataclass(kw_only=True)

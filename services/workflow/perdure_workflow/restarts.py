@@ -40,11 +40,9 @@ def check_approvals(kept: History, lineage: Lineage, caller: Caller) -> list[str
 def _check_could_give(grant: Grant, caller: Caller, approval: str, remedy: str) -> None:
     if (grant.approvers or 1) > 1:
         raise Refusal("forbidden", f"this restart would use {approval} again, which took several people; {remedy}")
-    try:
-        approvals.check_approver(grant, caller)
-    except Refusal:
+    if not approvals.could_give(grant, caller):
         raise Refusal(
             "forbidden",
             f"this restart would use {approval} again, which {caller.principal} could not have given; "
             f"{remedy}, or leave it to someone with the scope {grant.scope} who did not ask for it",
-        ) from None
+        )

@@ -10,6 +10,7 @@ from typing import Any
 from perdure_shared.actions.attempts import Attempts
 from perdure_shared.actions.changes import approve_verb
 from perdure_shared.actions.settle import settle, settle_verb
+from perdure_shared.actions.shapes import action_query
 from perdure_shared.actions.work import Actions
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.domain.address import Address
@@ -21,7 +22,7 @@ from perdure_shared.events.conversations import claimant
 from perdure_shared.store import commits
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Packed
-from perdure_shared.wire.commands import Settle, Signal, Start, Wake
+from perdure_shared.wire.commands import CancelRemovedRun, Settle, Signal, Start, Wake
 from perdure_shared.world import World
 from perdure_workflow import decisions, stalls
 from perdure_workflow.ledger_access import LedgerAccess
@@ -62,13 +63,16 @@ class WorkflowService(AggregateService[Run]):
             }
             for word in ("start", "restart"):
                 verbs[word] = replace(verbs[word], senders_need=workflow.start_scope)
-            self.serve(workflow.name, verbs, {}, partial(RunWork, workflow, self._shared))
+            self.serve(
+                workflow.name, verbs, action_query(self._shared.actions), partial(RunWork, workflow, self._shared)
+            )
+        self.serve_removed(Verb(CancelRemovedRun, decisions.cancel))
 
     async def start(self) -> None:
         shared = self._shared
         for action in shared.actions.values():
             action.output.complete()
-        if self.verbs and (shared.actions or self._needs_ledger):
+        if self.queries_of and (shared.actions or self._needs_ledger):
             await shared.ledger_access.find_out()
         if (obstacle := shared.ledger_access.obstacle) is not None:
             if self._needs_ledger:

@@ -4,6 +4,7 @@ The notifier then wakes the call, as it does whoever else waits on the key.
 """
 
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from typing import Any
 
 from perdure_shared.actions.call import ActionCall
@@ -19,7 +20,8 @@ from perdure_shared.events.event import Event
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.store.commits import by
 from perdure_shared.values.json import Packed
-from perdure_shared.wire.commands import Settle, owner_of
+from perdure_shared.wire.commands import Receipt, Settle, owner_of
+from perdure_shared.wire.doubts import may_be_running_until
 
 
 def call_named(calls: ActionCalls, command: Settle) -> ActionCall | None:
@@ -54,7 +56,15 @@ async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Se
         return entry.conclude(events.Freed, attempt, "person", **said)
 
     appended = await ledger.append(key_of(call.request), by(caller.sender, caller.principal), decide)
-    return Verdict([], {"action": command.action, "duplicate": not appended.is_done})
+    receipt: Receipt = {"action": command.action, "duplicate": not appended.is_done}
+    if not command.happened and (until := _running_until(appended.entry, attempt, call)) > caller.sent_at:
+        receipt["may_be_running_until"] = until.isoformat()
+    return Verdict([], receipt)
+
+
+def _running_until(entry: LedgerEntry, attempt: int, call: ActionCall) -> datetime:
+    deadline = entry.attempts[attempt - 1].deadline
+    return deadline if call.doubt is None else may_be_running_until(deadline, call.doubt.error)
 
 
 def _check_agrees(earlier: events.Concluded, command: Settle) -> None:

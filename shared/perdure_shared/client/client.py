@@ -1,5 +1,6 @@
 """`Client`: the way in from Python."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -16,6 +17,7 @@ from perdure_shared.ports import Clock, Entropy
 from perdure_shared.values.codec import codec, offer
 from perdure_shared.values.durations import Duration
 from perdure_shared.values.json import Json
+from perdure_shared.wire import doubts
 from perdure_shared.wire.commands import DeliveryState, owner_of
 from perdure_shared.wire.replies import (
     DeliverySummary,
@@ -35,6 +37,8 @@ from perdure_shared.wire.targets import (
     start_body,
     workflow_name,
 )
+
+logger = logging.getLogger("perdure")
 
 R = TypeVar("R")
 H = TypeVar("H")
@@ -245,12 +249,18 @@ class Client:
     async def settle(
         self, action: Doubt | str, *, happened: bool, result: object = None, reason: str | None = None
     ) -> None:
-        """Say what became of an action in doubt, once you have looked at the receiver."""
+        """Say what became of an action in doubt, once you have looked at the receiver.
+
+        To say that it did not happen before its `may_be_running_until` can make it happen twice, and logs a warning.
+        """
         id = action if isinstance(action, str) else action.id
         json, exact = offer(result, "result")
         body = {"action": id, "happened": happened, "result": json, "exact": exact, "reason": reason}
         owner = owner_of(id, "action")
-        await self._wire.command(owner.kind, owner.name, "settle", body)
+        asked_at = self._wire.clock.now()
+        receipt = await self._wire.command(owner.kind, owner.name, "settle", body)
+        if warning := doubts.warning(receipt.get("may_be_running_until"), asked_at):
+            logger.warning("settled %s, but %s", id, warning)
 
     async def deliveries(
         self, channel: str | None = None, *, status: DeliveryState | None = None, **window: Unpack[Window]

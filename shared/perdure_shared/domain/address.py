@@ -13,6 +13,7 @@ NOTIFIER = "_notifier"
 CONSOLE = "_console"  # may act for any person, and has no other privilege
 TICKS = "ticks"  # the id of a declared schedule's one aggregate
 RUNTIME = "_runtime"  # in place of a name, for the schedules that are made at run time. Their own names are their ids
+REMOVED = "_removed"  # in place of a name, in a command that ends work whose workflow or agent a deploy has removed
 
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")

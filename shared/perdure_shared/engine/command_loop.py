@@ -225,7 +225,8 @@ class Commands(Generic[A]):
     async def _execute(self, incoming: Incoming, verb: Verb[A], command: Command) -> Outcome:
         envelope, placing = incoming.envelope, self._shares.placing
         id = command.aggregate_id() or digest(*incoming.identity)
-        address = Address(self._kind, self._name, id, command.tenant if envelope.from_service else None)
+        name = command.aggregate_name() or self._name
+        address = Address(self._kind, name, id, command.tenant if envelope.from_service else None)
         if placing is not None:
             await placing.check_log()
         if (self._world.access.has_tenants or verb.locate) and not envelope.from_service:
@@ -233,7 +234,7 @@ class Commands(Generic[A]):
                 return await self._apply(incoming, earlier, envelope.sender, lambda _: None)
             caller = await self._caller_of(incoming, command)
             incoming = replace(incoming, caller=caller)
-            address = await (verb.locate or self._locate)(self._name, id, caller)
+            address = await (verb.locate or self._locate)(name, id, caller)
             if placing is not None:
                 await placing.note(command, caller)
         log_fields.set(address.fields)
@@ -340,7 +341,8 @@ class Commands(Generic[A]):
         if not events:
             return _Decided(None, receipt, verdict.put_off)
         if verdict.wakes and not aggregate.awake:
-            is_lease = self._may_lease(delivery) and self._repository.cache.may_work_on(cached) and slot.borrow()
+            may_work = self._work.has_code and self._repository.cache.may_work_on(cached)
+            is_lease = may_work and self._may_lease(delivery) and slot.borrow()
             events += self._first_commit(aggregate, delivery, verdict.events) if is_lease else [Woken()]
         message = delivery.id if incoming.request_id is None else None
         cause = Cause(verb=word, request_id=incoming.request_id, message=message, digest=fingerprint, receipt=receipt)

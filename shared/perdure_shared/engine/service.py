@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
-from perdure_shared.domain.address import ALL, Address
+from perdure_shared.domain.address import ALL, REMOVED, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.engine.command_loop import Commands, FirstEvents, Shares
@@ -28,7 +28,7 @@ from perdure_shared.store.forgetting import Forgotten
 from perdure_shared.store.repository import A, Repository
 from perdure_shared.store.tenancy import agree_on_tenants
 from perdure_shared.values.json import Json, abridged, dumps
-from perdure_shared.wire.commands import Decide, Wake, owner_of
+from perdure_shared.wire.commands import Decide, RejectRemoved, Wake, owner_of
 from perdure_shared.wire.queries import ApprovalQuery, ConversationPage, Describe, PageQuery, RunPage
 from perdure_shared.wire.replies import ApprovalDetail
 from perdure_shared.world import World
@@ -85,22 +85,26 @@ class AggregateService(Generic[A]):
                 "approval": Query(ApprovalQuery, partial(self._approval, name)),
                 **queries,
             }
-        world = self.world
-        work_queue = WorkQueue(world, self.repository, self.kind, name, work, self._suspects)
+        self._take_commands(name, common | dict(verbs), work, first_events)
+        self.queries_of[name] = Queries(self.world, self.world.subjects.query("*", self.kind, name, "*"), queries)
+        self.queries.append(self.queries_of[name])
+
+    def serve_removed(self, cancel: Verb[A]) -> None:
+        """Rejecting and cancelling need none of the app's code, so any replica can do them for any name."""
+        self._take_commands(REMOVED, {"reject": Verb(RejectRemoved, Aggregate.reject, scope=None), "cancel": cancel})
+
+    def _take_commands(
+        self,
+        name: str,
+        verbs: Mapping[str, Verb[A]],
+        work: Callable[[Lease[A]], Work[A]] | None = None,
+        first_events: FirstEvents[A] | None = None,
+    ) -> None:
+        work_queue = WorkQueue(self.world, self.repository, self.kind, name, work, self._suspects)
         commands = Commands(
-            world,
-            self.repository,
-            self.kind,
-            name,
-            common | dict(verbs),
-            work_queue,
-            first_events,
-            self._shares,
-            self.locate,
+            self.world, self.repository, self.kind, name, verbs, work_queue, first_events, self._shares, self.locate
         )
         self._served[name] = commands, work_queue
-        self.queries_of[name] = Queries(world, world.subjects.query("*", self.kind, name, "*"), queries)
-        self.queries.append(self.queries_of[name])
 
     @property
     def verbs(self) -> dict[tuple[Kind, str], Mapping[str, Verb[Any]]]:
@@ -275,7 +279,7 @@ class AggregateService(Generic[A]):
         return {"commits": found, "next": None, "position": tail.sequence}
 
     def names_for(self, caller: Caller) -> list[str]:
-        return sorted(self._served)
+        return sorted(self._served.keys() - {REMOVED})
 
     def _directory(self) -> dict[str, Query]:
         async def names(query: Describe, caller: Caller) -> Reply:

@@ -70,8 +70,12 @@ class WorkQueue(Generic[A]):
         queue = Queue(world.subjects.stream("WORK"), f"{kind}_{name}", world.subjects.work(kind, name))
         self.consumer = Consumer(world, queue, world.settings.concurrency, self._take)
 
+    @property
+    def has_code(self) -> bool:
+        return self._work is not None
+
     async def start(self) -> None:
-        if self._work is not None:
+        if self.has_code:
             await self.consumer.start()
 
     def close(self) -> None:

@@ -47,6 +47,7 @@ class StepStarted(Event):
     kind: str
     deadline: datetime | None = None
     signal: str | None = None
+    signal_schema: dict[str, Json] | None = None  # for whoever is to send it
     undoable: bool | None = None
     keep_on_timeout: bool | None = None
 

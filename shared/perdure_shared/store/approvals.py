@@ -35,6 +35,15 @@ def check_approver(grant: Grant, caller: Caller) -> None:
         raise Refusal("forbidden", "whoever asked for something cannot also decide it")
 
 
+def could_give(grant: Grant, caller: Caller) -> bool:
+    """Alone."""
+    try:
+        check_approver(grant, caller)
+    except Refusal:
+        return False
+    return (grant.approvers or 1) == 1
+
+
 def check_decider(request: ApprovalRequested, caller: Caller) -> None:
     if not request.confirm:
         check_approver(request.grant, caller)

@@ -160,6 +160,13 @@ class Codec(Generic[T]):
                 raise Refusal("invalid", f"the type has no JSON Schema: {error.message}") from None
         return self._schema
 
+    def schema_for_a_form(self) -> dict[str, Json]:
+        """A type that has none is given the schema that anything fits."""
+        try:
+            return self.schema()
+        except Exception:  # a user's own type may raise anything
+            return {}
+
     def _comes_of(self, json: Json, value: Any) -> bool:
         try:
             return self._needs_no_note(value, self.decode(json, "it"))

@@ -67,6 +67,10 @@ class Body(Shape):
 class Command(Body):
     request_id: Id | None = None
 
+    def aggregate_name(self) -> str | None:
+        """None if its subject has that."""
+        return None
+
     def scope_limit(self) -> list[str] | None:
         """The most of its principal's scopes that count for it, if it stems from a turn that was narrowed."""
         return None
@@ -219,6 +223,25 @@ class CancelSubmission(Command):
     conversation: Id
     submission_id: Id
     reason: Reason | None = None
+
+
+class RejectRemoved(Decide):
+    def aggregate_name(self) -> str:
+        return owner_of(self.approval, "approval").name
+
+
+class CancelRemovedRun(Cancel):
+    workflow: Name
+
+    def aggregate_name(self) -> str:
+        return self.workflow
+
+
+class CancelRemovedSubmission(CancelSubmission):
+    agent: Name
+
+    def aggregate_name(self) -> str:
+        return self.agent
 
 
 class AddMessages(Command):
@@ -386,6 +409,7 @@ class Receipt(TypedDict, total=False):
     question: str
     needs: int
     dropped_signals: int
+    may_be_running_until: str
     tenant: str
 
 

@@ -1,4 +1,4 @@
-"""Where the console shows a run or a conversation."""
+"""Where the console shows a run, a conversation, or what a person is asked."""
 
 from urllib.parse import quote, urlencode
 
@@ -13,3 +13,8 @@ def path_of(address: Address, rest: str = "") -> str:
     query = urlencode(({"id": address.id} if is_dots else {}) | address.in_tenant)
     id = "-" if is_dots else quote(address.id, safe="")
     return f"/{COLLECTIONS[address.kind]}/{address.name}/{id}{rest}{'?' if query else ''}{query}"
+
+
+def path_of_ask(kind: str, id: str) -> str:
+    """`kind` is `approval`, `doubt` or `question`. The id has its tenant."""
+    return f"/{kind}s/{quote(id, safe='')}"

@@ -34,6 +34,10 @@ class ApprovalQuery(Body):
         return owner_of(self.approval, "approval").tenant
 
 
+class ActionQuery(Body):
+    action: Id
+
+
 class Overview(Body):
     hours: Annotated[int, Field(ge=1, le=720)] = 24
 
@@ -89,6 +93,7 @@ class ConversationPage(PageQuery):
 class HistoryPage(ConversationPage):
     at: Version | None = None
     latest: bool = False  # the last `limit` messages
+    abridged: bool = False  # without the bytes of files, and with very long texts cut
 
 
 class Listing(Body):

@@ -14,6 +14,7 @@ from perdure_shared.events.conversations import QuestionAsked
 from perdure_shared.events.schedules import Tick
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import DeliveryState, RunState, SubmissionState, owner_of
+from perdure_shared.wire.doubts import may_be_running_until
 
 StepState = Literal["running", "waiting", "completed", "failed", "abandoned"]
 ENDED = frozenset({"completed", "errored", "cancelled", "aborted", "skipped"})
@@ -26,7 +27,10 @@ class View(BaseModel):
 
 
 class Doubt(View):
-    """An action whose outcome is unknown. `idempotency_key` is what to look for at the receiver."""
+    """An action whose outcome is unknown. `idempotency_key` is what to look for at the receiver.
+
+    Until `may_be_running_until`, the receiver may have nothing yet and still get the request.
+    """
 
     id: str
     action: str
@@ -37,6 +41,7 @@ class Doubt(View):
     deadline: datetime
     error: Failure
     tenant: Tenant = None
+    may_be_running_until: datetime | None = None
 
 
 class Decision(View):
@@ -261,7 +266,8 @@ class Chunk(View):
 
 
 def describe_doubt(event: ActionInDoubt) -> Doubt:
-    return Doubt(since=event.timestamp, tenant=owner_of(event.id, "action").tenant, **event.model_dump())
+    tenant, until = owner_of(event.id, "action").tenant, may_be_running_until(event.deadline, event.error)
+    return Doubt(since=event.timestamp, tenant=tenant, may_be_running_until=until, **event.model_dump())
 
 
 def describe_question(event: QuestionAsked) -> Question:

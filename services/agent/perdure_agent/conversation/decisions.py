@@ -87,6 +87,13 @@ def cancel(conversation: Conversation, command: commands.CancelSubmission, calle
     return Verdict(ending, {"submission_id": id, "status": "aborted"}, wakes=holds_up_others)
 
 
+def cancel_if_there(conversation: Conversation, command: commands.CancelSubmission, caller: Caller) -> Verdict:
+    """No submit is on its way to an agent that was removed, so this has no place to keep."""
+    if command.submission_id not in conversation.submissions:
+        raise Refusal("not_found", f"{conversation.address} has no submission {command.submission_id!r}")
+    return cancel(conversation, command, caller)
+
+
 def clear(conversation: Conversation, command: commands.Clear, caller: Caller) -> Verdict:
     may_clear = conversation.owner is not None or conversation.begun_by == caller.principal or caller.has(OPERATE)
     if not (conversation.exists and may_clear):

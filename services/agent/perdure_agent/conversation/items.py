@@ -5,10 +5,11 @@ from datetime import datetime
 from typing import Literal
 
 from perdure_agent.models.blocks import THINKING, Block, text_block, without_files
+from perdure_shared import limits
 from perdure_shared.domain.shapes import ChatMessage
 from perdure_shared.errors import Failure
 from perdure_shared.events.event import NEVER
-from perdure_shared.values.files import FILE_TYPE, file_block, is_file_json
+from perdure_shared.values.files import FILE_TYPE, file_block, is_file_json, readable
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire.replies import HistoryMessage
 
@@ -45,6 +46,17 @@ class HistoryItem:
             shown_to_model=not self.hidden,
             at=self.at,
         )
+
+    def abridged(self) -> HistoryMessage:
+        return self.view().model_copy(update={"content": _with_texts_cut(readable(self.content))})
+
+
+def _with_texts_cut(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {name: _with_texts_cut(it) for name, it in value.items()}
+    if isinstance(value, list):
+        return [_with_texts_cut(it) for it in value]
+    return value[: limits.ABRIDGED_CHARACTERS] if isinstance(value, str) else value
 
 
 FORGOTTEN = HistoryItem("user", [], "forgotten", NEVER, hidden=True)  # keeps the place of one that is only in the log

@@ -8,7 +8,8 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from perdure_console.web import forms, live
+from perdure_console import lists
+from perdure_console.web import live
 from perdure_console.web.session import Fields, InSession, TheConversation, TheRun
 from perdure_shared.domain import people
 from perdure_shared.domain.address import ALL, RUNTIME
@@ -83,13 +84,16 @@ def _list(path: str, kind: str, verb: str, query: type[commands.Body], view: Any
     own = _body(query, f"{path.title()}Filters", "metadata")
     more: dict[str, Any] = {"tenant": (str | None, Field(None, exclude=True))}  # which the session reads
     if "metadata" in query.model_fields:
-        more["metadata"] = list[str], Field([], description="Each is `key=value`.")
+        more["metadata"] = list[str], Field([], max_length=20, description="Each is `key=value`.")
     shape: Any = create_model(own.__name__, __base__=own, **more)
 
     async def handler(session: InSession, filters: Annotated[shape, Query()]) -> Fields:
         given = _given(filters)
-        metadata = forms.metadata_from(given.pop("metadata", ()))
-        return await session.ask(kind, ALL, verb, **given, metadata=metadata or None)
+        if not (tags := lists.tags_from(given.pop("metadata", ()))):
+            return await session.ask(kind, ALL, verb, **given)
+        read: Any = lists.runs if kind == "workflow" else lists.submissions  # the wire takes one value for a key
+        caller = await session.caller()
+        return dict(read(await session.index(), query(**given), caller, tags))
 
     router.get(f"/{path}", response_model=Page[view], name=f"list {path}")(handler)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from ipaddress import ip_address, ip_network
 from pathlib import Path
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -10,30 +11,43 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from perdure_console.web import browser_sessions
+from perdure_console.web.browser_sessions import BrowserSessions
+from perdure_console.web.forms import BODY_BYTES
 from perdure_console.web.rendering import STYLE_HASH
 from perdure_console.web.tokens import Tokens, is_name
-from perdure_shared import limits
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.settings import Settings
 
-COOKIE = "perdure_token"
+COOKIE = "perdure_session"
+TOKEN_COOKIE = "perdure_token"  # release 0.1 kept the token itself in the browser
 
 _HEALTH = ("/healthz", "/readyz")
-_PUBLIC = ("/openapi.json", "/sign-in")
-_BODY_BYTES = 8 * limits.MIB
+_PUBLIC = ("/openapi.json", "/sign-in", "/sign-out")
 _HEADERS = {
     "Content-Security-Policy": f"default-src 'none'; script-src 'self'; style-src '{STYLE_HASH}'; connect-src 'self'; "
-    "img-src data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "img-src 'self' data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
 
 
+class Visitor(NamedTuple):
+    person: str | None
+    proof: Literal["bearer", "proxy", "session", "token cookie"]
+
+    @property
+    def is_ambient(self) -> bool:
+        """Whether a browser would send that proof by itself, for any site that asks."""
+        return self.proof != "bearer"
+
+
 class Keys:
     """Who may come in, and by which names the console may be called."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, sessions: BrowserSessions) -> None:
+        self.sessions = sessions
         self.tokens = Tokens(settings.console_tokens or Path(".perdure", "console-tokens"))
         self.url = urlsplit(settings.console_url or "")
         self.hosts = {"localhost", "127.0.0.1", "::1", self.url.hostname} - {None}
@@ -45,16 +59,26 @@ class Keys:
         if bool(self._header) != bool(self._proxies):
             raise Refusal("invalid", "set PERDURE_CONSOLE_PROXY_HEADER and PERDURE_CONSOLE_PROXIES together")
 
-    def person(self, request: Request) -> tuple[str | None, bool]:
-        """And whether a browser would send that proof by itself, for any site that asks."""
+    async def visitor(self, request: Request) -> Visitor:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and (name := self.tokens.owner(token.strip())):
-            return name, False
+            return Visitor(name, "bearer")
         if self._header and request.client and any(ip_address(request.client.host) in it for it in self._proxies):
             names = [it.encode("latin-1").decode(errors="replace") for it in request.headers.getlist(self._header)]
             if names:
-                return names[0] if len(names) == 1 and is_name(names[0]) else None, True
-        return self.tokens.owner(request.cookies.get(COOKIE, "")), True
+                return Visitor(names[0] if len(names) == 1 and is_name(names[0]) else None, "proxy")
+        if secret := request.cookies.get(COOKIE):
+            return Visitor(self.tokens.owner_by_hash(await self.sessions.token_of(secret)), "session")
+        return Visitor(self.tokens.owner(request.cookies.get(TOKEN_COOKIE, "")), "token cookie")
+
+    def sign_in(self, response: Response, token: str) -> None:
+        secret, is_secure = self.sessions.begin(token), self.url.scheme == "https"
+        response.set_cookie(COOKIE, secret, browser_sessions.SECONDS, secure=is_secure, httponly=True, samesite="lax")
+        response.delete_cookie(TOKEN_COOKIE)
+
+    async def end_session(self, request: Request) -> None:
+        if secret := request.cookies.get(COOKIE):
+            await self.sessions.end(secret)
 
     def is_own_origin(self, request: Request) -> bool:
         if (origin := request.headers.get("origin")) is None:
@@ -72,24 +96,26 @@ class Auth:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
+                message["headers"] += [it for it in cookies.raw_headers if it[0] == b"set-cookie"]
             await send(message)
 
         if scope["type"] != "http":
             return
         scope["path"] = scope["raw_path"].decode("latin-1")  # an id may hold an escaped slash
-        answer = self._app
+        answer, cookies = self._app, Response()
         try:
             if scope["path"] not in _HEALTH:
-                self._admit(Request(scope))
+                await self._admit(Request(scope), cookies)
         except PerdureError as error:
             answer = self._refuse(Request(scope), error)
         await answer(scope, receive, send_with_headers)
 
-    def _admit(self, request: Request) -> None:
+    async def _admit(self, request: Request, cookies: Response) -> None:
         keys, headers = self._keys, request.headers
         host = headers.get("host", "")
         name = host.rpartition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
-        person, is_ambient = keys.person(request)
+        visitor = request.state.visitor = await keys.visitor(request)
+        person, is_ambient = visitor.person, visitor.is_ambient
         if name.lower() not in keys.hosts:
             if request.scope["path"] != "/metrics":
                 raise PerdureError("the console does not go by that name; set PERDURE_CONSOLE_URL", code="wrong_host")
@@ -98,10 +124,12 @@ class Auth:
         if person is None and request.scope["path"] not in _PUBLIC:
             raise PerdureError("sign in, or send a token as `Authorization: Bearer`", code="unauthenticated")
         request.state.person = person
+        if person is not None and visitor.proof == "token cookie" and request.scope["path"] not in _PUBLIC:
+            keys.sign_in(cookies, request.cookies[TOKEN_COOKIE])
         if request.method not in ("GET", "HEAD"):
             if is_ambient and not keys.is_own_origin(request):
                 raise Refusal("forbidden", "this request did not come from the console's own pages")
             if "transfer-encoding" in headers:
                 raise PerdureError("send a Content-Length", code="length_required")
-            if int(headers.get("content-length", 0)) > _BODY_BYTES:
-                raise Refusal("too_large", f"a request may have {_BODY_BYTES:,} bytes")
+            if int(headers.get("content-length", 0)) > BODY_BYTES:
+                raise Refusal("too_large", f"a request may have {BODY_BYTES:,} bytes")

@@ -11,48 +11,55 @@ from urllib.parse import quote, urlencode
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader
-from markupsafe import Markup
-from pydantic_core import to_json
+from markupsafe import Markup, escape
+from pydantic_core import from_json, to_json
 
-from perdure_shared.domain.address import Address
-from perdure_shared.values.files import readable
+from perdure_console.outline import outline
+from perdure_console.web import markdown, schema_forms
+from perdure_shared.domain.address import RUNTIME, Address
+from perdure_shared.usercode.limit import describe
 from perdure_shared.values.json import Json
 from perdure_shared.wire.commands import owner_of
-from perdure_shared.wire.links import path_of
+from perdure_shared.wire.links import path_of, path_of_ask
 
 _HERE = Path(__file__).parent
 _STYLE = (_HERE / "assets" / "console.css").read_text()  # in each page, so that signing in needs nothing else
 STYLE_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
 SCRIPT = (_HERE / "assets" / "console.js").read_text()
 
-_SHOWN_CHARACTERS = 20_000
 _UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]")
 _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+_NOT_PLAIN = re.compile("[^\n -~]|^[ \n]|[ \n]\\Z")
 
 
 def _escaped(character: str) -> str:
     return character.encode("unicode_escape").decode()
 
 
-def _exact(value: Json) -> str:
-    """What is decided on: uncut, and with every character that has no shape of its own spelled out."""
-    text = to_json(value, indent=2).decode()
-    if text.isascii():
-        return text
-    return "".join(_escaped(it) if it != "\n" and (not it.isprintable() or _BLANK.match(it)) else it for it in text)
+def _exact(text: str) -> Markup:
+    """What is decided on: every character that has no shape of its own is spelled out, as is a space at either end."""
+
+    def spelled(found: re.Match[str]) -> str:
+        character = found[0]
+        if character != " " and character.isprintable() and not _BLANK.match(character):
+            return character
+        return f"<mark>{'␣' if character == ' ' else _escaped(character)}</mark>"
+
+    return Markup(_NOT_PLAIN.sub(spelled, str(escape(text))))
+
+
+def _spelled_out(text: str) -> str:
+    return _UNSEEN.sub(lambda found: _escaped(found[0]), text)
 
 
 def _visible(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return _UNSEEN.sub(lambda found: _escaped(found[0]), value)
+        return _spelled_out(value)
     return "" if value is None else value
 
 
-def _pretty(value: Json) -> str:
-    text = value if isinstance(value, str) else to_json(value, indent=2).decode()
-    if len(text) <= _SHOWN_CHARACTERS:
-        return text
-    return f"{text[:_SHOWN_CHARACTERS]}\n… and {len(text) - _SHOWN_CHARACTERS:,} more characters"
+def _prose(text: str) -> Markup:
+    return Markup(_spelled_out(markdown.to_html(text)))
 
 
 def _short(id: str) -> str:
@@ -70,19 +77,48 @@ def _span(seconds: float) -> str:
     return f"{seconds / 86_400:.0f} days"
 
 
-def _when(text: str, relative: bool = False) -> Markup:
-    """The script puts it in the reader's own zone, and keeps a relative one current."""
-    time = datetime.fromisoformat(text).astimezone(UTC)
-    left = (time - datetime.now(UTC)).total_seconds()
-    shown = (
-        (f"in {_span(left)}" if left > 0 else f"{_span(-left)} ago") if relative else f"{time:%Y-%m-%d %H:%M:%S} UTC"
+def time_of(given: datetime | str | float) -> datetime:
+    """As an event, a reply or the index has it."""
+    if isinstance(given, float | int):
+        return datetime.fromtimestamp(given, UTC)
+    return (datetime.fromisoformat(given) if isinstance(given, str) else given).astimezone(UTC)
+
+
+def _when(given: datetime | str | float) -> Markup:
+    """The script puts it in the reader's own zone."""
+    return Markup('<time datetime="{0}">{1:%Y-%m-%d %H:%M:%S} UTC</time>').format(
+        time_of(given).isoformat(), time_of(given)
     )
-    return Markup('<time datetime="{}"{}>{}</time>').format(time.isoformat(), " data-relative" * relative, shown)
 
 
-def _with(path: str, **query: object) -> str:
-    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+def _ago(given: datetime | str | float) -> Markup:
+    time = time_of(given)
+    left = (time - datetime.now(UTC)).total_seconds()
+    shown = f"in {_span(left)}" if left > 0 else f"{_span(-left)} ago"
+    return Markup('<time datetime="{}" data-relative>{}</time>').format(time.isoformat(), shown)
+
+
+def with_query(path: str, **query: object) -> str:
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
     return f"{path}{'&' if '?' in path else '?'}{given}" if given else path
+
+
+def page_of(address: Address, rest: str = "") -> str:
+    """Also of a schedule or a limit."""
+    if address.kind == "schedule":
+        name = address.id if address.name == RUNTIME else address.name
+        return with_query(f"/schedules/{name}{rest}", tenant=address.tenant)
+    return f"/limits/{quote(address.key, safe='')}" if address.kind == "ledger" else path_of(address, rest)
+
+
+def _name_of(address: Address) -> str:
+    if address.kind == "schedule":
+        return f"the schedule {address.id if address.name == RUNTIME else address.name}"
+    return f"the {describe(address)}" if address.kind == "ledger" else f"{address.name} / {_short(address.id)}"
+
+
+def _decoded(stored: bytes | str | None) -> Json:
+    return None if stored is None else from_json(stored)
 
 
 _templates = Environment(
@@ -93,18 +129,41 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.filters |= {"pretty": _pretty, "exact": _exact, "span": _span, "when": _when, "number": "{:,}".format}
-_templates.filters["readable"] = readable
-_templates.filters |= {"segment": lambda text: quote(text, safe=""), "with": _with, "short": _short}
+_templates.filters |= {
+    "ago": _ago,
+    "decoded": _decoded,
+    "exact": _exact,
+    "json": lambda value: to_json(value, indent=2).decode(),
+    "label": schema_forms.label_of,
+    "name": _name_of,
+    "number": "{:,}".format,
+    "outline": outline,
+    "page": page_of,
+    "pair": lambda it: (it, it),
+    "part": lambda path, *keys: with_query(path, part=list(keys)),
+    "prose": _prose,
+    "segment": lambda text: quote(text, safe=""),
+    "short": _short,
+    "span": _span,
+    "when": _when,
+    "with": with_query,
+}
+_templates.tests["given_in"] = lambda name, parameters: bool(parameters.get(name))
 _templates.globals |= {
     "style": Markup(_STYLE),
-    "path": lambda kind, name, id, tenant=None, rest="": path_of(Address(kind, name, id, tenant or None), rest),
+    "address_at": Address.parse,
+    "address_in": lambda kind, row, id="id": Address(kind, row["name"], row[id], row["tenant"] or None),
     "owner_of": lambda id: owner_of(id, "id"),
+    "path_of_ask": path_of_ask,
     "new_key": secrets.token_hex,
+    "indexes_in": schema_forms.indexes_in,
+    "name_of": schema_forms.name_of,
 }
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **values: object) -> HTMLResponse:
-    common = {"person": getattr(request.state, "person", None), "here": request.scope["path"]}
-    common["tenant"] = getattr(request.state, "tenant", None)  # that staff have named
+    state = request.state
+    common = {"person": getattr(state, "person", None), "here": request.scope["path"]}
+    common["tenant"] = getattr(state, "tenant", None)  # that staff have named
+    common["visit"], common["visitor"] = getattr(state, "visit", None), getattr(state, "visitor", None)
     return HTMLResponse(_templates.get_template(f"{template}.html").render(common | values), status_code)

@@ -1,29 +1,50 @@
 """The bus, as one signed-in person has it; and what a request's path and headers mean there."""
 
+import asyncio
+import sqlite3
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request
 
+from perdure_console.app import ConsoleService
 from perdure_shared.client.schedule import subject_of
 from perdure_shared.client.wire import Wire
-from perdure_shared.domain.address import ALL, RUNTIME, Address, check_name, check_tenant
+from perdure_shared.domain.address import ALL, CONSOLE, REMOVED, RUNTIME, Address, check_name, check_tenant
+from perdure_shared.domain.identity import Caller
 from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unavailable
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import owner_of
+from perdure_shared.wire.links import COLLECTIONS
 
 Fields = dict[str, Json]
 
 _PATIENCE_SECONDS = 2
+_INDEX_SECONDS = 8
 
 
 class Session:
-    def __init__(self, wire: Wire, person: str, key: str | None) -> None:
+    def __init__(self, wire: Wire, service: ConsoleService, person: str, key: str | None) -> None:
         self.wire = wire
+        self.service = service
         self.person = person
         self.key = key
+
+    async def caller(self) -> Caller:
+        """As the services will see this person."""
+        world = self.service.world
+        return await world.access.caller(CONSOLE, self.person, world.clock.now(), tenant=self.wire.tenant)
+
+    async def index(self) -> sqlite3.Connection:
+        """With all that the log has now."""
+        try:
+            async with asyncio.timeout(_INDEX_SECONDS):
+                await self.service.catch_up()
+        except TimeoutError:
+            raise Unavailable("the console's index has not caught up with the log yet") from None
+        return self.service.index.db
 
     async def ask(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
         name = name if name in (ALL, RUNTIME) else check_name(name, kind)
@@ -40,12 +61,27 @@ class Session:
         del answer["ok"]
         return answer
 
+    async def ask_once(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields | None:
+        """For what a page can do without. None if no service answers."""
+        try:
+            return await self.wire.query(kind, name, verb, body, timeout=0)
+        except Unavailable:
+            return None
+
+    async def is_removed(self, kind: str, name: str) -> bool:
+        """Whether its service runs, and does not have it."""
+        try:
+            await self.wire.query(kind, name, "describe", {}, timeout=0)
+        except Unavailable as error:
+            return isinstance(error, NotServed)
+        return False
+
     async def describe(self, kind: str, name: str) -> Fields:
         return await self.ask(kind, check_name(name, kind), "describe")
 
     async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
         """Only what some service has, since a command for any other name would wait in its queue for ever."""
-        if name != RUNTIME:
+        if name not in (RUNTIME, REMOVED):
             await self.describe(kind, name)
         request_id = None if self.key is None else digest(self.person, self.key)
         receipt = await self.wire.command(kind, name, verb, body, request_id)
@@ -53,10 +89,21 @@ class Session:
         return receipt
 
     async def ask_about(self, address: Address, verb: str, /, **body: Json) -> Fields:
-        return await self.ask(address.kind, address.name, verb, **body, **_naming(address))
+        return await self.ask(address.kind, address.name, verb, **body, **naming(address))
 
     async def tell_about(self, address: Address, verb: str, /, **body: Json) -> Fields:
-        return await self.tell(address.kind, address.name, verb, **body, **_naming(address))
+        if verb == "cancel" and await self._is_left_behind(address):
+            return await self.tell(
+                address.kind, REMOVED, verb, **body, **naming(address), **{address.kind: address.name}
+            )
+        return await self.tell(address.kind, address.name, verb, **body, **naming(address))
+
+    async def _is_left_behind(self, address: Address) -> bool:
+        """By a deploy that removed its workflow or agent. A mistyped name is not."""
+        if not await self.is_removed(address.kind, address.name):
+            return False
+        sql = f"SELECT 1 FROM {COLLECTIONS[address.kind]} WHERE name = ?"
+        return (await self.index()).execute(sql, (address.name,)).fetchone() is not None
 
     async def approval(self, id: str) -> Fields:
         owner = owner_of(id, "approval")
@@ -64,7 +111,8 @@ class Session:
 
     async def decide(self, id: str, verb: str, **body: Json) -> Fields:
         owner = owner_of(id, "approval")
-        return await self.tell(owner.kind, owner.name, verb, approval=id, **body)
+        name = REMOVED if verb == "reject" and await self._is_left_behind(owner) else owner.name
+        return await self.tell(owner.kind, name, verb, approval=id, **body)
 
     async def control_schedule(self, name: str, verb: str, **body: Json) -> Fields:
         subject, naming = await subject_of(self.wire, check_name(name, "schedule"), _PATIENCE_SECONDS)
@@ -79,7 +127,7 @@ class Session:
         return approvals, await self.ask("agent", ALL, "in_doubt", decidable=True, limit=50)
 
 
-def _naming(address: Address) -> dict[str, str]:
+def naming(address: Address) -> dict[str, str]:
     return {"id" if address.kind == "workflow" else "conversation": address.id}
 
 
@@ -90,7 +138,7 @@ async def _session(
 ) -> Session:
     wire: Wire = request.app.state.wire_for(request.state.person)
     wire.tenant = request.state.tenant = check_tenant(tenant or None)
-    return Session(wire, request.state.person, idempotency_key)
+    return Session(wire, request.app.state.service, request.state.person, idempotency_key)
 
 
 def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:

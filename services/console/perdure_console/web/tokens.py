@@ -14,7 +14,7 @@ def is_name(name: str) -> bool:
     return 0 < len(name) <= limits.ID_LENGTH and name.isprintable() and name == name.strip() and name[0] != "_"
 
 
-def _hash(token: str) -> str:
+def hash_of(token: str) -> str:
     """A token is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
@@ -26,7 +26,10 @@ class Tokens:
         self._names: dict[str, str] = {}
 
     def owner(self, token: str) -> str | None:
-        return self._read().get(_hash(token))
+        return self.owner_by_hash(hash_of(token))
+
+    def owner_by_hash(self, hash: str | None) -> str | None:
+        return self._read().get(hash or "")
 
     def issue(self, name: str) -> str:
         """Past twenty, the person's oldest stops working."""
@@ -35,11 +38,15 @@ class Tokens:
         token, names = f"perdure_{secrets.token_urlsafe(32)}", dict(self._read())
         for hash in [hash for hash, it in names.items() if it == name][: 1 - _PER_PERSON]:
             del names[hash]
-        self._write(names | {_hash(token): name})
+        self._write(names | {hash_of(token): name})
         return token
 
     def revoke(self, name: str) -> int:
         before = self._read()
+        if name not in before.values():
+            problem = f"it has no token of {name!r:.80}" if self.path.exists() else "there is no such file"
+            advice = "run this in the deployment's folder, or set PERDURE_CONSOLE_TOKENS"
+            raise Refusal("not_found", f"nothing was revoked in {self.path.absolute()}: {problem}; {advice}")
         self._write(kept := {hash: it for hash, it in before.items() if it != name})
         return len(before) - len(kept)
 

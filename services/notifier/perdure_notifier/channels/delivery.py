@@ -9,7 +9,6 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from functools import partial
-from urllib.parse import quote
 
 from perdure_notifier.channels.channel import RETRY, TIMEOUT_SECONDS, Channel, NatsSubject, PartlyDelivered, Undelivered
 from perdure_shared.domain.address import NOTIFIER, Address
@@ -28,12 +27,14 @@ from perdure_shared.store.aggregate import Aggregate, Verdict
 from perdure_shared.usercode import functions
 from perdure_shared.usercode.signatures import Function
 from perdure_shared.wire import commands, queries
-from perdure_shared.wire.links import path_of
+from perdure_shared.wire.links import path_of, path_of_ask
 from perdure_shared.world import World
 
 logger = logging.getLogger("perdure")
 
 AnyChannel = Channel | Function
+
+_ASKS = {"approval": "approval", "in_doubt": "doubt", "question": "question"}
 
 
 class ChannelDelivery(Aggregate):
@@ -165,7 +166,7 @@ class Deliver(Effect[DeliveryWork]):
 def _linked(notice: Notice, world: World) -> Notice:
     if (console := world.settings.console_url) is None:
         return notice
-    path = "/" if notice.type == "in_doubt" else path_of(Address.parse(notice.about))
-    if notice.type == "approval" and notice.command:  # its own page says so if another has decided already
-        path = f"/approvals/{quote(notice.command.split()[-1], safe='')}"
+    path = path_of(Address.parse(notice.about))
+    if notice.type in _ASKS and notice.command:  # its own page says so if another has dealt with it already
+        path = path_of_ask(_ASKS[notice.type], notice.command.split()[-1])
     return notice.model_copy(update={"url": console.rstrip("/") + path})

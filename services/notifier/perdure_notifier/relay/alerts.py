@@ -9,6 +9,7 @@ from perdure_shared.domain.shapes import Notice
 from perdure_shared.events import actions, common, conversations, runs
 from perdure_shared.events.event import Alerting, EndAlert, Ended
 from perdure_shared.values.json import Json, dumps
+from perdure_shared.wire import doubts
 
 
 def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Notice:
@@ -59,8 +60,10 @@ def _describe(about: Address, event: Alerting) -> tuple[str, str]:
         case conversations.QuestionAsked():
             return f"{event.asked_of} is asked: {event.text}", f"answer {event.question}"
         case actions.ActionInDoubt():
+            warning = doubts.warning(doubts.may_be_running_until(event.deadline, event.error), event.timestamp)
+            caution = "" if warning is None else f"Warning: {warning}.\n"
             text = (
-                f"Whether {event.action} took effect is unknown: {event.error}\n"
+                f"Whether {event.action} took effect is unknown: {event.error}\n{caution}"
                 f"Look at the receiver for the key {event.idempotency_key}, "
                 f"and settle it with --happened or --did-not-happen.\n{dumps(event.input).decode()}"
             )

@@ -1,116 +1,218 @@
-// Keeps a page current. The server renders everything; this swaps in the parts whose version has changed.
+// Keeps a page current. The server renders everything; this asks again, and changes what differs.
+// It holds no connection open, since a browser has only six for all its tabs.
 "use strict";
 
+const POLL_MS = 1500;
+const CHECK_MS = 10000; // on a page that does not update, for who is signed in
+const DRAFT_MS = 200;
+const PATIENCE_MS = 15000;
+const GUARD_MS = 700;
 const UNITS = [[86400 * 2, 86400, "day"], [5400, 3600, "hour"], [90, 60, "minute"], [0, 1, "second"]];
-const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
 
-function showTimes() {
-  for (const time of document.querySelectorAll("time")) {
+const page = document.body.dataset;
+const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
+const absolute = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium" });
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// What the server cannot know
+
+function localize(root) {
+  for (const time of root.querySelectorAll("time")) {
     const date = new Date(time.dateTime);
     const seconds = (date - Date.now()) / 1000;
     const [, length, unit] = UNITS.find(([from]) => Math.abs(seconds) >= from);
-    time.title = date.toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+    time.title = absolute.format(date);
     const text = "relative" in time.dataset ? relative.format(Math.round(seconds / length), unit) : time.title;
     if (time.textContent !== text) time.textContent = text;
   }
-}
-
-async function fetchPage(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(response.statusText);
-  return new DOMParser().parseFromString(await response.text(), "text/html");
-}
-
-function replace(old, fresh) {
-  const [before, after] = [old, fresh].map((it) => [...it.querySelectorAll("details, summary, a, button")]);
-  const focused = before.indexOf(document.activeElement);
-  before.forEach((it, index) => it.open && after[index]?.tagName === "DETAILS" && (after[index].open = true));
-  old.replaceWith(fresh);
-  if (after[focused]?.textContent === before[focused]?.textContent) after[focused]?.focus({ preventScroll: true });
-}
-
-// A card keeps its place, and a new one goes last, so that nothing slides under a finger that is about to tap.
-async function merge(area, fresh) {
-  const wanted = new Map([...fresh.children].map((it) => [it.dataset.key, it]));
-  const isInbox = area.classList.contains("cards");
-  for (const old of [...area.children]) {
-    const twin = wanted.get(old.dataset.key);
-    if (twin?.dataset.version === old.dataset.version && twin) wanted.set(old.dataset.key, old);
-    else if (twin) replace(old, twin);
-    else if (isInbox && old.matches("article")) await retire(old, wanted.has("more"));
-    else old.remove();
+  for (const input of root.querySelectorAll("[data-zone]")) {
+    input.value = absolute.resolvedOptions().timeZone;
+    delete input.dataset.zone;
   }
-  let previous = null;
-  for (const part of wanted.values()) {
-    if (!area.contains(part)) isInbox || !previous ? area.append(part) : previous.after(part);
-    previous = part;
-  }
+  for (const button of root.querySelectorAll("[data-add]")) button.hidden = false;
 }
 
-async function retire(card, isPartial) {
-  if (!card.querySelector("form")) return;
-  const height = card.offsetHeight;
-  if (card.dataset.gone) {
-    const outcome = (await fetchPage(card.dataset.gone)).querySelector("article");
-    if (outcome.dataset.version === "pending") return;
-    card.replaceWith(outcome);
-    card = outcome;
-  } else if (!isPartial) {
-    const note = Object.assign(document.createElement("p"), { className: "banner", textContent: "No longer in doubt." });
-    card.querySelector("form").replaceWith(note);
-  }
-  card.style.minHeight = `${height}px`;
+// Changing the page without disturbing its reader
+
+function keyOf(element) {
+  const names = ["id", "action", "data-version", element.hasAttribute("id") ? "" : "class"];
+  return [element.localName, ...names.map((name) => element.getAttribute(name))].join(" ");
 }
 
-let reply = null;
+function morph(old, fresh) {
+  if (old.matches("form, [data-draft]") || old.isEqualNode(fresh)) return; // they hold what was typed or streamed
+  if (old.dataset.state !== fresh.dataset.state) old.style.minHeight = `${old.offsetHeight}px`; // a card keeps its room
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || name === "style" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  morphChildren(old, fresh);
+}
 
-function followReply() {
-  const box = document.querySelector("[data-stream]");
-  if (box === reply?.box) return;
-  reply?.source.close();
-  reply = box && { box, source: new EventSource(box.dataset.stream) };
-  reply?.source.addEventListener("end", ({ target }) => target.close());
-  reply?.source.addEventListener("chunk", ({ data }) => {
-    const chunk = JSON.parse(data);
-    const text = box.querySelector(".text");
-    if (chunk.step !== Number(box.dataset.after) + 1) return;
-    if (chunk.type === "text") text.append(chunk.text);
-    if (chunk.type === "discard") text.textContent = "";
-    box.hidden = !text.textContent;
+function morphChildren(old, fresh) {
+  const spare = new Map();
+  for (const child of old.children) {
+    const key = keyOf(child);
+    if (!spare.has(key)) spare.set(key, []);
+    spare.get(key).push(child);
+  }
+  const wanted = [...fresh.childNodes].map((node) => {
+    const twin = node.nodeType === Node.ELEMENT_NODE && spare.get(keyOf(node))?.shift();
+    if (twin) morph(twin, node);
+    return twin || node;
   });
+  const kept = new Set(wanted);
+  for (const node of [...old.childNodes]) if (!kept.has(node)) node.remove();
+  let next = old.firstChild;
+  for (const node of wanted) {
+    if (node === next) next = next.nextSibling;
+    else old.insertBefore(node, next);
+  }
 }
 
-function follow(area) {
-  const offline = document.getElementById("offline");
-  const source = new EventSource(area.dataset.live);
-  let queue = Promise.resolve();
-  const refresh = async () => {
-    await merge(area, (await fetchPage(location.href)).querySelector("[data-live], .cards"));
-    offline.hidden = true;
-    showTimes();
-    followReply();
-  };
-  const lost = () => {
-    offline.hidden = false;
-    source.close();
-    setTimeout(() => refresh().then(() => follow(area), lost), 3000);
-  };
-  source.addEventListener("change", () => (queue = queue.then(refresh).catch(() => source.readyState < 2 && lost())));
-  source.addEventListener("problem", lost);
-  source.addEventListener("error", () => {
-    if (source.readyState === EventSource.CLOSED) lost();
-    else setTimeout(() => source.readyState === EventSource.CONNECTING && lost(), 4000);
-  });
+// A button that has just slid under a finger or a pointer takes no press for a moment.
+function guardingButtons(change) {
+  const buttons = () => [...document.querySelectorAll("#live form[method=post] button")];
+  const tops = new Map(buttons().map((it) => [it, it.getBoundingClientRect().top]));
+  change();
+  for (const button of buttons()) {
+    if (Math.abs(button.getBoundingClientRect().top - tops.get(button)) < 8 || button.closest("#composer")) continue;
+    button.ariaDisabled = "true";
+    setTimeout(() => (button.ariaDisabled = null), GUARD_MS);
+  }
 }
 
+function followingTheEnd(change) {
+  const root = document.documentElement;
+  const isAtTheEnd = root.scrollHeight - root.scrollTop - root.clientHeight < 80;
+  change();
+  if (isAtTheEnd && document.querySelector("[data-follow]")) root.scrollTop = root.scrollHeight;
+}
+
+function show(fresh) {
+  localize(fresh);
+  document.title = fresh.title;
+  guardingButtons(() => followingTheEnd(() => {
+    for (const id of ["sections", "live"]) morph(document.getElementById(id), fresh.getElementById(id));
+  }));
+}
+
+// Asking again
+
+function say(text, label, href) {
+  const banner = document.getElementById("stopped");
+  banner.hidden = !text;
+  if (!text || banner.firstChild?.textContent === text) return;
+  banner.replaceChildren(text);
+  if (label) banner.append(Object.assign(document.createElement("a"), { href, textContent: label }));
+}
+
+const ask = (url, headers) => fetch(url, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+let currentAt = new Date();
+
+function sayStopped(why) {
+  const what = page.live ? `This page stopped updating at ${currentAt.toLocaleTimeString()}` : "The console does not answer";
+  say(`${what}${why ? `: ${why}` : ""}. Trying again.`);
+}
+
+function isStillTheirs(person) {
+  if (person !== page.person) {
+    say(`This page was shown to ${page.person}, and this browser is now signed in as ${person}. `, "Load it again", page.live ?? location.href);
+  }
+  return person === page.person;
+}
+
+async function refresh() {
+  const response = await ask(page.live ?? "/api/me", { "If-None-Match": page.stamp ?? "" });
+  if (response.status === 401) {
+    const next = page.live ?? location.pathname + location.search;
+    return say("You are signed out, so this page has stopped. ", "Sign in", `/sign-in?${new URLSearchParams({ next })}`);
+  }
+  if (!page.live) {
+    if (!response.ok) return sayStopped();
+    if (!isStillTheirs((await response.json()).name)) return;
+  } else if (response.status !== 304) {
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.status >= 500 || !fresh.getElementById("sections")) return sayStopped(fresh.getElementById("why")?.textContent);
+    if (!isStillTheirs(fresh.body.dataset.person)) return;
+    show(fresh); // also a refusal: what was erased, or is no longer theirs to see, must go
+    page.stamp = fresh.body.dataset.stamp ?? "";
+  }
+  currentAt = new Date();
+  say(null);
+}
+
+let hurry = () => {};
+
+async function keepCurrent() {
+  for (;;) {
+    await new Promise((resolve) => setTimeout((hurry = resolve), page.live ? POLL_MS : CHECK_MS));
+    if (document.hidden) continue;
+    await refresh().catch(() => sayStopped());
+    localize(document);
+  }
+}
+
+async function followDraft(draft) {
+  const [step, text] = [Number(draft.dataset.step), draft.querySelector(".text")];
+  for (let cursor = ""; draft.isConnected; await sleep(DRAFT_MS)) {
+    if (document.hidden || !document.getElementById("stopped").hidden) continue;
+    const news = await ask(`${draft.dataset.draft}&cursor=${cursor}`).then((it) => it.json()).catch(() => null);
+    cursor = news?.cursor ?? cursor;
+    followingTheEnd(() => {
+      for (const chunk of news?.chunks.filter((it) => it.step === step) ?? []) {
+        if (chunk.type === "text") text.append(chunk.text);
+        if (chunk.type === "discard") text.textContent = "";
+      }
+    });
+    if (news?.done || news?.chunks.some((it) => it.step > step)) hurry();
+  }
+}
+
+async function followDrafts() {
+  for (;;) {
+    const draft = document.querySelector("[data-draft]");
+    await (draft ? followDraft(draft) : sleep(DRAFT_MS));
+  }
+}
+
+// Forms
+
+function addItem(list) {
+  const template = list.querySelector(":scope > template");
+  const [pattern, name] = [`"${list.dataset.list}.#`, `"${list.dataset.list}.${list.dataset.next++}`];
+  template.insertAdjacentHTML("beforebegin", template.innerHTML.replaceAll(pattern, name));
+  localize(list);
+  template.previousElementSibling.querySelector("input, select, textarea")?.focus();
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.matches("[data-add]")) addItem(target.closest("[data-list]"));
+});
+document.addEventListener("input", ({ target }) => {
+  if (target.matches("[data-instead]")) target.form.noValidate = Boolean(target.value.trim());
+  if (target.matches("#composer [type=file]")) target.form.elements.prompt.required = !target.files.length;
+});
 document.addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
+  const question = event.target.getAttribute("data-confirm");
   if (question && !confirm(question)) event.preventDefault();
 });
-document.addEventListener("keydown", ({ key, ctrlKey, metaKey, target }) => {
-  if (key === "Enter" && (ctrlKey || metaKey) && target.name === "prompt") target.form.requestSubmit();
+document.addEventListener("keydown", (event) => {
+  const hasKeyboard = matchMedia("(hover: hover)").matches || event.ctrlKey || event.metaKey;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard) return;
+  if (event.target.matches("#composer textarea")) {
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
 });
-showTimes();
-setInterval(showTimes, 15000);
-followReply();
-document.querySelectorAll("[data-live]").forEach(follow);
+document.addEventListener("visibilitychange", () => hurry());
+
+localize(document);
+if (document.querySelector("[data-follow]") && ["", "#end"].includes(location.hash)) {
+  addEventListener("load", () => scrollTo(0, document.documentElement.scrollHeight));
+  if (matchMedia("(hover: hover)").matches) setTimeout(() => document.querySelector("#composer textarea")?.focus());
+}
+keepCurrent();
+if (document.getElementById("transcript")) followDrafts();

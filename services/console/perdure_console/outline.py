@@ -1,0 +1,65 @@
+"""A JSON value as a page shows it: as fields, items and files, and only so much of it."""
+
+from typing import Literal, NamedTuple
+
+from perdure_shared.values.files import MEDIA_TYPES, is_file_json
+from perdure_shared.values.json import Json, dumps
+
+_ENTRY_CHARACTERS = 20  # what a line costs besides its text
+
+
+class FileIn(NamedTuple):
+    name: str | None
+    media_type: str
+    data: str | None  # in base64
+
+
+class Outline(NamedTuple):
+    """`left_out` is how many more characters or entries it has."""
+
+    kind: Literal["text", "plain", "image", "document", "fields", "items"]
+    text: str = ""
+    entries: tuple[tuple[str, "Outline"], ...] = ()
+    left_out: int = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.left_out and all(entry.is_whole for _, entry in self.entries)
+
+
+def file_in(value: Json) -> FileIn | None:
+    """As a value, or as a block of a message."""
+    if is_file_json(value) and value.keys() <= {"type", "media_type", "data", "name"}:
+        return FileIn(value.get("name"), value["media_type"], value["data"])
+    if not isinstance(value, dict) or value.get("type") not in ("image", "document"):
+        return None
+    source, title = value.get("source"), value.get("title")
+    if not isinstance(source, dict) or source.get("media_type") not in MEDIA_TYPES:
+        return None
+    is_only_a_file = value.keys() <= {"type", "source", "title", "cache_control", "citations", "context"}
+    name = title if isinstance(title, str) else None
+    return FileIn(name, source["media_type"], source.get("data")) if is_only_a_file else None
+
+
+def outline(value: Json, characters: int) -> Outline:
+    room = characters
+
+    def of(value: Json) -> Outline:
+        nonlocal room
+        if (file := file_in(value)) is not None:
+            return Outline("image" if file.media_type.startswith("image/") else "document", (file.name or "")[:200])
+        if isinstance(value, str):
+            shown = value[: max(room, _ENTRY_CHARACTERS)]
+            room -= len(shown)
+            return Outline("text", shown, left_out=len(value) - len(shown))
+        if not isinstance(value, dict | list):
+            return Outline("plain", dumps(value).decode())
+        entries = []
+        for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+            if (room := room - _ENTRY_CHARACTERS - len(str(key))) < 0:
+                break
+            entries.append((str(key), of(entry)))
+        kind: Literal["fields", "items"] = "fields" if isinstance(value, dict) else "items"
+        return Outline(kind, entries=tuple(entries), left_out=len(value) - len(entries))
+
+    return of(value)

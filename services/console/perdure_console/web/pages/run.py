@@ -1,0 +1,107 @@
+"""A run's page."""
+
+import sqlite3
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import Response
+from pydantic_core import from_json
+
+from perdure_console import access
+from perdure_console.runs.rows import Row
+from perdure_console.runs.timeline import Timeline
+from perdure_console.runs.timelines import Extent
+from perdure_console.tables import links
+from perdure_console.tables.rows import row_of
+from perdure_console.tables.selection import Page, terms_of
+from perdure_console.web.filters import Filtering
+from perdure_console.web.pages import cards, values
+from perdure_console.web.session import Fields, TheRun
+from perdure_console.web.visit import Visit, Visiting
+from perdure_shared.domain.address import Address
+from perdure_shared.errors import Refusal
+from perdure_shared.wire.links import path_of
+from perdure_shared.wire.replies import ENDED
+
+router = APIRouter(include_in_schema=False)
+
+Count = Annotated[int | None, Query(ge=1, lt=2**63)]
+
+_STEPS = 100
+
+
+async def _standing(visit: Visit, address: Address, at: int | None) -> tuple[Fields | None, sqlite3.Row]:
+    """What its service says of it, if that answers, and what the index does. Either refuses a stranger."""
+    status = await visit.session.ask_once("workflow", address.name, "status", id=address.id, steps=0, at=at)
+    db = await visit.session.index() if row_of(visit.db, address) is None else visit.db
+    await visit.tail_of(address)
+    if (row := row_of(db, address)) is None:
+        raise Refusal("not_found", f"{address} never began")
+    return status, row
+
+
+@router.get("/runs/{name}/{id}")
+async def run(
+    visit: Visiting, filters: Filtering, named: TheRun, status: str = "", at: Count = None, generation: Count = None
+) -> Response:
+    address = visit.address(named)
+    standing, row = await _standing(visit, address, at)
+    generation = None if at or generation == row["generation"] else generation
+    timeline, is_past = await visit.timeline(Extent(address, generation, at)), bool(at or generation)
+    described = await visit.session.ask_once("workflow", address.name, "describe")
+    is_removed = described is None and await visit.session.is_removed("workflow", address.name)
+    standing = None if generation else standing
+    waits = None if is_past else await cards.waited_for(visit, address, standing)
+    may_control = not is_past and access.may_control(row["owner"], visit.caller)
+    may_restart = may_control and visit.may_use(described)
+    terms = terms_of(filters.q)
+    rows = [it for it in reversed(timeline.rows) if status in ("", it.status) and (not terms or it.matches(terms))]
+    page = Page.of(rows, filters.page, _STEPS)
+    shown = page.showing(page.items[::-1])
+    return visit.live_page(
+        "run",
+        address=address,
+        row=row,
+        standing=standing,
+        timeline=timeline,
+        page=shown,
+        scale=_scale(list(shown.items), None if is_past else visit.now),
+        at=at,
+        is_past=is_past,
+        is_removed=is_removed,
+        is_served=described is not None,
+        waits=waits,
+        cause=links.cause_of(visit.db, address),
+        may_control=may_control,
+        may_keep=timeline.outcomes_to_keep(visit.caller) if may_restart else None,
+        **_outcome(row, standing, timeline, is_past=is_past),
+    )
+
+
+def _outcome(row: sqlite3.Row, standing: Fields | None, timeline: Timeline, *, is_past: bool) -> Fields:
+    if standing is not None:
+        status, error = standing["status"], standing["error"]
+    elif is_past:
+        status, error = (timeline.end.TOPIC, timeline.end.error) if timeline.end else ("", None)
+    else:
+        status, error = row["status"], from_json(row["error"] or "null")
+    return {"status": status, "error": error, "has_ended": status in ENDED}
+
+
+def _scale(rows: list[Row], now: datetime | None) -> tuple[datetime, datetime] | None:
+    """From when to when the bars of these rows reach."""
+    spans = [span for row in rows for span in row.spans]
+    if not spans:
+        return None
+    start = min(span.start for span in spans)
+    return start, max(start, *(span.end or now or span.start for span in spans))
+
+
+@router.get("/runs/{name}/{id}/value")
+async def whole_value(visit: Visiting, filters: Filtering, named: TheRun, at: Count = None) -> Response:
+    """Its state, progress or metadata."""
+    address = visit.address(named)
+    standing, row = await _standing(visit, address, at)
+    whole = (standing or {}) | {"metadata": from_json(row["metadata"])}
+    return values.show(visit, whole, filters.page, title=f"{address.name} / {address.id}", back=path_of(address))
