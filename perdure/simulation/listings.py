@@ -6,8 +6,10 @@ from contextlib import closing
 from pydantic_core import from_json
 
 from perdure.audit.facts import Facts
+from perdure.simulation.console_pages import wrong_offers, wrong_steps
 from perdure_agent.conversation.conversation import Conversation
 from perdure_console.index import Index
+from perdure_console.runs.timelines import read_afresh
 from perdure_shared.errors import Failure
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.world import World
@@ -32,8 +34,11 @@ async def disagreements(world: World, facts: Mapping[str, Facts]) -> list[str]:
         for kind, query in _QUERIES.items():
             for *place, owner, status, error in index.db.execute(query):
                 listed[kind, *place] = owner, status, from_json(error or "null")
+        on_pages = [problem for it in facts.values() for problem in wrong_offers(index.db, it.aggregate)]
+    for run in (it.aggregate for it in facts.values() if isinstance(it.aggregate, Run) and it.aggregate.start):
+        on_pages += wrong_steps(await read_afresh(world, run.address), run)
     true = {item: said for it in facts.values() for item, said in _statuses(it)}
-    return [
+    return on_pages + [
         f"{' '.join(item).strip()} is listed as {listed.get(item)}, but its own status is {true.get(item)}"
         for item in sorted(listed.keys() | true.keys())
         if listed.get(item) != true.get(item)

@@ -35,6 +35,8 @@ COMMANDS = [
     ("workflow.flow.pause", RUN, CONTROL),
     ("workflow.flow.resume", RUN, CONTROL),
     ("workflow.flow.cancel", RUN, CONTROL),
+    ("workflow._removed.cancel", RUN | {"workflow": "flow"}, CONTROL),
+    ("workflow._removed.reject", {"approval": "of the run"}, {"approver"}),
     ("workflow.flow.restart", RUN, CONTROL),
     ("workflow.flow.signal", RUN | {"name": "x", "start": "c"}, CONTROL),
     ("workflow.flow.signal", RUN | {"name": "x", "on_behalf_of": "owner"}, {"owner"}),
@@ -48,6 +50,8 @@ COMMANDS = [
     ("agent.bot.add_messages", CHAT | {"messages": [ASSISTANT]}, {"operator"}),
     ("agent.bot.notice", CHAT | {"text": "Hi"}, CONTROL | {"notifier"}),
     ("agent.bot.cancel", TURN, CONTROL),
+    ("agent._removed.cancel", TURN | {"agent": "bot"}, CONTROL),
+    ("agent._removed.reject", {"approval": "of the turn"}, {"approver"}),
     ("agent.bot.clear", CHAT, CONTROL),
     *((f"workflow.flow.{verb}", RUN, set()) for verb in ("resolve", "count", "wake", "look_again", "waits")),
     *((f"agent.bot.{verb}", CHAT, set()) for verb in ("resolve", "count", "wake", "report", "notified", "look_again")),
@@ -63,6 +67,7 @@ QUERIES = [
     *((f"agent._all.{verb}", {}, {"operator", "reader"}) for verb in ("overview", "limits")),
     ("workflow.flow.status", RUN | {"on_behalf_of": "owner"}, {"owner"}),
     *((f"{target}.describe", {}, set(EVERYONE)) for target in ("agent.bot", "workflow.flow")),
+    *((f"{target}.action", {"action": "flaky"}, set(EVERYONE)) for target in ("agent.bot", "workflow.flow")),
 ]
 LISTS = [
     ("workflow._all.list", SEE),

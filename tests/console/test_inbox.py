@@ -41,7 +41,7 @@ async def test_any_of_sixty_approvals_is_found_and_decided_and_then_listed_with_
     await expect(mia.locator("#sections .count")).to_have_text("59")
     await link(max, "Decided by you").click()
     await expect(max.locator("tbody tr")).to_have_text(
-        [re.compile("review / r59.*approved.*The run is completed", re.S)]
+        [re.compile("review / r59.*approved.*The run has completed", re.S)]
     )
     await link(mia, "Decided by you").click()
     await expect(mia.get_by_text("Nothing here yet")).to_be_visible()
@@ -73,7 +73,7 @@ async def test_two_people_approve_and_one_of_them_edits(console, visit):
         await expect(page.locator("article")).to_contain_text("It needs 2 people, and has 0")
         await expect(page.locator("main button")).to_have_count(0)
     await button(max, "Approve").click()
-    await expect(mia.locator("article")).to_contain_text("Approved by max")
+    await expect(mia.locator("article")).to_contain_text(re.compile("and has 1.*Approved by max", re.S))
     await expect(max.locator("main button")).to_have_count(0)
 
     await mia.get_by_label("Amount").fill("lots")

@@ -14,7 +14,8 @@ from perdure.testing import ScriptedModel, tool_call
 from perdure_agent.conversation import decisions, reports, withholding
 from perdure_agent.turns import follow_up, model_effect
 from perdure_agent.turns.accounts import Account, Draw
-from perdure_console import projection
+from perdure_console import access, projection
+from perdure_console.runs.timeline import Timeline
 from perdure_notifier.relay import timers
 from perdure_shared.actions.findings import ScopesUnknown, Stop
 from perdure_shared.actions.gate import Gate
@@ -251,6 +252,24 @@ async def a_list_has_its_own_idea(simulation, patch):
     return sim, r"is listed as \('ops'.*its own status is \('ana'"
 
 
+async def the_console_offers_too_much(simulation, patch):
+    patch.setattr(access, "is_among_its_deciders", lambda caller: ("1",))
+
+    async def code(step: Step) -> None:
+        await step.wait_for_approval("go")
+
+    return await run_of(simulation, code), "the console is wrong on whether .* may decide"
+
+
+async def a_timeline_misses_an_end(simulation, patch):
+    patch.delattr(Timeline, "on_step_completed")
+
+    async def code(step: Step) -> None:
+        await step.do("fetch", str, 1)
+
+    return await run_of(simulation, code), "the console shows step 'fetch' .* as open"
+
+
 async def run_of(simulation, code):
     sim = simulation(App(workflows=[workflow(name="flow")(code)]))
     await sim.client().start("flow")
@@ -345,6 +364,8 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         reservations_are_not_counted,
         a_providers_code_passes_for_ours,
         a_list_has_its_own_idea,
+        the_console_offers_too_much,
+        a_timeline_misses_an_end,
         tasks_are_in_no_order,
         generators_are_left_alone,
         a_replay_is_not_quiet,

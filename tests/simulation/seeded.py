@@ -222,11 +222,16 @@ class Shop:
         )
         for _ in range(chance.choice([0, 0, 1, 2])):
             await asyncio.sleep(chance.expovariate(0.2))
-            await refusal_of(
-                chance.choice([run.cancel, run.restart, run.pause, run.resume, lambda: run.signal("go")])()
-            )
+            controls = [run.cancel, run.restart, run.pause, run.resume, lambda: run.signal("go")]
+            await refusal_of(chance.choice([*controls, lambda: self.cancel_as_if_removed(run)])())
         await refusal_of(run.resume())
         return run
+
+    async def cancel_as_if_removed(self, run):
+        """Which must be just as safe while a replica that has its code is at work on it."""
+        await self.sim.client("ops")._wire.command(
+            "workflow", "_removed", "cancel", {"workflow": run.workflow, "id": run.id}
+        )
 
     async def people(self, rounds):
         chance, ops = self.chance, self.sim.client("ops")

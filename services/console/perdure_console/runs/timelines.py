@@ -48,7 +48,7 @@ class Timelines:
         tail = await reading.tail_of(self._world, extent.address)
         kept = self._take_up(extent)
         async with kept.lock:
-            await self._read_on(kept, extent, tail)
+            await _read_on(self._world, kept, extent, tail)
         while len(self._kept) > _KEPT or (len(self._kept) > 1 and self._bytes > _KEPT_BYTES):
             self._kept.pop(next(iter(self._kept)))[1].cancel()
         if extent.generation not in (None, kept.timeline.generation):
@@ -65,32 +65,39 @@ class Timelines:
         self._kept[extent] = entry
         return entry[0]
 
-    async def _read_on(self, kept: _Reading, extent: Extent, tail: Record) -> None:
-        if kept.is_over or kept.sequence >= tail.sequence:
-            return
-        if kept.sequence == 0 and extent == Extent(extent.address) and not commits.is_stray(tail):
-            kept.sequence = commits.decode(tail.data).cause.snapshot_after or 0  # earlier generations are not needed
-        expected = reading.version_of(tail) - kept.version
-        async with aclosing(reading.records_of(self._world, extent.address, kept.sequence, tail, expected)) as records:
-            async for record in records:
-                if extent.version is not None and reading.version_of(record) > extent.version:
-                    kept.is_over = True
-                elif any(map(Timeline.heeds, reading.topics_of(record))):
-                    await self._absorb(kept, extent, record)
-                if kept.is_over:
-                    return
-                kept.sequence, kept.version = record.sequence, reading.version_of(record)
 
-    async def _absorb(self, kept: _Reading, extent: Extent, record: Record) -> None:
-        commit = commits.decode(record.data)
-        heeded = {index: it for index, it in enumerate(commit.events) if Timeline.heeds(it.get("type", ""))}
-        wanted = commit.model_copy(update={"events": list(heeded.values())})
-        events = await commits.events_of(wanted, extent.address, self._world.payloads)
-        for index, event in zip(heeded, events, strict=True):
-            is_next = isinstance(event, runs.Restarted | runs.Continued)
-            if is_next and extent.generation is not None and kept.timeline.generation >= extent.generation:
+async def read_afresh(world: World, address: Address) -> Timeline:
+    await _read_on(world, fresh := _Reading(), Extent(address), await reading.tail_of(world, address))
+    return fresh.timeline
+
+
+async def _read_on(world: World, kept: _Reading, extent: Extent, tail: Record) -> None:
+    if kept.is_over or kept.sequence >= tail.sequence:
+        return
+    if kept.sequence == 0 and extent == Extent(extent.address) and not commits.is_stray(tail):
+        kept.sequence = commits.decode(tail.data).cause.snapshot_after or 0  # earlier generations are not needed
+    expected = reading.version_of(tail) - kept.version
+    async with aclosing(reading.records_of(world, extent.address, kept.sequence, tail, expected)) as records:
+        async for record in records:
+            if extent.version is not None and reading.version_of(record) > extent.version:
                 kept.is_over = True
+            elif any(map(Timeline.heeds, reading.topics_of(record))):
+                await _absorb(world, kept, extent, record)
+            if kept.is_over:
                 return
-            kept.timeline.absorb(event, commit, record.sequence, index)
-            kept.bytes = 0 if isinstance(event, runs.Continued) else kept.bytes
-        kept.bytes += min(commits.weight(commit, record.data), _COMMIT_BYTES)
+            kept.sequence, kept.version = record.sequence, reading.version_of(record)
+
+
+async def _absorb(world: World, kept: _Reading, extent: Extent, record: Record) -> None:
+    commit = commits.decode(record.data)
+    heeded = {index: it for index, it in enumerate(commit.events) if Timeline.heeds(it.get("type", ""))}
+    wanted = commit.model_copy(update={"events": list(heeded.values())})
+    events = await commits.events_of(wanted, extent.address, world.payloads)
+    for index, event in zip(heeded, events, strict=True):
+        is_next = isinstance(event, runs.Restarted | runs.Continued)
+        if is_next and extent.generation is not None and kept.timeline.generation >= extent.generation:
+            kept.is_over = True
+            return
+        kept.timeline.absorb(event, commit, record.sequence, index)
+        kept.bytes = 0 if isinstance(event, runs.Continued) else kept.bytes
+    kept.bytes += min(commits.weight(commit, record.data), _COMMIT_BYTES)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import pairwise
 from typing import Literal
 
 from perdure_console.outline import Outline, file_in, outline
@@ -32,6 +33,7 @@ class Entry:
     is_action: bool = False
     result: Part | None = None
     has_failed: bool = False
+    is_sequel: bool = False  # of the words before it, in the same message
 
 
 def entries_of(
@@ -58,6 +60,8 @@ def entries_of(
         else:
             kind: Literal["words", "other"] = "words" if file_in(block) else "other"
             entries.append(Entry(id, kind, message, at, Part(outline(block, _VALUE_CHARACTERS), whole), type))
+    for earlier, entry in pairwise(entries):
+        entry.is_sequel = earlier.message is entry.message and earlier.kind == "words"
     return entries
 
 
