@@ -129,6 +129,20 @@ async def find_kind(wire: "Wire", name: str, *kinds: "Kind") -> "Kind":
         await asyncio.sleep(0.2)
 
 
+async def deliver(wire: "Wire", kind: "Kind", name: str, verb: str, body: dict[str, Any]) -> dict[str, Any]:
+    from perdure_shared.client.removed import route_to_end
+    from perdure_shared.errors import NoResponders
+
+    try:
+        await find_kind(wire, name, kind)
+    except NoResponders:
+        route, more = await route_to_end(wire, kind, name, verb)
+        if route == name:
+            raise
+        return await wire.command(kind, route, verb, body | more)
+    return await wire.command(kind, name, verb, body)
+
+
 def send(
     kind: "Kind",
     name: str,
@@ -142,7 +156,7 @@ def send(
     from perdure.terminal import print_json, say
 
     async def run(wire: "Wire") -> dict[str, Any]:
-        return await wire.command(await find_kind(wire, name, kind), name, verb, body)
+        return await deliver(wire, kind, name, verb, body)
 
     receipt = with_wire(run, tenant)
     print_json(receipt) if as_json else say(done(receipt))

@@ -4,7 +4,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Priority, Reason, Tenant, find_kind, read_json, send, with_wire
+from perdure.cli.arguments import (
+    JSON_HELP,
+    AsJson,
+    Priority,
+    Reason,
+    Tenant,
+    deliver,
+    find_kind,
+    read_json,
+    send,
+    with_wire,
+)
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -175,7 +186,7 @@ def cancel(
     async def run(wire: "Wire") -> dict[str, Any]:
         if submission is None:
             of_a_run = {"id": id, "reason": reason, "final": final or None}
-            return await wire.command(await find_kind(wire, name, "workflow"), name, "cancel", of_a_run)
+            return await deliver(wire, "workflow", name, "cancel", of_a_run)
         body = {"conversation": id, "submission_id": submission}
         # A mistyped id would be taken for a cancel that overtook its submit, and leave the real one running.
         await wire.query(await find_kind(wire, name, "agent"), name, "status", body)

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from apps.shop import Shop
 from audit.conftest import Office as Audited
 from audit.test_recovery import wipe
 from console.conftest import Console
@@ -135,7 +136,7 @@ async def test_the_command_line_settles_it_the_report_has_it_and_an_erasure_reac
 
 async def test_the_console_shows_it_in_the_inbox_and_the_timeline(rig, tmp_path):
     async with AsyncExitStack() as stack:
-        console = Console(rig, stack, tmp_path)
+        console = Console(rig, stack, tmp_path, Shop())
         console.shop.app = lambda: payouts([], approval=True)
         await console.start()
         max, ops = console.http("max"), console.http("ops")
@@ -148,7 +149,7 @@ async def test_the_console_shows_it_in_the_inbox_and_the_timeline(rig, tmp_path)
         assert (await max.post(f"/api/approvals/{approval['id']}/approve", json={})).status_code == 200
         (doubt,) = await until(lambda: inbox(ops, "doubts"))
         assert "Did pay take effect?" in (await ops.get("/")).text
-        assert "Settle it in the inbox" in (await ops.get("/runs/payout/r")).text
+        assert ">Settle it</a>" in (await ops.get("/runs/payout/r")).text
         await ops.post(f"/api/doubts/{doubt['id']}/settle", json={"happened": True, "result": "by hand"})
 
         assert await run.result() == "by hand"

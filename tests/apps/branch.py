@@ -59,6 +59,7 @@ class Payout(BaseModel):
     claim: str
     amount: Decimal
     note: str = ""
+    due: date | None = None
 
 
 class Receipt(BaseModel):
@@ -89,7 +90,7 @@ class Branch:
 
     def app(self):
         def terms(payout):
-            return Approvers(2, may_change=["amount", "note"]) if payout.amount > 1000 else Confirm()
+            return Approvers(2, may_change=["amount", "note", "due"]) if payout.amount > 1000 else Confirm()
 
         @action(approval=terms, summary=lambda it: f"Pay {it.amount} on {it.claim}")
         async def pay(payout: Payout) -> Receipt:
@@ -160,7 +161,11 @@ class Branch:
         async def essay(step: Step, agent_and_words: list[str]) -> str:
             return await step.prompt("write", agent_and_words[1], agent=agent_and_words[0])
 
-        workflows = [file_claim, review, payout, transfer, policy, batch, survey, essay]
+        @workflow
+        async def parent(step: Step, it: Payout) -> None:
+            await step.child("transfer", transfer, it)
+
+        workflows = [parent, file_claim, review, payout, transfer, policy, batch, survey, essay]
         agents = [clerk, Agent("claude"), Agent("lawyer", submit_scope="law:ask")]
         return App(
             agents=[it for it in agents if it.name not in self.without],

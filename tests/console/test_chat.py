@@ -62,7 +62,7 @@ async def test_the_view_follows_a_reply_and_all_that_befalls_a_turn_leaves_a_mar
     await message.fill("First")
     await button(page, "Send").click()
 
-    await expect(page.locator(".mark")).to_contain_text("The model failed, and is tried again")
+    await expect(page.locator(".mark").first).to_contain_text("The model failed, and is tried again")
     await expect(page.locator("[data-draft]")).to_contain_text("line line line")
     await page.wait_for_function("() => scrollY > 100 && scrollY + innerHeight > document.body.scrollHeight - 5")
     await expect(button(page, "Stop this turn")).to_be_in_viewport()
@@ -117,6 +117,27 @@ async def test_conversations_are_found_by_their_words_and_a_long_one_is_paged(co
     assert seen == [it.text for it in await long.history()]
     await page.goto(f"/conversations/clerk/long?turn={first.id}")
     await expect(page.locator(":target")).to_contain_text("About my bicycle")
+
+
+async def test_neither_new_messages_nor_an_outage_take_away_what_is_read_or_typed(console, visit):
+    chat = console.rig.client.conversation("clerk", "c")
+    first = await chat.run_turn("About my bicycle", "submit")
+    await first.result()
+    await chat.add_messages([{"role": "user", "content": f"Note {it}."} for it in range(57)])
+    page = await visit("ana", f"/conversations/clerk/c?turn={first.id}")
+    await page.get_by_label("Message", exact=True).fill("half a thought")
+
+    await chat.run_turn("One more")
+    await expect(page.locator(".message")).to_have_count(61)
+    await console.rig.stop("agent")
+    await button(page, "Send").click()
+    await expect(page.get_by_role("alert")).to_contain_text("agent service")
+    await console.rig.start("agent")
+    await button(page, "Send").click()
+
+    await expect(page.locator(".user").last).to_contain_text("half a thought")
+    await expect(page.get_by_label("Message", exact=True)).to_have_value("")
+    await expect(page.locator(".message").first).to_contain_text("About my bicycle")
 
 
 async def test_what_is_erased_leaves_an_open_page_and_an_open_inbox_goes_on(console, visit):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
@@ -92,6 +93,39 @@ async def test_two_people_approve_and_one_of_them_edits(console, visit):
     await expect(rita.locator("article")).to_contain_text(re.compile("by mia.*by max.*It was carried out", re.S))
 
 
+async def test_an_edit_outlasts_a_restart_and_a_mistyped_one_is_not_sent(console, visit):
+    run = await console.rig.client.start("payout", Payout(claim="C-1", amount=5000, due=date(2027, 1, 31)))
+    (approval,) = await console.pending()
+    mia = await visit("mia", f"/approvals/{approval.id}")
+    await mia.get_by_label("Amount").fill("1500")
+
+    await console.rig.stop("workflow")
+    await expect(mia.locator("#stopped")).to_contain_text("stopped updating")
+    await console.rig.start("workflow")
+    await expect(mia.locator("#stopped")).to_be_hidden()
+    await mia.get_by_label("Due").press_sequentially("02")  # the 31st of February
+    await button(mia, "Approve").click()
+    await expect(mia.get_by_label("Due")).to_be_focused()
+    await mia.get_by_label("Due").fill("2027-02-28")
+    await button(mia, "Approve").click()
+
+    await expect(mia.get_by_label("The exact input")).to_contain_text("1500")
+    await (await console.rig.client_of("max")).approve((await console.pending())[0])
+    await run.result()
+    assert console.shop.paid == [Payout(claim="C-1", amount=1500, due=date(2027, 2, 28))]
+
+
+async def test_nothing_in_an_input_is_hidden_or_made_to_look_alike(console, visit):
+    block = {"type": "image", "context": "one", "source": {"type": "base64", "media_type": "image/png", "iban": "two"}}
+    await console.rig.client.start("review", {"file": block, "sums": {"amount": 5, "_amount": 5000}})
+    max = await visit("max")
+
+    await expect(max.get_by_label("The exact input")).to_contain_text(re.compile("one.*two", re.S))
+    await expect(max.get_by_label("The exact input").locator("dd dl").last.locator("dt")).to_have_text(
+        ["amount", "_amount"]
+    )
+
+
 async def test_an_approver_sees_that_the_requester_has_written_since(console, visit):
     chat = console.rig.client.conversation("clerk", "c")
     await chat.run_turn("!pay 2000", "submit")
@@ -118,6 +152,7 @@ async def test_a_question_and_a_confirmation_are_dealt_with_in_the_chat_by_whoev
     await ana.get_by_label("Year").fill("2012")
     await button(ana, "Answer").click()
 
+    await ana.locator(".mark", has_text="answered by ana").get_by_role("link").click()
     await expect(ana.locator("article")).to_contain_text(re.compile("Answered by you.*B-7.*2012", re.S))
     await turn.result()
     await console.rig.client.conversation("clerk", "c").run_turn("!pay 20", "submit")
@@ -155,6 +190,13 @@ async def test_an_attempt_that_may_still_run_is_not_denied_without_a_word(consol
     await button(ops, "It did not happen").click()
     await expect(ops.locator("article")).to_contain_text("It did not happen, according to you")
     await reaches(run, "errored")
+
+
+async def test_a_run_shows_the_doubt_of_its_child(console, visit):
+    await console.rig.client.start("parent", Payout(claim="C-1", amount=5), id="p")
+    page = await visit("ana", "/runs/parent/p")
+
+    await expect(page.locator("#waits article")).to_contain_text("Did wire take effect?")
 
 
 async def test_every_way_to_settle_says_that_the_attempt_may_still_run(unstarted, caplog):
@@ -200,14 +242,49 @@ async def test_an_approval_keeps_its_page_after_its_run_has_continued(console, v
     await expect(late.locator("article")).to_contain_text("Approved by max")
 
 
+async def test_a_prune_of_old_generations_takes_their_approvals_and_timelines(console, tmp_path):
+    rig, ops = console.rig, console.http("ops")
+    run = await rig.client.start("policy", 2024, id="p")
+    await run.signal("renew", {"plate": "ask", "year": 2000})
+    (old,) = await console.pending()
+    await (await rig.client_of("max")).approve(old)
+    for plate in (*["x" * 30_000] * 3, "ask"):
+        await run.signal("renew", {"plate": plate, "year": 2000})
+    (new,) = await console.pending()
+    await rig.bare.drained()
+    paths = [f"/approvals/{old.id}", "/runs/policy/p?generation=1", f"/approvals/{new.id}", "/runs/policy/p"]
+    assert [(await ops.get(it)).status_code for it in paths] == [200] * 4
+
+    pruned = await perdure(
+        *(
+            "audit",
+            "prune",
+            "--before",
+            datetime.now(UTC).isoformat(),
+            "--archive",
+            str(tmp_path / "old.jsonl"),
+            "--yes",
+        ),
+        env={"PERDURE_NATS_URL": rig.url, "PERDURE_NAMESPACE": rig.namespace},
+    )
+
+    assert [(await ops.get(it)).status_code for it in paths] == [404, 404, 200, 200], pruned
+
+
 async def test_work_that_a_deploy_left_behind_can_be_rejected_and_cancelled(console, visit):
     ana = console.rig.client
     run = await ana.start("review", {"n": 1}, id="r")
     turn = await ana.conversation("clerk", "c").run_turn("!pay 2000", "submit")
     await console.pending(2)
+    other = await ana.start("review", {"n": 2}, id="other")
+    typed = (await console.pending(3))[0]
     await console.rig.bare.drained()
     console.shop.without = ("review", "clerk")
     await console.rig.deploy(app=console.shop.app())
+    env = {"PERDURE_NATS_URL": console.rig.url, "PERDURE_NAMESPACE": console.rig.namespace}
+    rejected = await perdure("reject", typed.id, env=env | {"PERDURE_SENDER": "max"})
+    cancelled = await perdure("cancel", "review", other.id, env=env | {"PERDURE_SENDER": "ana"})
+    assert "rejected" in rejected.out and "cancelled" in cancelled.out
     max, owner, stranger = (
         await visit("max", "/?name=review"),
         await visit("ana", "/runs/review/r"),
@@ -219,7 +296,7 @@ async def test_work_that_a_deploy_left_behind_can_be_rejected_and_cancelled(cons
     await max.get_by_label("Reason").fill("Obsolete")
     await button(max, "Reject").click()
     await expect(max.locator("article")).to_contain_text("Rejected by you")
-    assert (await stranger.post("/api/runs/review/r/cancel")).status_code == 403
+    assert (await console.http("rita").post("/api/runs/review/r/cancel")).status_code == 403
     assert "there is:" in (await stranger.post("/api/runs/reveiw/r/cancel")).json()["detail"]
     await button(owner, "Cancel").click()
     await expect(owner.locator("h1")).to_contain_text("cancelled")

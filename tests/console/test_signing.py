@@ -45,7 +45,9 @@ async def test_replicas_that_share_no_folder_know_each_others_sessions(console, 
 
 
 async def test_the_cookie_of_the_first_release_is_exchanged_for_a_session(console):
-    answer = await console.http(Cookie=f"perdure_token={console.tokens.issue('max')}").get("/")
+    old = console.http(Cookie=f"perdure_token={console.tokens.issue('max')}")
+    of_a_program, answer = await old.get("/api/me"), await old.get("/", headers={"Accept": "text/html"})
+    assert of_a_program.status_code == 200 and not of_a_program.cookies
 
     assert answer.status_code == 200 and await status_with(console, answer.cookies["perdure_session"]) == 200
     assert any(it.startswith('perdure_token="";') for it in answer.headers.get_list("set-cookie"))
@@ -79,15 +81,16 @@ async def test_an_open_tab_says_that_it_is_signed_out_and_signing_in_returns_to_
     await third.goto("/")
     await button(third, "Sign out").click()
 
+    await second.get_by_label("Reason").fill("Checked")
     await button(second, "Approve").click()
     await expect(second.get_by_role("alert")).to_contain_text("nothing was done")
     await first.locator("#stopped").get_by_role("link", name="Sign in").click()
-    for page in (first, second):
-        await page.get_by_label("Your token").fill(console.tokens.issue("max"))
-        await button(page, "Sign in").click()
+    await first.get_by_label("Your token").fill(console.tokens.issue("max"))
+    await button(first, "Sign in").click()
 
     await expect(first.get_by_label("Search")).to_have_value("refund")
-    await expect(second).to_have_url(re.compile("/approvals/"))
+    await button(second, "Approve").click()
+    await expect(second.locator("article")).to_contain_text(re.compile("Approved by you.*: Checked"))
 
 
 async def test_a_sign_in_link_from_another_site_asks_first(console, visit):

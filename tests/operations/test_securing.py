@@ -254,4 +254,4 @@ async def test_what_init_writes_can_be_read_by_containers_and_builds_with_nothin
     assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).count(str(tmp_path / "site")) == 2
     assert (await perdure("init", "again", env=env, cwd=tmp_path)).status == 0
     assert contents(tmp_path / "again" / "deploy" / "image").keys() == contents(image).keys()
-    assert list((tmp_path / "site").rglob("parts.html")) and not list((tmp_path / "site").rglob("secrets"))
+    assert list((tmp_path / "site").rglob("parts/cards.html")) and not list((tmp_path / "site").rglob("secrets"))

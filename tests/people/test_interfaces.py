@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from console.conftest import unstarted  # noqa: F401
+from console.conftest import business, unstarted  # noqa: F401
 from lives.entities import policy_of
 from people.claims import SCOPES, Desk
 from perdure import App
@@ -112,9 +112,7 @@ async def test_the_http_api_and_the_pages(console):
     deciding, edit = f"/api/approvals/{quote(approval.id, safe='')}", {"changes": {"amount": 4000}}
     assert (await max.post(f"{deciding}/reject", json=edit)).status_code == 400
     receipt = await ok(max.post(f"{deciding}/approve", json=edit))
-    assert (
-        receipt["needs"] == 1 and "Approved by: <bdi>max" in (await max.get(f"/approvals/{receipt['approval']}")).text
-    )
+    assert receipt["needs"] == 1 and "Approved by <bdi>you" in (await max.get(f"/approvals/{receipt['approval']}")).text
     assert not (await ok(max.get("/api/inbox")))["approvals"]["items"]
 
     assert [it["schema"] for it in (await ok(ana.get("/api/questions")))["items"]] == [question.schema]

@@ -240,8 +240,8 @@ async def ask_the_writer(step: Step) -> str:
 async def a_list_has_its_own_idea(simulation, patch):
     real = projection.project
 
-    def project(db, address, event):
-        real(db, address, event)
+    def project(db, address, event, sequence):
+        real(db, address, event, sequence)
         if event.TOPIC == "submitted":
             db.execute("UPDATE submissions SET owner = ? WHERE id = ?", (event.principal, event.submission_id))
 

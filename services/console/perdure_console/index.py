@@ -158,7 +158,7 @@ class Index:
             for record, address, events in batch:
                 if address is not None and record.sequence > position:
                     for event in events:
-                        projection.project(self.db, address, event)
+                        projection.project(self.db, address, event, record.sequence)
             if last.sequence > position:
                 self.db.execute(
                     "UPDATE position SET sequence = ?, hash = ?", (last.sequence, commits.sha256(last.data))

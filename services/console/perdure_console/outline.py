@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from perdure_shared.values.files import MEDIA_TYPES, is_file_json
 from perdure_shared.values.json import Json, dumps
 
+_NAME_CHARACTERS = 200
 _ENTRY_CHARACTERS = 20  # what a line costs besides its text
 
 
@@ -27,27 +28,28 @@ class Outline(NamedTuple):
         return not self.left_out and all(entry.is_whole for _, entry in self.entries)
 
 
-def file_in(value: Json) -> FileIn | None:
-    """As a value, or as a block of a message."""
+def file_in(value: Json, *, blocks_too: bool) -> FileIn | None:
+    """A block of a message may hold more than its file, so it is not taken for one in what is decided on."""
     if is_file_json(value) and value.keys() <= {"type", "media_type", "data", "name"}:
-        return FileIn(value.get("name"), value["media_type"], value["data"])
-    if not isinstance(value, dict) or value.get("type") not in ("image", "document"):
+        is_all_shown = len(value.get("name") or "") <= _NAME_CHARACTERS
+        return FileIn(value.get("name"), value["media_type"], value["data"]) if is_all_shown or blocks_too else None
+    if not (blocks_too and isinstance(value, dict) and value.get("type") in ("image", "document")):
         return None
     source, title = value.get("source"), value.get("title")
-    if not isinstance(source, dict) or source.get("media_type") not in MEDIA_TYPES:
+    if not isinstance(source, dict) or source.get("type") != "base64" or source.get("media_type") not in MEDIA_TYPES:
         return None
-    is_only_a_file = value.keys() <= {"type", "source", "title", "cache_control", "citations", "context"}
-    name = title if isinstance(title, str) else None
-    return FileIn(name, source["media_type"], source.get("data")) if is_only_a_file else None
+    return FileIn(title if isinstance(title, str) else None, source["media_type"], source.get("data"))
 
 
-def outline(value: Json, characters: int) -> Outline:
+def outline(value: Json, characters: int, *, exact: bool = False) -> Outline:
     room = characters
 
     def of(value: Json) -> Outline:
         nonlocal room
-        if (file := file_in(value)) is not None:
-            return Outline("image" if file.media_type.startswith("image/") else "document", (file.name or "")[:200])
+        if (file := file_in(value, blocks_too=not exact)) is not None:
+            return Outline(
+                "image" if file.media_type.startswith("image/") else "document", (file.name or "")[:_NAME_CHARACTERS]
+            )
         if isinstance(value, str):
             shown = value[: max(room, _ENTRY_CHARACTERS)]
             room -= len(shown)

@@ -131,8 +131,8 @@ class Timeline:
         self, event: runs.Restarted | runs.Continued, kept: list[Row], unread: dict[int, Row]
     ) -> None:
         self.generation, self.how_begun, self.began_at = event.generation, event.TOPIC, event.timestamp
-        self.rows = sorted([*kept, *unread.values()], key=lambda row: row.number)
-        self._steps, self._outcomes, self._unread = {row.id: row for row in kept}, kept, unread
+        self._steps, self._outcomes, self._unread = {row.id: row for row in kept if row.is_step}, kept, unread
+        self.rows = sorted([*self._steps.values(), *unread.values()], key=lambda row: row.number)
         self._by_ref, self._wanted, self.end, self.output = {}, {}, None, None
         for row in kept:
             row.is_kept = True
@@ -169,6 +169,8 @@ class Timeline:
 
     def on_step_reopened(self, event: runs.StepReopened) -> None:
         row = self._steps[event.step]
+        if row.outcome is not None:  # a void takes its place, so that later ones keep theirs
+            self._outcomes[row.outcome] = Row(0, "", "void", event.timestamp)
         row.begin("waiting", event.timestamp)
         row.attempts, row.deadline, row.grants, row.outcome = row.attempts + 1, event.deadline, (), None
 
@@ -229,7 +231,8 @@ class Timeline:
             row = self._remark(f"queued for the {describe(limit)}")
         else:
             row.add(Detail("waited for", f"the {describe(limit)}"))
-            row.begin("waiting", event.timestamp)
+            if row.ended_at is None:
+                row.begin("waiting", event.timestamp)
         row.other = limit
 
     def on_limit_left(self, event: tickets.LimitLeft) -> None:
@@ -300,10 +303,13 @@ class Timeline:
             case actions.ActionBegan() | actions.ActionWaits() if row.ended_at is None:
                 row.begin("working" if isinstance(event, actions.ActionBegan) else "waiting", event.timestamp)
                 row.deadline = row.deadline if getattr(event, "on", None) == "approval" else None
-            case actions.ActionEnded() if event.error is not None and event.error.code == "cancelled":
-                self._finish(row, event, "abandoned")
-            case actions.ActionEnded() | actions.ActionCorrected():
+            case actions.ActionEnded() if row.ended_at is None:
                 self._finish(row, event)
+            case actions.ActionEnded() if event.error is not None:
+                row.add(Detail("afterwards", error=event.error))
+            case actions.ActionEnded() | actions.ActionCorrected():
+                row.add(Detail("it happened after all", value=self._value(event.output, "output")))
+                row.status = "completed"
 
     on_action_changed = on_action_in_doubt = on_action_began = on_action_waits = _move_action
     on_action_ended = on_action_corrected = _move_action

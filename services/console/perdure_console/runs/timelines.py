@@ -32,6 +32,7 @@ class Extent(NamedTuple):
 @dataclass
 class _Reading:
     timeline: Timeline = field(default_factory=Timeline)
+    first: int = 0  # the sequence of the first commit that was read
     sequence: int = 0
     version: int = 0
     bytes: int = 0
@@ -46,11 +47,13 @@ class Timelines:
 
     async def of(self, extent: Extent) -> Timeline:
         tail = await reading.tail_of(self._world, extent.address)
+        if extent in self._kept and not await self._is_still_there(self._kept[extent][0], extent.address):
+            self._drop(extent)
         kept = self._take_up(extent)
         async with kept.lock:
             await _read_on(self._world, kept, extent, tail)
         while len(self._kept) > _KEPT or (len(self._kept) > 1 and self._bytes > _KEPT_BYTES):
-            self._kept.pop(next(iter(self._kept)))[1].cancel()
+            self._drop(next(iter(self._kept)))
         if extent.generation not in (None, kept.timeline.generation):
             raise Refusal("not_found", f"{extent.address} has no generation {extent.generation}; it may be pruned")
         return kept.timeline
@@ -58,6 +61,15 @@ class Timelines:
     @property
     def _bytes(self) -> int:
         return sum(it.bytes for it, _ in self._kept.values())
+
+    async def _is_still_there(self, kept: _Reading, address: Address) -> bool:
+        """A prune takes a run's oldest commits."""
+        found = await self._world.log.next(self._world.subjects.log(address.key), max(kept.first - 1, 0))
+        return not kept.first or (found is not None and found.sequence == kept.first)
+
+    def _drop(self, extent: Extent) -> None:
+        if (entry := self._kept.pop(extent, None)) is not None:
+            entry[1].cancel()
 
     def _take_up(self, extent: Extent) -> _Reading:
         if (entry := self._kept.pop(extent, None)) is None:
@@ -79,6 +91,7 @@ async def _read_on(world: World, kept: _Reading, extent: Extent, tail: Record) -
     expected = reading.version_of(tail) - kept.version
     async with aclosing(reading.records_of(world, extent.address, kept.sequence, tail, expected)) as records:
         async for record in records:
+            kept.first = kept.first or record.sequence
             if extent.version is not None and reading.version_of(record) > extent.version:
                 kept.is_over = True
             elif any(map(Timeline.heeds, reading.topics_of(record))):

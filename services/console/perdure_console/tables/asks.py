@@ -6,7 +6,7 @@
 import sqlite3
 from typing import Literal
 
-from perdure_console.tables import rows
+from perdure_console.tables import links, rows
 from perdure_shared.domain.address import Address
 from perdure_shared.events import actions, common, conversations, ledger
 from perdure_shared.events.event import Event
@@ -29,10 +29,14 @@ CREATE INDEX asks_by_place ON asks (place, ref);
 CREATE INDEX asks_by_change ON asks (updated_at);
 CREATE INDEX asks_by_entry ON asks (entry) WHERE entry IS NOT NULL;
 
+CREATE TABLE held_up (place TEXT, ask INTEGER, PRIMARY KEY (place, ask)) WITHOUT ROWID;
+CREATE INDEX held_up_by_ask ON held_up (ask);
+
 CREATE TABLE decisions (ask INTEGER, person TEXT, verdict TEXT, at REAL, reason TEXT, answer TEXT);
 CREATE INDEX decisions_by_ask ON decisions (ask);
 CREATE INDEX decisions_by_person ON decisions (person, at, ask);
 """
+HOLDS_UP = "number IN (SELECT ask FROM held_up WHERE place = ?)"  # its own run or conversation, and those above
 TOPICS = frozenset(
     {"approval_requested", "endorsed", "approved", "rejected", "approval_withdrawn"}
     | {"action_in_doubt", "action_ended", "action_corrected", "settled", "freed"}
@@ -75,9 +79,14 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
             _note_settled(db, address, event)
 
 
-def remove(db: sqlite3.Connection, address: Address) -> None:
-    db.execute("DELETE FROM decisions WHERE ask IN (SELECT number FROM asks WHERE place = ?)", (address.key,))
-    db.execute("DELETE FROM asks WHERE place = ?", (address.key,))
+def remove(db: sqlite3.Connection, address: Address, closed_before: float | None = None) -> None:
+    which = "FROM asks WHERE place = :place AND (:time IS NULL OR (created_at < :time AND +status != 'pending'))"
+    given = {"place": address.key, "time": closed_before}
+    for table in ("decisions", "held_up"):
+        db.execute(f"DELETE FROM {table} WHERE ask IN (SELECT number {which})", given)
+    db.execute(f"DELETE {which}", given)
+    if closed_before is None:
+        db.execute("DELETE FROM held_up WHERE place = :place", given)
 
 
 def _time(event: Event) -> float:
@@ -99,7 +108,11 @@ def _add(
     row["owner"] = row["requester"] if conversation is None else conversation["owner"]
     row["words"] = rows.words(row["title"], row["requester"], address.name, address.id, row.get("entry"), input)
     place = {"tenant": address.tenant or "", "name": address.name, "place": address.key}
-    rows.add_row(db, "asks", id=id, kind=kind, **place, **row, created_at=_time(event), descriptor=dumps(shown))
+    number = rows.add_row(
+        db, "asks", id=id, kind=kind, **place, **row, created_at=_time(event), descriptor=dumps(shown)
+    )
+    held_up = [(it.key, number) for it in links.with_those_above(db, address, awaiting=True)]
+    db.executemany("INSERT OR IGNORE INTO held_up VALUES (?, ?)", held_up)
 
 
 def _add_approval(db: sqlite3.Connection, address: Address, event: common.ApprovalRequested) -> None:

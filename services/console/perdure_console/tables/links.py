@@ -1,14 +1,17 @@
 """What asked for what: the run, conversation or schedule behind each run and each submission."""
 
 import sqlite3
+from collections.abc import Iterator
 
+from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.events.common import Asked
 from perdure_shared.events.event import Event
 
 # `ref` is the id of the submission, if the target is a conversation.
 SCHEMA = """
-CREATE TABLE links (target TEXT, ref TEXT, source TEXT, at REAL, PRIMARY KEY (target, ref)) WITHOUT ROWID;
+CREATE TABLE links (target TEXT, ref TEXT, source TEXT, at REAL, awaited INTEGER, PRIMARY KEY (target, ref))
+WITHOUT ROWID;
 CREATE INDEX links_by_source ON links (source, at);
 """
 TOPICS = frozenset({Asked.TOPIC})
@@ -16,17 +19,27 @@ TOPICS = frozenset({Asked.TOPIC})
 
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if isinstance(event, Asked):
-        row = event.to.key, event.ref, address.key, event.timestamp.timestamp()
-        db.execute("INSERT OR IGNORE INTO links VALUES (?, ?, ?, ?)", row)
+        row = event.to.key, event.ref, address.key, event.timestamp.timestamp(), event.awaited
+        db.execute("INSERT OR IGNORE INTO links VALUES (?, ?, ?, ?, ?)", row)
 
 
 def remove(db: sqlite3.Connection, address: Address) -> None:
     db.execute("DELETE FROM links WHERE target = :key OR source = :key", {"key": address.key})
 
 
-def cause_of(db: sqlite3.Connection, address: Address, submission_id: str | None = None) -> Address | None:
-    """Of a run, or of one submission in a conversation. None if a sender asked for it."""
-    which, values = ("", []) if submission_id is None else ("AND ref = ?", [submission_id])
-    sql = f"SELECT source FROM links WHERE target = ? {which} ORDER BY at LIMIT 1"
-    found = db.execute(sql, [address.key, *values]).fetchone()
+def cause_of(db: sqlite3.Connection, address: Address, *, awaiting: bool = False) -> Address | None:
+    """What first asked for it, unless a sender did. With `awaiting`, only if that waits for its outcome."""
+    sql = "SELECT source FROM links WHERE target = ? AND (awaited OR NOT ?) ORDER BY at LIMIT 1"
+    found = db.execute(sql, (address.key, awaiting)).fetchone()
     return None if found is None else Address.parse(found["source"])
+
+
+def with_those_above(db: sqlite3.Connection, address: Address, *, awaiting: bool) -> Iterator[Address]:
+    """As far as the first conversation with a name of its own, since many may have asked for turns in that."""
+    above: Address | None = address
+    for _ in range(limits.NESTING_DEPTH + 1):
+        if above is None:
+            return
+        yield above
+        is_named = above.kind == "agent" and not above.id.startswith("_")
+        above = None if is_named else cause_of(db, above, awaiting=awaiting)

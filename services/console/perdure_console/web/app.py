@@ -65,4 +65,5 @@ def _refuse(request: Request, error: PerdureError) -> Response:
         return JSONResponse(problem.model_dump(), status, challenge, "application/problem+json")
     if status == 401:
         return signing.ask_to_sign_in(request)
-    return render(request, "error", status, code=error.code, message=error.message)
+    may_pass = status == 503 and request.method == "GET"
+    return render(request, "error", status, code=error.code, message=error.message, may_pass=may_pass)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,6 +22,7 @@ from perdure_shared.settings import Settings
 COOKIE = "perdure_session"
 TOKEN_COOKIE = "perdure_token"  # release 0.1 kept the token itself in the browser
 
+_FROM_THE_SCRIPT = "perdure-script"
 _HEALTH = ("/healthz", "/readyz")
 _PUBLIC = ("/openapi.json", "/sign-in", "/sign-out")
 _HEADERS = {
@@ -96,6 +97,8 @@ class Auth:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
+                if message["status"] == 303 and _FROM_THE_SCRIPT in Headers(scope=scope):
+                    message["status"] = 200  # or `fetch` would follow it, and lose its fragment
                 message["headers"] += [it for it in cookies.raw_headers if it[0] == b"set-cookie"]
             await send(message)
 
@@ -124,7 +127,8 @@ class Auth:
         if person is None and request.scope["path"] not in _PUBLIC:
             raise PerdureError("sign in, or send a token as `Authorization: Bearer`", code="unauthenticated")
         request.state.person = person
-        if person is not None and visitor.proof == "token cookie" and request.scope["path"] not in _PUBLIC:
+        is_for_a_page = "text/html" in headers.get("accept", "") and request.scope["path"] not in _PUBLIC
+        if person is not None and visitor.proof == "token cookie" and is_for_a_page:
             keys.sign_in(cookies, request.cookies[TOKEN_COOKIE])
         if request.method not in ("GET", "HEAD"):
             if is_ambient and not keys.is_own_origin(request):

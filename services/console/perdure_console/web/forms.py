@@ -57,6 +57,11 @@ def zone_of(name: str | None) -> tzinfo:
         raise Refusal("invalid", f"{name!r:.80} is not a time zone, such as Europe/London") from None
 
 
+def zone_in(form: dict[str, str]) -> tzinfo | None:
+    """Of the times in a form. None leaves them without one."""
+    return zone_of(name) if (name := form.get("zone", "").strip()) else None
+
+
 def own_path(given: str | None, otherwise: str) -> str:
     """Where a form says to go next, unless that is another site."""
     return given if given and re.fullmatch(r"/(?![/\\])[!-~]*", given) else otherwise

@@ -17,8 +17,19 @@ AS_JSON = ":json"  # after a form's name: the whole value, in place of its field
 
 _DEPTH = 6
 _FIELDS = 300
+_SKETCH_DEPTH = 2
+_SKETCH_CHARACTERS = 500
 _NUMBERS = {"integer", "number"}
 _FORMATS: dict[str, Kind] = {"date": "date", "time": "time", "date-time": "date-time"}
+_TYPES_OF: dict[type, set[str]] = {
+    str: {"string"},
+    int: _NUMBERS,
+    float: {"number"},
+    bool: {"boolean"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 _BLANK: Json = object()
 
 
@@ -32,6 +43,11 @@ class Field:
     choices: tuple[tuple[str, str], ...] = ()  # the JSON of each, and its label
     parts: dict[str, "Field"] = field(default_factory=dict)  # of an object
     item: "Field | None" = None  # of a list
+    types: frozenset[str] = frozenset()  # that fit it, in JSON Schema's words; none if any does
+
+    @property
+    def takes_text(self) -> bool:
+        return not self.types or "string" in self.types
 
     @property
     def has_times(self) -> bool:
@@ -55,12 +71,27 @@ def field_of(schema: Json, label: str) -> Field:
         it = it if isinstance(it, dict) else {}
         return definitions.get(str(it.get("$ref")).removeprefix("#/$defs/"), {}) | it
 
+    def sketch(it: Json, depth: int) -> str:
+        it = resolved(it)
+        if "const" in it or "enum" in it:
+            return " | ".join(json for json, _ in _choices(it))
+        if depth and (options := it.get("anyOf") or it.get("oneOf")):
+            return " | ".join(sketch(option, depth - 1) for option in options)
+        if depth and (parts := it.get("properties")):
+            return "{" + ", ".join(f'"{key}": {sketch(part, depth - 1)}' for key, part in parts.items()) + "}"
+        if depth and it.get("type") == "array":
+            return f"[{', '.join(sketch(item, depth - 1) for item in it.get('prefixItems') or [it.get('items')])}]"
+        return str(it.get("type", "…"))
+
     def build(given: Json, label: str, is_required: bool, above: tuple[Json, ...]) -> Field:
         nonlocal room
         given, room = resolved(given), room - 1
-        every = [resolved(it) for it in given.get("anyOf", [given])]
+        every = [resolved(it) for it in given.get("anyOf") or given.get("oneOf") or [given]]
         options = [it for it in every if it.get("type") != "null"]
-        plain = Field(_kind_of(options), label, is_required, len(options) < len(every), _hint(given))
+        types = frozenset(str(it["type"]) for it in every) if all("type" in it for it in every) else frozenset()
+        plain = Field(_kind_of(options), label, is_required, len(options) < len(every), _hint(given), types=types)
+        if plain.kind == "json" and (shape := sketch(given, _SKETCH_DEPTH)) != "…":
+            return replace(plain, hint=f"{plain.hint} Its shape: {shape[:_SKETCH_CHARACTERS]}".strip())
         if plain.kind == "choice":
             return replace(plain, choices=_choices(options[0]))
         if plain.kind not in ("object", "list"):
@@ -87,6 +118,8 @@ def _title(key: str, schema: Json) -> str:
 
 def _hint(schema: Json) -> str:
     description, default = str(schema.get("description", "")), schema.get("default")
+    if any(it.get("format") == "duration" for it in schema.get("anyOf", [schema]) if isinstance(it, dict)):
+        description += " Such as PT90S, PT2H or P3D."
     return description if default in (None, "", [], {}) else f"{description} Default: {_shown(default)}".strip()
 
 
@@ -119,9 +152,16 @@ def _choices(schema: Json) -> tuple[tuple[str, str], ...]:
 # From a form to a value
 
 
-def value_of(it: Field, name: str, given: Given, zone: tzinfo) -> Json:
+def value_of(it: Field, name: str, given: Given, zone: tzinfo | None) -> Json:
     if typed := given.get(name + AS_JSON, "").strip():
         return parse(typed.encode(), f"{it.label}, as JSON,")
+    if (value := _read(it, name, given, zone)) is not _BLANK:
+        return value
+    return _filled(it, {}) if it.kind == "object" else None  # and then a default applies
+
+
+def edit_of(it: Field, name: str, given: Given, zone: tzinfo | None) -> Json:
+    """A field that was emptied holds what is empty."""
     value = _read(it, name, given, zone)
     return _filled(it, {}) if value is _BLANK else value
 
@@ -132,7 +172,7 @@ def indexes_in(name: str, given: Given) -> list[int]:
     return sorted({int(it) for it in found if it.isascii() and it.isdecimal() and len(it) < 9})
 
 
-def _read(it: Field, name: str, given: Given, zone: tzinfo) -> Json:
+def _read(it: Field, name: str, given: Given, zone: tzinfo | None) -> Json:
     if it.kind == "object":
         values = {key: _read(part, name_of(name, key), given, zone) for key, part in it.parts.items()}
         values = {key: value for key, value in values.items() if value is not _BLANK}
@@ -160,7 +200,7 @@ def _filled(it: Field, values: dict[str, Json]) -> Json:
     return {key: values[key] for key in it.parts if key in values}
 
 
-def _from_text(it: Field, text: str, zone: tzinfo) -> Json:
+def _from_text(it: Field, text: str, zone: tzinfo | None) -> Json:
     match it.kind:
         case "number" if text.strip().lstrip("+-").isdecimal():
             return int(text)
@@ -170,18 +210,22 @@ def _from_text(it: Field, text: str, zone: tzinfo) -> Json:
             raise ValueError(text)
         case "date-time":
             return datetime.fromisoformat(text).replace(tzinfo=zone).isoformat().replace("+00:00", "Z")
-        case "json" if text.lstrip()[0] not in '{["':
-            return _json_or_text(text)
+        case "json" if it.takes_text:
+            return _json_or_text(it, text)
         case "json" | "choice" | "file":
             return parse(text.encode(), it.label)
     return text
 
 
-def _json_or_text(text: str) -> Json:
+def _json_or_text(it: Field, text: str) -> Json:
+    """Text, unless it is JSON of a type that fits. What begins as an object was surely meant as one."""
     try:
-        return parse(text.encode(), "it")
+        value = parse(text.encode(), it.label)
     except Refusal:
+        if text.lstrip().startswith(("{", '["', "[{")):
+            raise
         return text
+    return value if not it.types or not it.types.isdisjoint(_TYPES_OF[type(value)]) else text
 
 
 # From a value to a form
@@ -191,11 +235,11 @@ def filled_in(it: Field, name: str, value: Json) -> tuple[Field, Given]:
     """For editing, with its times in UTC. If its fields would not give the very same value back, it is as JSON."""
     try:
         given = _written(it, name, value)
-        if dumps(value_of(it, name, given, UTC)) == dumps(value):
+        if dumps(edit_of(it, name, given, UTC)) == dumps(value):
             return it, given
     except (Refusal, AttributeError, KeyError, TypeError, ValueError):
         pass
-    return replace(it, kind="json", parts={}, item=None), {name: dumps(value).decode()}
+    return replace(it, kind="json", parts={}, item=None, types=frozenset()), {name: dumps(value).decode()}
 
 
 def _written(it: Field, name: str, value: Json) -> Given:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, Query, Request
 
 from perdure_console.app import ConsoleService
+from perdure_shared.client import removed
 from perdure_shared.client.schedule import subject_of
 from perdure_shared.client.wire import Wire
 from perdure_shared.domain.address import ALL, CONSOLE, REMOVED, RUNTIME, Address, check_name, check_tenant
@@ -17,7 +18,6 @@ from perdure_shared.domain.kinds import Kind
 from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unavailable
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import owner_of
-from perdure_shared.wire.links import COLLECTIONS
 
 Fields = dict[str, Json]
 
@@ -69,22 +69,18 @@ class Session:
             return None
 
     async def is_removed(self, kind: str, name: str) -> bool:
-        """Whether its service runs, and does not have it."""
-        try:
-            await self.wire.query(kind, name, "describe", {}, timeout=0)
-        except Unavailable as error:
-            return isinstance(error, NotServed)
-        return False
+        return await removed.is_removed(self.wire, kind, name)
 
     async def describe(self, kind: str, name: str) -> Fields:
         return await self.ask(kind, check_name(name, kind), "describe")
 
     async def tell(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
         """Only what some service has, since a command for any other name would wait in its queue for ever."""
+        name, more = await removed.route_to_end(self.wire, kind, name, verb)
         if name not in (RUNTIME, REMOVED):
             await self.describe(kind, name)
         request_id = None if self.key is None else digest(self.person, self.key)
-        receipt = await self.wire.command(kind, name, verb, body, request_id)
+        receipt = await self.wire.command(kind, name, verb, body | more, request_id)
         del receipt["ok"]
         return receipt
 
@@ -92,18 +88,7 @@ class Session:
         return await self.ask(address.kind, address.name, verb, **body, **naming(address))
 
     async def tell_about(self, address: Address, verb: str, /, **body: Json) -> Fields:
-        if verb == "cancel" and await self._is_left_behind(address):
-            return await self.tell(
-                address.kind, REMOVED, verb, **body, **naming(address), **{address.kind: address.name}
-            )
         return await self.tell(address.kind, address.name, verb, **body, **naming(address))
-
-    async def _is_left_behind(self, address: Address) -> bool:
-        """By a deploy that removed its workflow or agent. A mistyped name is not."""
-        if not await self.is_removed(address.kind, address.name):
-            return False
-        sql = f"SELECT 1 FROM {COLLECTIONS[address.kind]} WHERE name = ?"
-        return (await self.index()).execute(sql, (address.name,)).fetchone() is not None
 
     async def approval(self, id: str) -> Fields:
         owner = owner_of(id, "approval")
@@ -111,8 +96,7 @@ class Session:
 
     async def decide(self, id: str, verb: str, **body: Json) -> Fields:
         owner = owner_of(id, "approval")
-        name = REMOVED if verb == "reject" and await self._is_left_behind(owner) else owner.name
-        return await self.tell(owner.kind, name, verb, approval=id, **body)
+        return await self.tell(owner.kind, owner.name, verb, approval=id, **body)
 
     async def control_schedule(self, name: str, verb: str, **body: Json) -> Fields:
         subject, naming = await subject_of(self.wire, check_name(name, "schedule"), _PATIENCE_SECONDS)

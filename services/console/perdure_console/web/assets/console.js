@@ -6,7 +6,9 @@ const POLL_MS = 1500;
 const CHECK_MS = 10000; // on a page that does not update, for who is signed in
 const DRAFT_MS = 200;
 const PATIENCE_MS = 15000;
+const SENDING_MS = 60000;
 const GUARD_MS = 700;
+const FORM_BYTES = 8 * 1024 * 1024;
 const UNITS = [[86400 * 2, 86400, "day"], [5400, 3600, "hour"], [90, 60, "minute"], [0, 1, "second"]];
 
 const page = document.body.dataset;
@@ -110,6 +112,7 @@ function say(text, label, href) {
 }
 
 const ask = (url, headers) => fetch(url, { headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+const pageIn = async (response) => new DOMParser().parseFromString(await response.text(), "text/html");
 let currentAt = new Date();
 
 function sayStopped(why) {
@@ -134,25 +137,38 @@ async function refresh() {
     if (!response.ok) return sayStopped();
     if (!isStillTheirs((await response.json()).name)) return;
   } else if (response.status !== 304) {
-    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    const fresh = await pageIn(response);
     if (response.status >= 500 || !fresh.getElementById("sections")) return sayStopped(fresh.getElementById("why")?.textContent);
     if (!isStillTheirs(fresh.body.dataset.person)) return;
     show(fresh); // also a refusal: what was erased, or is no longer theirs to see, must go
     page.stamp = fresh.body.dataset.stamp ?? "";
+    page.live = fresh.body.dataset.live ?? page.live;
   }
   currentAt = new Date();
   say(null);
 }
 
-let hurry = () => {};
+let isInAHurry = false;
+let wake = () => {};
+
+function hurry() {
+  isInAHurry = true;
+  wake();
+}
 
 async function keepCurrent() {
+  const pause = page.live || "retry" in page ? POLL_MS : CHECK_MS;
   for (;;) {
-    await new Promise((resolve) => setTimeout((hurry = resolve), page.live ? POLL_MS : CHECK_MS));
+    if (!isInAHurry) await new Promise((resolve) => setTimeout((wake = resolve), pause));
+    isInAHurry = false;
     if (document.hidden) continue;
-    await refresh().catch(() => sayStopped());
+    await ("retry" in page ? retry() : refresh()).catch(() => sayStopped());
     localize(document);
   }
+}
+
+async function retry() {
+  if ((await ask(location.href)).status !== 503) location.reload();
 }
 
 async function followDraft(draft) {
@@ -188,6 +204,40 @@ function addItem(list) {
   template.previousElementSibling.querySelector("input, select, textarea")?.focus();
 }
 
+function refuse(form, why) {
+  form.querySelector(".refusal")?.remove();
+  if (!why) return;
+  const note = Object.assign(document.createElement("p"), { className: "banner bad text refusal", role: "alert", textContent: why });
+  form.prepend(note);
+  note.scrollIntoView({ block: "nearest" });
+}
+
+// The page stays unless the form is accepted, so that nothing that was typed is lost.
+async function send(form, action) {
+  const body = new FormData(form);
+  if ([...body.values()].reduce((bytes, it) => bytes + (it.size ?? it.length), 0) > FORM_BYTES) {
+    return refuse(form, "Nothing was sent: a form with its files may have 8 MiB.");
+  }
+  const headers = { "Perdure-Script": "yes" };
+  const response = await fetch(action, { method: "POST", body, headers, signal: AbortSignal.timeout(SENDING_MS) });
+  // After a failure it may have been carried out, so the next try must be known for the same one.
+  if (response.status < 500) form.querySelector("[name=key]").value = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  if (!response.ok) {
+    const fresh = await pageIn(response);
+    return refuse(form, (fresh.getElementById("why") ?? fresh.querySelector("[role=alert]"))?.textContent ?? response.statusText);
+  }
+  const next = new URL(response.headers.get("Location"), location.href);
+  const back = form.querySelector("[name=back]")?.value;
+  refuse(form, null);
+  if (!back || next.href.split("#")[0] !== new URL(back, location.href).href.split("#")[0]) {
+    location.assign(next);
+    return sleep(PATIENCE_MS); // it stays busy, or a second press would act again
+  }
+  form.reset();
+  if (next.hash === "#end") scrollTo(0, document.documentElement.scrollHeight);
+  hurry();
+}
+
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-add]")) addItem(target.closest("[data-list]"));
 });
@@ -195,9 +245,20 @@ document.addEventListener("input", ({ target }) => {
   if (target.matches("[data-instead]")) target.form.noValidate = Boolean(target.value.trim());
   if (target.matches("#composer [type=file]")) target.form.elements.prompt.required = !target.files.length;
 });
-document.addEventListener("submit", (event) => {
-  const question = event.target.getAttribute("data-confirm");
-  if (question && !confirm(question)) event.preventDefault();
+document.addEventListener("submit", async (event) => {
+  const { target: form, submitter } = event;
+  if (!form.querySelector("[name=key]")) return;
+  event.preventDefault();
+  const [needed, question] = [form.elements[submitter?.dataset.needs], form.dataset.confirm];
+  if (needed && !needed.value.trim()) {
+    refuse(form, `Please give a ${submitter.dataset.needs}.`);
+    return needed.focus();
+  }
+  if (form.ariaBusy || (question && !confirm(question))) return;
+  form.ariaBusy = "true";
+  await send(form, submitter?.getAttribute("formaction") ?? form.getAttribute("action"))
+    .catch(() => refuse(form, "The console did not answer. It is safe to try again."));
+  form.ariaBusy = null;
 });
 document.addEventListener("keydown", (event) => {
   const hasKeyboard = matchMedia("(hover: hover)").matches || event.ctrlKey || event.metaKey;

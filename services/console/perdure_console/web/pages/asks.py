@@ -15,7 +15,7 @@ from perdure_console.tables.asks import AskKind
 from perdure_console.tables.selection import Selection
 from perdure_console.web import schema_forms
 from perdure_console.web.filters import Filtering
-from perdure_console.web.forms import Form, own_path, zone_of
+from perdure_console.web.forms import Form, own_path, zone_in
 from perdure_console.web.pages import cards, transcript, values
 from perdure_console.web.schema_forms import Field, Given
 from perdure_console.web.visit import Visit, Visiting, go
@@ -40,11 +40,10 @@ def _find(visit: Visit, kind: AskKind, id: str) -> sqlite3.Row:
 
 
 async def _schema_of(visit: Visit, row: sqlite3.Row, which: str) -> Json:
-    """None while no service has its action."""
+    """None if a deploy has removed its action. While its service is down this raises, or a form would change shape."""
     owner = owner_of(row["id"], "id")
     with suppress(Refusal):
-        schemas = await visit.session.ask_once(owner.kind, owner.name, "action", action=row["action"])
-        return schemas and schemas[which]
+        return (await visit.session.ask(owner.kind, owner.name, "action", action=row["action"]))[which]
     return None
 
 
@@ -141,10 +140,8 @@ async def _changes(visit: Visit, id: str, form: Given) -> dict[str, Json] | None
     fields, _ = await _editable(visit, row)
     if " ".join(field.kind for field in fields.values()) != form["edits"]:
         raise Refusal("invalid", "Nothing was done: the action's fields are not as they were when this page was shown.")
-    shown, zone = from_json(row["descriptor"])["input"], zone_of(form.get("zone"))
-    typed = {
-        key: schema_forms.value_of(it, schema_forms.name_of("edit", key), form, zone) for key, it in fields.items()
-    }
+    shown, zone = from_json(row["descriptor"])["input"], zone_in(form)
+    typed = {key: schema_forms.edit_of(it, schema_forms.name_of("edit", key), form, zone) for key, it in fields.items()}
     return {key: value for key, value in typed.items() if dumps(value) != dumps(shown.get(key))} or None
 
 
@@ -168,7 +165,7 @@ async def settle(visit: Visiting, form: Form, id: str, outcome: Literal["happene
                 )
         elif outcome == "happened" and any(name.startswith("result") for name in form):
             field = schema_forms.field_of(await _schema_of(visit, row, "output_schema") or {}, "Result")
-            result = schema_forms.value_of(field, "result", form, zone_of(form.get("zone")))
+            result = schema_forms.value_of(field, "result", form, zone_in(form))
         verdict = {"happened": outcome == "happened", "result": result, "reason": form.get("reason")}
         return await visit.session.settle(unquote(id), **verdict)
 
@@ -180,7 +177,7 @@ async def answer(visit: Visiting, form: Form, id: str) -> Response:
     async def act() -> Json:
         row = _find(visit, "question", unquote(id))
         field = schema_forms.field_of(from_json(row["descriptor"])["schema"], "Answer")
-        value = schema_forms.value_of(field, "answer", form, zone_of(form.get("zone")))
+        value = schema_forms.value_of(field, "answer", form, zone_in(form))
         return await visit.session.tell("agent", row["name"], "answer", question=row["id"], answer=value)
 
     return await _carry_out(visit, "question", unquote(id), form, act)

@@ -10,13 +10,13 @@ from pydantic_core import from_json
 from perdure_console import access
 from perdure_console.outline import Outline, outline
 from perdure_console.tables import links
+from perdure_console.tables.asks import HOLDS_UP
 from perdure_console.tables.rows import row_of
 from perdure_console.tables.selection import Page, Selection
 from perdure_console.web import schema_forms
 from perdure_console.web.rendering import time_of
 from perdure_console.web.schema_forms import Field
 from perdure_console.web.visit import Visit
-from perdure_shared import limits
 from perdure_shared.domain.address import Address
 from perdure_shared.values.json import Json, dumps
 
@@ -62,10 +62,10 @@ async def cards_of(visit: Visit, rows: Sequence[sqlite3.Row], characters: int = 
 
 
 async def waited_for(visit: Visit, address: Address, standing: Json) -> Page[Card]:
-    """The first of all that a run or conversation needs of people. Its `standing` has those of its children too."""
+    """The first of all that a run or conversation needs of people. Its `standing` adds those of turns that it began."""
     below = [it["id"] for name in ("approvals", "questions") for it in (standing or {}).get(name, ())]
     found = access.visible_asks(visit.caller).where("+status = 'pending'")
-    found.where("place = ? OR id IN (SELECT value FROM json_each(?))", address.key, dumps(below).decode())
+    found.where(f"{HOLDS_UP} OR id IN (SELECT value FROM json_each(?))", address.key, dumps(below).decode())
     page = found.page(visit.db, "number", 1, _WAITS, COLUMNS)
     return page.showing(await cards_of(visit, page.items))
 
@@ -81,7 +81,7 @@ def _card(visit: Visit, row: sqlite3.Row, characters: int, is_removed: bool) -> 
     mine = Selection("asks").equal(number=row["number"])
     mine.where(*access.is_among_its_deciders(caller)).where(*access.is_open_to(caller))
     run = row_of(db, place) if place.kind == "workflow" and row["action"] is None else None
-    shown = asked and outline(asked["text" if row["kind"] == "question" else "input"], characters)
+    shown = asked and outline(asked["text" if row["kind"] == "question" else "input"], characters, exact=True)
     return Card(
         row=row,
         asked=asked,
@@ -99,13 +99,10 @@ def _card(visit: Visit, row: sqlite3.Row, characters: int, is_removed: bool) -> 
 
 def _written_since(db: sqlite3.Connection, row: sqlite3.Row, place: Address) -> Page[sqlite3.Row]:
     """In the conversation that asks, or else in the nearest one above it that people write in."""
-    for _ in range(limits.NESTING_DEPTH):
-        if place.kind == "agent" and not place.id.startswith("_"):
+    for it in links.with_those_above(db, place, awaiting=False):
+        if it.kind == "agent" and not it.id.startswith("_"):
             since = Selection("submissions INDEXED BY submissions_by_conversation")
-            since.equal(name=place.name, conversation=place.id, source="client", principal=row["requester"])
-            since.where("tenant = ? AND created_at > ?", place.tenant or "", row["created_at"])
+            since.equal(name=it.name, conversation=it.id, source="client", principal=row["requester"])
+            since.where("tenant = ? AND created_at > ?", it.tenant or "", row["created_at"])
             return since.page(db, "number DESC", 1, _LATER_MESSAGES, "preview, created_at")
-        if (cause := links.cause_of(db, place)) is None:
-            break
-        place = cause
     return Page.of([], 1, 1)

@@ -14,14 +14,14 @@ from perdure_console.tables.conversations import IN_THIS_ONE
 from perdure_console.tables.rows import place, row_of
 from perdure_console.tables.selection import Selection
 from perdure_console.web.filters import Filtering
-from perdure_console.web.forms import Form
+from perdure_console.web.forms import Form, own_path
 from perdure_console.web.pages import cards, transcript, values
 from perdure_console.web.rendering import time_of, with_query
 from perdure_console.web.schema_forms import Given
 from perdure_console.web.session import Fields, InSession, TheConversation
 from perdure_console.web.visit import Visit, Visiting, go
 from perdure_shared.domain.address import Address
-from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal
+from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal, Unavailable
 from perdure_shared.values.files import File, file_block, file_json
 from perdure_shared.values.json import Json, dumps, validation_refusal
 from perdure_shared.wire.links import path_of
@@ -32,6 +32,7 @@ Count = Annotated[int | None, Query(ge=1, lt=2**63)]
 MarkKind = Literal["mark", "ended", "ask", "asked", "cause"]
 
 _MESSAGES = 60
+_KEPT_MESSAGES = 300
 _MARKS = 100  # of each kind, on one page
 _QUEUED = 10
 
@@ -56,25 +57,24 @@ class Mark(NamedTuple):
     row: sqlite3.Row
 
 
-async def _window(visit: Visit, address: Address, before: int | None, at: int | None) -> Window:
-    """With one message more than it shows, since that is where its span of time begins."""
+async def _window(visit: Visit, address: Address, before: int | None, kept_from: int | None, at: int | None) -> Window:
+    """The latest page keeps the messages that it began with, so that none goes from under its reader."""
 
     async def read(**page: Json) -> Fields:
         return await visit.session.ask_about(address, "history", at=at, abridged=True, **page)
 
-    if before is None:
-        page = await read(latest=True, limit=_MESSAGES + 1)
-        messages, first = page["messages"], page["total"] - len(page["messages"])
-    else:
-        messages, first, page = [], max(0, before - _MESSAGES - 1), {"next": 0}
-        while page["next"] is not None and first + len(messages) < before:
-            page = await read(after=first + len(messages), limit=before - first - len(messages))
-            messages += page["messages"]
-    is_latest = not messages or first + len(messages) >= page["total"]
-    until = math.inf if is_latest else time_of(messages[-1]["at"]).timestamp()
-    if len(messages) <= _MESSAGES:
-        return Window(messages, first, page["total"], 0, until)
-    return Window(messages[1:], first + 1, page["total"], time_of(messages[0]["at"]).timestamp(), until)
+    total = (await read(after=2**62, limit=1))["total"]
+    end = min(before or total, total)
+    first = max(0, end - _MESSAGES)
+    if end == total and kept_from is not None and total - _KEPT_MESSAGES <= kept_from < first:
+        first = kept_from
+    start, messages = max(0, first - 1), list[Json]()  # with one more, since that is where its span of time begins
+    while (left := end - start - len(messages)) > 0:
+        if not (page := (await read(after=start + len(messages), limit=left))["messages"]):
+            raise Unavailable("the conversation was cleared while it was being read")
+        messages += page
+    since = time_of(messages.pop(0)["at"]).timestamp() if first else 0
+    return Window(messages, first, total, since, math.inf if end == total else time_of(messages[-1]["at"]).timestamp())
 
 
 def _marks(visit: Visit, address: Address, since: float, until: float) -> Iterator[Mark]:
@@ -125,14 +125,24 @@ async def _under_way(visit: Visit, address: Address, id: str, window: Window) ->
     return status | {"step": max(shown, row["replies"] if row else 0) + 1}
 
 
+def _position(window: Window) -> dict[str, int]:
+    return {"before": window.end} if window.end < window.total else {"first": window.first}
+
+
 async def _page(
-    visit: Visit, address: Address, before: int | None = None, at: int | None = None, status: int = 200, **notes: object
+    visit: Visit,
+    address: Address,
+    before: int | None = None,
+    kept_from: int | None = None,
+    at: int | None = None,
+    status: int = 200,
+    **notes: object,
 ) -> Response:
     session = visit.session
     row, state, agent = row_of(visit.db, address) if visit.may_open(address) else None, None, None
     if row is None or not await session.is_removed("agent", address.name):
         state, agent = await session.ask_about(address, "state", at=at), await session.describe("agent", address.name)
-    window = await _window(visit, address, before, at) if state else Window([])
+    window = await _window(visit, address, before, kept_from, at) if state else Window([])
     is_now = at is None and window.until == math.inf
 
     def whole(index: int) -> str:
@@ -152,7 +162,7 @@ async def _page(
     return visit.live_page(
         "conversation",
         status,
-        live=with_query(path_of(address), before=before, at=at),
+        live=with_query(path_of(address), at=at, **_position(window)),
         address=address,
         row=row,
         state=state,
@@ -160,7 +170,7 @@ async def _page(
         lines=list(_in_order(entries, marks)),
         senders=_senders(visit, address, window),
         page_size=_MESSAGES,
-        at=at,
+        at=at and state and state["version"],
         is_now=is_now,
         may_control=may_control,
         may_write=may_control and visit.may_use(agent),
@@ -177,13 +187,18 @@ async def new_conversation(visit: Visiting, name: str) -> Response:
 
 @router.get("/conversations/{name}/{id}")
 async def conversation(
-    visit: Visiting, named: TheConversation, before: Count = None, at: Count = None, turn: str = ""
+    visit: Visiting,
+    named: TheConversation,
+    before: Count = None,
+    first: Annotated[int | None, Query(ge=0)] = None,
+    at: Count = None,
+    turn: str = "",
 ) -> Response:
     """With `turn`, the page that has the beginning of that submission."""
     address = visit.address(named)
-    if turn and visit.may_open(address) and (first := await _first_message_of(visit, address, turn)) is not None:
-        return go(f"{with_query(path_of(address), before=first + _MESSAGES)}#m{first}-0")
-    return await _page(visit, address, before, at)
+    if turn and visit.may_open(address) and (index := await _first_message_of(visit, address, turn)) is not None:
+        return go(f"{with_query(path_of(address), before=index + _MESSAGES)}#m{index}-0")
+    return await _page(visit, address, before, first, at)
 
 
 async def _first_message_of(visit: Visit, address: Address, submission_id: str) -> int | None:
@@ -252,4 +267,4 @@ async def send(visit: Visiting, form: Form, named: TheConversation, verb: Litera
     except PerdureError as refusal:
         status, typed = HTTP_STATUSES.get(refusal.code, 500), form.get("prompt")
         return await _page(visit, visit.address(named), status=status, unsent=refusal.message, typed=typed)
-    return go(f"{path_of(named)}#end")
+    return go(own_path(form.get("back"), path_of(named)) + "#end")

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
 from perdure_console import access
+from perdure_console.tables.asks import HOLDS_UP
 from perdure_console.tables.selection import Selection
 from perdure_console.web.filters import Filtering
 from perdure_console.web.pages import cards
@@ -54,8 +55,12 @@ async def decided(visit: Visiting, filters: Filtering, kind: Kind = "", name: st
 
 
 @router.get("/requests")
-async def requests(visit: Visiting, filters: Filtering, kind: Kind = "", name: str = "", status: str = "") -> Response:
+async def requests(
+    visit: Visiting, filters: Filtering, kind: Kind = "", name: str = "", status: str = "", within: str = ""
+) -> Response:
     found = access.visible_asks(visit.caller).equal(kind=kind, name=name, status=status)
+    if within:
+        found.where(HOLDS_UP, within)
     return await _table(visit, filters, found, "created_at")
 
 

@@ -47,6 +47,7 @@ async def run(
 ) -> Response:
     address = visit.address(named)
     standing, row = await _standing(visit, address, at)
+    at = at and (standing["version"] if standing else at)
     generation = None if at or generation == row["generation"] else generation
     timeline, is_past = await visit.timeline(Extent(address, generation, at)), bool(at or generation)
     described = await visit.session.ask_once("workflow", address.name, "describe")
@@ -54,7 +55,8 @@ async def run(
     standing = None if generation else standing
     waits = None if is_past else await cards.waited_for(visit, address, standing)
     may_control = not is_past and access.may_control(row["owner"], visit.caller)
-    may_restart = may_control and visit.may_use(described)
+    is_ending = not is_past and row["unwinding_error"] is not None and not (row["ended"] or row["stalled"])
+    may_restart = may_control and visit.may_use(described) and not is_ending
     terms = terms_of(filters.q)
     rows = [it for it in reversed(timeline.rows) if status in ("", it.status) and (not terms or it.matches(terms))]
     page = Page.of(rows, filters.page, _STEPS)
@@ -69,7 +71,9 @@ async def run(
         scale=_scale(list(shown.items), None if is_past else visit.now),
         at=at,
         is_past=is_past,
+        is_ending=is_ending,
         is_removed=is_removed,
+        restart_warning=_restart_warning(standing),
         is_served=described is not None,
         waits=waits,
         cause=links.cause_of(visit.db, address),
@@ -77,6 +81,11 @@ async def run(
         may_keep=timeline.outcomes_to_keep(visit.caller) if may_restart else None,
         **_outcome(row, standing, timeline, is_past=is_past),
     )
+
+
+def _restart_warning(standing: Fields | None) -> str:
+    has_unread = standing is not None and standing["unread_signals"]
+    return " Nothing is undone" + (", and its unread signals are dropped." if has_unread else ".")
 
 
 def _outcome(row: sqlite3.Row, standing: Fields | None, timeline: Timeline, *, is_past: bool) -> Fields:

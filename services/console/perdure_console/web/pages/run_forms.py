@@ -9,7 +9,7 @@ from fastapi.responses import Response
 from perdure_console.runs.timelines import Extent
 from perdure_console.tables.rows import row_of
 from perdure_console.web import schema_forms
-from perdure_console.web.forms import Form, zone_of
+from perdure_console.web.forms import Form, zone_in
 from perdure_console.web.schema_forms import Field, Given
 from perdure_console.web.session import TheRun
 from perdure_console.web.visit import Visit, Visiting, go
@@ -40,7 +40,7 @@ async def start_form(visit: Visiting, name: str) -> Response:
 async def start(visit: Visiting, form: Form, name: str) -> Response:
     field = schema_forms.field_of((await visit.session.describe("workflow", name))["input_schema"], "Input")
     try:
-        input = schema_forms.value_of(field, "input", form, zone_of(form.get("zone")))
+        input = schema_forms.value_of(field, "input", form, zone_in(form))
         receipt = await visit.session.tell("workflow", name, "start", id=form.get("id"), input=input)
     except PerdureError as refusal:
         return await _start_form(visit, name, form, refusal)
@@ -77,7 +77,7 @@ async def signal(visit: Visiting, form: Form, named: TheRun) -> Response:
     try:
         if form.get("shape", field.kind) != field.kind:
             raise Refusal("conflict", f"Nothing was sent: the run no longer waits for {name!r}.")
-        payload = schema_forms.value_of(field, "payload", form, zone_of(form.get("zone")))
+        payload = schema_forms.value_of(field, "payload", form, zone_in(form))
         await visit.session.tell_about(address, "signal", name=name, payload=payload)
     except PerdureError as refusal:
         return await _signal_form(visit, address, form, refusal)
@@ -99,5 +99,10 @@ async def signal(visit: Visiting, form: Form, named: TheRun) -> Response:
 async def control(
     visit: Visiting, form: Form, named: TheRun, verb: Literal["pause", "resume", "cancel", "restart"]
 ) -> Response:
-    await visit.session.tell_about(named, verb, reason=form.get("reason"), from_step=form.get("from_step"))
+    body = {
+        "reason": form.get("reason"),
+        "from_step": form.get("from_step"),
+        "keep_signals": "keep_signals" in form or None,
+    }
+    await visit.session.tell_about(named, verb, **body)
     return go(path_of(named))

@@ -12,7 +12,7 @@ from fastapi.responses import Response
 from perdure_console import access
 from perdure_console.web import schema_forms
 from perdure_console.web.filters import Filtering
-from perdure_console.web.forms import Form, own_path, zone_of
+from perdure_console.web.forms import Form, own_path, zone_in
 from perdure_console.web.pages import values
 from perdure_console.web.rendering import with_query
 from perdure_console.web.schema_forms import Field, Given
@@ -160,9 +160,7 @@ async def edit(visit: Visiting, form: Form, name: str) -> Response:
 
 
 async def _put(visit: Visit, name: str, body: Fields, field: Field, form: Given) -> Response:
-    body["prompt" if "agent" in body else "input"] = schema_forms.value_of(
-        field, "input", form, zone_of(form.get("zone"))
-    )
+    body["prompt" if "agent" in body else "input"] = schema_forms.value_of(field, "input", form, zone_in(form))
     await visit.session.tell("schedule", RUNTIME, "put", id=name, **body, **{key: form.get(key) for key in _TIMING})
     return go(with_query(f"/schedules/{name}", tenant=visit.tenant))
 

@@ -58,7 +58,7 @@ def entries_of(
             part = Part(outline(block.get(type) or "", _WORDS_CHARACTERS), with_query(whole, part=type))
             _add_words(entries, Entry(id, "words" if type == "text" else "thinking", message, at, part))
         else:
-            kind: Literal["words", "other"] = "words" if file_in(block) else "other"
+            kind: Literal["words", "other"] = "words" if file_in(block, blocks_too=True) else "other"
             entries.append(Entry(id, kind, message, at, Part(outline(block, _VALUE_CHARACTERS), whole), type))
     for earlier, entry in pairwise(entries):
         entry.is_sequel = earlier.message is entry.message and earlier.kind == "words"

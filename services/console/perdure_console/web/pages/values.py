@@ -25,7 +25,7 @@ def show(visit: Visit, value: Json, number: int, *, title: str, back: str, exact
     value = _part_of(value, parts)
     if parameters.get("as") == "json":
         return _attachment(dumps(value), "application/json", "value.json")
-    if (file := file_in(value)) is not None:
+    if (file := file_in(value, blocks_too=not exact)) is not None:
         return _file(file)
     page: Page[object]
     if isinstance(value, str):
@@ -34,7 +34,9 @@ def show(visit: Visit, value: Json, number: int, *, title: str, back: str, exact
     elif isinstance(value, dict | list):
         page = Page.of(range(len(value)), number, _PAGE_ENTRIES)
         entries = islice(value.items() if isinstance(value, dict) else enumerate(value), page.skipped, None)
-        outlines = tuple((str(key), outline(it, _ENTRY_CHARACTERS)) for key, it in islice(entries, page.size))
+        outlines = tuple(
+            (str(key), outline(it, _ENTRY_CHARACTERS, exact=exact)) for key, it in islice(entries, page.size)
+        )
         shown = Outline("fields" if isinstance(value, dict) else "items", entries=outlines)
     else:
         page, shown = Page.of([], 1, 1), outline(value, 0)
