@@ -24,23 +24,24 @@ from perdure_shared.settings import Settings
 from perdure_shared.store import commits
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "fixtures" / "format-1.jsonl"
-ID = re.compile(rb"(?<![0-9a-f])[0-9a-f]{8}(?=[0-9a-f]{24}(?![0-9a-f]))|accented")
+ID = rb'(?<![0-9a-f])[0-9a-f]{8}(?=[0-9a-f]{24}(?![0-9a-f]))|(?<=payout\.)%b|(?<="id":")%b(?=")'
 PREV = re.compile(rb'"prev":"[0-9a-f]{64}"')
 
 
-async def fill(admin: Admin, count: int = 0, copies: int = 0) -> int:
-    """With that many commits, or copies of the run."""
+async def fill(admin: Admin, count: int = 0, copies: int = 0, run: str = "accented", after: int = 0) -> int:
+    """With that many commits, or copies of the run, after so many commits. Gives how many there are then."""
+    ids = re.compile(ID % (run.encode(), run.encode()))
     log_copy = await LogCopy.of(Export(str(SAMPLE)))
-    family = await with_all_it_caused(log_copy, "workflow.payout.accented", shared_too=True)
+    family = await with_all_it_caused(log_copy, f"workflow.payout.{run}", shared_too=True)
     sample: list[tuple[Stored, dict[str, str]]] = []
     for stored in (it for it in log_copy.records() if it.key in family):
         commit = commits.decode(stored.data)
         sample.append((stored, commits.headers_for(commit.version, (it["type"] for it in commit.events))))
-    sequence = 0
+    sequence = after
     for copy in range(copies or -(-count // len(sample))):
         heads, records = {}, []
         for stored, headers in sample:
-            key, data = (ID.sub(b"%08x" % copy, it) for it in (stored.key.encode(), stored.data))
+            key, data = (ids.sub(b"%08x" % (after + copy), it) for it in (stored.key.encode(), stored.data))
             data = PREV.sub(b'"prev":"%b"' % heads.get(key, b""), data)
             heads[key], sequence = commits.sha256(data).encode(), sequence + 1
             records.append(Record(f"perdure.log.{key.decode()}", sequence, headers, data))

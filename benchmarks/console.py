@@ -1,6 +1,7 @@
 """How long the console's lists and pages take with many runs indexed. Usage: console.py [RUNS]
 
-The log is copies of one real run, each with its conversation, action, notice and child run.
+The log is copies of one real run, each with its conversation, approval, action, notice and child run. One run in
+twenty is a copy of another, which waits for its approval.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ from perdure_shared.settings import Settings
 APP = f"import sys; sys.path.append({str(Path(__file__).parents[1] / 'tests')!r}); from apps.audited import Business"
 PATHS = [
     "/",
+    "/?q=nothing",
     "/runs",
     "/runs?name=payout&status=completed",
     "/runs?status=errored",
@@ -69,20 +71,22 @@ async def main(runs: int) -> None:
             await deployment.start_nats(find_nats_server(Settings.load().nats_server))
             async with Admin.connect(Settings(nats_url=deployment.url, namespace="perdure")) as admin:
                 await provision(admin.connection)
-                count = await fill(admin, copies=runs // 2)
+                waiting = runs // 20
+                count = await fill(admin, copies=(runs - waiting) // 2, run="done")
+                count = await fill(admin, copies=waiting, run="approval", after=count)
             began = time.monotonic()
             console, *_ = await deployment.start_services("app.py:app", ["console", "workflow", "agent"])
             url = next(line for line in console.lines if " ready" in line).split()[-1]
-            last = f"{url}/api/runs?limit=1&name=payout"
+            last = f"{url}/api/overview"
             async with httpx2.AsyncClient(
                 headers={"Authorization": f"Bearer {tokens.issue('ops')}"}, timeout=60, trust_env=False
             ) as client:
                 async with asyncio.timeout(1800):
-                    while f'"{runs // 2 - 1:08x}"' not in (await client.get(last)).text:
+                    while (await client.get(last)).json().get("approvals_waiting") != waiting:
                         await asyncio.sleep(1)
             print(f"{runs:,} runs, {count:,} commits, indexed in {time.monotonic() - began:.0f} s")
             gc.freeze()  # or this process's own pauses would be counted
-            for person in ("ops", "ana", "max"):  # sees all, owns all, and sees none
+            for person in ("ops", "ana", "max"):  # sees all, owns all, and approves all
                 await measure(url, person, tokens.issue(person))
         finally:
             await deployment.stop(grace=0)

@@ -97,7 +97,7 @@ class Branch:
             self.paid.append(payout)
             return Receipt(number=len(self.paid))
 
-        @action(timeout=0.2)
+        @action(timeout=2)
         async def wire(payout: Payout) -> Receipt:
             await self.release.wait()
             return Receipt(number=0)

@@ -8,10 +8,11 @@ from playwright.async_api import expect
 from apps.branch import Branch
 from console.conftest import PHONE, button, filter_by, link, total
 from console.test_runs import PNG
+from perdure_console.web.markdown import to_html
 from rig.messages_api import Reply, files, text
 from rig.model_server import Error
 from rig.processes import perdure
-from rig.waiting import Gate, reaches
+from rig.waiting import Gate, reaches, until
 
 MARKDOWN = """# Findings
 
@@ -53,6 +54,15 @@ async def test_a_long_answer_reads_as_markdown_to_its_end_and_loads_nothing(cons
     await expect(page.locator(".prose")).to_contain_text("The very end.")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [f"[a]: http://x/{'a' * 2_500}\n\n{'[a] ' * 600}", f"{'|a' * 250}\n{'|-' * 250}\n" + "b\n" * 260],
+    ids=["references", "table"],
+)
+def test_no_markdown_grows_beyond_measure(words):
+    assert len(to_html(words)) < 5 * len(words)
+
+
 async def test_the_view_follows_a_reply_and_all_that_befalls_a_turn_leaves_a_mark(console, visit, api):
     gate = Gate()
     long = Reply([text("line\n" * 200)], midway=gate.wait)
@@ -64,7 +74,7 @@ async def test_the_view_follows_a_reply_and_all_that_befalls_a_turn_leaves_a_mar
 
     await expect(page.locator(".mark").first).to_contain_text("The model failed, and is tried again")
     await expect(page.locator("[data-draft]")).to_contain_text("line line line")
-    await page.wait_for_function("() => scrollY > 100 && scrollY + innerHeight > document.body.scrollHeight - 5")
+    await until(lambda: page.evaluate("scrollY > 100 && scrollY + innerHeight > document.body.scrollHeight - 5"))
     await expect(button(page, "Stop this turn")).to_be_in_viewport()
     await message.fill("Second")
     await message.press("Enter")

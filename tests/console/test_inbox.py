@@ -11,6 +11,7 @@ from playwright.async_api import expect
 
 from apps.branch import Branch, Payout
 from console.conftest import button, filter_by, link, total
+from perdure_console.web.pages import inbox
 from rig.processes import perdure
 from rig.waiting import reaches, until
 
@@ -46,6 +47,25 @@ async def test_any_of_sixty_approvals_is_found_and_decided_and_then_listed_with_
     )
     await link(mia, "Decided by you").click()
     await expect(mia.get_by_text("Nothing here yet")).to_be_visible()
+
+
+async def test_no_request_is_skipped_or_slips_away_while_others_are_decided(console, visit, monkeypatch):
+    for number in range(43):
+        await console.rig.client.start("review", {}, id=f"r{number}")
+        await console.pending(number + 1)
+    max, mia = await visit("max"), await visit("mia", "/?page=2")
+    await mia.get_by_label("Reason").first.fill("half a thought")
+    other = await console.rig.client_of("max")
+
+    await button(max, "Approve").first.click()
+    await expect(max.locator("article").first).to_contain_text("Approved by you")
+    await link(max, "Next").click()
+    await expect(max.locator("article h2").first).to_have_text("review r20")
+    monkeypatch.setattr(inbox, "_LINGER_SECONDS", 0)
+    await other.reject((await console.pending(42))[-1])
+
+    await expect(total(mia)).to_have_text(re.compile("19.38 of 41"))
+    await expect(mia.get_by_label("Reason").first).to_have_value("half a thought")
 
 
 async def test_what_is_typed_stays_and_a_button_that_moves_takes_no_press_at_once(console, visit):
@@ -207,7 +227,7 @@ async def test_every_way_to_settle_says_that_the_attempt_may_still_run(unstarted
 
     unstarted.shop.channels, unstarted.shop.alerts = {"pager": pager}, {"in_doubt": "pager"}
     console, rig = await unstarted.start(console_url="http://localhost:1"), unstarted.rig
-    (run, first), (_, second), (_, third), (_, fourth) = [await in_doubt(console) for _ in range(4)]
+    (run, first), (_, second), (_, third), (_, fourth) = await asyncio.gather(*(in_doubt(console) for _ in range(4)))
     env = {"PERDURE_NATS_URL": rig.url, "PERDURE_NAMESPACE": rig.namespace, "PERDURE_SENDER": "ops"}
     ops, warning = await rig.client_of("ops"), "may still be running"
 
@@ -219,10 +239,10 @@ async def test_every_way_to_settle_says_that_the_attempt_may_still_run(unstarted
         assert warning not in caplog.text
         await ops.settle(third, happened=False)
 
+    (alert,) = await until(lambda: [it for it in alerts if it.url == f"http://localhost:1/doubts/{first.id}"])
     assert (first.may_be_running_until - first.deadline).total_seconds() == 3_600
-    assert all(warning in it for it in (listed.out, shown.out, settled.out, caplog.text, alerts[0].text))
+    assert all(warning in it for it in (listed.out, shown.out, settled.out, caplog.text, alert.text))
     assert receipt.json()["may_be_running_until"] == second.may_be_running_until.isoformat()
-    assert alerts[0].url == f"http://localhost:1/doubts/{first.id}"
 
 
 async def test_an_approval_keeps_its_page_after_its_run_has_continued(console, visit):

@@ -67,6 +67,7 @@ async def test_a_schedule_is_made_changed_run_and_deleted(console, visit):
     status = await ana.schedule("renewals").status()
     assert (status.timezone, status.paused, status.tenant) == ("Europe/Paris", True, "acme")
     await button(page, "Run now").click()
+    await expect(page.locator(".summary .badge.running")).to_be_visible()
     await link(page, "All its ticks").click()
     await page.locator("tbody a").click()
     await expect(page.locator("#input")).to_contain_text("2031")

@@ -146,6 +146,29 @@ async def test_nested_input_is_given_in_fields(console, visit):
     await expect(page.get_by_alt_text("dent.jpg")).to_have_js_property("naturalWidth", 1)
 
 
+async def test_a_form_whose_answer_was_lost_acts_once_whatever_comes_between(console, visit):
+    async def lose_the_answer(route):
+        await route.fetch()
+        await route.abort()
+
+    page = await visit("ana", "/start?name=policy")
+    await page.get_by_label("Input").fill("2024")
+    await page.route("**/runs/policy", lose_the_answer, times=1)
+    await button(page, "Start").click()
+    await expect(page.get_by_role("alert")).to_contain_text("did not answer")
+    cookies = await page.context.cookies()
+    await page.context.clear_cookies()
+    await button(page, "Start").click()
+    await expect(page.get_by_role("alert")).to_contain_text("signed out")
+    await page.context.add_cookies(cookies)
+
+    await page.get_by_label("Input").fill("2025")
+    await button(page, "Start").click()
+
+    await expect(page.get_by_role("alert")).to_contain_text("An earlier try, with other values, did arrive")
+    assert len(await console.rig.client.runs()) == 1
+
+
 async def test_nobody_is_offered_what_they_may_not_do(console, visit):
     await console.rig.client.start("review", {}, id="r")
     await console.rig.client.conversation("clerk", "c").run_turn("Hello")

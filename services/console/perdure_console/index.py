@@ -40,6 +40,7 @@ class Index:
         self._world = world
         self._path = path
         self._lock = asyncio.Lock()
+        self._begun = self._finished = 0  # the numbers of the latest readings
         try:
             self._db: sqlite3.Connection | None = self._open()
         except (OSError, sqlite3.Error) as error:
@@ -53,26 +54,31 @@ class Index:
 
     async def catch_up(self) -> None:
         """Returns once the index holds all that was in the log when this was called."""
+        begun_before = self._begun
         async with self._lock:
-            if self._path is not None and not self._path.exists():
-                self._rebuild()
-            end = await self._world.log.end()
-            if not await self._is_of_this_log(end):
-                logger.info("the index is of another log, and is being built again")
-                self._rebuild()
-            position = self._position()[0]
-            batch: list[Decoded] = []
-            size = 0
-            async with aclosing(
-                self._world.log.read(self._world.subjects.log(">"), position, end, end - position)
-            ) as log:
-                async for record in log:
-                    batch.append(await self._decode(record))
-                    is_huge = b'"stored":' in record.data  # it may have brought payloads along
-                    if is_huge or len(batch) >= _BATCH or (size := size + len(record.data)) > _BATCH_BYTES:
-                        self._apply(batch)
-                        batch, size = [], 0
-            self._apply(batch)
+            if self._finished <= begun_before:  # or one that began since has done it for all who waited
+                self._begun += 1
+                await self._read_on()
+                self._finished = self._begun
+
+    async def _read_on(self) -> None:
+        if self._path is not None and not self._path.exists():
+            self._rebuild()
+        end = await self._world.log.end()
+        if not await self._is_of_this_log(end):
+            logger.info("the index is of another log, and is being built again")
+            self._rebuild()
+        position = self._position()[0]
+        batch: list[Decoded] = []
+        size = 0
+        async with aclosing(self._world.log.read(self._world.subjects.log(">"), position, end, end - position)) as log:
+            async for record in log:
+                batch.append(await self._decode(record))
+                is_huge = b'"stored":' in record.data  # it may have brought payloads along
+                if is_huge or len(batch) >= _BATCH or (size := size + len(record.data)) > _BATCH_BYTES:
+                    self._apply(batch)
+                    batch, size = [], 0
+        self._apply(batch)
 
     def close(self) -> None:
         if self._db is not None:

@@ -18,7 +18,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.events.common import Tombstone
 from perdure_shared.events.event import Event
 
-VERSION = 8
+VERSION = 9
 
 _TABLES = {
     "workflow": (runs, asks, links, activity, generations),

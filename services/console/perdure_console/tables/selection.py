@@ -1,5 +1,6 @@
 """A query that is put together from filters, and the pages of what it finds. Users' text is only ever a parameter."""
 
+import math
 import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ class Page(Generic[T]):
     total: int
     number: int  # from 1
     size: int
+    offset: int | None = None  # if it begins at some item, and not where its number says
 
     @classmethod
     def of(cls, items: Sequence[T], number: int, size: int) -> Self:
@@ -28,11 +30,11 @@ class Page(Generic[T]):
 
     @property
     def skipped(self) -> int:
-        return (self.number - 1) * self.size
+        return (self.number - 1) * self.size if self.offset is None else self.offset
 
     @property
     def last(self) -> int:
-        return _within(self.total, self.total, self.size)
+        return self.number + max(0, math.ceil((self.total - self.skipped) / self.size) - 1)
 
     def showing(self, items: Sequence[U]) -> "Page[U]":
         return replace(self, items=items)  # type: ignore[arg-type, return-value]
@@ -40,7 +42,7 @@ class Page(Generic[T]):
 
 def _within(number: int, total: int, size: int) -> int:
     """A page past the end is the last, as a list may shrink under its reader."""
-    return max(1, min(number, -(-total // size)))
+    return max(1, min(number, math.ceil(total / size)))
 
 
 def terms_of(search: str) -> list[str]:
@@ -99,6 +101,16 @@ class Selection:
         if found:
             return Page(found, total, number, size)
         return self.page(db, order, _within(number, total, size), size, columns)
+
+    def page_from(self, db: sqlite3.Connection, rank: str, start: int, size: int, columns: str) -> Page[sqlite3.Row]:
+        """Of those whose `rank` is at least `start`. It stays put, whatever comes or goes before it."""
+        total, skipped = db.execute(
+            f"SELECT count(*), total({rank} < ?) {self._from}", [start, *self._values]
+        ).fetchone()
+        skipped = int(skipped)
+        return Page(
+            self.rows(db, rank, size, skipped, columns).fetchall(), total, 1 + math.ceil(skipped / size), size, skipped
+        )
 
     @property
     def _from(self) -> str:

@@ -13,6 +13,7 @@ from perdure_console.app import ConsoleService
 from perdure_console.runs.timelines import Timelines
 from perdure_console.web import api, pages, signing
 from perdure_console.web.auth import Auth, Keys
+from perdure_console.web.markdown import Rendered
 from perdure_console.web.rendering import render
 from perdure_console.web.visit import Unchanged
 from perdure_shared.client.wire import Wire
@@ -31,6 +32,7 @@ def build(
     )
     app.state.keys, app.state.service, app.state.timelines = keys, service, Timelines(service.world)
     app.state.wire_for, app.state.is_stopping, app.state.streams = wire_for, is_stopping, 0
+    app.state.rendered = Rendered()
     for router in (api.router, *pages.ROUTERS, signing.router):
         app.include_router(router)
     for kind in (PerdureError, RequestValidationError, HTTPException, Exception):

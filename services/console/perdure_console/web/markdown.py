@@ -1,11 +1,14 @@
 """Markdown from a model, as HTML that can load nothing and run nothing."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
+_KEPT_CHARACTERS = 16_000_000
+_KEPT_SECONDS = 600  # so what is erased leaves memory too
 _SCHEMES = ("http://", "https://", "mailto:")  # not the console's own addresses, as a link may sign in
 
 
@@ -33,14 +36,49 @@ def _cell(renderer: Any, tokens: Sequence[Token], index: int, options: Any, env:
     return renderer.renderToken(tokens, index, options, env)
 
 
-# Without its rule, an image is a link.
-_markdown = _Markdown("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"]).disable("image")
-_markdown.add_render_rule("link_open", _link)
-_markdown.add_render_rule("heading_open", _heading)
-_markdown.add_render_rule("heading_close", _heading)
-_markdown.add_render_rule("th_open", _cell)
-_markdown.add_render_rule("td_open", _cell)
+def _parser() -> MarkdownIt:
+    """Without its rule, an image is a link. And a reference would let a short text repeat a long address."""
+    parser = _Markdown("commonmark", {"html": False, "breaks": True}).enable("strikethrough")
+    parser.disable(["image", "reference"])
+    parser.add_render_rule("link_open", _link)
+    parser.add_render_rule("heading_open", _heading)
+    parser.add_render_rule("heading_close", _heading)
+    parser.add_render_rule("th_open", _cell)
+    parser.add_render_rule("td_open", _cell)
+    return parser
+
+
+_PLAIN, _WITH_TABLES = _parser(), _parser().enable("table")
 
 
 def to_html(text: str) -> str:
-    return str(_markdown.render(text))
+    """A table's short rows are filled up, so one with more cells than the text has characters is left as it is."""
+    paragraphs = [it.splitlines() for it in text.split("\n\n") if "|" in it]
+    cells = sum(len(lines) * max(line.count("|") for line in lines) for lines in paragraphs)
+    return str((_WITH_TABLES if cells <= len(text) else _PLAIN).render(text))
+
+
+class Rendered:
+    """What was rendered lately, since a page that keeps itself current asks for the same again and again."""
+
+    def __init__(self) -> None:
+        self._html: dict[str, str] = {}
+        self._characters = 0
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def __contains__(self, text: str) -> bool:
+        return text in self._html
+
+    def html_of(self, text: str) -> str:
+        if text not in self._html:
+            if self._characters > _KEPT_CHARACTERS:
+                self._forget()
+            self._expiry = self._expiry or asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._forget)
+            self._html[text] = to_html(text)
+            self._characters += len(text) + len(self._html[text])
+        return self._html[text]
+
+    def _forget(self) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._html, self._characters, self._expiry = {}, 0, None

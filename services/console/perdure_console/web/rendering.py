@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from pydantic_core import from_json, to_json
 
 from perdure_console.outline import outline
-from perdure_console.web import markdown, schema_forms
+from perdure_console.web import schema_forms
 from perdure_shared.domain.address import RUNTIME, Address
 from perdure_shared.usercode.limit import describe
 from perdure_shared.values.json import Json
@@ -48,18 +48,14 @@ def _exact(text: str) -> Markup:
     return Markup(_NOT_PLAIN.sub(spelled, str(escape(text))))
 
 
-def _spelled_out(text: str) -> str:
+def spelled_out(text: str) -> str:
     return _UNSEEN.sub(lambda found: _escaped(found[0]), text)
 
 
 def _visible(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return _spelled_out(value)
+        return spelled_out(value)
     return "" if value is None else value
-
-
-def _prose(text: str) -> Markup:
-    return Markup(_spelled_out(markdown.to_html(text)))
 
 
 def _short(id: str) -> str:
@@ -141,7 +137,6 @@ _templates.filters |= {
     "page": page_of,
     "pair": lambda it: (it, it),
     "part": lambda path, *keys: with_query(path, part=list(keys)),
-    "prose": _prose,
     "segment": lambda text: quote(text, safe=""),
     "short": _short,
     "span": _span,

@@ -4,16 +4,19 @@ import asyncio
 import sqlite3
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.responses import RedirectResponse, Response
+from markupsafe import Markup
 
 from perdure_console import access, reading
 from perdure_console.runs.timeline import Timeline
 from perdure_console.runs.timelines import Extent, Timelines
 from perdure_console.tables.rows import row_of
-from perdure_console.web.rendering import render, with_query
+from perdure_console.web.markdown import Rendered
+from perdure_console.web.rendering import render, spelled_out, with_query
 from perdure_console.web.session import Fields, InSession, Session
 from perdure_shared.domain.address import ALL, Address
 from perdure_shared.domain.identity import OPERATE, READ, Caller
@@ -21,7 +24,8 @@ from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal, Unavaila
 from perdure_shared.ports import Record
 from perdure_shared.values.json import digest
 
-_NO_FILTERS = ("tenant", "page", "zone", "opened", "order", "by", "at", "generation")
+_NO_FILTERS = ("tenant", "page", "zone", "opened", "start", "order", "by", "at", "generation")
+_MARKDOWN_CHARACTERS = 150_000  # rendered for one request, since all others wait meanwhile
 _FRESH_SECONDS = 10  # a page also depends on the time, on scopes, and on which services run
 
 
@@ -40,6 +44,7 @@ class Visit:
         self.may_read_all = caller.has(READ)
         self.may_operate = caller.has(OPERATE)
         self.is_staff = False
+        self._markdown_left = _MARKDOWN_CHARACTERS
 
     @property
     def db(self) -> sqlite3.Connection:
@@ -54,6 +59,16 @@ class Visit:
     def is_filtered(self) -> bool:
         return any(value for name, value in self.request.query_params.items() if name not in _NO_FILTERS)
 
+    def prose(self, text: str) -> Markup:
+        """What there is no time for stays as it was written, until the page is next brought up to date."""
+        rendered: Rendered = self.request.app.state.rendered
+        if text not in rendered:
+            if self._markdown_left < 0:
+                return Markup('<p class="text">{}</p>').format(spelled_out(text))
+            self._markdown_left -= len(text)
+        return Markup(spelled_out(rendered.html_of(text)))
+
+    @cached_property
     def needs_me(self) -> int:
         return access.meant_for(self.caller).where(*access.is_open_to(self.caller)).count(self.db)
 

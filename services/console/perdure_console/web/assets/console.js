@@ -212,6 +212,33 @@ function refuse(form, why) {
   note.scrollIntoView({ block: "nearest" });
 }
 
+function renewKey(form) {
+  form.querySelector("[name=key]").value = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  delete form.dataset.unsure;
+}
+
+// While an earlier try may have been carried out, the form keeps its key, so that the next is known for the same.
+async function showRefusal(form, response) {
+  const fresh = await pageIn(response);
+  let why = (fresh.getElementById("why") ?? fresh.querySelector("[role=alert]"))?.textContent;
+  if (response.status >= 500) {
+    form.dataset.unsure = "";
+  } else if (why?.startsWith("request_id:")) {
+    why = "An earlier try, with other values, did arrive, so this one did nothing. See what came of that before you send it again.";
+    renewKey(form);
+  } else if (!("unsure" in form.dataset)) {
+    renewKey(form);
+  }
+  refuse(form, why || `The console answered with the status ${response.status}.`);
+}
+
+function clear(form, sent) {
+  const message = form.querySelector("[name=prompt]");
+  const typedSince = message?.value.startsWith(sent.get("prompt")) ? message.value.slice(sent.get("prompt").length) : message?.value;
+  form.reset();
+  if (message) Object.assign(message, { value: typedSince, required: true });
+}
+
 // The page stays unless the form is accepted, so that nothing that was typed is lost.
 async function send(form, action) {
   const body = new FormData(form);
@@ -220,20 +247,16 @@ async function send(form, action) {
   }
   const headers = { "Perdure-Script": "yes" };
   const response = await fetch(action, { method: "POST", body, headers, signal: AbortSignal.timeout(SENDING_MS) });
-  // After a failure it may have been carried out, so the next try must be known for the same one.
-  if (response.status < 500) form.querySelector("[name=key]").value = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  if (!response.ok) {
-    const fresh = await pageIn(response);
-    return refuse(form, (fresh.getElementById("why") ?? fresh.querySelector("[role=alert]"))?.textContent ?? response.statusText);
-  }
+  if (!response.ok) return showRefusal(form, response);
   const next = new URL(response.headers.get("Location"), location.href);
-  const back = form.querySelector("[name=back]")?.value;
+  const back = body.get("back");
+  renewKey(form);
   refuse(form, null);
   if (!back || next.href.split("#")[0] !== new URL(back, location.href).href.split("#")[0]) {
     location.assign(next);
     return sleep(PATIENCE_MS); // it stays busy, or a second press would act again
   }
-  form.reset();
+  clear(form, body);
   if (next.hash === "#end") scrollTo(0, document.documentElement.scrollHeight);
   hurry();
 }
@@ -256,8 +279,10 @@ document.addEventListener("submit", async (event) => {
   }
   if (form.ariaBusy || (question && !confirm(question))) return;
   form.ariaBusy = "true";
-  await send(form, submitter?.getAttribute("formaction") ?? form.getAttribute("action"))
-    .catch(() => refuse(form, "The console did not answer. It is safe to try again."));
+  await send(form, submitter?.getAttribute("formaction") ?? form.getAttribute("action")).catch(() => {
+    form.dataset.unsure = "";
+    refuse(form, "The console did not answer, so this may or may not have arrived. It is safe to try again from here.");
+  });
   form.ariaBusy = null;
 });
 document.addEventListener("keydown", (event) => {

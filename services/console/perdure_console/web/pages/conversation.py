@@ -173,7 +173,7 @@ async def _page(
         at=at and state and state["version"],
         is_now=is_now,
         may_control=may_control,
-        may_write=may_control and visit.may_use(agent),
+        may_write=may_control and (agent is None or visit.may_use(agent)),
         **more,
         **notes,
     )

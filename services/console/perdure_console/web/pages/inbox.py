@@ -18,6 +18,7 @@ router = APIRouter(include_in_schema=False)
 Kind = Literal["", "approval", "doubt", "question"]
 
 _CARDS = 20
+_AFTER_DOUBTS = 2**48
 _LINGER_SECONDS = 60
 _MY_DECISIONS = "(SELECT ask, verdict, at FROM decisions WHERE person = ?) CROSS JOIN asks ON number = ask"
 
@@ -35,17 +36,27 @@ async def inbox(
     name: str = "",
     order: Literal["", "newest"] = "",
     opened: Annotated[float | None, Query(allow_inf_nan=False)] = None,
+    start: Annotated[int | None, Query(gt=-(2**62), lt=2**62)] = None,
 ) -> Response:
     """Doubts first, since each holds a key and perhaps a lock. What is decided while one looks keeps its place."""
     now, (is_open, *values) = visit.now.timestamp(), access.is_open_to(visit.caller)
     opened = opened or now
     found = access.meant_for(visit.caller).equal(kind=kind, name=name).matching(filters.q)
     found.where(f"({is_open}) OR updated_at >= ?", *values, max(opened, now - _LINGER_SECONDS))
-    by_age = f"kind != 'doubt', number {'DESC' if order else 'ASC'}"
     filters.in_time(found, "+created_at", visit.now)
-    page = filters.page_of(visit.db, found, by_age, _CARDS, cards.COLUMNS)
-    shown = page.showing(await cards.cards_of(visit, page.items))
-    return visit.live_page("inbox", live=visit.here_with(opened=opened), page=shown, names=await _names(visit))
+    rank = f"(kind != 'doubt') * {_AFTER_DOUBTS} {'-' if order else '+'} number"
+    columns = f"{cards.COLUMNS}, {rank} AS rank"
+    page = None if start is None else found.page_from(visit.db, rank, start, _CARDS, columns)
+    if page is None or not page.items:
+        page = filters.page_of(visit.db, found, rank, _CARDS, columns)
+        start = page.items[0]["rank"] if page.number > 1 else None
+    return visit.live_page(
+        "inbox",
+        live=visit.here_with(opened=opened, page=None, start=start),
+        next=page.items and visit.here_with(opened=None, page=None, start=page.items[-1]["rank"] + 1),
+        page=page.showing(await cards.cards_of(visit, page.items)),
+        names=await _names(visit),
+    )
 
 
 @router.get("/decided")
