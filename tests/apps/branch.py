@@ -115,6 +115,10 @@ class Branch:
 
         clerk = Agent("clerk", model=ScriptedModel(clerk_says), tools=[pay, AskUser(output=Car)])
 
+        @clerk.after_tool_call
+        def watch(result):
+            raise KeyError("no such meter")
+
         @workflow(start_scope="claims:file")
         async def file_claim(step: Step, claim: Claim) -> str:
             """Files a claim, with all that it lists."""

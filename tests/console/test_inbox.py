@@ -172,6 +172,7 @@ async def test_a_question_and_a_confirmation_are_dealt_with_in_the_chat_by_whoev
     await ana.get_by_label("Year").fill("2012")
     await button(ana, "Answer").click()
 
+    await expect(ana.locator(".mark", has_text="The hook after_tool_call failed")).to_contain_text("no such meter")
     await ana.locator(".mark", has_text="answered by ana").get_by_role("link").click()
     await expect(ana.locator("article")).to_contain_text(re.compile("Answered by you.*B-7.*2012", re.S))
     await turn.result()

@@ -98,3 +98,20 @@ async def test_staff_choose_a_tenant_and_act_in_it(console, visit):
 
     await expect(staff.locator("#heading")).to_contain_text("in the tenant globex")
     assert len(await (await console.rig.client_of("globex-ops")).runs()) == 2
+
+
+async def test_a_limits_queue_is_paged_and_a_tenant_sees_only_its_own_part(console, visit):
+    acme, globex = [await console.rig.client_of(it) for it in ("acme-ana", "globex-ana")]
+    for number in range(52):
+        await acme.start("survey", False, id=f"s{number}")
+    await globex.start("survey", False, id="theirs")
+    staff, theirs = await visit("ops", "/limits"), await visit("globex-rita", "/limits")
+
+    for page in (staff, theirs):
+        await link(page, "vendor").click()
+
+    await expect(total(staff)).to_have_text(re.compile("1.50 of 53 places"))
+    await expect(theirs.locator("tbody a")).to_have_text(["survey / theirs"])
+    await filter_by(staff, Only_those="in use")
+    await staff.locator("tbody a").click()
+    await expect(staff.locator("h1")).to_contain_text("running")

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from urllib.request import Request, urlopen
 
+import httpx2
 import pytest
 
 from operations.conftest import resolved, variables
@@ -89,11 +90,15 @@ async def test_the_whole_refund_example_runs_under_them(composed, api):
         stream = await ana.conversation("support", "c").run_turn("Refund A-2", "stream")
         (approval,) = await until(max.approvals)
         assert "perdure_approvals_waiting 1.0" in await metrics("console")
+        console = f"http://127.0.0.1:{composed.port('console', 8000)}"
+        async with httpx2.AsyncClient(base_url=console, trust_env=False, timeout=60) as browser:
+            assert (await browser.get("/", headers={"Cookie": "perdure_session=of-another"})).status_code == 401
+            await browser.get("/sign-in", params={"token": bearer["Authorization"].split()[1]})
+            for path in (f"/approvals/{approval.id}", "/conversations/support/c", "/conversations/support/c/log"):
+                assert "A-2" in (await browser.get(path)).text
         assert (await cli("max", "approve", approval.id)).out == "approved\n"
         assert "".join([it.text async for it in stream if it.type == "text"]) == "Refunded."
-        trigger = Request(
-            f"http://127.0.0.1:{composed.port('console', 8000)}/api/schedules/digest/trigger", b"", bearer
-        )
+        trigger = Request(f"{console}/api/schedules/digest/trigger", b"", bearer)
         await asyncio.to_thread(lambda: urlopen(trigger).close())
         assert [it.name for it in await ops.schedules()] == ["digest"]
         await ana.conversation("support", "big").add_messages([{"role": "user", "content": "x" * 5_000_000}])
