@@ -1,5 +1,6 @@
 """A conversation's page, and their list, in Chromium."""
 
+import html
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.async_api import expect
 from apps.branch import Branch
 from console.conftest import PHONE, button, filter_by, link, total
 from console.test_runs import PNG
+from perdure import File
 from perdure_console.web.markdown import to_html
 from rig.messages_api import Reply, files, text
 from rig.model_server import Error
@@ -101,6 +103,17 @@ async def test_a_file_is_attached_and_can_be_got_back(console, visit, api):
     source = await page.locator(".user img").get_attribute("src")
     assert (await console.http("ana").get(source)).content == PNG and len(list(files(api.requests[0]))) == 1
     assert (await console.http("max").get(source)).status_code == 403
+
+
+async def test_a_pdf_is_a_download_under_its_own_name(console):
+    await console.rig.client.conversation("clerk", "c").run_turn(["Read", File(b"%PDF-1.4", name='Zo\u00eb "1"')])
+    ana = console.http("ana")
+
+    address = re.search(r'class="file" href="([^"]+)"', (await ana.get("/conversations/clerk/c")).text)[1]
+    file = await ana.get(html.unescape(address))
+
+    assert file.content == b"%PDF-1.4"
+    assert file.headers["content-disposition"] == "attachment; filename*=UTF-8''Zo%C3%AB%20%221%22.pdf"
 
 
 async def test_conversations_are_found_by_their_words_and_a_long_one_is_paged(console, visit):

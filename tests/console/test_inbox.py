@@ -185,6 +185,22 @@ async def test_a_question_and_a_confirmation_are_dealt_with_in_the_chat_by_whoev
     await expect(rita.locator(".mark", has_text="Pay 20 on C-1")).to_contain_text("approved by ana")
 
 
+async def test_the_notice_of_a_question_links_to_its_form(unstarted):
+    alerts = []
+
+    async def chat(notice):
+        alerts.append(notice)
+
+    unstarted.shop.channels, unstarted.shop.alerts = {"chat": chat}, {"question": "chat"}
+    console = await unstarted.start(console_url="http://localhost:1")
+    await console.rig.client.conversation("clerk", "c").run_turn("!ask", "submit")
+
+    (notice,) = await until(lambda: alerts)
+
+    path = notice.url.removeprefix("http://localhost:1")
+    assert path.startswith("/questions/") and ">Answer</button>" in (await console.http("ana").get(path)).text
+
+
 async def in_doubt(console):
     run = await console.rig.client.start("transfer", Payout(claim="C-1", amount=5))
 
@@ -322,6 +338,8 @@ async def test_work_that_a_deploy_left_behind_can_be_rejected_and_cancelled(cons
     await button(owner, "Cancel").click()
     await expect(owner.locator("h1")).to_contain_text("cancelled")
     await owner.goto("/conversations/clerk/c")
+    unknown = await console.http("ana").post("/api/conversations/clerk/c/cancel", json={"submission_id": "typo"})
+    assert unknown.status_code == 404 and "no submission 'typo'" in unknown.text
     await button(owner, "Stop this turn").click()
     await expect(owner.get_by_text("The turn was stopped")).to_be_visible()
     await max.goto("/")

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 from perdure_console import projection
+from perdure_console.reading import topics_of
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events import TOPICS
@@ -135,8 +136,7 @@ class Index:
             return [commits.sha256(record.data) async for record in log] == [hash]
 
     async def _decode(self, record: Record) -> Decoded:
-        topics = record.headers.get(commits.EVENTS_HEADER, "").split(",")
-        if not any(_matters(topic) for topic in topics if topic):
+        if not any(_matters(topic) for topic in topics_of(record) if topic):
             return record, None, []
         try:
             commit = commits.decode(record.data)

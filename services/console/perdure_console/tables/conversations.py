@@ -39,6 +39,7 @@ CREATE INDEX marks_by_place ON marks (place, at);
 """
 
 IN_THIS_ONE = "+tenant = ? AND name = ? AND conversation = ?"
+IS_ON_ITS_OWN = "source IN ('client', 'schedule')"  # of a turn that is no part of a run or of another turn
 
 _BEGINNINGS = {"submitted", "noticed", "messages_added", "report_received"}
 _TURN_MOVES = {

@@ -34,6 +34,11 @@ def cause_of(db: sqlite3.Connection, address: Address, *, awaiting: bool = False
     return None if found is None else Address.parse(found["source"])
 
 
+def is_named_conversation(address: Address) -> bool:
+    """Not one that was made for a single prompt or sub-agent."""
+    return address.kind == "agent" and not address.id.startswith("_")
+
+
 def with_those_above(db: sqlite3.Connection, address: Address, *, awaiting: bool) -> Iterator[Address]:
     """As far as the first conversation with a name of its own, since many may have asked for turns in that."""
     above: Address | None = address
@@ -41,5 +46,4 @@ def with_those_above(db: sqlite3.Connection, address: Address, *, awaiting: bool
         if above is None:
             return
         yield above
-        is_named = above.kind == "agent" and not above.id.startswith("_")
-        above = None if is_named else cause_of(db, above, awaiting=awaiting)
+        above = None if is_named_conversation(above) else cause_of(db, above, awaiting=awaiting)

@@ -13,6 +13,8 @@ from perdure_shared.errors import Refusal
 
 ROWS = 50
 
+Count = Annotated[int | None, Query(ge=1, lt=2**63)]
+
 _LENGTHS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(days=7)}
 
 

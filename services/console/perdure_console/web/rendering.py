@@ -12,14 +12,13 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader
 from markupsafe import Markup, escape
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from perdure_console.outline import outline
 from perdure_console.web import schema_forms
 from perdure_shared.domain.address import RUNTIME, Address
 from perdure_shared.usercode.limit import describe
 from perdure_shared.values.json import Json
-from perdure_shared.wire.commands import owner_of
 from perdure_shared.wire.links import path_of, path_of_ask
 
 _HERE = Path(__file__).parent
@@ -129,7 +128,6 @@ _templates.filters |= {
     "ago": _ago,
     "decoded": _decoded,
     "exact": _exact,
-    "json": lambda value: to_json(value, indent=2).decode(),
     "label": schema_forms.label_of,
     "name": _name_of,
     "number": "{:,}".format,
@@ -148,7 +146,6 @@ _templates.globals |= {
     "style": Markup(_STYLE),
     "address_at": Address.parse,
     "address_in": lambda kind, row, id="id": Address(kind, row["name"], row[id], row["tenant"] or None),
-    "owner_of": lambda id: owner_of(id, "id"),
     "path_of_ask": path_of_ask,
     "new_key": secrets.token_hex,
     "indexes_in": schema_forms.indexes_in,

@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated
@@ -20,7 +19,7 @@ from perdure_console.web.rendering import render, spelled_out, with_query
 from perdure_console.web.session import Fields, InSession, Session
 from perdure_shared.domain.address import ALL, Address
 from perdure_shared.domain.identity import OPERATE, READ, Caller
-from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal, Unavailable
+from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal
 from perdure_shared.ports import Record
 from perdure_shared.values.json import digest
 
@@ -95,20 +94,25 @@ class Visit:
 
     async def served_names(self, kind: str) -> list[str]:
         """A list is still of use while that service is down."""
-        with suppress(Unavailable):
-            return list((await self.session.wire.query(kind, ALL, "names", {}, timeout=0))["names"])
-        return []
+        answer = await self.session.ask_once(kind, ALL, "names")
+        return list(answer["names"]) if answer else []
 
-    async def usable_names(self, kind: str) -> list[str]:
+    async def usable_names(self, kind: str, served: list[str]) -> list[str]:
         """The workflows that this person may start, or the agents that they may write to."""
-        asking = (self.session.ask_once(kind, name, "describe") for name in await self.served_names(kind))
+        asking = (self.session.ask_once(kind, name, "describe") for name in served)
         return [it["name"] for it in await asyncio.gather(*asking) if it and self.may_use(it)]
+
+    async def has_notifier(self) -> bool:
+        return await self.session.ask_once("schedule", ALL, "names") is not None
 
     def may_use(self, described: Fields | None) -> bool:
         if described is None:
             return False
-        scope = described.get("start_scope") or described.get("submit_scope")
-        return scope is None or self.caller.has(scope)
+        return (scope := _scope_to_use(described)) is None or self.caller.has(scope)
+
+    def require_use(self, described: Fields, to: str) -> None:
+        if (scope := _scope_to_use(described)) is not None:
+            self.caller.require(scope, to)
 
     def here_with(self, **changes: object) -> str:
         """This page's own address, with other parameters."""
@@ -128,6 +132,10 @@ class Visit:
     def live_page(self, template: str, status: int = 200, /, *, live: str | None = None, **values: object) -> Response:
         """The script asks for `live` again and again, and shows what has changed."""
         return self.page(template, status, live=live or self.here_with(), **values)
+
+
+def _scope_to_use(described: Fields) -> str | None:
+    return described.get("start_scope") or described.get("submit_scope")
 
 
 def go(path: str) -> Response:

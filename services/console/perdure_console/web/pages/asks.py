@@ -47,6 +47,10 @@ async def _schema_of(visit: Visit, row: sqlite3.Row, which: str) -> Json:
     return None
 
 
+async def _result_field(visit: Visit, row: sqlite3.Row) -> Field:
+    return schema_forms.field_of(await _schema_of(visit, row, "output_schema") or {}, "Result")
+
+
 async def _editable(visit: Visit, row: sqlite3.Row) -> tuple[dict[str, Field], Given]:
     """The fields that an approver may change, and what they hold."""
     asked, fields, given = from_json(row["descriptor"]), {}, Given()
@@ -81,7 +85,7 @@ async def _page(
         more["editable"], held = await _editable(visit, row)
         more["given"] = given if given and "edits" in given else held | (given or {})
     if kind == "doubt" and card.is_open:
-        more["result"] = schema_forms.field_of(await _schema_of(visit, row, "output_schema") or {}, "Result")
+        more["result"] = await _result_field(visit, row)
     earlier = Selection("asks").equal(place=row["place"], replaced_by=id).first(visit.db)
     return visit.live_page(kind, status, live=path, card=card, earlier=earlier, **more, **notes)
 
@@ -164,7 +168,7 @@ async def settle(visit: Visiting, form: Form, id: str, outcome: Literal["happene
                     "conflict", "Nothing was done: the attempt may still be running. Make sure that it is not."
                 )
         elif outcome == "happened" and any(name.startswith("result") for name in form):
-            field = schema_forms.field_of(await _schema_of(visit, row, "output_schema") or {}, "Result")
+            field = await _result_field(visit, row)
             result = schema_forms.value_of(field, "result", form, zone_in(form))
         verdict = {"happened": outcome == "happened", "result": result, "reason": form.get("reason")}
         return await visit.session.settle(unquote(id), **verdict)

@@ -100,7 +100,7 @@ def _card(visit: Visit, row: sqlite3.Row, characters: int, is_removed: bool) -> 
 def _written_since(db: sqlite3.Connection, row: sqlite3.Row, place: Address) -> Page[sqlite3.Row]:
     """In the conversation that asks, or else in the nearest one above it that people write in."""
     for it in links.with_those_above(db, place, awaiting=False):
-        if it.kind == "agent" and not it.id.startswith("_"):
+        if links.is_named_conversation(it):
             since = Selection("submissions INDEXED BY submissions_by_conversation")
             since.equal(name=it.name, conversation=it.id, source="client", principal=row["requester"])
             since.where("tenant = ? AND created_at > ?", it.tenant or "", row["created_at"])

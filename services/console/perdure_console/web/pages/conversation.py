@@ -13,7 +13,7 @@ from perdure_console import access
 from perdure_console.tables.conversations import IN_THIS_ONE
 from perdure_console.tables.rows import place, row_of
 from perdure_console.tables.selection import Selection
-from perdure_console.web.filters import Filtering
+from perdure_console.web.filters import Count, Filtering
 from perdure_console.web.forms import Form, own_path
 from perdure_console.web.pages import cards, transcript, values
 from perdure_console.web.rendering import time_of, with_query
@@ -28,7 +28,6 @@ from perdure_shared.wire.links import path_of
 
 router = APIRouter(include_in_schema=False)
 
-Count = Annotated[int | None, Query(ge=1, lt=2**63)]
 MarkKind = Literal["mark", "ended", "ask", "asked", "cause"]
 
 _MESSAGES = 60
@@ -82,7 +81,7 @@ def _marks(visit: Visit, address: Address, since: float, until: float) -> Iterat
     closed = access.visible_asks(visit.caller).equal(place=address.key).where("+status != 'pending'")
     sources: list[tuple[MarkKind, Selection, str, str]] = [
         ("cause", Selection("links").equal(target=address.key), "at", "*"),
-        ("mark", Selection("marks").equal(place=address.key), "at", "rowid, *"),
+        ("mark", Selection("marks").equal(place=address.key), "at", "*"),
         ("ask", closed, "+updated_at", "id, kind, title, status, decided_by"),
         ("asked", Selection("links").equal(source=address.key), "at", "*"),
         ("ended", ended, "+updated_at", "*"),
@@ -139,9 +138,11 @@ async def _page(
     **notes: object,
 ) -> Response:
     session = visit.session
-    row, state, agent = row_of(visit.db, address) if visit.may_open(address) else None, None, None
-    if row is None or not await session.is_removed("agent", address.name):
-        state, agent = await session.ask_about(address, "state", at=at), await session.describe("agent", address.name)
+    row, state = row_of(visit.db, address) if visit.may_open(address) else None, None
+    agent = await session.ask_once("agent", address.name, "describe")
+    if agent or row is None or not await session.is_removed("agent", address.name):
+        state = await session.ask_about(address, "state", at=at)
+        agent = agent or await session.describe("agent", address.name)
     window = await _window(visit, address, before, kept_from, at) if state else Window([])
     is_now = at is None and window.until == math.inf
 

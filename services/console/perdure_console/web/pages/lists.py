@@ -7,6 +7,7 @@ from fastapi.responses import Response
 
 from perdure_console import access
 from perdure_console.lists import tagged, tags_from
+from perdure_console.tables.conversations import IS_ON_ITS_OWN
 from perdure_console.web.filters import Filtering
 from perdure_console.web.visit import Visiting
 from perdure_shared.wire.commands import RunState, SubmissionState
@@ -37,7 +38,8 @@ async def runs(
     tagged(found, "runs", tags_from([tag])).equal(name=name, status=status, owner=owner)
     filters.in_time(found.matching(filters.q, _RUN_HAS), time, visit.now)
     page = filters.page_of(visit.db, found, "number DESC" if by else "changed_at DESC, number DESC")
-    names, startable = await visit.served_names("workflow"), await visit.usable_names("workflow")
+    names = await visit.served_names("workflow")
+    startable = await visit.usable_names("workflow", names)
     return visit.live_page("runs", page=page, names=names, startable=startable, states=get_args(RunState))
 
 
@@ -51,7 +53,8 @@ async def conversations(
         found.where("number IN (SELECT within FROM submissions WHERE status = ?)", status)
     filters.in_time(found, "updated_at", visit.now)
     page = filters.page_of(visit.db, found, "updated_at DESC, number DESC", columns=_WITH_ITS_LAST_TURN)
-    names, willing = await visit.served_names("agent"), await visit.usable_names("agent")
+    names = await visit.served_names("agent")
+    willing = await visit.usable_names("agent", names)
     return visit.live_page("conversations", page=page, names=names, willing=willing)
 
 
@@ -65,12 +68,11 @@ async def turns(
     conversation: str = "",
     source: Literal["", "client", "schedule", "workflow", "agent", "own"] = "",
 ) -> Response:
-    """The source `own` is of those that are no part of a run or of another turn."""
     is_narrow = tag or conversation
     found = access.visible("submissions" if is_narrow else "submissions INDEXED BY submissions_by_change", visit.caller)
     tagged(found, "submissions", tags_from([tag])).equal(name=name, status=status, conversation=conversation)
     if source == "own":
-        found.where("source IN ('client', 'schedule')")
+        found.where(IS_ON_ITS_OWN)
     else:
         found.equal(source=source)
     filters.in_time(found.matching(filters.q), "updated_at", visit.now)

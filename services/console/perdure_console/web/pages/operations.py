@@ -11,13 +11,13 @@ from fastapi.responses import Response
 from perdure_console import access
 from perdure_console.lists import describe_delivery
 from perdure_console.tables import limits
+from perdure_console.tables.conversations import IS_ON_ITS_OWN
 from perdure_console.tables.selection import Page, Selection
 from perdure_console.web.filters import Filtering
 from perdure_console.web.forms import Form, own_path
 from perdure_console.web.pages import values
 from perdure_console.web.rendering import with_query
 from perdure_console.web.visit import Visit, Visiting, go
-from perdure_shared.domain.address import ALL
 from perdure_shared.domain.identity import READ
 from perdure_shared.errors import Refusal
 from perdure_shared.wire.queries import Overview
@@ -43,7 +43,7 @@ async def overview(visit: Visiting, hours: Annotated[int, Query(ge=1, le=720)] =
     width: timedelta = second["at"] - first["at"]
     errored_runs = access.visible("runs", visit.caller).equal(status="errored").between("changed_at", first["at"], None)
     errored_turns = access.visible("submissions", visit.caller).equal(status="errored")
-    errored_turns.where("source IN ('client', 'schedule')").between("updated_at", first["at"], None)
+    errored_turns.where(IS_ON_ITS_OWN).between("updated_at", first["at"], None)
     questions = Selection("asks").equal(status="pending", kind="question", tenant=visit.caller.tenant)
     counted = {"errored_runs": errored_runs, "errored_turns": errored_turns, "questions": questions}
     return visit.live_page(
@@ -52,7 +52,7 @@ async def overview(visit: Visiting, hours: Annotated[int, Query(ge=1, le=720)] =
         limits=Page.of([(row["key"], limits.status_of(row, visit.now)) for row in _busiest(visit)], 1, _BUSIEST_LIMITS),
         hours=hours,
         width=width,
-        has_notifier=await visit.session.ask_once("schedule", ALL, "names") is not None,
+        has_notifier=await visit.has_notifier(),
     )
 
 

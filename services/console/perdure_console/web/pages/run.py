@@ -2,9 +2,8 @@
 
 import sqlite3
 from datetime import datetime
-from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 from fastapi.responses import Response
 from pydantic_core import from_json
 
@@ -15,7 +14,7 @@ from perdure_console.runs.timelines import Extent
 from perdure_console.tables import links
 from perdure_console.tables.rows import row_of
 from perdure_console.tables.selection import Page, terms_of
-from perdure_console.web.filters import Filtering
+from perdure_console.web.filters import Count, Filtering
 from perdure_console.web.pages import cards, values
 from perdure_console.web.session import Fields, TheRun
 from perdure_console.web.visit import Visit, Visiting
@@ -26,7 +25,6 @@ from perdure_shared.wire.replies import ENDED
 
 router = APIRouter(include_in_schema=False)
 
-Count = Annotated[int | None, Query(ge=1, lt=2**63)]
 
 _STEPS = 100
 

@@ -25,8 +25,7 @@ _SIGNAL_SECONDS = 1
 
 async def _start_form(visit: Visit, name: str, given: Given, refusal: PerdureError | None = None) -> Response:
     workflow = await visit.session.describe("workflow", name)
-    if scope := workflow.get("start_scope"):
-        visit.caller.require(scope, f"start the workflow {name!r}")
+    visit.require_use(workflow, f"start the workflow {name!r}")
     field = schema_forms.field_of(workflow["input_schema"], "Input")
     return visit.form_page("start", refusal, workflow=workflow, field=field, given=given)
 

@@ -18,7 +18,7 @@ from perdure_console.web.rendering import with_query
 from perdure_console.web.schema_forms import Field, Given
 from perdure_console.web.session import Fields
 from perdure_console.web.visit import Visit, Visiting, go
-from perdure_shared.domain.address import ALL, RUNTIME
+from perdure_shared.domain.address import RUNTIME
 from perdure_shared.domain.identity import OPERATE
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.events.schedules import Definition, Missed, Overlap, ScheduleState
@@ -45,7 +45,7 @@ async def _listed(visit: Visit, rows: Sequence[sqlite3.Row]) -> list[Listed]:
             return has_notifier and await visit.session.ask_once("schedule", row["name"], "describe") is not None
         return False
 
-    has_notifier = await visit.session.ask_once("schedule", ALL, "names") is not None
+    has_notifier = await visit.has_notifier()
     return [
         Listed(
             row, ScheduleState.model_validate_json(row["plan"]), served, access.may_control(row["owner"], visit.caller)
@@ -72,7 +72,9 @@ async def schedules(
 ) -> Response:
     found = access.visible("schedules", visit.caller).equal(status=status, declared=made and made == "declared")
     page = filters.page_of(visit.db, found.matching(filters.q), "name, tenant")
-    targets = [f"{kind} {name}" for kind in get_args(Kind) for name in await visit.usable_names(kind)]
+    targets = []
+    for kind in get_args(Kind):
+        targets += [f"{kind} {name}" for name in await visit.usable_names(kind, await visit.served_names(kind))]
     return visit.live_page("schedules", page=page.showing(await _listed(visit, page.items)), targets=targets)
 
 
@@ -86,17 +88,14 @@ async def schedule(visit: Visiting, name: str) -> Response:
 
 @router.get("/schedules/{name}/value")
 async def whole_value(visit: Visiting, filters: Filtering, name: str) -> Response:
-    body, back = (
-        (await _the_one(visit, name)).plan.definition.body,
-        with_query(f"/schedules/{name}", tenant=visit.tenant),
-    )
+    body = (await _the_one(visit, name)).plan.definition.body
+    back = with_query(f"/schedules/{name}", tenant=visit.tenant)
     return values.show(visit, body, filters.page, title=f"What the schedule {name} starts with", back=back)
 
 
 async def _input_field(visit: Visit, kind: str, target: str) -> Field:
     described = await visit.session.describe(kind, target)
-    if scope := described.get("start_scope") or described.get("submit_scope"):
-        visit.caller.require(scope, f"schedule the {kind} {target!r}")
+    visit.require_use(described, f"schedule the {kind} {target!r}")
     if kind == "agent":
         return Field("text", "Message", is_required=True)
     return schema_forms.field_of(described["input_schema"], "Input")
