@@ -10,6 +10,7 @@ from perdure_notifier.schedules.schedule import Schedule
 from perdure_shared.actions.action import Action
 from perdure_shared.domain.address import check_name, check_tenant
 from perdure_shared.domain.identity import ScopeSource, TenantSource, scope_set
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.domain.shapes import TROUBLES, Alert, Notice
 from perdure_shared.errors import Refusal
 from perdure_shared.usercode.limit import Limit
@@ -127,7 +128,7 @@ class App:
         """A service that runs none of the app's functions needs neither its resources nor their secrets."""
         looks_up = any(not isinstance(it, dict | None) for it in (self.scopes, self.tenant))
         has_functions = any(not isinstance(it, Channel) for it in self.channels.values())
-        return looks_up or service in ("agent", "workflow") or (service == "notifier" and has_functions)
+        return looks_up or service in APP_KINDS or (service == "notifier" and has_functions)
 
     def agents_elsewhere(self) -> set[str]:
         """Agents that this app calls on and does not serve. Another deployment must, or their prompts wait."""

@@ -11,6 +11,7 @@ from perdure.hosting.serving import build_service
 from perdure.local.deployment import SERVICES
 from perdure.simulation.ports import idle_world
 from perdure.simulation.scripted import ScriptedModel
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.engine.query_server import Query
 from perdure_shared.errors import Refusal, RefusalCode
 from perdure_shared.settings import Settings
@@ -47,7 +48,7 @@ def describe(app: App, settings: Settings, title: str) -> dict[str, Json]:
         for queries in service.queries:
             kinds, name, _ = queries.subject.split(".")[3:]
             for word, query in queries.verbs.items():
-                for each in ("agent", "workflow") if kinds == "*" else (kinds,):
+                for each in APP_KINDS if kinds == "*" else (kinds,):
                     document.add("query", f"{each}.{name}.{word}", document.body(query.body), document.answer(query))
     return {
         "asyncapi": "3.0.0",

@@ -18,6 +18,7 @@ from perdure_shared.store.commits import Commit
 from perdure_shared.values.json import Json, dumps
 from perdure_workflow.execution import Execution
 from perdure_workflow.run import Run
+from perdure_workflow.status import status_of
 from perdure_workflow.workflow import Workflow
 
 
@@ -43,7 +44,7 @@ class Rebuilt:
         aggregate = self.aggregate
         aggregate.check_not_gone("not_found")
         if isinstance(aggregate, Run):
-            return aggregate.view(len(aggregate.history.started)).model_dump(mode="json")
+            return status_of(aggregate, len(aggregate.history.started)).model_dump(mode="json")
         assert isinstance(aggregate, Conversation)
         return aggregate.summary().model_dump(mode="json") | {
             "submissions": [aggregate.view(it, self.at) for it in aggregate.submissions.values()],

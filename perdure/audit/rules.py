@@ -13,6 +13,7 @@ from perdure.audit.rule import Broken, Check, Fields, TookEffectTwice
 from perdure.audit.schedules import Schedules
 from perdure.audit.signals import Signals
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.values.json import digest
 
 _TURN_ENDS = ("completed", "aborted", "skipped", "errored")
@@ -50,7 +51,7 @@ class Rules:
         self._accounts: dict[str, _Account] = {}
         self.checks: dict[str, dict[str, list[Check]]] = {"workflow": {}, "agent": {}, "ledger": {}, "schedule": {}}
         deciders = Deciders(self.notes)
-        for kind in ("workflow", "agent"):
+        for kind in APP_KINDS:
             self._add(kind, {"approval_requested": self._request, "approval_withdrawn": self._withdraw})
             self._add(kind, dict.fromkeys(("approved", "rejected"), self._decide))
             self._add(kind, {"action_changed": self._change})
@@ -67,8 +68,8 @@ class Rules:
         self._add("ledger", limits.of_the_ledger)
         self._add("workflow", limits.of_owners)
         self._add("agent", limits.of_owners)
-        for kind, checks in tenants.CHECKS.items():
-            self._add(kind, checks)
+        for of_kind, checks in tenants.CHECKS.items():
+            self._add(of_kind, checks)
         self._add("ledger", {"undone": self._undo, "reserved": self._reserve, "released": self._release})
 
     def _add(self, kind: str, checks: Mapping[str, Check]) -> None:

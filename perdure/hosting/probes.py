@@ -37,7 +37,7 @@ def routes(host: Host, app: App) -> list[Route]:
 
     async def live(request: Request) -> Response:
         """An outage of NATS is no reason to restart."""
-        problems = ["the connection to NATS is closed for good"] * host.connection.closed.is_set()
+        problems = ["the connection to NATS is closed for good"] if host.connection.closed.is_set() else []
         return verdict(problems + [f"nothing reads {'.'.join(it.place)}" for it in consumers if not it.is_alive])
 
     async def ready(request: Request) -> Response:
@@ -45,6 +45,7 @@ def routes(host: Host, app: App) -> list[Route]:
             return verdict(["starting or stopping"])
         if not host.connection.is_up:
             return verdict(["not connected to NATS: see that it runs, and that PERDURE_NATS_URL reaches it"])
+        await host.look_for_a_write_error()
         unread = [f"cannot read {'.'.join(it.place)}: {LOOK_AT_NATS}" for it in consumers if not it.is_ready]
         return verdict([*map(str, host.world.monitor.troubles), *unread])
 

@@ -9,6 +9,7 @@ from perdure.audit.source import Live, Progress
 from perdure_notifier.schedules.ticker import Ticker
 from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.domain.identity import Access
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.domain.shapes import BeforeTenants
 from perdure_shared.errors import Refusal
 from perdure_shared.events.event import NEVER
@@ -59,7 +60,7 @@ async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
         if isinstance(aggregate, LedgerEntry):
             principals.update(filter(None, aggregate.attempted_for))
             until = max([until, *(attempt.deadline for attempt in aggregate.attempts)])
-        elif aggregate.address.kind in ("workflow", "agent") and not aggregate.is_blank:
+        elif aggregate.address.kind in APP_KINDS and not aggregate.is_blank:
             principals.update(filter(None, [aggregate.owner]))
             unfinished += [str(aggregate.address)] if facts.unfinished else []
         elif isinstance(aggregate, Ticker) and aggregate.is_there and not aggregate.is_declared:

@@ -285,7 +285,7 @@ async def _needing_a_person(admin: Admin) -> list[Finding]:
     subjects, end = admin.world.subjects, await admin.log.end()
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
         key = record.subject.removeprefix(subjects.log(""))
-        for topic in record.headers.get(commits.EVENTS_HEADER, "").split(","):
+        for topic in commits.topics_in(record.headers):
             if topic in ("stalled", "doubted"):
                 (stalled if topic == "stalled" else doubted)[key] = None
             elif topic in ("mended", "restarted", "unwinding", "cancelled", "errored", "attempted", "settled", "freed"):

@@ -276,10 +276,10 @@ async def _sweep(admin: Admin) -> None:
     records_of_generations = []
     end = await admin.log.end()
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
-        if record.headers.get(commits.EVENTS_HEADER) == ledger.GenerationsPruned.TOPIC:
+        if commits.topics_in(record.headers) == [ledger.GenerationsPruned.TOPIC]:
             records_of_generations.append(record)
         key = record.subject.removeprefix(subjects.log(""))
-        if record.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone"):
+        if commits.topics_in(record.headers)[0] == "tombstone":
             needed[key] = set()
             if key in seen:
                 before[key] = record.sequence

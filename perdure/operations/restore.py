@@ -13,6 +13,7 @@ from perdure_agent.conversation.conversation import Conversation
 from perdure_shared import limits
 from perdure_shared.actions.call import ActionCall
 from perdure_shared.actions.ledger import HOLD, Ledger, LedgerEntry, key_of
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.errors import Refusal
 from perdure_shared.events import ledger as events
 from perdure_shared.events.event import Event
@@ -105,7 +106,7 @@ async def open_calls(world: World, progress: Progress | None = None) -> list[Act
     if (await Ledger(world).read(HOLD)).locked_by is None:
         raise Refusal("conflict", "actions are not on hold")
     found: list[ActionCall] = []
-    for kind in ("agent", "workflow"):
+    for kind in APP_KINDS:
         log_copy = await LogCopy.of(await Live.of(world, progress, f"{kind}.>"))
         for key in log_copy.aggregates():
             if isinstance(caller := await log_copy.rebuild(key), Conversation | Run):

@@ -14,6 +14,7 @@ from perdure_shared.errors import Failure
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.world import World
 from perdure_workflow.run import Run
+from perdure_workflow.status import status_of
 
 _Item = tuple[str, ...]
 
@@ -55,7 +56,7 @@ def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
     for approval in aggregate.approvals.pending:
         yield ("approval", tenant, name, approval, ""), said("pending")
     if isinstance(aggregate, Run) and aggregate.start is not None:
-        run = aggregate.view(0)
+        run = status_of(aggregate, 0)
         yield ("run", tenant, name, aggregate.id, ""), said(run.status, run.error)
     elif isinstance(aggregate, Conversation):
         for asked in aggregate.agenda.questions.values():

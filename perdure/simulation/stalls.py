@@ -39,7 +39,7 @@ class Stalls:
 
     def note_commit(self, subject: str, headers: Headers) -> None:
         key = subject.split(".", 2)[2]
-        for topic in headers.get(commits.EVENTS_HEADER, "").split(","):
+        for topic in commits.topics_in(headers):
             if topic == "stalled":
                 self._stalled.add(key)
             elif topic in _ENDS:

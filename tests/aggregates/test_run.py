@@ -10,6 +10,7 @@ from perdure_shared.values.json import Packed
 from perdure_shared.wire import commands
 from perdure_workflow import decisions
 from perdure_workflow.run import Run
+from perdure_workflow.status import status_of
 
 ADDRESS = Address("workflow", "order", "r1")
 
@@ -19,7 +20,7 @@ def given(*past):
 
 
 def view(story):
-    return story.aggregate.view(100)
+    return status_of(story.aggregate, 100)
 
 
 def status(story):

@@ -17,11 +17,13 @@ from perdure.audit.verify import Verifier
 from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.admin import Admin
 from perdure_shared.settings import Settings
+from rig.network import Network
 from rig.ports import free_ports
 from rig.processes import jetstream_config, nats_server
 
 APP = f"{Path(__file__).with_name('app.py')}:app"
 LEASE = 2
+PARTITION_SECONDS = 2, 25  # the servers give a route up after 15
 SECONDS_AT_MOST = 1_800
 
 
@@ -59,7 +61,9 @@ class Chaos:
             {"PERDURE_LEASE": str(LEASE), "PERDURE_REPLICAS": str(servers), "PERDURE_NATS_WAIT": "60"},
             self._echo,
         )
-        self.ports, self.routes = (ports := free_ports(2 * servers))[:servers], ports[servers:]
+        self.ports = free_ports(servers)
+        self.network = Network(servers)
+        self.partition = None
         self.deployment.url = ",".join(f"nats://127.0.0.1:{port}" for port in self.ports)
         self.outside, self.counts, self.tracebacks = Outside(), Counter(), []
         self.servers, self.replicas, self.mending = {}, [], set()
@@ -70,36 +74,28 @@ class Chaos:
             self.tracebacks.append(f"{name} | {line}")
 
     async def start_server(self, number):
-        config = self.folder / f"n{number}.conf"
-        as_shipped = jetstream_config(nats_server(), 'key: "a store is encrypted"')
-        config.write_text(f"max_payload: 8MB\n{as_shipped if self.is_synced else ''}")
-        argv = [
-            nats_server(),
-            "-c",
-            str(config),
-            "-js",
-            "-sd",
-            str(self.folder / f"n{number}"),
-            "-a",
-            "127.0.0.1",
-            "-p",
-            str(self.ports[number]),
-            "-n",
-            f"n{number}",
+        lines = [
+            f"server_name: n{number}",
+            f'listen: "127.0.0.1:{self.ports[number]}"',
+            "max_payload: 8MB",
         ]
+        if self.is_synced:
+            lines.append(jetstream_config(nats_server(), 'key: "a store is encrypted"'))
         if len(self.ports) > 1:
-            routes = ",".join(f"nats://127.0.0.1:{port}" for port in self.routes)
-            argv += [
-                "--cluster_name",
-                "chaos",
-                "--cluster",
-                f"nats://127.0.0.1:{self.routes[number]}",
-                "--routes",
-                routes,
-            ]
-        self.servers[number] = await (
-            await self.deployment.spawn("nats-server", argv, "Server is ready")
-        ).wait_until_ready()
+            lines.append(self.network.config(number))
+        config = self.folder / f"n{number}.conf"
+        config.write_text("\n".join(lines))
+        argv = [nats_server(), "-c", str(config), "-js", "-sd", str(self.folder / f"n{number}")]
+        self.servers[number] = await self.deployment.spawn("nats-server", argv, "Server is ready")
+        await self.servers[number].wait_until_ready()
+
+    async def start_servers(self):
+        await self.network.open()
+        await asyncio.gather(*map(self.start_server, range(len(self.ports))))
+
+    async def stop(self):
+        await self.deployment.stop(grace=0)
+        self.network.close()
 
     async def start_replica(self, service):
         for attempts_left in reversed(range(5)):
@@ -119,6 +115,8 @@ class Chaos:
             candidates := [it for it in self.replicas if on_nats or it.name == service]
         ):
             await asyncio.sleep(0.02)
+        if number % 20 == 10 and len(self.ports) > 1:
+            await self._split(admin)
         leader = await self._leader(admin) if on_nats else None
         for _ in range(0 if service == "notifier" and not on_nats else 300):
             if busy := [it for it in candidates if outside.busy([it.process.pid], *[["pay"]] * in_effect)]:
@@ -139,6 +137,20 @@ class Chaos:
         self.mending.add(task := asyncio.create_task(self._mend(victim, kind)))
         task.add_done_callback(self.mending.discard)
 
+    async def _split(self, admin):
+        """Parts a leader from one of the other servers, or from both. The other faults go on meanwhile."""
+        if self.partition is not None:
+            await self.partition
+        leader = await self._leader(admin)
+        others = self.chance.sample([it for it in self.servers if it != leader], self.chance.choice([1, 2, 2]))
+        self.counts["servers cut off" if len(others) == 2 else "links cut"] += 1
+        self.network.cut(leader, others)
+        self.partition = asyncio.create_task(self._rejoin(self.chance.uniform(*PARTITION_SECONDS)))
+
+    async def _rejoin(self, after):
+        await asyncio.sleep(after)
+        self.network.mend()
+
     async def _leader(self, admin):
         while len(self.ports) > 1:
             with suppress(PerdureError, KeyError):
@@ -157,14 +169,14 @@ class Chaos:
     async def run(self, workflows, faults):
         bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
         self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
-        await asyncio.gather(*map(self.start_server, range(len(self.ports))))
+        await self.start_servers()
         await asyncio.gather(*map(self.start_replica, ["agent", "workflow", "notifier"] * 2))
         settings, starts = Settings(nats_url=self.deployment.url), []
         async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
             for number in range(faults):
                 starts += [self.begin(client, it) for it in range(len(starts), workflows * (number + 1) // faults)]
                 await self.strike(number, admin)
-            await asyncio.gather(*self.mending)
+            await asyncio.gather(*self.mending, *filter(None, [self.partition]))
             return await self.see_to_the_end(client, admin, starts)
 
     def begin(self, client, index):
@@ -173,9 +185,11 @@ class Chaos:
         return asyncio.create_task(client.start(workflow, refund, id=f"r{index}"))
 
     async def see_to_the_end(self, client, admin, starts):
+        mended_at = time.monotonic()
         runs = await asyncio.gather(*starts)
         waits = [asyncio.create_task(run.result()) for run in runs]
         await asyncio.wait(waits, timeout=180)
+        self.counts["seconds to drain"] = round(time.monotonic() - mended_at)
         for wait in waits:
             wait.cancel()
         await asyncio.gather(*waits, return_exceptions=True)
@@ -212,7 +226,7 @@ async def chaos(servers, workflows=2_000, faults=200):
             async with asyncio.timeout(SECONDS_AT_MOST):
                 figures = await driver.run(workflows, faults)
         finally:
-            await driver.deployment.stop(grace=0)
+            await driver.stop()
     print(f"servers: {servers}; {figures}")
     assert figures["interrupted work"] >= faults / 2 and figures["inside an effect"] >= faults / 10
     return figures

@@ -258,3 +258,20 @@ async def test_a_run_that_woke_while_the_clock_was_ahead_sleeps_no_longer_for_th
         await run.result()
 
         assert sim.now - began < timedelta(seconds=7)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the size of another process's files")
+async def test_a_service_with_nothing_to_write_is_not_ready_while_no_command_can_be_stored(composed):
+    if version_of(nats_server()) < (2, 15):
+        pytest.skip("older servers go on by themselves")
+    await composed.secure()
+    server, service = await asyncio.gather(composed.start_nats(), composed.start("workflow", ROOT / "examples/report"))
+    assert await probe(service) == (200, "")
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (MIB // 4, resource.RLIM_INFINITY))
+
+    async with composed.admin() as admin:
+        await admin.connection.send("perdure.cmd.local.workflow.report.start", b"x" * (MIB // 2))
+        await until(lambda: any("Critical write error" in line for line in server.lines))
+
+    status, problems = await probe(service)
+    assert status == 503 and "NATS takes no commands" in problems and "restart the server" in problems

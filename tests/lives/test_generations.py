@@ -16,6 +16,7 @@ from perdure_shared.ports import SINCE_HEADER
 from perdure_shared.store import repository
 from perdure_shared.store.repository import Repository
 from perdure_workflow.run import Run
+from perdure_workflow.status import status_of
 from rig.services import Tampered
 from rig.waiting import refused, until
 
@@ -452,7 +453,7 @@ async def test_loading_reads_only_the_latest_generation_and_still_knows_what_cam
     with repository.open(address := Address("workflow", "policy", "p")) as cached:
         await repository.refresh(cached)
     assert len(read) < 25 and cached.aggregate.commits > 150
-    assert cached.aggregate.view(100) == (await repository.read_afresh(address)).view(100)
+    assert status_of(cached.aggregate, 100) == status_of(await repository.read_afresh(address), 100)
 
     body, receipt = receipts[0]
     assert await rig.bare.command("workflow.policy.signal", body, request_id="r1") == receipt

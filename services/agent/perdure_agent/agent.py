@@ -83,14 +83,19 @@ class Agent:
         self.mcp_servers: list[MCPServer] = []
         self.hooks: dict[str, Function] = {}
         for tool in tools:
-            if isinstance(tool, MCPServer):
-                self.mcp_servers.append(tool)
-            elif isinstance(tool, Tool | Agent):
-                add_tool(self.tools, tool.as_tool() if isinstance(tool, Agent) else tool, self.name)
-            elif callable(tool):
-                self.tool(tool)
-            else:
-                expect(tool, Tool, f"{where}: tools", "functions, agents, MCPServers and ServerTools")
+            self._add(tool)
+
+    def _add(self, tool: object) -> None:
+        if isinstance(tool, MCPServer):
+            self.mcp_servers.append(tool)
+        elif isinstance(tool, Agent):
+            add_tool(self.tools, tool.as_tool(), self.name)
+        elif isinstance(tool, Tool):
+            add_tool(self.tools, tool, self.name)
+        elif callable(tool):
+            self.tool(tool)
+        else:
+            expect(tool, Tool, f"agent {self.name!r}: tools", "functions, agents, MCPServers and ServerTools")
 
     def _check_models(self) -> None:
         for field, model in (("model", self.model), ("fallback", self.fallback)):

@@ -28,12 +28,14 @@ T = TypeVar("T")
 def create_app(world: World, agents: Iterable[Agent]) -> AgentService:
     service = AgentService(world, agents)
     for name in service.agents:
-        _subscribe(service, name)
+        _subscribe_to_turns(service, name)
+        _subscribe_to_the_rest(service, name)
     return service
 
 
-def _subscribe(service: AgentService, name: str) -> None:
-    subscriber, connected = service.queries_of[name].subscriber, service.agents[name]
+def _subscribe_to_turns(service: AgentService, name: str) -> None:
+    """The queries about one submission."""
+    subscriber = service.queries_of[name].subscriber
 
     @subscriber("status")
     async def status(query: queries.SubmissionQuery, caller: Caller) -> SubmissionStatus:
@@ -68,6 +70,11 @@ def _subscribe(service: AgentService, name: str) -> None:
         (turn, version), chunks = await _next_chunks(service, address, query, caller, view, is_news)
         return FollowedTurn(**dict(turn), version=version, chunks=chunks, cursor=_cursor(chunks, query))
 
+
+def _subscribe_to_the_rest(service: AgentService, name: str) -> None:
+    subscriber = service.queries_of[name].subscriber
+    connected = service.agents[name]
+
     @subscriber("turns")
     async def turns(query: queries.LatestTurns, caller: Caller) -> Turns:
         conversation = await service.load(caller.address("agent", name, query.conversation), caller)
@@ -82,7 +89,8 @@ def _subscribe(service: AgentService, name: str) -> None:
     async def history(page: queries.HistoryPage, caller: Caller) -> Reply:
         conversation = await service.load_at(caller.address("agent", name, page.conversation), caller, page.at)
         items = conversation.history
-        if (max(0, len(items) - page.limit) if page.latest else page.after) < conversation.transcript.forgotten:
+        first = max(0, len(items) - page.limit) if page.latest else page.after
+        if first < conversation.transcript.forgotten:
             items = await service.old_history.whole(conversation)
         return _page_of(items, page)
 
@@ -139,7 +147,8 @@ def _page_of(items: list[HistoryItem], page: queries.HistoryPage) -> Reply:
     found, size = [], 0
     for item in items[page.after : page.after + page.limit]:
         found.append(view(item))
-        if (size := size + len(dumps(found[-1].content))) > PAGE_BYTES:
+        size += len(dumps(found[-1].content))
+        if size > PAGE_BYTES:
             break
     end = page.after + len(found)
     return {"messages": found, "next": end if end < len(items) else None, "total": len(items)}

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from perdure_agent.conversation.conversation import Conversation
 from perdure_agent.conversation.items import shorten
-from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, TurnStep
+from perdure_agent.conversation.turn import Submission, ToolUse, TurnStep
 from perdure_agent.models.blocks import Block, has_failed, is_server_call, is_server_result, without_files
 from perdure_shared import limits
 from perdure_shared.actions.call import CallState
@@ -33,7 +33,8 @@ def latest(conversation: Conversation, ids: list[str], caller: Caller, now: date
     room = limits.TURNS_SHOWN_BYTES
     for id in reversed(ids):
         turns.append(TurnView(conversation, conversation.submissions[id], caller).turn(now))
-        if (room := room - len(dumps(turns[-1]))) <= 0:
+        room -= len(dumps(turns[-1]))
+        if room <= 0:
             break
     return Turns(turns=turns[::-1])
 
@@ -43,14 +44,14 @@ class TurnView:
         self._conversation = conversation
         self._submission = submission
         self._caller = caller
-        self._steps = submission.turn.steps if submission.turn else ()
+        self._steps = submission.steps
         results = (block for step in self._steps for block in step.content if is_server_result(block))
         self._server_results = {block["tool_use_id"]: block for block in results}
 
     def turn(self, now: datetime, from_step: int = 1) -> Turn:
         submission, agenda = self._submission, self._conversation.agenda
         status, end = agenda.status_of(submission, now), submission.end
-        open_calls = submission.turn.open_calls if submission.turn else []
+        open_calls = submission.open_calls
         messages = submission.submitted.messages if submission.submitted and from_step == 1 else []
         return Turn(
             submission_id=submission.id,
@@ -74,7 +75,9 @@ class TurnView:
 
     def _parts(self, step: TurnStep) -> list[Words | Call]:
         parts: list[Words | Call] = []
-        for block in step.content if step.stop_reason in KEPT_REPLIES else ():
+        if not step.is_kept:
+            return parts
+        for block in step.content:
             if block["type"] in ("text", "thinking"):
                 add_words(parts, block["type"], block.get(block["type"]) or "")
             elif is_server_call(block):
@@ -101,7 +104,8 @@ class TurnView:
     def _call(self, use: ToolUse) -> Call:
         """An action shows the input that is really carried out, which a hook or an approver may have changed."""
         action = self._conversation.actions.by_ref[use.ref] if use.action else None
-        input = action.request.input if action else (use.result and use.result.input) or use.input
+        rewritten = use.result.input if use.result else None
+        input = action.request.input if action else (rewritten or use.input)
         about = {"call_id": use.id, "name": use.name, "input": input}
         if action is not None and action.end is not None:
             output, error = action.outcome
@@ -145,6 +149,6 @@ class TurnView:
 def _shown(output: Json) -> Json:
     output = without_files(output, [])
     written = dumps(output)
-    return (
-        output if len(written) <= limits.SHOWN_VALUE_BYTES else shorten(written.decode(), limits.SHOWN_VALUE_BYTES // 4)
-    )
+    if len(written) <= limits.SHOWN_VALUE_BYTES:
+        return output
+    return shorten(written.decode(), limits.SHOWN_VALUE_BYTES // 4)

@@ -14,6 +14,7 @@ from perdure_shared.wire.replies import RunStatus
 from perdure_shared.world import World
 from perdure_workflow.run import Run
 from perdure_workflow.service import WorkflowService
+from perdure_workflow.status import status_of
 from perdure_workflow.workflow import Workflow
 
 
@@ -49,7 +50,7 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
         if run.start is None and run.end is None:
             raise Refusal("not_found", f"there is no {run.address}")
         exact = run.end.exact if isinstance(run.end, runs.Completed) else None
-        view = run.view(query.steps)
+        view = status_of(run, query.steps)
         return view if exact is None else _WithNote(**dict(view), exact=exact)
 
     @subscriber("describe")

@@ -44,13 +44,15 @@ class _Calls:
         return self._by_input[action.name].get(input_hash, [])
 
     def _index(self, action: Action[..., Any]) -> dict[str, list[ActionRequested]]:
-        """By the input that the code gave, which an approver may have changed.
+        """By the input that the code gave, and not the one that an approver may have made of it.
 
-        And as that is read today, since a deploy may have added a field.
+        That input is hashed as today's code reads it, since a deploy may have added a field.
         """
         index: dict[str, list[ActionRequested]] = {}
         for (name, _), calls in self._by_place.items():
-            for it in calls if name == action.name else ():
+            if name != action.name:
+                continue
+            for it in calls:
                 if it.input_hash is None:
                     given = it.call.original or it.call.request
                     it.input_hash = given.input_hash
@@ -73,7 +75,9 @@ class Earlier:
         """The runs are its `Predecessors`. `unsure_until` is when to read them again, if one has not ended."""
         self.unsure_until = unsure_until
         self.past = past or Past()  # the run's own
-        own, theirs, of_others = ([(it, past_of(it)) for it in group] for group in (same, in_place, others))
+        own = [(it, past_of(it)) for it in same]
+        theirs = [(it, past_of(it)) for it in in_place]
+        of_others = [(it, past_of(it)) for it in others]
         if run.was_restarted:  # which goes back no further than the start of this life
             own.append((run, Past(steps=self.past.steps)))
         self._own, self._in_place, self._others = _Calls(own), _Calls(theirs), _Calls(of_others)

@@ -138,7 +138,7 @@ class RunStep(Effect[ActionWork[Run]]):
         return self._failed(job.work.lease, error)
 
     async def _may_undo(self, work: ActionWork[Run], act: StepRecord) -> bool:
-        """Not if the step was only given the result of another's call, or another has undone it."""
+        """Claims the undo in the ledger. Not if this step only shared another call's result, or that was undone."""
         assert act.request is not None
         run = work.aggregate
         ref = run.ref(self.request.id)
@@ -152,6 +152,7 @@ class RunStep(Effect[ActionWork[Run]]):
     async def _call(self, job: Job[ActionWork[Run]]) -> functions.Outcome:
         request, run = self.request, job.work.aggregate
         attempt = self.history.steps[request.id].attempts
+        key = run.ref(request.id).removeprefix("_")
 
         async def call() -> Any:
             deadline = job.work.lease.now() + timedelta(seconds=request.timeout)
@@ -159,7 +160,6 @@ class RunStep(Effect[ActionWork[Run]]):
             context = Context(key, attempt, deadline, run.owner or "", source)
             return await functions.call(request.fn, request.args, None, context, request.id)
 
-        key = run.ref(request.id)[1:]
         about = {"perdure.step": request.id, "perdure.attempt": attempt}
         with tracing.span(f"step {step_name(request.id)}", None, about) as span:
             with job.work.using(self.place):

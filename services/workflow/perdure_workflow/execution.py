@@ -201,7 +201,8 @@ class Execution:
             self._settle(0)
             handed_over = 0
             while self._ready and self.nondeterminism is None:
-                if (handed_over := handed_over + 1) > _OUTCOMES_AT_ONCE:
+                handed_over += 1
+                if handed_over > _OUTCOMES_AT_ONCE:
                     self._is_under_way = True
                     return
                 position = self._ready[0]
@@ -281,8 +282,11 @@ class Execution:
     def _check_fit(self) -> None:
         assert self.task is not None
         if self.task.done() and self.error is None:
-            error = asyncio.CancelledError("its code was cancelled") if self.task.cancelled() else self.task.exception()
-            self.raised, self.error = error, None if error is None else Failure.of(error)
+            if self.task.cancelled():
+                self.raised = asyncio.CancelledError("its code was cancelled")
+            else:
+                self.raised = self.task.exception()
+            self.error = None if self.raised is None else Failure.of(self.raised)
         if (record := self._first_unclaimed()) is not None:
             if self.task.done() or self.error:
                 instead = f"raises {self.error}" if self.error else "returns"

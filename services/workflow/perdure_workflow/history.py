@@ -24,7 +24,12 @@ def step_id(name: str, key: str | None, occurrence: int) -> str:
     def quoted(text: str) -> str:
         return text.replace("\\", "\\\\").replace("[", "\\[").replace("#", "\\#")
 
-    return quoted(name) + ("" if key is None else f"[{quoted(key)}]") + ("" if occurrence == 1 else f"#{occurrence}")
+    id = quoted(name)
+    if key is not None:
+        id += f"[{quoted(key)}]"
+    if occurrence != 1:
+        id += f"#{occurrence}"
+    return id
 
 
 def step_name(id: str) -> str:

@@ -12,10 +12,9 @@ from typing import Self
 
 from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
-from perdure_shared.errors import Refusal
 from perdure_shared.events import common, runs
 from perdure_shared.events.event import Event
-from perdure_shared.store.aggregate import Aggregate, Holder, KeptReceipt, command_identity
+from perdure_shared.store.aggregate import Aggregate, Holder, KeptReceipt, command_identity, key_reused
 from perdure_shared.store.approvals import Approvals
 from perdure_shared.store.commits import Commit
 from perdure_shared.store.forgetting import Forgotten
@@ -82,16 +81,23 @@ class LastingRun(Aggregate):
         if self.restated_in and (answer := self._repeats.answer_to(identity)) is not None:
             return KeptReceipt(fingerprint if answer.digest == short(fingerprint) else answer.digest, answer.receipt)
         kept = super().kept_receipt(identity, fingerprint, first_sent)
-        skipped, horizon = self._has_skipped_until, self._repeats.horizon
-        if kept is None and first_sent and skipped and horizon and first_sent <= min(skipped, horizon) + _CLOCKS_DIFFER:
+        if kept is None and first_sent is not None and self._may_have_skipped(first_sent):
             raise Forgotten(identity)
         return kept
+
+    def _may_have_skipped(self, sent_at: datetime) -> bool:
+        """Whether a command from then could be in commits that were not loaded, and older than the carried receipts."""
+        skipped_until = self._has_skipped_until
+        horizon = self._repeats.horizon
+        if skipped_until is None or horizon is None:
+            return False
+        return sent_at <= min(skipped_until, horizon) + _CLOCKS_DIFFER
 
     def is_repeat(self, verb: str, key: str | None, fingerprint: str | None) -> bool:
         if key is None or not self.restated_in or (digest := self._repeats.digest_of(verb, key)) is None:
             return super().is_repeat(verb, key, fingerprint)
         if digest != short(fingerprint):
-            raise Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
+            raise key_reused(key)
         return True
 
     def recall_from(self, other: Self) -> None:

@@ -76,14 +76,20 @@ class Planner:
             return Plan(run.continue_with(execution.continuation))
         if execution.task is not None and execution.task.done():
             return Plan(run.finish("completed", output=execution.task.result()))
+        return self._go_on()
+
+    def _go_on(self) -> Plan:
+        """The code is sound, and waits: end what it no longer wants or what is over, or else start what it asks for."""
+        execution = self._execution
         if decided := self._abandoned() or self._end_one_wait() or self._ask_one_again():
             return self._stall(decided) if isinstance(decided, Failure) else Plan(decided)
         if not execution.waiting:
             stuck = Failure(code="invalid", message="the workflow's code waits for something that is not a step")
-            return Plan(run.halt("errored", stuck))
-        return self._start(
-            [*self._retries(), *self._unstarted(execution.unstarted, 1), *self._unstarted(execution.urgent, 2)]
-        )
+            return Plan(self._run.halt("errored", stuck))
+        retries = self._retries()
+        new = self._unstarted(execution.unstarted, limits.OPEN_STEPS)
+        urgent = self._unstarted(execution.urgent, 2 * limits.OPEN_STEPS)
+        return self._start([*retries, *new, *urgent])
 
     def limit_of(self, step: str) -> Limit | None:
         """The one under which this step is waiting for its next attempt, if it is."""
@@ -169,9 +175,11 @@ class Planner:
         pending = [it for it in self._history.open.values() if it.kind == "do" and it.id not in queued]
         return [self._execution.waiting[record.id][0] for record in pending if self._is_ready(record)]
 
-    def _unstarted(self, unstarted: dict[str, Request], shares: int) -> list[Request]:
-        chosen, started = list[Request](), list[str]()
-        room = min(limits.STEPS_PER_COMMIT, shares * limits.OPEN_STEPS - len(self._history.open))
+    def _unstarted(self, unstarted: dict[str, Request], most_open: int) -> list[Request]:
+        """The next that there is room for. Those that have started since the last plan are dropped from it."""
+        chosen: list[Request] = []
+        started: list[str] = []
+        room = min(limits.STEPS_PER_COMMIT, most_open - len(self._history.open))
         for step, request in unstarted.items():
             if step in self._history.steps:
                 started.append(step)
@@ -184,8 +192,9 @@ class Planner:
         return chosen
 
     def _start(self, requests: list[Request]) -> Plan:
-        plan, settled = Plan(), len(requests) < limits.STEPS_PER_COMMIT
-        earlier, put_off = self._commit.earlier, list[datetime]()
+        plan = Plan(rests=len(requests) < limits.STEPS_PER_COMMIT)
+        earlier = self._commit.earlier
+        put_off: list[datetime] = []
         for request in requests:
             if isinstance(request, ActRequest) and earlier is not None and earlier.unsure_until is not None:
                 put_off.append(earlier.unsure_until)
@@ -195,21 +204,23 @@ class Planner:
                 if request.limit is not None and place is None:
                     plan.events += request.queue(self._commit)
                     continue
-                settled = False
+                plan.rests = False
                 if self._is_shutting_down or len(self._running) + len(plan.effects) >= limits.STEPS_AT_ONCE:
                     continue
                 plan.effects.append(RunStep(request, self._history, place, self._stalling.on))
-            elif isinstance(request, Note | ActRequest) or (
-                isinstance(request, SignalWait) and request.signal in self._run.inbox
-            ):
-                settled = False
+            elif self._needs_no_wait(request):
+                plan.rests = False
             plan.events += request.start(self._commit)
         started = [event.deadline for event in plan.events if isinstance(event, runs.StepStarted)]
         waiting = [record.deadline for record in self._history.open.values() if record.deadline]
         deadlines = [*filter(None, started), *(deadline for deadline in waiting if deadline > self._commit.now)]
         plan.due = min([*deadlines, *put_off], default=None)
-        plan.rests = settled
         return plan
+
+    def _needs_no_wait(self, request: Request) -> bool:
+        if isinstance(request, SignalWait):
+            return request.signal in self._run.inbox
+        return isinstance(request, Note | ActRequest)
 
     def _unwind(self, unwinding: runs.Unwinding) -> Plan:
         """Compensations run one at a time, latest first."""

@@ -51,6 +51,6 @@ class PredecessorReader:
 
 async def _read(repository: Repository[A], address: Address) -> A | None:
     with repository.open(address) as cached, suppress(Unreadable):
-        await repository.insist(cached, lambda: None)  # which only reads, through any outage
+        await repository.insist_on_reading(cached)
         return cached.aggregate
     return None

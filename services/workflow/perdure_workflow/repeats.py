@@ -67,7 +67,8 @@ class Repeats:
         commands = []
         for name, answer in self._answers.items():
             place = places.setdefault(dumps(answer.receipt), len(places))
-            receipts += [answer.receipt] if place == len(receipts) else []
+            if place == len(receipts):
+                receipts.append(answer.receipt)
             commands.append(f"{name}{answer.digest}{place}")
         keys = self._carried_keys + "".join(f" {name}{digest}" for name, digest in self._keys.items())
         keys = keys[-limits.CARRIED_KEYS * _WORD :]

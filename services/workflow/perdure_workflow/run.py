@@ -19,7 +19,7 @@ from perdure_shared.domain.shapes import Addressee, Lineage
 from perdure_shared.errors import Failure
 from perdure_shared.events import common, runs, tickets
 from perdure_shared.events.actions import ActionRequested
-from perdure_shared.events.event import NEVER, Ended, Event
+from perdure_shared.events.event import Ended, Event
 from perdure_shared.store.commits import Commit
 from perdure_shared.values.json import Json, Packed, digest
 from perdure_shared.wire import notices
@@ -27,7 +27,6 @@ from perdure_shared.wire.commands import (
     NoticeDraft,
     RunState,
 )
-from perdure_shared.wire.replies import RunStatus
 from perdure_workflow.acts import Acts
 from perdure_workflow.history import ATTEMPTED, Child, History, StepRecord
 from perdure_workflow.lives import LastingRun
@@ -153,38 +152,6 @@ class Run(LastingRun):
     def is_news(self, event: Event) -> bool:
         return isinstance(event, (Ended, *_WATCHED))
 
-    def view(self, steps: int) -> RunStatus:
-        problem = self.end or self.stall or self.unwinding
-        started, waiting = self.history.started, self.tickets.waiting() if self.live else []
-        queued = {ticket.wanted.of for ticket in waiting if ticket.wanted.use != "run"}
-        reasons = [call.waits_for for call in self.actions.open.values() if call.is_asleep(NEVER)]
-        reasons += [f"the run {it.waits_for}" for it in waiting if it.wanted.use == "run"]
-        reasons += [f"step {it.wanted.of!r} {it.waits_for}" for it in waiting if it.wanted.use == "step"]
-        waits = self.waits
-        return RunStatus(
-            id=self.id,
-            workflow=self.address.name,
-            status=self.status,
-            generation=self.generation,
-            version=self.commits,
-            owner=self.owner,
-            output=self.end.output if self.end else None,
-            error=problem.error if problem else None,
-            steps=[record.view(queued) for record in started[max(0, len(started) - steps) :]],
-            step_count=len(started),
-            approvals=waits.approvals,
-            questions=waits.questions,
-            progress=self.progress,
-            state=self.state,
-            unread_signals=len(self.inbox),
-            usage=usage.total(self.spend),
-            metadata=self.start.metadata if self.start else None,
-            origin=self.start.origin if self.start else None,
-            in_doubt=self.actions.doubts(),
-            tenant=self.address.tenant,
-            waiting_for=reasons,
-        )
-
     # Ways to end
 
     def halt(self, status: Literal["errored", "cancelled"], error: Failure) -> list[Event]:
@@ -198,7 +165,9 @@ class Run(LastingRun):
     def finish(self, status: str, error: Failure | None = None, output: Packed | None = None) -> list[Event]:
         ending = {"completed": runs.Completed, "errored": runs.Errored, "cancelled": runs.Cancelled}[status]
         reply_to = self.start.reply_to if self.start else None
-        grants = {**self.history.grants, **dict.fromkeys(self.lineage.grants or () if self.counts.life > 1 else ())}
+        grants = dict(self.history.grants)
+        if self.counts.life > 1:  # those of its earlier lives are in its lineage
+            grants |= dict.fromkeys(self.lineage.grants or ())
         ended = ending(
             output=output and output.json,
             error=error,
@@ -222,7 +191,9 @@ class Run(LastingRun):
     def continue_with(self, input: Packed) -> list[Event]:
         """The approvals that it was given go with it, since its next input may follow from them."""
         grants = list(dict.fromkeys([*(self.lineage.grants or ()), *self.history.grants]))
-        lineage = self.lineage.model_copy(update={"grants": grants}) if grants else self.start and self.start.lineage
+        lineage = self.start.lineage if self.start else None
+        if grants:
+            lineage = self.lineage.model_copy(update={"grants": grants})
         beginning = runs.Beginning(input=input.json, exact=input.exact, lineage=lineage)
         continued = runs.Continued(generation=self.generation + 1, beginning=beginning)
         return [*self.abandon(self.history.open.values(), "the run has continued as new"), continued]

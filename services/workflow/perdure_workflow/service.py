@@ -124,14 +124,13 @@ class WorkflowService(AggregateService[Run]):
         log, subject = self.world.log, self.world.subjects.log(conversation.key)
         async with aclosing(log.read(subject, 0, await log.end(), 0)) as records:
             async for record in records:
-                if not commits.is_stray(record):
-                    for event in await commits.events_of(
-                        commits.decode(record.data), conversation, self.world.payloads
-                    ):
-                        if event.TOPIC == "tombstone":
-                            raise Refusal("conflict", f"origin: {conversation} was pruned or erased")
-                        if (principal := claimant(event)) is not None:
-                            return principal
+                if commits.is_stray(record):
+                    continue
+                for event in await commits.events_of(commits.decode(record.data), conversation, self.world.payloads):
+                    if event.TOPIC == "tombstone":
+                        raise Refusal("conflict", f"origin: {conversation} was pruned or erased")
+                    if (principal := claimant(event)) is not None:
+                        return principal
         return None
 
 

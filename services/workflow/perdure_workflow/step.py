@@ -74,7 +74,8 @@ class _ChildBody(dict[str, Json]):
 class Step(Calls):
     """A workflow's first argument, through which it does all that is recorded: calls, prompts and waits.
 
-    A step is known by its name, its `key` if it has one, and its occurrence under those.
+    On replay, a step's result is found by its name. A repeated name is numbered: `fetch`, `fetch#2`. If the order of a
+    loop can vary, pass `key=`.
     """
 
     def __init__(self, execution: Execution, agent: str | None) -> None:
@@ -213,7 +214,8 @@ class Step(Calls):
         fields = {field: to_json(value, field) for field, value in body.items() if field != "input"}
         if "input" in body:
             fields["input"], exact = offer(body["input"], "input")
-            fields |= {} if exact is None else {"exact": exact}
+            if exact is not None:
+                fields["exact"] = exact
         if taken := fields.keys() & _SUPPLIED:
             raise Refusal("invalid", f"{min(taken)}: the step supplies this")
         if kind == "agent":
@@ -365,15 +367,17 @@ class Step(Calls):
 
         If the run errors before its next step, the origin is not told again.
         """
-        failure = Failure.of(error if isinstance(error, BaseException) else Exception(error))
-        if not isinstance(error, BaseException):
-            failure = Failure(code="reported", message=failure.message)
+        if isinstance(error, BaseException):
+            failure = Failure.of(error)
+        else:
+            failure = Failure(code="reported", message=Failure.of(Exception(error)).message)
         await self._report(Reported(kind="error", error=failure))
 
     async def update_state(self, state: object = None, *, mode: Literal["set", "merge", "reset"] = "merge") -> None:
         """Change the run's `state`, and its origin's. `merge` replaces only the top-level keys that are given."""
         data = to_json(state, "state")
-        if mode not in ("set", "merge", "reset") or not isinstance(data, dict if mode != "reset" else type(None)):
+        fits = data is None if mode == "reset" else isinstance(data, dict)
+        if mode not in ("set", "merge", "reset") or not fits:
             raise Refusal("invalid", 'update_state takes an object with mode "merge" or "set", or only mode="reset"')
         await self._report(Reported(kind="state", data=data, mode=mode))
 

@@ -59,7 +59,7 @@ class RunWork(ActionWork[Run]):
         self._workflow = workflow
         self._shared = shared
         self._tried: set[str] = set()  # steps that have stalled under this lease
-        self._is_not_worth_restating = 0  # this generation
+        self._too_large_to_restate = 0  # a generation
 
     def plan(self, results: Results, now: datetime) -> Plan:
         plan, start = self._plan(results, now), self.aggregate.start
@@ -112,10 +112,10 @@ class RunWork(ActionWork[Run]):
         return self._completed(planner.plan(), planner, admissions, news, results, now)
 
     def _restate(self, admissions: Admissions, results: Results, now: datetime) -> Plan | None:
-        """Before the first step after a `continued`. With None, the run is loaded from further back."""
+        """Commits `restated` before the first step after a `continued`. If it cannot, loading begins further back."""
         run = self.aggregate
         is_fresh = run.counts.life > 1 and not (run.was_restarted or run.history.started or run.stall)
-        if not is_fresh or run.generation in (run.restated_in, self._is_not_worth_restating):
+        if not is_fresh or run.generation in (run.restated_in, self._too_large_to_restate):
             return None
         has_more_tickets = len(run.tickets.open) > (run.place is not None)
         if self.calls.awake(now) or (has_more_tickets and not self.calls.open):  # these are about to end
@@ -126,7 +126,7 @@ class RunWork(ActionWork[Run]):
         room = min(max(_ALWAYS_RESTATED_BYTES, 2 * run.bytes_since_restated), limits.VALUE_BYTES)
         if not self.calls.open and len(dumps(restated := run.restated())) <= room:
             return Plan([restated])
-        self._is_not_worth_restating = run.generation
+        self._too_large_to_restate = run.generation
         return None
 
     def _completed(
@@ -138,7 +138,7 @@ class RunWork(ActionWork[Run]):
         results: Results,
         now: datetime,
     ) -> Plan:
-        """With what its calls and its tickets need. There is no `planner` while its code may not run."""
+        """Adds what the run's calls and tickets need to the plan. There is no `planner` while its code may not run."""
         run = self.aggregate
         if run.has_more_to_do and any(isinstance(event, _BEAR_ON_THE_REST) for event in plan.events):
             plan.events, plan.rests = [*news, *plan.events], False

@@ -147,8 +147,12 @@ class Action(FunctionTool[P, R], Generic[P, R, T]):
     @property
     def definition(self) -> dict[str, Json]:
         approval = self.options.get("approval")
-        gate = "" if not approval else f" It {'may wait' if callable(approval) else 'waits'} for a person's approval."
-        return super().definition | {"description": f"{self.description}\n\nThis has a real effect.{gate}".strip()}
+        warning = "This has a real effect."
+        if callable(approval):
+            warning += " It may wait for a person's approval."
+        elif approval:
+            warning += " It waits for a person's approval."
+        return super().definition | {"description": f"{self.description}\n\n{warning}".strip()}
 
     def validated(self, input: dict[str, Json]) -> Packed:
         """What is shown, hashed and acted on. The model's input is validated here, and never changed again."""
@@ -226,7 +230,8 @@ class Action(FunctionTool[P, R], Generic[P, R, T]):
 
     def request(self, input: Packed, ref: str, tenant: str | None, submission_id: str | None = None) -> ActionRequested:
         """Works out the key and the lock. Without `once_per`, the key is that of the call, `ref`."""
-        entry, bare_entry, lock = own_key(self.name, ref), None, None
+        entry = own_key(self.name, ref)
+        bare_entry = lock = None
         try:
             if self.has_shared_keys:
                 entry = fingerprint(self.name, "key", self.rule("once_per", input))
@@ -259,7 +264,7 @@ class Action(FunctionTool[P, R], Generic[P, R, T]):
         return str(to_json(str(text)[:500], "summary"))
 
     def is_result(self, found: Any) -> bool:
-        """Of a reconciler. An empty search result, or something of another type, does not show that it happened."""
+        """Whether a reconciler found one. An empty search result, or a value of another type, is none."""
         if found is None or found is False or (isinstance(found, Sized) and not len(found)):
             return False
         self.output.pack(found, "its result")

@@ -20,7 +20,7 @@ from perdure_shared.events.event import Event
 from perdure_shared.store import approvals
 from perdure_shared.store.aggregate import Verdict
 from perdure_shared.values.json import Json, Packed, digest
-from perdure_shared.wire.commands import Approve
+from perdure_shared.wire.commands import Approve, Receipt
 
 
 def approve_verb(known: Actions) -> Verb[Any]:
@@ -81,8 +81,10 @@ def _change(
         asked,
     ]
     counts = caller.has(asked.scope)  # the new input may be for other people
-    events += [approvals.approval_of(asked, [], caller, reason)] if counts else []
-    receipt = approvals.receipt_for(asked, int(counts)) if counts else {"needs": asked.approvers or 1}
+    receipt: Receipt = {"needs": asked.approvers or 1}
+    if counts:
+        events.append(approvals.approval_of(asked, [], caller, reason))
+        receipt = approvals.receipt_for(asked, 1)
     return Verdict(events, {**receipt, "approval": asked.approval, "duplicate": False}, wakes=True)
 
 
@@ -102,4 +104,6 @@ def _afresh(
         raise Refusal("invalid", f"changes: a rule of the action fails on them: {problem}") from None
     if may_now is not None:  # a deploy may allow less than was shown
         _check_may_change(dict.fromkeys(fields), list(may_now.may_change))
-    return request if action.has_shared_keys else request.model_copy(update={"entry": old.entry}), proposal
+    if not action.has_shared_keys:
+        request = request.model_copy(update={"entry": old.entry})
+    return request, proposal

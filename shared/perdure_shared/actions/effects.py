@@ -72,12 +72,13 @@ class ReadLedger(CallEffect):
     async def _read(self, job: CallJob) -> Findings:
         call, read = self.call, job.work.ledger.read
         is_only_asking = call.doubt is not None and not self.may_retry  # its reconciler, perhaps for days
+        lock = lock_of(call.request)
         if call.state is not CallState.BEGUN or is_only_asking:
-            key, lock = await read(key_of(call.request)), lock_of(call.request)
+            key = await read(key_of(call.request))
             attempts = key.attempts_of(call.ref)
             is_over = bool(attempts) and attempts[-1].attempt in key.conclusions
             return Findings(call.wakes, key, await read(lock) if lock and is_over else None)
-        addresses = filter(None, [key_of(call.request), HOLD, lock_of(call.request)])
+        addresses = filter(None, [key_of(call.request), HOLD, lock])
         key, hold, *locks = await asyncio.gather(*map(read, addresses))
         return Findings(call.wakes, key, locks[0] if locks else None, hold)
 

@@ -8,7 +8,6 @@ The same aggregate, under another id, is a lock. That is a limit of one, with th
 settled under it.
 """
 
-import asyncio
 import math
 from collections.abc import Callable, Container, Sequence
 from datetime import datetime
@@ -18,7 +17,7 @@ from perdure_shared import limits
 from perdure_shared.domain.address import Address, is_service
 from perdure_shared.domain.shapes import ReplyTo, Waiter
 from perdure_shared.engine.lease import Fenced
-from perdure_shared.errors import Declined, Denied, Failure, Unavailable
+from perdure_shared.errors import Declined, Denied, Failure
 from perdure_shared.events import ledger as events
 from perdure_shared.events.actions import ActionRequested
 from perdure_shared.events.event import NEVER, Event
@@ -234,12 +233,8 @@ class Ledger:
 
     async def read(self, address: Address) -> LedgerEntry:
         with self.repository.open(address) as cached:
-            while True:
-                try:
-                    await self.repository.refresh(cached)
-                    return cached.aggregate
-                except Unavailable:
-                    await asyncio.sleep(0.25)
+            await self.repository.insist_on_reading(cached)
+            return cached.aggregate
 
     async def append(self, address: Address, by: By, decide: Decide) -> Appended:
         """`decide` runs again whenever another commit gets in first."""

@@ -39,7 +39,7 @@ _AFTER_A_CRASH_LOOP = timedelta(hours=1)
 def plan_calls(
     calls: Iterable[ActionCall], known: Actions, results: Results, admissions: Admissions, now: datetime
 ) -> Plan:
-    """Of these calls, which are awake, all that have no effect running."""
+    """Plans the next move of each of these awake calls that has no effect running."""
     plan = Plan()
     busy = sum(isinstance(it, effects.CallEffect) for it in results.running.values())
     busy += sum(isinstance(it.effect, effects.CallEffect) for it in results.finished.values())
@@ -100,6 +100,8 @@ def _do(effect: Effect[Any]) -> Plan:
 
 
 class _Stage:
+    """Some steps return None when they have nothing to do, so `a() or b()` is the first that has."""
+
     def __init__(
         self,
         call: ActionCall,
@@ -164,8 +166,9 @@ class _BeforeAnAttempt(_Stage):
         if action is not None and asking.is_asked_of_the_wrong_people(call, action):
             return self._check(action) or self._ask(action)
         if call.state is CallState.UNDECIDED:
-            checking = self._check(action) if action is not None and call.has_unchecked_changes else None
-            return checking or (self._defer_to_the_key() if self.key.settlement else self._await_decision([]))
+            if action is not None and call.has_unchecked_changes and (checking := self._check(action)):
+                return checking
+            return self._defer_to_the_key() if self.key.settlement else self._await_decision([])
         if action is None:
             return self._stop(Stop("unknown_tool", "the action no longer exists, so nothing was done"))
         if isinstance(self.findings.checked, ScopesUnknown):
@@ -191,9 +194,12 @@ class _BeforeAnAttempt(_Stage):
         return self._wait_for_scopes()
 
     def _wait_for_scopes(self) -> Plan:
-        if self.must_unlock:  # the scopes of others may be known
-            return (self._withdraw() if self._holds_lock else None) or self.unlock()
-        return self.wait("scopes", self.after_a_pause)
+        """It lets go of its lock meanwhile, since the scopes of others may be known."""
+        if not self.must_unlock:
+            return self.wait("scopes", self.after_a_pause)
+        if self._holds_lock and (withdrawing := self._withdraw()) is not None:
+            return withdrawing
+        return self.unlock()
 
     @property
     def _holds_lock(self) -> bool:

@@ -25,13 +25,20 @@ from perdure_shared.wire.doubts import may_be_running_until
 
 
 def call_named(calls: ActionCalls, command: Settle) -> ActionCall | None:
-    return calls.by_ref.get("_" + command.action.rpartition(".")[2].partition("-")[0])
+    return calls.by_ref.get(_ref_and_attempt(command.action)[0])
+
+
+def _ref_and_attempt(doubt_id: str) -> tuple[str, str]:
+    """Such an id is `<aggregate>.<ref without its _>-<attempt>`."""
+    name, _, attempt = doubt_id.rpartition(".")[2].partition("-")
+    return f"_{name}", attempt
 
 
 async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Settle, caller: Caller) -> Verdict:
     caller.require(OPERATE, "settle an action")
     not_found = Refusal("not_found", f"{owner_of(command.action, 'action')} has no such action")
-    call, number = call_named(calls, command), command.action.rpartition(".")[2].partition("-")[2]
+    ref, number = _ref_and_attempt(command.action)
+    call = calls.by_ref.get(ref)
     if call is None or not (number.isascii() and number.isdecimal() and len(number) < 9):
         raise not_found
     attempt, result, action = int(number), Packed(command.result), known.get(call.request.action)

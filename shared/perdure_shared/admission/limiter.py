@@ -8,7 +8,7 @@ A leaves a limit of one, and B and C wait. A's commit says `left A, granted B`. 
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from datetime import datetime, timedelta
-from itertools import chain
+from itertools import chain, islice
 
 from perdure_shared.admission.room import Room
 from perdure_shared.domain.address import Address
@@ -50,7 +50,7 @@ class Limiter(Aggregate):
         return _BYTES_EACH * (self._size + len(self.gone))
 
     def decide(self, asked: Sequence[Event], now: datetime, awake: Container[object] = ()) -> list[Event]:
-        """Those of the events that are news, and what follows from them. Those `awake` look for themselves."""
+        """The `asked` events that are news, and the grants that follow. Tickets in `awake` need no waking."""
         return _Decision(self, now, awake).of(asked)
 
     def snapshot_if_due(self) -> events.Snapshot | None:
@@ -149,7 +149,7 @@ class _Decision:
         return None if waiter.owner.ref in self._awake else [waiter.owner]
 
     def _grant(self) -> None:
-        for _, waiter in zip(range(GRANTS_PER_COMMIT), self._in_turn(), strict=False):
+        for waiter in islice(self._in_turn(), GRANTS_PER_COMMIT):
             if (start := self._room.start_of_next(self._now)) is None:
                 return
             self._add(events.Granted(ticket=waiter.owner.ref, at=self._now, not_before=start, wake=self._wake(waiter)))

@@ -121,7 +121,7 @@ class Limiters:
     async def _commit(self, cached: Cached[Limiter], batch: list[_Request]) -> None:
         """Nobody is answered before all grants are made. If this process dies first, they will ask again."""
         if cached.confirmed_at == -math.inf:
-            await self._repository.insist(cached, lambda: None)  # which only reads
+            await self._repository.insist_on_reading(cached)
         decided: list[Event] = []
         earlier = Terms()
 

@@ -57,7 +57,7 @@ class LimitedWork(Work[A]):
             yield
 
     def on_committed(self, events: Sequence[Event]) -> None:
-        for event in events if self.used else ():
+        for event in events:
             if isinstance(event, LimitLeft):
                 self.used.pop(event.ticket, None)
 

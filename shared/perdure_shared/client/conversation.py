@@ -98,7 +98,9 @@ class ConversationHandle:
         async def wait() -> TurnResult[Any]:
             return await (await submit()).result()
 
-        return TurnStream(submit) if mode == "stream" else submit() if mode == "submit" else wait()
+        if mode == "stream":
+            return TurnStream(submit)
+        return submit() if mode == "submit" else wait()
 
     def submission(self, id: str, *, output: type[T] | None = None) -> SubmissionHandle[T]:
         """Get a handle on an earlier submission by its id. `output` is the type to read its answer as."""

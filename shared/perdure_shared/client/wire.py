@@ -78,39 +78,51 @@ class Wire:
                 receipts.append(message.data)
             arrived.set()
 
-        # The server drops a second copy with this id, which could otherwise act after the first was refused.
-        once = {"Nats-Msg-Id": self.entropy.new_id()}
-        deadline, patience, problem = self.clock.monotonic() + self._timeout, 1.0, ""
         unsubscribe = await self._bus.subscribe(self._subjects.reply(self._sender, request_id), receive)
         try:
-            stored, may_be_stored, connection = False, False, self._bus.reconnected_at
-            while not receipts and (left := deadline - self.clock.monotonic()) > 0:
-                try:
-                    self._check_open()
-                    # After an outage the queue itself may be new, so the command is stored again.
-                    probing = stored and connection == self._bus.reconnected_at
-                    arrived.clear()
-                    await (outgoing.probe() if probing else outgoing.store(tracing.headers() | once))
-                    connection = connection if probing else self._bus.reconnected_at
-                    stored, patience = True, min(patience * 2, 16)
-                    await wait_for_event(arrived, min(patience, left))
-                except Unavailable as error:
-                    if isinstance(error, StoreFull | Denied) and not stored:
-                        if may_be_stored:
-                            raise Unavailable(f"{error.message}. An earlier try had no answer, and may run") from None
-                        raise
-                    may_be_stored = may_be_stored or not isinstance(error, Declined | NoResponders)
-                    problem = error.message
-                    await wait_for_event(arrived, 0.1)
+            is_stored, problem = await self._send_until_answered(outgoing, receipts, arrived)
         finally:
             await unsubscribe()
         if receipts:
             return _accepted(receipts[0])
-        if stored:
+        if is_stored:
             problem = f"{await self.nobody_serves(kind, name)}. The command is queued, and runs once a service takes it"
         elif problem.startswith("no answer"):
             problem = f"NATS did not store it ({problem}); {LOOK_AT_NATS}"
         raise Unavailable(f"no receipt for {verb} within {self._timeout:g} s: {problem}")
+
+    async def _send_until_answered(
+        self, outgoing: Outgoing, receipts: list[bytes], arrived: asyncio.Event
+    ) -> tuple[bool, str]:
+        """Or until the timeout. Returns whether the command was stored, and the last thing that went wrong."""
+        # The server drops a second copy with this id, which could otherwise act after the first was refused.
+        once = {"Nats-Msg-Id": self.entropy.new_id()}
+        deadline = self.clock.monotonic() + self._timeout
+        patience = 1.0
+        problem = ""
+        is_stored = may_be_stored = False
+        stored_since = self._bus.reconnected_at
+        while not receipts and (left := deadline - self.clock.monotonic()) > 0:
+            try:
+                self._check_open()
+                arrived.clear()
+                if is_stored and stored_since == self._bus.reconnected_at:
+                    await outgoing.probe()
+                else:  # after an outage the queue itself may be new, so the command is stored again
+                    await outgoing.store(tracing.headers() | once)
+                    stored_since = self._bus.reconnected_at
+                is_stored = True
+                patience = min(patience * 2, 16)
+                await wait_for_event(arrived, min(patience, left))
+            except Unavailable as error:
+                if isinstance(error, StoreFull | Denied) and not is_stored:
+                    if may_be_stored:
+                        raise Unavailable(f"{error.message}. An earlier try had no answer, and may run") from None
+                    raise
+                may_be_stored = may_be_stored or not isinstance(error, Declined | NoResponders)
+                problem = error.message
+                await wait_for_event(arrived, 0.1)
+        return is_stored, problem
 
     def _on_receipt(self, request_id: str, receipt: bytes) -> None:
         """A simulation keeps them, to see that they hold."""

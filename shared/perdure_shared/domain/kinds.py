@@ -19,6 +19,9 @@ KINDS: dict[str, KindOfAggregate] = {
     "schedule": KindOfAggregate("schedule", ("notifier",)),
 }
 
+# Runs and conversations. The services that have these names run the app's own code.
+APP_KINDS: tuple[Kind, ...] = ("agent", "workflow")
+
 
 def service_of(kind: str) -> str:
     """The one that takes its commands."""

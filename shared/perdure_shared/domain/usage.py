@@ -89,8 +89,10 @@ class Budget(BaseModel):
 
     @classmethod
     def of(cls, budget: "Budget | int | None") -> "list[Budget]":
-        if budget is None or isinstance(budget, Budget):
-            return [] if budget is None else [budget]
+        if budget is None:
+            return []
+        if isinstance(budget, Budget):
+            return [budget]
         try:
             return [cls(tokens=budget)]
         except ValidationError:

@@ -20,7 +20,7 @@ from perdure_shared.aio.allowance import WITHOUT_A_TIMEOUT, Allowance
 from perdure_shared.aio.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
-from perdure_shared.domain.kinds import Kind
+from perdure_shared.domain.kinds import APP_KINDS, Kind
 from perdure_shared.engine import senders
 from perdure_shared.engine.consumer import Consumer, Intake, SpareSlot
 from perdure_shared.engine.incoming import Ack, Drop, Incoming, Lease, Leave, Outcome, Retry
@@ -89,13 +89,13 @@ def _refuse_with(refusal: PerdureError, aggregate: object) -> Verdict:
 
 
 def _without_its_parts(incoming: Incoming) -> Outcome:
-    """Most likely it was dealt with, and they were removed. So this is no refusal."""
+    """A large command's parts are removed once it is dealt with. So their absence is no reason to refuse it."""
     gone = PerdureError("the parts of this command are gone, or do not have its hash", code=uploads.UPLOAD_GONE)
     return Ack(dict(refusal_body(gone)))
 
 
 def _is_done_with(incoming: Incoming, outcome: Outcome) -> bool:
-    """A probe that finds no receipt shows that the command itself may be yet to come."""
+    """Whether its parts can go. Not after a probe that found no receipt: the command itself may be yet to come."""
     if outcome == _without_its_parts(incoming):  # its sender may be storing them again
         return False
     return isinstance(outcome, Drop) or (isinstance(outcome, Ack) and bool(outcome.receipt or not incoming.is_probe))
@@ -105,7 +105,7 @@ class Shares:
     """What the command loops of one service share."""
 
     def __init__(self, world: World, kind: Kind) -> None:
-        self.placing = Placing(world, f"_{kind}") if kind in ("agent", "workflow") else None
+        self.placing = Placing(world, f"_{kind}") if kind in APP_KINDS else None
         self.intake = Intake(limits.COMMAND_BYTES_IN_FLIGHT)
         self.lines = Lines(world.clock)
         self.suspects = Suspects(world, self.lines)
@@ -337,7 +337,8 @@ class Commands(Generic[A]):
             return _Decided(None, kept.receipt)
         if (verdict := self._verdict(incoming, aggregate, decide)) is None:
             return _Decided(None, {})
-        receipt, events = {"ok": True, **verdict.receipt, **aggregate.address.in_tenant}, list(verdict.events)
+        receipt = {"ok": True, **verdict.receipt, **aggregate.address.in_tenant}
+        events = list(verdict.events)
         if not events:
             return _Decided(None, receipt, verdict.put_off)
         if verdict.wakes and not aggregate.awake:
@@ -423,18 +424,14 @@ class Commands(Generic[A]):
         target = fields.get("conversation") or fields.get("id")
         if isinstance(refusal, Gone) and str(target).startswith("_") and event.verb != "signal":
             return Ack()  # a derived id is used once, so this is a repeat
-        if (
-            unheard
-            or isinstance(refusal, Corrupt | Gone)
-            or not isinstance(target, str)
-            or len(target) > limits.ID_LENGTH
-        ):
-            target = refusal_id(*incoming.identity)
+        is_an_id = isinstance(target, str) and len(target) <= limits.ID_LENGTH
+        kept_apart = refusal_id(*incoming.identity)
+        id = str(target) if is_an_id and not (unheard or isinstance(refusal, Corrupt | Gone)) else kept_apart
         verdict = Verdict([event], refusal_body(refusal))
-        address = Address(self._kind, self._name, target, fields.get("tenant"))
+        address = Address(self._kind, self._name, id, fields.get("tenant"))
         try:
             return await self._apply(incoming, address, incoming.envelope.sender, lambda _: verdict)
         except Gone as gone:
-            if target == refusal_id(*incoming.identity):  # its refusal was kept, and has since been pruned
+            if id == kept_apart:  # its refusal was kept, and has since been pruned
                 return Ack()
             return await self._commit_refusal(incoming, gone)

@@ -40,7 +40,8 @@ class Placing:
             return None
         named = command.tenant or command.implied_tenant()
         homes = await self._homes.of(command.on_behalf_of or incoming.envelope.sender)
-        for tenant in [command.tenant] if command.tenant else dict.fromkeys([named, *homes]):
+        candidates = [named] if command.tenant else [named, *homes]
+        for tenant in dict.fromkeys(candidates):
             with repository.open(address._replace(tenant=tenant)) as cached:
                 await repository.refresh(cached)
                 if cached.aggregate.has_answered(incoming.identity):

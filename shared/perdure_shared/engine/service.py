@@ -13,7 +13,7 @@ from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
 from perdure_shared.domain.address import ALL, REMOVED, Address
 from perdure_shared.domain.identity import READ, Caller
-from perdure_shared.domain.kinds import Kind
+from perdure_shared.domain.kinds import APP_KINDS, Kind
 from perdure_shared.engine.command_loop import Commands, FirstEvents, Shares
 from perdure_shared.engine.lease import Lease
 from perdure_shared.engine.plan import Work
@@ -76,7 +76,7 @@ class AggregateService(Generic[A]):
     ) -> None:
         """Without `work`, commands do all that there is to do."""
         common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
-        if self.kind in ("agent", "workflow"):
+        if self.kind in APP_KINDS:
             common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
             page = RunPage if self.kind == "workflow" else ConversationPage
             queries = {
@@ -127,7 +127,7 @@ class AggregateService(Generic[A]):
             return (is_unknown or is_its_own) and await self.repository.look(cached, look)
 
     async def start(self) -> None:
-        if self.kind in ("agent", "workflow"):
+        if self.kind in APP_KINDS:
             await agree_on_tenants(self.world, commits.by(f"_{self.kind}", f"_{self.kind}"))
         subject = self.world.subjects.changed(self.kind, "*")
         self._unsubscribe = await self.world.bus.subscribe(subject, self.repository.hear)
@@ -244,7 +244,7 @@ class AggregateService(Generic[A]):
             aggregate = cached.aggregate
         if request is None:
             raise Refusal("not_found", f"{address} has no such approval")
-        is_to_decide = caller.principal == request.requester if request.confirm else caller.has(request.scope)
+        is_to_decide = (caller.principal == request.requester) if request.confirm else caller.has(request.scope)
         if not is_to_decide:
             caller.check_access(aggregate.owner, READ, address)
         approval, outcome = aggregate.approvals.view(request), aggregate.approvals.outcomes.get(query.approval)
@@ -263,20 +263,30 @@ class AggregateService(Generic[A]):
         if tail is None or aggregate.is_blank:
             raise Refusal("not_found", f"there is no {address}")
         found: list[Json] = []
-        size, after = 0, max(page.after, (aggregate.snapshot_after or 0) if getattr(page, "latest", False) else 0)
+        size = 0
+        after = page.after
+        if isinstance(page, RunPage) and page.latest:
+            after = max(after, aggregate.snapshot_after or 0)
         async with aclosing(self.world.log.read(subject, after, tail.sequence, aggregate.commits)) as records:
             async for record in records:
                 if not commits.is_stray(record):
                     found.append(from_json(record.data))
                     size += len(record.data)
-                    for event in found[-1]["events"] if getattr(page, "abridged", False) else ():
-                        if stub := event.get("stored"):
-                            whole = await commits.load_payload(self.world.payloads, address.key, stub["sha256"])
-                            event |= abridged(from_json(whole))
-                            size += len(dumps(event)) + len(whole) // _ABRIDGED_SHARE
+                    if isinstance(page, RunPage) and page.abridged:
+                        size += await self._abridge_payloads(found[-1], address)
                 if record.sequence < tail.sequence and (len(found) >= page.limit or size > PAGE_BYTES):
                     return {"commits": found, "next": record.sequence, "position": record.sequence}
         return {"commits": found, "next": None, "position": tail.sequence}
+
+    async def _abridge_payloads(self, commit: dict[str, Json], address: Address) -> int:
+        """Fills each stub in with its event, less the long values. Returns what that adds to the page's size."""
+        size = 0
+        for event in commit["events"]:
+            if stub := event.get("stored"):
+                whole = await commits.load_payload(self.world.payloads, address.key, stub["sha256"])
+                event |= abridged(from_json(whole))
+                size += len(dumps(event)) + len(whole) // _ABRIDGED_SHARE
+        return size
 
     def names_for(self, caller: Caller) -> list[str]:
         return sorted(self._served.keys() - {REMOVED})

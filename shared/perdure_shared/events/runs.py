@@ -279,7 +279,9 @@ class Restated(Event):
 
 def start_in(event: Event) -> Started | None:
     """A run whose old generations were pruned has it only as it was restated."""
-    return event.start if isinstance(event, Restated) else event if isinstance(event, Started) else None
+    if isinstance(event, Restated):
+        return event.start
+    return event if isinstance(event, Started) else None
 
 
 class Stalled(Alerting):

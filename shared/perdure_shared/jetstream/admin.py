@@ -41,9 +41,11 @@ async def queue_state(connection: Connection, stream: str, name: str) -> QueueSt
 class Admin:
     def __init__(self, connection: Connection, bus: NatsBus) -> None:
         self.connection = connection
-        self.log, self.chunks = (NatsLog(connection, connection.subjects.stream(it)) for it in ("LOG", "CHUNKS"))
+        self.log = NatsLog(connection, connection.subjects.stream("LOG"))
+        self.chunks = NatsLog(connection, connection.subjects.stream("CHUNKS"))
         self.payloads = NatsPayloads(connection)
-        aside, commands = (NatsLog(connection, connection.subjects.stream(it)) for it in ("ASIDE", "CMD"))
+        aside = NatsLog(connection, connection.subjects.stream("ASIDE"))
+        commands = NatsLog(connection, connection.subjects.stream("CMD"))
         self.world = World(connection.settings, bus, self.log, self.payloads, self.chunks, aside, commands)
         self._log_name = connection.subjects.stream("LOG")
         self._commands_name = connection.subjects.stream("CMD")
@@ -77,14 +79,13 @@ class Admin:
             ("console", "channel", "list"),
         ):
             subject = self.world.subjects.query(escape(self.world.settings.sender), kind, ALL, verb)
-            with suppress(NoResponders):
-                try:
-                    await self.world.bus.request(subject, b'{"limit":1}' if verb == "list" else b"{}", 2)
-                except NoResponders:
-                    raise
-                except Unavailable:
-                    pass  # it is there, and busy
-                found.append(service)
+            try:
+                await self.world.bus.request(subject, b'{"limit":1}' if verb == "list" else b"{}", 2)
+            except NoResponders:
+                continue
+            except Unavailable:
+                pass  # it is there, and busy
+            found.append(service)
         return found
 
     async def queued(self, stream: str) -> AsyncIterator[Record]:

@@ -1,6 +1,7 @@
 """The bus on NATS: commands, work, receipts and queries."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -23,6 +24,7 @@ from perdure_shared.wire.uploads import is_part
 
 _QUEUES_ASKED = 100
 _CONSUMER_NOT_FOUND = 10014
+_DECLARE_RETRIES = 4  # at least
 
 
 class NatsDelivery:
@@ -145,7 +147,25 @@ class NatsBus:
         return {subject: count for counts in by_queue.values() for subject, count in counts.items() if count}
 
     async def declare(self, queue: Queue) -> None:
-        """Creates the consumer, or brings its settings up to date."""
+        """Creates the consumer, or brings its settings up to date.
+
+        A replica that creates it in the same instant makes the server refuse, and a cluster may be electing a leader.
+        """
+        deadline = time.monotonic() + self._connection.settings.nats_wait
+        for attempt in itertools.count():
+            try:
+                return await self._declare_once(queue)
+            except Unavailable as error:
+                need = what_is_needed(error)
+                may_pass = not isinstance(error, Declined) and time.monotonic() < deadline
+                if attempt >= _DECLARE_RETRIES and need is not None:
+                    problem = f"cannot create consumer {queue.name} of {queue.stream}: {error}; {need}"
+                    raise Unavailable(problem) from None
+                if attempt >= _DECLARE_RETRIES and not may_pass:
+                    raise
+            await asyncio.sleep(min(0.05 * 3 ** min(attempt, 3), 1))
+
+    async def _declare_once(self, queue: Queue) -> None:
         if queue.is_outbox:
             await provision_outbox(self._connection, queue.stream, queue.subject)
         config = {
@@ -155,22 +175,12 @@ class NatsBus:
             "ack_wait": int(self._connection.settings.lease * SECOND),
             "max_ack_pending": queue.max_unacknowledged,
         }
-        for patience in (0.05, 0.2, 0.5, 1, None):
-            try:
-                with suppress(ApiError):  # `recover` may have given it a position, which cannot be changed
-                    found = (await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}"))["config"]
-                    config |= {name: found[name] for name in ("deliver_policy", "opt_start_seq") if name in found}
-                endpoint = f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}"
-                await create_consumer(self._connection, endpoint, queue.stream, config)
-                return await self._begin_sweeping(queue)
-            except Unavailable as error:  # a replica that creates it in the same instant makes the server refuse
-                if patience is None and (need := what_is_needed(error)) is not None:
-                    raise Unavailable(
-                        f"cannot create consumer {queue.name} of {queue.stream}: {error}; {need}"
-                    ) from None
-                if patience is None:
-                    raise
-                await asyncio.sleep(patience)
+        with suppress(ApiError):  # `recover` may have given it a position, which cannot be changed
+            found = (await self._connection.api(f"CONSUMER.INFO.{queue.stream}.{queue.name}"))["config"]
+            config |= {name: found[name] for name in ("deliver_policy", "opt_start_seq") if name in found}
+        endpoint = f"CONSUMER.DURABLE.CREATE.{queue.stream}.{queue.name}"
+        await create_consumer(self._connection, endpoint, queue.stream, config)
+        await self._begin_sweeping(queue)
 
     async def _begin_sweeping(self, queue: Queue) -> None:
         """It begins with what a replica that was killed has left."""
@@ -195,6 +205,11 @@ class NatsBus:
             lambda message: receive(NatsDelivery(message, requested_at, connection, self._heartbeats, sweeper)),
         )
         self._in_doubt.discard(queue)
+
+    async def write_error(self) -> Exception | None:
+        """Of the commands' stream. A service only reads that, so it would take a broken one for an empty one."""
+        sweeper = next(iter(self._sweepers.values()), None)
+        return None if sweeper is None else await sweeper.write_error()
 
     async def finish_sweeping(self) -> None:
         await asyncio.gather(*(sweeper.finish() for sweeper in self._sweepers.values()))

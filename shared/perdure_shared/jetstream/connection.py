@@ -19,6 +19,7 @@ from pydantic_core import from_json
 from perdure_shared import limits
 from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, StoreFull, Unavailable
 from perdure_shared.jetstream.security import security_options
+from perdure_shared.jetstream.silence import Silence
 from perdure_shared.jetstream.writes import Writes
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
@@ -38,6 +39,7 @@ _SCANS_AT_ONCE = 6  # of up to 2 MiB each
 _DENIED = re.compile(r'permissions violation for publish to "(.*)"')
 LINK_ERRORS = (OSError, RuntimeError, nats.errors.Error)  # uvloop raises RuntimeError on a socket that has just closed
 _NO_ROOM = {10002, 10023, 10047, 10077}
+_NO_LEADER = {10008, 10009, 10118, 10119}  # of the cluster, a stream or a consumer
 
 
 class ApiError(Declined):
@@ -59,6 +61,7 @@ class Connection:
         self._interruptible: set[asyncio.Future[Any]] = set()
         self._requests: dict[str, tuple[asyncio.Future[bytes], list[bytes], str]] = {}
         self._numbers = itertools.count()
+        self._silence = Silence()
         self.closing = False
         self.max_batch: int | None = None  # of a pull, if the server has such a limit
         self.writes = Writes(settings.namespace)
@@ -97,6 +100,7 @@ class Connection:
             if not hasattr(self, "nats"):
                 await _abandon(trying)
         self._abort_when_lost()
+        self.nats.options["dont_randomize"] = True  # it has shuffled the servers once, and now goes on to the next
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
         self._up.set()
@@ -177,7 +181,7 @@ class Connection:
                 raise self._lost() from None
 
     async def send(self, subject: str, data: bytes, headers: Headers | None = None, reply: str = "") -> None:
-        size = len(data) + (len("".join([*headers, *headers.values()])) + 4 * len(headers) + 12 if headers else 0)
+        size = len(data) + _size_of(headers)
         if size > self.nats.max_payload:
             raise Refusal("too_large", f"the message is {size:,} bytes, and NATS allows {self.nats.max_payload:,}")
         if len(subject.encode()) > _SUBJECT_BYTES:
@@ -194,8 +198,14 @@ class Connection:
             raise asyncio.CancelledError
 
     async def request(self, subject: str, data: bytes, timeout: float, headers: Headers | None = None) -> bytes:
+        answer = await self._ask(subject, data, timeout, headers)
+        self._silence.note_answer(subject)
+        return answer
+
+    async def _ask(self, subject: str, data: bytes, timeout: float, headers: Headers | None) -> bytes:
         if not self.nats.is_connected or not self._up.is_set():
             await self.wait_until_up(timeout)
+        asked_at = time.monotonic()
         inbox = f"{self._inbox}.{next(self._numbers)}"
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._requests[inbox] = answer, [], subject
@@ -205,8 +215,19 @@ class Connection:
                 raise self._lost()
             await self.wait_for(answer, timeout)
             return answer.result()
+        except Unavailable as error:
+            if not isinstance(error, Denied):
+                await self._note_silence(subject, asked_at)
+            raise
         finally:
             del self._requests[inbox]
+
+    async def _note_silence(self, subject: str, asked_at: float) -> None:
+        if not (self.nats.is_connected and self.is_to_a_cluster) or asked_at < (self.reconnected_at or 0):
+            return
+        if self._silence.has_lasted(subject, asked_at, time.monotonic()):
+            logger.info("this NATS server may be cut off from its cluster, so another is tried")
+            await self.nats.force_reconnect()
 
     async def wait_for(self, future: asyncio.Future[Any], timeout: float) -> None:
         """Raises `Unavailable` after the timeout, or as soon as the connection drops."""
@@ -220,7 +241,9 @@ class Connection:
 
     async def until_heard(self, ask: Callable[[], Awaitable[T]]) -> T:
         """In a cluster, the answer that a stream or consumer was made can overtake the news that it listens."""
-        for pause in _UNHEARD_PAUSES if self.is_to_a_cluster else ():
+        if not self.is_to_a_cluster:
+            return await ask()
+        for pause in _UNHEARD_PAUSES:
             with suppress(NoResponders):  # nobody got it, so it is safe to ask again
                 return await ask()
             await asyncio.sleep(pause)
@@ -229,10 +252,15 @@ class Connection:
     async def call(self, subject: str, data: bytes, headers: Headers | None = None) -> dict[str, Json]:
         """A request that JetStream answers."""
         timeout = _API_SECONDS + len(data) / limits.MIB
-        answer: dict[str, Json] = from_json(await self.request(subject, data, timeout, headers))
+        answer: dict[str, Json] = from_json(await self._ask(subject, data, timeout, headers))
+        number = answer.get("error", {}).get("err_code")
+        if number in _NO_LEADER:  # no `ApiError`, which callers take for a "no" that would be the same next time
+            await self._note_silence(subject, time.monotonic())
+            raise Unavailable(f"the NATS cluster has no leader for this ({answer['error'].get('description')})")
+        self._silence.note_answer(subject)
+        if number in _NO_ROOM:
+            raise StoreFull(f"JetStream's storage is full ({answer['error'].get('description')})")
         if "error" in answer:
-            if answer["error"].get("err_code") in _NO_ROOM:
-                raise StoreFull(f"JetStream's storage is full ({answer['error'].get('description')})")
             raise ApiError(answer["error"])
         return answer
 
@@ -279,16 +307,21 @@ class Connection:
         if self._patience and not self._patience.expired() and "authoriz" in str(error).lower():
             self._patience.reschedule(0)  # trying again would not make the credentials right
             self._patience = None
-        denied = _DENIED.search(str(error))
-        asking = [
-            (it, to) for it, _, to in self._requests.values() if denied and to.lower() == denied[1] and not it.done()
-        ]
-        for answer, subject in asking:
-            answer.set_exception(Denied(f"NATS does not let this user publish to {subject}"))
-        if asking and not self._sender_token.startswith("_"):
+        if self._fail_denied_requests(error) and not self._sender_token.startswith("_"):
             return  # its caller is told
         if self._up.is_set() and not isinstance(error, OSError | nats.errors.StaleConnectionError):
             logger.warning("NATS: %s", error)
+
+    def _fail_denied_requests(self, error: Exception) -> bool:
+        """NATS tells the connection of a forbidden publish, and not its request. Returns whether one was waiting."""
+        if (denied := _DENIED.search(str(error))) is None:
+            return False
+        found = False
+        for answer, _, subject in self._requests.values():
+            if subject.lower() == denied[1] and not answer.done():
+                answer.set_exception(Denied(f"NATS does not let this user publish to {subject}"))
+                found = True
+        return found
 
     async def _on_disconnected(self) -> None:
         if self._up.is_set() and not self.closing:
@@ -300,6 +333,7 @@ class Connection:
     async def _on_reconnected(self) -> None:
         logger.info("connected to NATS again")
         self._abort_when_lost()
+        self._silence.forget()
         self.reconnected_at = time.monotonic()
         self._up.set()
 
@@ -324,6 +358,13 @@ async def _abandon(connecting: asyncio.Future[Client]) -> None:
     if not connecting.cancelled() and connecting.exception() is None:  # it got through at the last moment
         with suppress(*LINK_ERRORS):
             await connecting.result().close()
+
+
+def _size_of(headers: Headers | None) -> int:
+    """On the wire: a version line, a `name: value` line for each, and a blank line."""
+    if not headers:
+        return 0
+    return sum(len(name) + len(value) + 4 for name, value in headers.items()) + 12
 
 
 @lru_cache(maxsize=8)

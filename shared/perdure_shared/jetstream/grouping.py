@@ -108,13 +108,13 @@ class Grouping:
     async def _send(self, group: list[Write]) -> None:
         """As a batch, if it can. After a conflict it leaves out what would fail, and goes on doing so for a while."""
         is_wary = time.monotonic() < self._wary_until
-        for leaves_out in (True,) if is_wary else (False, True):
-            if len(group) < _WORTH_A_BATCH or not self._may_batch():
-                return
-            if leaves_out and not await self._leave_out_failing(group):
-                return
-            if await self._try_batch([write for write in group if not write.turn.done()]):
-                return
+        if not is_wary and self._is_worth_a_batch(group) and await self._try_batch(group):
+            return
+        if self._is_worth_a_batch(group) and await self._leave_out_failing(group):
+            await self._try_batch(group)
+
+    def _is_worth_a_batch(self, group: list[Write]) -> bool:
+        return len(group) >= _WORTH_A_BATCH and self._may_batch()
 
     async def _leave_out_failing(self, group: list[Write]) -> bool:
         """False if there is no telling which they are."""
@@ -126,8 +126,9 @@ class Grouping:
             _let_go(failing)
         return True
 
-    async def _try_batch(self, batch: list[Write]) -> bool:
-        """After `Unavailable` it may or may not be stored."""
+    async def _try_batch(self, group: list[Write]) -> bool:
+        """Of the writes that still wait. After `Unavailable` it may or may not be stored."""
+        batch = [write for write in group if not write.turn.done()]
         if len(batch) < _WORTH_A_BATCH:
             return False
         connection, name = self._connection, secrets.token_hex(8)

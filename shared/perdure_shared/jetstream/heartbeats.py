@@ -42,12 +42,17 @@ class Heartbeats:
                 await asyncio.sleep(0.2)
                 continue
             while not (self._stopped or connection.closed.is_set()):
-                await self._beat(connection)
-                await asyncio.sleep(min(self._settings.lease / 5, 2))
+                pause = min(self._settings.lease / 5, 2)
+                await asyncio.gather(self._beat(connection, pause), asyncio.sleep(pause))
             await connection.close()
 
-    async def _beat(self, connection: Connection) -> None:
+    async def _beat(self, connection: Connection, patience: float) -> None:
+        """In a cluster the last asks for an answer, or this connection would never leave a server that is cut off."""
+        last = None
         with suppress(Unavailable):
             for subject in list(self._until):
                 if time.monotonic() < self._until.get(subject, 0):
                     await connection.send(subject, b"+WPI")
+                    last = subject
+            if last in self._until and connection.is_to_a_cluster:
+                await connection.request(last, b"+WPI", patience)

@@ -22,6 +22,7 @@ from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever, remove
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, provision, tune_in_place
+from perdure_shared.jetstream.writes import LOOK_AT_NATS
 from perdure_shared.ports import Message
 from perdure_shared.settings import Settings
 from perdure_shared.store.aside import Incident, report_incident
@@ -104,6 +105,13 @@ class Host:
         """It hands its work back, as at SIGTERM, and then `run` raises."""
         self._must_restart = reason
         self.app.exit()
+
+    async def look_for_a_write_error(self) -> None:
+        topic = "commands cannot be stored"
+        if (error := await self._bus.write_error()) is None:
+            self.world.monitor.clear(topic)
+        else:
+            self.world.monitor.note(Trouble(topic, f"NATS takes no commands ({error})", LOOK_AT_NATS))
 
     def report(self, trouble: Trouble) -> None:
         """For `doctor`, which cannot ask a process that has ended."""

@@ -21,6 +21,8 @@ _EVERY_SECONDS = 1
 _LINGER_SECONDS = 30  # behind an older command that is still a lease, or is put off
 _REMEMBERED = 100_000  # any more leave when the older command does
 _CLOSING_SECONDS = 2
+_PROBE_SECONDS = 1
+_PURGE_FAILED = 10051
 
 
 def command_queue(subject: str) -> str | None:
@@ -56,6 +58,21 @@ class Sweeper:
             except ApiError:
                 if await is_stored(self._connection, self._queue.stream, message_id):
                     raise
+
+    async def write_error(self) -> ApiError | None:
+        """The one after which the stream takes no more commands. Purging a subject that has nothing brings it out."""
+        if self._is_denied:
+            return None
+        nothing = self._connection.subjects.command("_probe", "none", "none", "none")
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                await self._connection.api(f"STREAM.PURGE.{self._queue.stream}", {"filter": nothing})
+        except Denied:
+            self._give_up()
+        except (Unavailable, TimeoutError) as error:
+            if isinstance(error, ApiError) and error.number == _PURGE_FAILED:
+                return error
+        return None
 
     async def finish(self) -> None:
         if self._task is not None:

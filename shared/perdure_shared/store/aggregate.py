@@ -209,7 +209,7 @@ class Aggregate(BaseAggregate[str]):
         if key is None or (verb, key) not in self.keys:
             return False
         if self.keys[verb, key] != fingerprint:
-            raise Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
+            raise key_reused(key)
         return True
 
     def leave_unchanged(self, verb: str, code: str | None, now: datetime) -> list[Event]:
@@ -224,7 +224,8 @@ class Aggregate(BaseAggregate[str]):
 
     def claim(self, message: str, delivery: int, *, after_outage: bool) -> list[Event]:
         holder = self.holder
-        if not self.unclaimed and not (holder and holder.message == message and holder.delivery < delivery):
+        has_come_again = holder is not None and holder.message == message and holder.delivery < delivery
+        if not (self.unclaimed or has_come_again):
             return []
         if holder is None or holder.handed_back:
             return [common.Leased(message=message, delivery=delivery)]
@@ -335,6 +336,10 @@ class Aggregate(BaseAggregate[str]):
 
     def on_approval_withdrawn(self, event: common.ApprovalWithdrawn) -> None:
         self.approvals.close(event)
+
+
+def key_reused(key: str) -> Refusal:
+    return Refusal("conflict", f"idempotency_key: {key!r} was already used with another payload")
 
 
 def command_identity(sender: str, request_id: str | None, message: str | None) -> tuple[str, str]:

@@ -36,7 +36,7 @@ def check_approver(grant: Grant, caller: Caller) -> None:
 
 
 def could_give(grant: Grant, caller: Caller) -> bool:
-    """Alone."""
+    """Whether the caller alone could have given this approval."""
     try:
         check_approver(grant, caller)
     except Refusal:
@@ -52,7 +52,7 @@ def check_decider(request: ApprovalRequested, caller: Caller) -> None:
 
 
 def approval_of(request: ApprovalRequested, so_far: Sequence[Endorsed], caller: Caller, reason: str | None) -> Event:
-    """One more, which may be the last that it needs."""
+    """The caller's approval: `Approved` if it is the last that the request needs, and else `Endorsed`."""
     said = {"approval": request.approval, "by": caller.principal, "scope": _checked(request, caller), "reason": reason}
     if len(so_far) + 1 < (request.approvers or 1):
         return Endorsed(**said, via=None if caller.sender == caller.principal else caller.sender)
@@ -61,8 +61,10 @@ def approval_of(request: ApprovalRequested, so_far: Sequence[Endorsed], caller: 
 
 def receipt_for(request: ApprovalRequested, approvals: int) -> Receipt:
     """`needs` is how many more people must approve, if it is for several."""
-    needs: Receipt = {} if (request.approvers or 1) == 1 else {"needs": (request.approvers or 1) - approvals}
-    return {"approval": request.approval, **needs}
+    receipt: Receipt = {"approval": request.approval}
+    if request.approvers is not None and request.approvers > 1:
+        receipt["needs"] = request.approvers - approvals
+    return receipt
 
 
 def _checked(request: ApprovalRequested, caller: Caller) -> str | None:

@@ -92,16 +92,20 @@ class Cache(Generic[A]):
         address = cached.aggregate.address
         self.entries[address] = cached
         if cached.pins == 0:
-            (self._large if cached.weight >= limits.LARGE_BYTES else self._small).remove(address)
+            self._idle_for(cached).remove(address)
         cached.pins += 1
 
     def unpin(self, cached: Cached[A]) -> None:
         cached.pins -= 1
         if cached.pins == 0:
-            (self._large if cached.weight >= limits.LARGE_BYTES else self._small).add(cached)
+            self._idle_for(cached).add(cached)
             while (idle := self._must_give_up_one()) is not None:
-                idle.remove(address := next(iter(idle.entries)))
-                self.entries.pop(address).cool()
+                oldest = next(iter(idle.entries))
+                idle.remove(oldest)
+                self.entries.pop(oldest).cool()
+
+    def _idle_for(self, cached: Cached[A]) -> _Idle[A]:
+        return self._large if cached.weight >= limits.LARGE_BYTES else self._small
 
     def _must_give_up_one(self) -> _Idle[A] | None:
         """The latest of each size stays whatever it weighs, or a long run would be loaded again at each step."""
@@ -112,7 +116,9 @@ class Cache(Generic[A]):
             return None
         if large.weight > limit // 2 and len(large.entries) > 1:
             return large
-        return small if small.weight + min(large.weight, limit // 2) > limit and len(small.entries) > 1 else None
+        if small.weight + min(large.weight, limit // 2) > limit and len(small.entries) > 1:
+            return small
+        return None
 
     def may_work_on(self, cached: Cached[A]) -> bool:
         return cached.workers > 0 or self.has_room_for(cached.weight)

@@ -16,7 +16,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer
 from perdure_shared.events.event import Event
 from perdure_shared.events.mapper import MAPPERS
-from perdure_shared.ports import Payloads, Record
+from perdure_shared.ports import Headers, Payloads, Record
 from perdure_shared.values.json import Json, check_size, dumps
 
 FORMAT = 1
@@ -109,23 +109,17 @@ def headers_for(version: int, topics: Iterable[str]) -> dict[str, str]:
     return {VERSION_HEADER: str(version), EVENTS_HEADER: ",".join(dict.fromkeys(topics))}
 
 
+def topics_in(headers: Headers) -> list[str]:
+    """The types of a commit's events, in order and once each, without decoding it."""
+    return headers.get(EVENTS_HEADER, "").split(",")
+
+
 def encode(change: Change, *, id: str, key: str, version: int, at: datetime, prev: str | None, room: int) -> Encoded:
     """The largest events move to payloads until the commit fits in `room` bytes."""
     mapper = MAPPERS[key.partition(".")[0]]
     parts = [mapper.to_stored_event(event).state for event in change.events]
-    payloads: dict[str, bytes] = {}
     excess = sum(map(len, parts)) + len(parts) + _ENVELOPE_BYTES - min(room, limits.INLINE_COMMIT_BYTES)
-    for index in sorted(range(len(parts)), key=lambda index: -len(parts[index])) if excess > 0 else ():
-        whole, size, topic = parts[index], len(parts[index]), change.events[index].TOPIC
-        check_size(size, f"the event {topic!r}", EVENT_BYTES)
-        if (after := change.cause.snapshot_after) is not None:  # so that it shares no payload with what can be pruned
-            whole = whole[:-1] + b',"snapshot_after":%d}' % after
-        checksum = sha256(whole)
-        stub = dumps({"type": topic, "stored": {"sha256": checksum, "size": len(whole)}})
-        if excess <= 0 or len(stub) >= size:
-            break
-        payloads[payload_name(key, checksum)], parts[index] = whole, stub
-        excess -= size - len(stub)
+    payloads = _move_to_payloads(parts, excess, change, key) if excess > 0 else {}
     envelope = {
         "format": FORMAT,
         "id": id,
@@ -138,6 +132,26 @@ def encode(change: Change, *, id: str, key: str, version: int, at: datetime, pre
     }
     data = dumps(envelope)[:-1] + b',"events":[' + b",".join(parts) + b"]}"
     return Encoded(data, headers_for(version, (event.TOPIC for event in change.events)), payloads)
+
+
+def _move_to_payloads(parts: list[bytes], excess: int, change: Change, key: str) -> dict[str, bytes]:
+    """Puts stubs in place of the largest `parts` until `excess` bytes are saved, and returns what they stand for."""
+    payloads: dict[str, bytes] = {}
+    for index in sorted(range(len(parts)), key=lambda index: -len(parts[index])):
+        whole = parts[index]
+        size = len(whole)
+        topic = change.events[index].TOPIC
+        check_size(size, f"the event {topic!r}", EVENT_BYTES)
+        if (after := change.cause.snapshot_after) is not None:  # so that it shares no payload with what can be pruned
+            whole = whole[:-1] + b',"snapshot_after":%d}' % after
+        checksum = sha256(whole)
+        stub = dumps({"type": topic, "stored": {"sha256": checksum, "size": len(whole)}})
+        if excess <= 0 or len(stub) >= size:
+            break
+        payloads[payload_name(key, checksum)] = whole
+        parts[index] = stub
+        excess -= size - len(stub)
+    return payloads
 
 
 def decode(data: bytes) -> Commit:

@@ -29,12 +29,14 @@ class Fingerprints:
         self._buckets: dict[int, array[int]] = {}  # many, so that an insert moves little
 
     def __contains__(self, name: object) -> bool:
-        bucket, place = self._find(fingerprint := hash(name))
+        fingerprint = hash(name)
+        bucket, place = self._find(fingerprint)
         return place < len(bucket) and bucket[place] == fingerprint
 
     def add(self, name: Hashable) -> None:
         if name not in self:
-            bucket, place = self._find(fingerprint := hash(name))
+            fingerprint = hash(name)
+            bucket, place = self._find(fingerprint)
             bucket.insert(place, fingerprint)
             self._buckets[fingerprint % 16] = bucket
 

@@ -48,10 +48,12 @@ class Line:
         for priority in sorted(self._ranks, reverse=True):
             later: deque[Iterator[Waiter]] = deque()
             for party in self._ranks[priority].values():
-                later.append(waiters := iter(party.values()))
+                waiters = iter(party.values())
+                later.append(waiters)
                 yield next(waiters)
             while later:
-                if (waiter := next(waiters := later.popleft(), None)) is not None:
+                waiters = later.popleft()
+                if (waiter := next(waiters, None)) is not None:
                     later.append(waiters)
                     yield waiter
 

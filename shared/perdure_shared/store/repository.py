@@ -97,6 +97,10 @@ class Repository(Generic[A]):
             except Unavailable:
                 await asyncio.sleep(0.25)
 
+    async def insist_on_reading(self, cached: Cached[A]) -> None:
+        """As `refresh`, but an outage only delays it."""
+        await self.insist(cached, lambda: None)
+
     async def look(self, cached: Cached[A], look: Callable[[A], T]) -> T:
         """What it finds in the aggregate, even if that had forgotten it."""
         with suppress(Forgotten):
@@ -140,14 +144,14 @@ class Repository(Generic[A]):
             cached.heard_at = self._world.clock.monotonic()
             if cached.listeners and not cached.rumoured:
                 cached.rumoured = True
-                self._tasks.spawn(self._look(cached))
+                self._tasks.spawn(self._heed_rumour(cached))
 
     async def close(self) -> None:
         await self._tasks.stop()
         for cached in self.cache.entries.values():
             cached.cool()
 
-    async def _look(self, cached: Cached[A]) -> None:
+    async def _heed_rumour(self, cached: Cached[A]) -> None:
         async with cached.lock:
             cached.rumoured = False
             if cached.pins:
@@ -195,21 +199,26 @@ class Repository(Generic[A]):
         if (tail.sequence if tail else 0) < cached.sequence:  # an older copy of the store was put back
             self._forget(cached)
         if tail is not None and tail.sequence > cached.sequence:
-            version = tail.headers.get(commits.VERSION_HEADER, "")
-            missing = int(version) - cached.aggregate.commits - 1 if version.isdecimal() else 1_000
-            is_tombstone = tail.headers.get(commits.EVENTS_HEADER, "").startswith("tombstone")
-            leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
-            with self._loads.begin(cached.weight) as load:
-                if missing != 0 and (commits.is_stray(tail) or not (leap or is_tombstone)):
-                    start = _snapshot_after(cached, tail) if missing > _WORTH_SKIPPING else None
-                    records = world.log.read(subject, start or cached.sequence, tail.sequence - 1, missing)
-                    leap = await self._absorb_all(cached, records, load, leap=start is not None) or leap
-                if not commits.is_stray(tail):
-                    await self._absorb(cached, tail.data, {}, load, leap=leap)
-            cached.sequence = tail.sequence
+            await self._read_up_to(cached, tail)
         cached.confirmed_at = requested_at
         if cached.sequence != before:
             cached.tell_listeners()
+
+    async def _read_up_to(self, cached: Cached[A], tail: Record) -> None:
+        """It leaps over the commits in between if the tail, or a snapshot, makes them needless."""
+        version = tail.headers.get(commits.VERSION_HEADER, "")
+        missing = int(version) - cached.aggregate.commits - 1 if version.isdecimal() else 1_000
+        is_tombstone = commits.topics_in(tail.headers)[0] == "tombstone"
+        leap = missing > _WORTH_SKIPPING and cached.aggregate.TAIL_SUFFICES
+        tail_suffices = (leap or is_tombstone) and not commits.is_stray(tail)
+        with self._loads.begin(cached.weight) as load:
+            if missing != 0 and not tail_suffices:
+                start = _snapshot_after(cached, tail) if missing > _WORTH_SKIPPING else None
+                records = self._world.log.read(tail.subject, start or cached.sequence, tail.sequence - 1, missing)
+                leap = await self._absorb_all(cached, records, load, leap=start is not None) or leap
+            if not commits.is_stray(tail):
+                await self._absorb(cached, tail.data, {}, load, leap=leap)
+        cached.sequence = tail.sequence
 
     async def _absorb_all(
         self,
@@ -220,7 +229,7 @@ class Repository(Generic[A]):
         *,
         leap: bool = False,
     ) -> bool:
-        """Up to this version. It lets other work through. Whether the `leap` is still to be made."""
+        """Up to `version`, yielding now and then. Returns whether the `leap` is still to be made."""
         async with aclosing(records):
             async for record in records:
                 if version is not None and cached.aggregate.commits >= version:

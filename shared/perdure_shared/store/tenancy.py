@@ -3,6 +3,7 @@
 import asyncio
 
 from perdure_shared.domain.address import Address
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.errors import Declined, Refusal, Unavailable
 from perdure_shared.events.ledger import TenantsBegan
 from perdure_shared.store.aggregate import Aggregate
@@ -74,4 +75,4 @@ async def _agree(world: World, marks_as: By | None) -> None:
 
 
 async def has_history(world: World) -> bool:
-    return any([await world.log.next(world.subjects.log(f"{kind}.>"), 0) for kind in ("workflow", "agent")])
+    return any([await world.log.next(world.subjects.log(f"{kind}.>"), 0) for kind in APP_KINDS])

@@ -101,7 +101,9 @@ def is_any_running() -> bool:
 async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
     """Past the timeout the code is cancelled, and not waited for."""
     allowance = Allowance(seconds)
-    task, left, made_up_for = start(work, allowance), seconds, 0.0
+    task = start(work, allowance)
+    left = seconds
+    made_up_for = 0.0  # of the time that it waited for a thread, which does not count
     try:
         while not await ends_within(task, left) and allowance.waited > made_up_for:
             left, made_up_for = allowance.waited - made_up_for, allowance.waited

@@ -96,7 +96,8 @@ class Resources:
                 opened.set_result(None)
                 await _until_cancelled()
         except (Exception, SystemExit) as error:
-            log_failure("the App's lifespan", failure := Failure.of(error))
+            failure = Failure.of(error)
+            log_failure("the App's lifespan", failure)
             return failure
         return None
 

@@ -162,7 +162,9 @@ def _names_for_context(module: str) -> dict[str, Any]:
     except (KeyError, OSError, TypeError, SyntaxError):
         return names
     for node in ast.walk(tree):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
             name, source = alias.asname or alias.name, getattr(node, "module", None) or ""
             if alias.name == "perdure":
                 names[name] = SimpleNamespace(Context=Context)

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from perdure_shared import limits
 from perdure_shared.domain.address import TICKS, Address
+from perdure_shared.domain.kinds import APP_KINDS
 from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import (
     ChatMessage,
@@ -92,7 +93,9 @@ class Relayable(Command):
     def lineage_for(self, sender: str, principal: str) -> Lineage | None:
         if self.lineage is not None and self.lineage.depth > limits.NESTING_DEPTH:
             raise Refusal("too_large", f"children and sub-agents are nested more than {limits.NESTING_DEPTH} deep")
-        lineage = self.lineage or (None if sender == principal or sender.startswith("_") else Lineage(via=sender))
+        lineage = self.lineage
+        if lineage is None and sender != principal and not sender.startswith("_"):
+            lineage = Lineage(via=sender)
         if self.priority is None:
             return lineage
         return (lineage or Lineage()).model_copy(update={"priority": self.priority})
@@ -194,7 +197,7 @@ def owner_of(id: str, field: str) -> Address:
     try:
         address = Address.parse(id.rpartition(".")[0])
         checked_address(address)
-        if address.kind not in ("agent", "workflow"):
+        if address.kind not in APP_KINDS:
             raise ValueError(address.kind)
     except ValueError:
         raise Refusal(

@@ -91,7 +91,8 @@ def start_body(
     origin: Origin | Mapping[str, str] | None = None,
     priority: int | None = None,
 ) -> dict[str, Json]:
-    value, exact = offered = offer(input, "input")
+    offered = offer(input, "input")
+    value, exact = offered
     if not isinstance(workflow, str) and workflow.accept(offered, trusted=True).exact is None:
         exact = None
     extras = {name: to_json(it, name) for name, it in (("metadata", metadata), ("origin", origin)) if it is not None}
@@ -137,7 +138,7 @@ def _block(part: Any) -> object:
 
 
 def submit_body(conversation: str | None, input: TurnInput, output: Any, **more: object) -> dict[str, Json]:
-    field, input = ("prompt", input) if isinstance(input, str) else ("messages", messages_of(input))
+    said = {"prompt": input} if isinstance(input, str) else {"messages": messages_of(input)}
     schema = None if output in (None, str) else codec(output).schema()
-    fields = {"conversation": conversation, field: input, "output_schema": schema, **more}
+    fields = {"conversation": conversation, **said, "output_schema": schema, **more}
     return {name: to_json(value, name) for name, value in fields.items() if value is not None}

@@ -94,13 +94,14 @@ class Agenda:
         return None if is_held_up else active
 
     def queued_for(self, submission: Submission) -> list[Ticket]:
-        """The tickets that its turn is in line with, if it has nothing else to do."""
+        """The tickets with which its turn stands in line for limits. Empty if the turn has anything else to do."""
         if not self.tickets.open or submission.turn is None:
             return []
         calls = [call for call in submission.turn.open_calls if not call.is_elsewhere]
-        tickets = [self.tickets.latest("tool", call.ref) for call in calls] or [
-            self.tickets.latest("model", submission.id)
-        ]
+        if calls:
+            tickets = [self.tickets.latest("tool", call.ref) for call in calls]
+        else:
+            tickets = [self.tickets.latest("model", submission.id)]
         queued = [ticket for ticket in tickets if ticket is not None and not ticket.is_granted]
         return queued if len(queued) == len(tickets) else []
 
@@ -190,7 +191,7 @@ class Agenda:
     ) -> list[Event]:
         """Every open call gets a result that says what became of it, so that the history stays valid."""
         closing: list[Event] = []
-        for call in submission.turn.open_calls if submission.turn else ():
+        for call in submission.open_calls:
             closing += self._cut_short(submission, call, f"the turn was {kind.TOPIC}")
         return [*closing, submission.ended(kind, error, **more)]
 
@@ -273,8 +274,8 @@ class Agenda:
         submission = self._count(event.submission_id, {event.model: event.usage})
         turn, calls = submission.begun_turn, []
         number = len(turn.steps) + 1
-        for block in event.content if event.stop_reason in KEPT_REPLIES else ():
-            if block["type"] == "tool_use":
+        for block in event.content:
+            if block["type"] == "tool_use" and event.stop_reason in KEPT_REPLIES:
                 ref = f"_{digest(self.address.key, submission.id, number, block['id'])}"
                 calls.append(ToolUse(block["id"], block["name"], block["input"], ref))
                 self.makers[ref] = submission.id
@@ -302,7 +303,8 @@ class Agenda:
 
     def on_parked(self, event: events.Parked) -> None:
         self._move_turn(event)
-        self.parked[event.submission_id], self.active_id = None, None
+        self.parked[event.submission_id] = None
+        self.active_id = None
 
     def on_turn_resumed(self, event: events.TurnResumed) -> None:
         self._move_turn(event)
@@ -381,9 +383,11 @@ class Agenda:
         self.parked.pop(id, None)
         if id == self.active_id:
             self.active_id = None
-        for call in turn.calls if turn else ():
+        if turn is None:
+            return
+        for call in turn.calls:
             self.actions.recall(call.ref)
-        if turn is not None and turn.started.end_hook:
+        if turn.started.end_hook:
             self.owed_hooks.append(OwedHook("on_turn_end", id, self.state))
 
     on_aborted = on_skipped = on_errored = on_completed

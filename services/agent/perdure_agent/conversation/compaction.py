@@ -29,14 +29,11 @@ def is_due(transcript: Transcript, turn: Turn) -> bool:
 def cut(transcript: Transcript, turn: Turn) -> int | None:
     """Before the turn's input, or before its last reply, so that no call is parted from its result."""
     entries, input = transcript.entries, transcript.inputs[turn.started.submission_id]
-    own = range(len(entries) - 1, transcript.summarized - 1, -1)
-    last_reply = next((index for index in own if entries[index].source == "model" or entries[index] is input[0]), None)
-    if last_reply is None or (
-        entries[last_reply].source == "model" and (turn.must_compact or entries[last_reply].thinks)
-    ):
+    latest_first = range(len(entries) - 1, transcript.summarized - 1, -1)
+    places = (index for index in latest_first if entries[index].source == "model" or entries[index] is input[0])
+    upto = next(places, len(entries))
+    if upto < len(entries) and entries[upto].source == "model" and (turn.must_compact or entries[upto].thinks):
         upto = len(entries)  # that reply cannot be sent without its thinking, or may be what overflowed
-    else:
-        upto = last_reply
     covered = [entry for entry in entries[transcript.summarized : upto] if not entry.hidden and entry not in input]
     return upto if covered else None
 
@@ -44,19 +41,19 @@ def cut(transcript: Transcript, turn: Turn) -> int | None:
 def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequest, int]:
     """A request to summarize the oldest part that fits, as plain text, and where that part ends."""
     input = transcript.inputs[turn.started.submission_id]
-    tokens = turn.settings.compact_at or _DEFAULT_TOKENS
-    room = max(
-        min(tokens, transcript.estimated_tokens() or tokens) * 2 if turn.must_compact else tokens * 4, _LEAST_CHARACTERS
-    )
-    room >>= turn.halvings
+    room = _characters_in_a_round(transcript, turn)
     lines = [] if transcript.summary is None else [f"earlier: {transcript.summary}"]
     lines += [line for entry in transcript.kept for line in _lines(transcript, entry.index, entry)]
-    size, end, fitting = sum(map(len, lines)), upto, None
+    size = sum(map(len, lines))
+    end = upto
+    fitting = None  # the latest place to stop at: its index, and how many lines come before it
     for index, entry in enumerate(transcript.entries[transcript.summarized : upto], transcript.summarized):
         if entry.role == "assistant" and index > transcript.summarized and entry not in input:
             fitting = index, len(lines)
-        lines += (added := _lines(transcript, index, entry))
-        if (size := size + sum(map(len, added))) > room and fitting is not None:
+        added = _lines(transcript, index, entry)
+        lines += added
+        size += sum(map(len, added))
+        if size > room and fitting is not None:
             end, lines = fitting[0], lines[: fitting[1]]
             break
     text = shorten("\n\n".join(lines), room + 2 * len(lines))  # only one exchange that is too long by itself is cut
@@ -70,6 +67,15 @@ def next_round(transcript: Transcript, turn: Turn, upto: int) -> tuple[ModelRequ
         purpose="summary",
     )
     return request, end
+
+
+def _characters_in_a_round(transcript: Transcript, turn: Turn) -> int:
+    """A token is about four. After an overflow the model's real limit is unknown, so it takes half as many."""
+    tokens = turn.settings.compact_at or _DEFAULT_TOKENS
+    characters = tokens * 4
+    if turn.must_compact:
+        characters = min(tokens, transcript.estimated_tokens() or tokens) * 2
+    return max(characters, _LEAST_CHARACTERS) >> turn.halvings
 
 
 def _lines(transcript: Transcript, index: int, entry: HistoryItem) -> list[str]:

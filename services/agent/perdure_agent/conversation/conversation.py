@@ -103,7 +103,8 @@ class Conversation(Aggregate):
         return [it for it in self.actions.open.values() if it.request.submission_id == submission.id]
 
     def waits_of(self, submission: Submission) -> Waits:
-        calls, uses = self._calls_of(submission), submission.turn.open_calls if submission.turn else []
+        calls = self._calls_of(submission)
+        uses = submission.open_calls
         own = Waits(
             approvals=[
                 self.approvals.view(it.approval) for it in calls if it.approval and it.state is CallState.UNDECIDED

@@ -24,7 +24,8 @@ def submit(conversation: Conversation, command: commands.Submit, caller: Caller)
     fingerprint = digest([message.model_dump() for message in given], command.output_schema, command.metadata)
     key = command.idempotency_key
     id = command.submission_id or (caller.derived_id if key is None else digest(conversation.id, key))
-    if (known := conversation.submissions.get(conversation.by_key.get(key or "") or id)) is not None:
+    earlier_id = conversation.by_key.get(key or "") or id
+    if (known := conversation.submissions.get(earlier_id)) is not None:
         _check_repeat(conversation, known, command, fingerprint)
         return Verdict([], {"submission_id": known.id, "duplicate": True})
     caller.check_new_id(command.submission_id or "", "submission_id")

@@ -37,7 +37,8 @@ class History:
             handler(event)
 
     def add_notice(self, item: HistoryItem) -> None:
-        (self.notices if self._agenda.active_id else self.transcript.entries).append(item)
+        items = self.notices if self._agenda.active_id else self.transcript.entries
+        items.append(item)
 
     def _submission(self, event: events.TurnEvent | events.SubmissionEnded) -> Submission:
         return self._agenda.submissions[event.submission_id]
@@ -115,8 +116,10 @@ class History:
             outcome = f"failed: {event.error}"
         elif is_the_users_own:
             outcome = "has its answer, which the user gives next."
+        elif answerer:
+            outcome = f"has its answer, from {answerer}: {output}"
         else:
-            outcome = f"has its answer{f', from {answerer}' if answerer else ''}: {output}"
+            outcome = f"has its answer: {output}"
         asked = shorten(dumps(call.input).decode(), _SHOWN_CHARACTERS)
         text = f"The call {call.id} of {call.name} with {asked} {outcome}"
         told = [notice_entry(text, f"tool {call.name}", "tool", at, submission.id)]
@@ -186,9 +189,8 @@ class History:
         transcript = self.transcript
         if event.summary is not None:
             input = transcript.inputs[event.submission_id]
-            transcript.compact(
-                event.summary, event.upto, [] if input[-1] in transcript.entries[event.upto :] else input
-            )
+            is_covered = input[-1] not in transcript.entries[event.upto :]
+            transcript.compact(event.summary, event.upto, kept=input if is_covered else [])
 
     def on_completed(self, event: events.SubmissionEnded) -> None:
         self.transcript.inputs.pop(event.submission_id, None)
@@ -204,7 +206,8 @@ class History:
         transcript, code = self.transcript, event.error and event.error.code
         if (input := transcript.inputs.get(event.submission_id)) is not None:
             is_explained = code == "invalid_request" and not transcript.trials  # as the provider named the cause
-            transcript.failed_turns += code in MAY_BE_OF_THE_HISTORY and not is_explained
+            if code in MAY_BE_OF_THE_HISTORY and not is_explained:
+                transcript.failed_turns += 1
             if event.input_only and code == "context_overflow" and input[0].index >= transcript.accepted:
                 transcript.undo_the_summary()
             if event.withdrawn:

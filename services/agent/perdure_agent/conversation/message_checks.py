@@ -37,7 +37,8 @@ def check_messages(messages: Sequence[ChatMessage], field: str, used_ids: Contai
         if set(results) != unanswered or len(results) != len(unanswered) or results != leading:
             raise Refusal("invalid", f"{where}: must begin with one tool_result for each tool_use just before it")
         ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
-        if len(unanswered := set(ids)) < len(ids) or any(id in used_ids or id in seen for id in ids):
+        unanswered = set(ids)
+        if len(unanswered) < len(ids) or any(id in used_ids or id in seen for id in ids):
             raise Refusal("invalid", f"{where}: the id of a tool_use was already used in this conversation")
         seen |= unanswered
     if unanswered:

@@ -53,7 +53,9 @@ class Past:
                 self._ended_at.setdefault(submission.id, log_bytes)
 
     def check_remembered(self, absorbed: Sequence[Event]) -> None:
-        for event in absorbed if self._forgotten_to else ():
+        if not self._forgotten_to:
+            return
+        for event in absorbed:
             self._submissions.check(vars(event).get("submission_id"))
             self._makers.check(vars(event).get("ref"))
 
@@ -83,10 +85,11 @@ class Past:
         names: list[tuple[Table[str, Any], str]] = [(self._submissions, submission.id)]
         if submission.submitted is not None and submission.submitted.idempotency_key is not None:
             names.append((self.by_key, submission.submitted.idempotency_key))
-        steps = submission.turn.steps if submission.turn else ()
-        refs = {call.ref: None for step in steps for call in step.calls}
+        refs = {call.ref: None for step in submission.steps for call in step.calls}
+        if not refs:
+            return names
         names += [(table, ref) for ref in refs for table in (self._makers, self._calls)]
-        for id, request in self._approvals.requests.items() if refs else ():
+        for id, request in self._approvals.requests.items():
             if request.ref in refs:
                 names += [(self._approvals.requests, id), (self._approvals.outcomes, id)]
         return names

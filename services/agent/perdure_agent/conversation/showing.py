@@ -38,7 +38,7 @@ def shown(
 
 
 def _belongs(blank: Block, reply: HistoryItem, thinking: bool) -> bool:
-    """Thinking is bound to all that is beside it, and citations part words by blanks. Any other would be refused."""
+    """Whether blank text must go back: beside thinking, or between cited words. Any other would be refused."""
     has_words = any(block["type"] == "text" and not is_blank(block) for block in reply.content)
     return (thinking and reply.thinks) or (has_words and blank["text"] != "")
 

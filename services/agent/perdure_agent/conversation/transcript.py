@@ -89,11 +89,11 @@ class Transcript:
             self._sources_changed()
 
     def prefix_changed(self) -> None:
-        """Thinking blocks are bound to all that preceded them, so those so far can no longer be sent."""
+        """Claude takes a thinking block only with the prompt that produced it, so those so far are no longer sent."""
         self.thinking_from, self._shown = len(self.entries), None
 
     def _sources_changed(self) -> None:
-        """Nor can citations, which name a document by its number."""
+        """A citation names a document by its number, so those so far can no longer be sent, and nor can thinking."""
         self.citations_from = len(self.entries)
         self.prefix_changed()
 
@@ -119,8 +119,10 @@ class Transcript:
 
     def estimated_tokens(self) -> int:
         """What the last reply reported, and a cautious guess for the text that has come since."""
-        since = (it for it in enumerate(self.entries[self.measured :], self.measured) if not it[1].hidden)
-        return self.tokens + sum(_characters(block) for it in since for _, block in self.blocks_shown(*it)) // 3
+        characters = 0
+        for index, entry in self.in_view(self.measured):
+            characters += sum(_characters(block) for _, block in self.blocks_shown(index, entry))
+        return self.tokens + characters // 3
 
     # What the model is shown
 

@@ -111,6 +111,10 @@ class TurnStep:
     def text(self) -> str:
         return text_of(self.content)
 
+    @property
+    def is_kept(self) -> bool:
+        return self.stop_reason in KEPT_REPLIES
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:
@@ -293,6 +297,14 @@ class Submission:
     def scope_limit(self) -> list[str] | None:
         """The most that `authorize_turn` left, here or above."""
         return self.turn.started.scopes if self.turn else self.lineage.scopes
+
+    @property
+    def steps(self) -> tuple[TurnStep, ...]:
+        return self.turn.steps if self.turn else ()
+
+    @property
+    def open_calls(self) -> list[ToolUse]:
+        return self.turn.open_calls if self.turn else []
 
     def call_by_ref(self, ref: str) -> ToolUse:
         return next(step.calls[step.places[ref]] for step in reversed(self.begun_turn.steps) if ref in step.places)

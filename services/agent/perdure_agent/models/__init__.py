@@ -1,1 +1,1 @@
-"""Models: what a turn needs of one, Claude, and a scripted one for tests."""
+"""Models: what a turn needs of one, and each provider's API."""

@@ -5,6 +5,7 @@ later in the same reply, or in a following one.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 from perdure_shared.values.files import file_block, is_file_json, readable
 from perdure_shared.values.json import Json, dumps
@@ -58,7 +59,13 @@ def parts_of(result: Block) -> list[Block]:
     """The content of a `tool_result`. Release 0.1 let a sender import anything there."""
     content = result.get("content", "")
     parts = content if isinstance(content, list) else [content]
-    return [it if _is_block(it) else text_block(it if isinstance(it, str) else dumps(it).decode()) for it in parts]
+    return [_as_block(it) for it in parts]
+
+
+def _as_block(value: Json) -> Block:
+    if _is_block(value):
+        return cast(Block, value)
+    return text_block(value if isinstance(value, str) else dumps(value).decode())
 
 
 def _is_block(value: Json) -> bool:

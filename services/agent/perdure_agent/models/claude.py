@@ -88,7 +88,8 @@ class Claude:
                     if event.type in ("text", "thinking"):
                         emit(event.type, getattr(event, event.type))
                     elif event.type == "message_start":
-                        emit("usage", at_start := _usage(message))
+                        at_start = _usage(message)
+                        emit("usage", at_start)
                     elif event.type == "content_block_stop" and _is_the_servers({"type": event.content_block.type}):
                         emit("server_tool", _block(event.content_block))
         except anthropic.APIStatusError as error:

@@ -61,7 +61,8 @@ class StreamedReply:
         for piece in delta.tool_calls or ():
             call = self._latest.get(piece.index)
             if call is None or (piece.id and call.id and piece.id != call.id):  # some give every call the index 0
-                self._calls.append(call := _Call(piece.id))
+                call = _Call(piece.id)
+                self._calls.append(call)
                 self._latest[piece.index] = call
             if piece.function is not None:
                 call.name = call.name or piece.function.name or ""

@@ -15,7 +15,10 @@ _ID_LENGTH = 40
 def body(request: ModelRequest) -> dict[str, Json]:
     messages = [{"role": "system", "content": request.system}] if request.system.strip() else []
     for message in names.with_plain_ids(request.messages, _ID_LENGTH, any_characters=True):
-        messages += [_reply(message["content"])] if message["role"] == "assistant" else _said(message["content"])
+        if message["role"] == "assistant":
+            messages.append(_reply(message["content"]))
+        else:
+            messages += _said(message["content"])
     if messages[-1]["role"] == "assistant":  # another provider paused there
         messages.append({"role": "user", "content": "(Go on.)"})
     body: dict[str, Json] = {"model": request.model, "messages": messages, "stream_options": {"include_usage": True}}

@@ -59,8 +59,11 @@ class Schemas:
         while True:
             with suppress(Unavailable):
                 finding = await self._ask(self._quick, *question)
-                problem, is_too_costly = await self._ask_at_length(*question) if finding.is_too_costly else finding
-                return "the schema is too costly to check against this answer" if is_too_costly else problem
+                if finding.is_too_costly:
+                    finding = await self._ask_at_length(*question)
+                if finding.is_too_costly:
+                    return "the schema is too costly to check against this answer"
+                return finding.problem
             await asyncio.sleep(1)
 
     async def close(self) -> None:

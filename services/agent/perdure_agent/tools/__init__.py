@@ -1,1 +1,1 @@
-"""The tools that only an agent has: other agents, and MCP servers."""
+"""The tools that only an agent has: other agents, questions, MCP servers and the provider's own."""

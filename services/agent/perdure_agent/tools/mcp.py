@@ -91,7 +91,9 @@ class MCPServer:
         if (session := self._current()).is_idle:
             async with session.client() as client:
                 await _retire_if_gone(session, client, if_silent=False)
-        result = await self._send(name, input) or await self._send(name, input)
+        result = await self._send(name, input)
+        if result is None:
+            result = await self._send(name, input)  # in a new session
         if result is None:
             raise PerdureError(f"MCP server {self.label} keeps forgetting its session; nothing ran", code="mcp_error")
         if result.is_error:

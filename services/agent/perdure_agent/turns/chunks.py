@@ -76,23 +76,28 @@ class Chunks:
     async def _read_from(self, subject: str, sequence: int, index: int, lease: int) -> list[dict[str, Json]] | None:
         """None if the batch that the reader got to is no longer at that sequence."""
         found: list[dict[str, Json]] = []
-        size, newest, has_place = 0, lease, sequence == 0
+        size = 0
+        newest = lease
+        has_place = sequence == 0
         async with aclosing(self.world.chunks.read(subject, max(sequence - 1, 0), 2**62, 0)) as records:
             async for record in records:
                 batch: Json = from_json(record.data) if record.headers else {"lease": -1, "chunks": []}
                 earlier = batch.get("earlier", 0)  # release 0.1 counted within each batch
-                may_be_seen = record.sequence == sequence if sequence else "earlier" in batch
-                is_counted = may_be_seen and batch["lease"] == lease
+                may_be_seen = (record.sequence == sequence) if sequence else ("earlier" in batch)
+                is_counted = may_be_seen and batch["lease"] == lease  # by the cursor's index
+                has_index = earlier < index <= earlier + len(batch["chunks"])
+                has_place = has_place or (is_counted and has_index)
                 if not has_place:
-                    has_index = earlier < index <= earlier + len(batch["chunks"])
-                    if not (has_place := is_counted and has_index):
-                        return None
+                    return None
                 if batch["lease"] >= newest:
-                    newest, seen = batch["lease"], index if is_counted else 0
+                    newest = batch["lease"]
+                    seen = index if is_counted else 0
                     for position, chunk in enumerate(batch["chunks"], earlier + 1):
                         if position > seen:
                             found.append(chunk | {"cursor": f"{record.sequence}.{position}.{newest}"})
-                if found and (size := size + len(record.data)) > _READ_BYTES:
+                if found:
+                    size += len(record.data)
+                if size > _READ_BYTES:
                     break
         return found if has_place else None
 

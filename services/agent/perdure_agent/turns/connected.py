@@ -108,11 +108,9 @@ class ConnectedAgent:
 
     def _turn_settings(self, config: hooks.TurnConfig, model: Model) -> TurnSettings:
         agent = self.agent
-        names = (
-            self.tools.keys()
-            if config.active_tools is None
-            else {getattr(it, "name", it) for it in config.active_tools}
-        )
+        names = set(self.tools)
+        if config.active_tools is not None:
+            names = {getattr(it, "name", it) for it in config.active_tools}
         if unknown := names - self.tools.keys():
             raise Refusal("invalid", f"active_tools: agent {agent.name!r} has no tool {min(unknown)!r}")
         instructions = agent.instructions if config.instructions is None else config.instructions

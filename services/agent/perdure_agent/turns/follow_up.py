@@ -46,13 +46,15 @@ def after_step(agenda: Agenda, submission: Submission, stop: str | None, checked
     def fail(code: str, message: str) -> list[Event]:
         return agenda.end(submission, events.Errored, Failure(code=code, message=message))
 
-    if step.stop_reason not in ("end_turn", "stop_sequence", "tool_use", "pause_turn"):
+    if not step.is_kept:
         return _after_spoilt_reply(agenda, submission, turn)
     goes_on = answers.goes_on(step.stop_reason, has_calls=bool(step.calls))
     if schema is None:
         if not goes_on:
             return complete(step.text, step.stop_reason)
-        return complete(step.text, stop or "max_steps") if stop or not steps_left else []
+        if stop or not steps_left:
+            return complete(step.text, stop or "max_steps")
+        return []
 
     assert checked is not None
     if (reading := _last_answer(turn, schema, checked)) is not None:
@@ -64,11 +66,8 @@ def after_step(agenda: Agenda, submission: Submission, stop: str | None, checked
             return fail("invalid_output", f"the answer does not fit the schema: {problem}")
         if goes_on:
             return []
-        return [
-            events.Nudged(
-                submission_id=submission.id, text=f"That answer is not valid: {problem}\n\n{_how(turn, schema)}"
-            )
-        ]
+        text = f"That answer is not valid: {problem}\n\n{_how(turn, schema)}"
+        return [events.Nudged(submission_id=submission.id, text=text)]
     if turn.stopping or not steps_left:
         return fail(
             "no_answer" if turn.stopping else "max_steps",

@@ -206,7 +206,7 @@ class CallModel(TurnEffect):
             await self._release(reply.usage)
             content = to_json(reply.content, "the model's reply")
             is_well_formed = _has_well_formed_calls(content)
-            text_of(content)
+            text_of(content)  # raises if a text block is malformed
         except (ModelError, Refusal, Unreadable):
             raise
         except Exception as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 from perdure_agent import hooks
 from perdure_agent.conversation.conversation import Conversation
-from perdure_agent.conversation.turn import KEPT_REPLIES, Submission, ToolUse, TurnState
+from perdure_agent.conversation.turn import Submission, ToolUse, TurnState
 from perdure_agent.conversation.withholding import Suspects
 from perdure_agent.models.failures import is_of_the_settings
 from perdure_agent.turns import follow_up
@@ -243,8 +243,7 @@ class Planner:
                 self._review(submission)
 
     def _has_unchecked_answers(self, submission: Submission) -> bool:
-        is_kept = submission.begun_turn.steps[-1].stop_reason in KEPT_REPLIES
-        return is_kept and submission.schema is not None and self._answers.of(submission) is None
+        return submission.steps[-1].is_kept and submission.schema is not None and self._answers.of(submission) is None
 
     def _after_step(self, submission: Submission, stop: str | None) -> list[Event]:
         turn = submission.begun_turn
@@ -279,7 +278,7 @@ class Planner:
         self.add(self._agenda.end(current, events.Errored, error, **raised))
 
     def _end_must_wait(self, submission: Submission) -> bool:
-        """For all its chunks to be stored."""
+        """Whether it has chunks that are not stored yet. If so, this has them flushed."""
         if submission.id not in self._unsent and not self._has_results_to_stream:
             return False
         self._launch(effects.FlushStreams())
@@ -334,7 +333,8 @@ class Planner:
             return self._launch(effects.ReviewStep(submission.id))
         stop = "stop_condition" if turn.calls and hooks.meets_a_named_condition(turn) else None
         decided = self._after_step(submission, stop)
-        if not (decided and isinstance(decided[-1], events.SubmissionEnded) and self._end_must_wait(submission)):
+        ends = bool(decided) and isinstance(decided[-1], events.SubmissionEnded)
+        if not (ends and self._end_must_wait(submission)):
             self._conclude(submission, decided)
 
     def _conclude(self, submission: Submission, decided: list[Event], *, after_a_hook: bool = False) -> None:
@@ -356,7 +356,8 @@ class Planner:
             elif room <= 0:
                 continue
             self._plan_tool_call(submission, call)
-            room -= self._is_busy(call.ref)
+            if self._is_busy(call.ref):
+                room -= 1
 
     def _plan_tool_call(self, submission: Submission, call: ToolUse) -> None:
         effect = self._results.effect_in(call.ref)

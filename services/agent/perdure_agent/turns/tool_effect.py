@@ -141,7 +141,8 @@ class RunTool(TurnEffect):
             value, error, timed_out = await job.run_user_code(invoke, tool.timeout)
         if error is None:
             return self._stored(value)
-        log_failure(f"tool {tool.name!r}", failure := Failure.of(error))
+        failure = Failure.of(error)
+        log_failure(f"tool {tool.name!r}", failure)
         if timed_out:
             doubt = "" if tool.repeatable else "; whether it took effect is unknown"
             failure = Failure(code="tool_timeout", message=f"{error}{doubt}")

@@ -150,15 +150,13 @@ class Slack(HttpChannel):
         super().__init__(url, retry, timeout)
 
     async def send(self, notice: Notice, world: World) -> None:
-        title, *_ = parts = [
-            part for text in (title_of(notice), notice.text, footer_of(notice)) for part in _sections(text)
-        ]
+        parts = [*_sections(title_of(notice)), *_sections(notice.text), *_sections(footer_of(notice))]
         blocks = [{"type": "section", "text": {"type": "plain_text", "text": part, "emoji": False}} for part in parts]
         if notice.url is not None:  # the one piece of markup; an id in it is percent-encoded
             link = {"type": "mrkdwn", "text": f"<{notice.url}|Open in the console>", "verbatim": True}
             blocks.append({"type": "section", "text": link})
         quiet = dict.fromkeys(("mrkdwn", "link_names", "unfurl_links", "unfurl_media"), False)
-        await self._post(dumps({"text": title, "blocks": blocks, **quiet}), {}, final=[400, 403, 404, 410])
+        await self._post(dumps({"text": parts[0], "blocks": blocks, **quiet}), {}, final=[400, 403, 404, 410])
 
 
 def _sections(text: str) -> list[str]:

@@ -93,16 +93,17 @@ class Email(Channel):
         raise NonRetryable(why, code=Undelivered.code) if is_final else Undelivered(why)
 
     def _submit(self, message: EmailMessage, to: list[str]) -> dict[str, tuple[int, bytes]]:
-        with (
-            smtplib.SMTP_SSL(*self._server, timeout=self.timeout, context=tls_context())
-            if self._tls == "implicit"
-            else smtplib.SMTP(*self._server, timeout=self.timeout)
-        ) as smtp:
+        with self._connect() as smtp:
             if self._tls == "starttls":
                 smtp.starttls(context=tls_context())
             if self._login is not None:
                 _log_in(smtp, *self._login)
             return smtp.send_message(message, to_addrs=to)
+
+    def _connect(self) -> smtplib.SMTP:
+        if self._tls == "implicit":
+            return smtplib.SMTP_SSL(*self._server, timeout=self.timeout, context=tls_context())
+        return smtplib.SMTP(*self._server, timeout=self.timeout)
 
 
 def _log_in(smtp: smtplib.SMTP, username: str, password: str) -> None:
@@ -113,7 +114,8 @@ def _log_in(smtp: smtplib.SMTP, username: str, password: str) -> None:
     smtp.ehlo_or_helo_if_needed()
     is_plain = "PLAIN" in smtp.esmtp_features.get("auth", "").upper().split()
     code, words = smtp.docmd("AUTH", "PLAIN" if is_plain else "LOGIN")
-    for answer in [f"\0{username}\0{password}"] if is_plain else [username, password]:
+    answers = [f"\0{username}\0{password}"] if is_plain else [username, password]
+    for answer in answers:
         if code == 334:
             code, words = smtp.docmd(b64encode(answer.encode()).decode())
     if code != 235:

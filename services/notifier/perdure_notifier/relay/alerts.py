@@ -7,13 +7,13 @@ from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Notice
 from perdure_shared.events import actions, common, conversations, runs
-from perdure_shared.events.event import Alerting, EndAlert, Ended
+from perdure_shared.events.event import Alerting, EndAlert, Ended, Event
 from perdure_shared.values.json import Json, dumps
 from perdure_shared.wire import doubts
 
 
 def notice_for(about: Address, event: Alerting | common.Noticed, id: str) -> Notice:
-    place = {"id": id, "about": about.key, "at": event.timestamp, "tenant": about.tenant}
+    place = _place_of(about, event, id)
     if isinstance(event, common.Noticed):
         return Notice(**place, type="notice", text=event.text, source=event.source, principal=event.principal)
     text, command = _describe(about, event)
@@ -42,14 +42,19 @@ def notice_of_end(about: Address, event: Ended, alert: EndAlert, id: str) -> Not
     data |= {"output": event.output} if fits else {"output": None, "output_left_out": True}
     data["error"] = event.error and event.error.model_dump(exclude={"traceback"})
     data |= {"metadata": alert.metadata, "usage": usage.total(event.usage or {}).model_dump()}
-    place = {"id": id, "about": about.key, "at": event.timestamp, "tenant": about.tenant}
+    place = _place_of(about, event, id)
     source = f"{about.kind} {about.name}"
     return Notice(**place, type="ended", text=text, source=source, principal=alert.owner, data=data)
 
 
+def _place_of(about: Address, event: Event, id: str) -> dict[str, Json]:
+    return {"id": id, "about": about.key, "at": event.timestamp, "tenant": about.tenant}
+
+
 def _describe(about: Address, event: Alerting) -> tuple[str, str]:
     option = [] if about.tenant is None else [f"--tenant={about.tenant}"]
-    run = shlex.join([*option, about.name, *["--"] * about.id.startswith("-"), about.id])
+    end_of_options = ["--"] if about.id.startswith("-") else []
+    run = shlex.join([*option, about.name, *end_of_options, about.id])
     match event:
         case common.ApprovalRequested():
             expiry = f"\nIt expires at {event.expires_at:%Y-%m-%d %H:%M} UTC." if event.expires_at else ""

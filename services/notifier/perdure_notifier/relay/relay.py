@@ -32,7 +32,7 @@ class Relay:
         self.consumer = Consumer(world, queue, limits.RELAYS_IN_FLIGHT, self._handle)
 
     async def _handle(self, delivery: Delivery) -> None:
-        topics = delivery.headers.get(commits.EVENTS_HEADER, "").split(",")
+        topics = commits.topics_in(delivery.headers)
         key = delivery.subject.split(".", 2)[2]
         if any(topic in RELAYED or topic not in TOPICS for topic in topics if topic):
             try:

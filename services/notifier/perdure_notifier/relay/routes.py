@@ -38,7 +38,9 @@ class Outgoing(NamedTuple):
 
 def relays(source: Address, commit: Commit, events: Sequence[Event]) -> Iterator[tuple[str, Outgoing]]:
     """Each with its request id, in the order in which they must be stored. What a tombstone restates is old news."""
-    for number, event in enumerate(() if is_tombstone(commit) else events, 1):
+    if is_tombstone(commit):
+        return
+    for number, event in enumerate(events, 1):
         for index, outgoing in enumerate(_route(source, event, f"{commit.id}-{number}")):
             yield f"{commit.id}-{number}-{index}", outgoing
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from perdure_notifier.schedules import timing
+from perdure_shared import limits
 from perdure_shared.domain.address import check_name, check_tenant
 from perdure_shared.errors import Refusal
 from perdure_shared.events.schedules import Definition, Missed, Overlap
@@ -51,26 +52,10 @@ class Schedule:
         self.principal = principal
         self._is_in_words = isinstance(when, str)
         try:
-            if workflow is not None and (agent, output, conversation) == (None, None, None):
-                target, body = workflow_name(workflow), start_body(workflow, input, metadata=metadata)
-            elif agent is not None and workflow is None and input:
-                target, body = agent_name(agent), submit_body(conversation, input, output, metadata=metadata)
-                checked(Submit, {"conversation": "fresh"} | body)
-            else:
-                raise Refusal(
-                    "invalid",
-                    "give workflow=, or else agent= and input=; only an agent takes output= and conversation=",
-                )
-            for field, value, choices in (
-                ("missed", missed, get_args(Missed)),
-                ("overlap", overlap, get_args(Overlap)),
-            ):
-                if value not in choices:
-                    raise Refusal("invalid", f"{field} is {value!r:.80}, and must be one of {', '.join(choices)}")
-            if principal is not None and not (
-                isinstance(principal, str) and 0 < len(principal) <= 200 and principal[0] != "_"
-            ):
-                raise Refusal("invalid", f"{principal!r:.80} cannot be a principal")
+            target, body = _target_and_body(workflow, agent, input, output, conversation, metadata)
+            _check_choice("missed", missed, get_args(Missed))
+            _check_choice("overlap", overlap, get_args(Overlap))
+            _check_principal(principal)
             self.definition = Definition(
                 when=str(when) if isinstance(when, str) else f"every {when}",
                 timing=timing.parse(when, timezone),
@@ -90,3 +75,35 @@ class Schedule:
         timing = {"when": it.when if self._is_in_words else it.timing.every, "timezone": it.timing.timezone}
         options = {"missed": it.missed, "overlap": it.overlap, "tenant": it.tenant}
         return {"id": self.name, it.kind: it.target, **timing, **options, **it.body}
+
+
+def _target_and_body(
+    workflow: WorkflowLike[Any] | str | None,
+    agent: AgentLike | str | None,
+    input: Any,
+    output: Any,
+    conversation: str | None,
+    metadata: Mapping[str, Json] | None,
+) -> tuple[str, dict[str, Json]]:
+    """The name of what each tick starts, and the body of that command."""
+    if workflow is not None and (agent, output, conversation) == (None, None, None):
+        return workflow_name(workflow), start_body(workflow, input, metadata=metadata)
+    if agent is None or workflow is not None or not input:
+        raise Refusal(
+            "invalid", "give workflow=, or else agent= and input=; only an agent takes output= and conversation="
+        )
+    name = agent_name(agent)
+    body = submit_body(conversation, input, output, metadata=metadata)
+    checked(Submit, {"conversation": "fresh"} | body)
+    return name, body
+
+
+def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise Refusal("invalid", f"{field} is {value!r:.80}, and must be one of {', '.join(choices)}")
+
+
+def _check_principal(principal: object) -> None:
+    is_a_name = isinstance(principal, str) and 0 < len(principal) <= limits.ID_LENGTH and principal[0] != "_"
+    if principal is not None and not is_a_name:
+        raise Refusal("invalid", f"{principal!r:.80} cannot be a principal")

@@ -215,7 +215,8 @@ class ScheduleService(AggregateService[Ticker]):
             def change() -> Change | None:
                 ticker, plan = entry.aggregate, entry.aggregate.plan
                 current = None if plan is None else digest_of(plan.definition)
-                if current == mine or (plan and current and mine in plan.superseded and not is_deserted(current)):
+                is_superseded = plan is not None and mine in plan.superseded
+                if current == mine or (current and is_superseded and not is_deserted(current)):
                     return None
                 events = ticker.define(self._definitions[name], self.world.clock.now())
                 return Change(events, ticker.by_service, Cause())

@@ -162,7 +162,10 @@ class Ticker(Aggregate):
 
     def on_planned(self, event: events.Planned) -> None:
         self.plan, self.timer = event.plan, event.plan.timer
-        self.owner = NOTIFIER if self.is_declared else event.plan.definition.principal if self.is_there else None
+        if self.is_declared:
+            self.owner = NOTIFIER
+        else:
+            self.owner = event.plan.definition.principal if self.is_there else None
         self._receipts = list(event.receipts or ())
         for receipt in self._receipts:
             self.answers.setdefault((receipt.sender, receipt.request_id), KeptReceipt(receipt.digest, receipt.body))
@@ -197,7 +200,11 @@ class Draft:
         """Starts what is due, and sets the timer. A tick that must wait needs none: an outcome moves the plan on."""
         waits = False
         for _ in range(2 * limits.TICKS_AT_ONCE):
-            if (due := self.plan.next) is None or due > self.now or (waits := not self._pass(due)):
+            due = self.plan.next
+            if due is None or due > self.now:
+                break
+            if not self._pass(due):
+                waits = True
                 break
         timer = None if waits else self.plan.next
         if timer is not None and timer != self.plan.timer:

@@ -58,9 +58,13 @@ def _from_words(text: str) -> str | None:
     hour = int(words["hour"] or 0)
     if None in days or (words["half"] and not 1 <= hour <= 12):
         return None
-    hour = hour % 12 + 12 * (words["half"] == "pm") if words["half"] else hour
-    date = "L" if words["date"] == "last" else words["date"] or "*"
-    return f"{int(words['minute'] or 0)} {hour} {date} * {'*' if words['date'] else ','.join(map(str, days))}"
+    if words["half"]:
+        hour = hour % 12 + (12 if words["half"] == "pm" else 0)
+    minute = int(words["minute"] or 0)
+    if words["date"]:
+        date = "L" if words["date"] == "last" else words["date"]
+        return f"{minute} {hour} {date} * *"
+    return f"{minute} {hour} * * {','.join(map(str, days))}"
 
 
 def _cron(expression: str, when: Duration, timezone: str) -> Timing:
@@ -102,7 +106,9 @@ def latest(timing: Timing, first: datetime, now: datetime) -> datetime:
     found, span = first, timedelta(seconds=1)
     while now - span > first and found == first:
         tick = after(timing, now - span)
-        found, span = tick if tick is not None and tick <= now else first, span * 2
+        if tick is not None and tick <= now:
+            found = tick
+        span *= 2
     while (tick := after(timing, found)) is not None and tick <= now:
         found = tick
     return found
