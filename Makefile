@@ -34,7 +34,7 @@ soak: .venv/.installed
 # The power cut needs root, to mount a file system.
 chaos: .venv/.installed
 	$(NATS) && cd tests && ../$(BIN)/python -m chaos.run 1 && ../$(BIN)/python -m chaos.run 3 \
-		&& ../$(BIN)/python -m chaos.outage && ../$(BIN)/python -m chaos.power_cut
+		&& ../$(BIN)/python -m chaos.partition && ../$(BIN)/python -m chaos.outage && ../$(BIN)/python -m chaos.power_cut
 
 # Needs the git history. 91022bb is release 0.1.
 upgrade-test: .venv/.installed

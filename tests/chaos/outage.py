@@ -17,11 +17,8 @@ def cpu_seconds(child):
 
 
 async def outage(driver, seconds):
-    bank = await asyncio.start_server(driver.outside.serve, "127.0.0.1", 0)
-    driver.deployment.env |= {
-        "DRIVER_PORT": str(bank.sockets[0].getsockname()[1]),
-        "PERDURE_INDEX": str(driver.folder / "index"),
-    }
+    bank = await driver.open_the_bank()
+    driver.deployment.env["PERDURE_INDEX"] = str(driver.folder / "index")
     await driver.start_server(0)
     await asyncio.gather(*map(driver.start_replica, ["agent", "workflow", "notifier", "console"]))
     async with bank, Client(driver.deployment.url) as client:

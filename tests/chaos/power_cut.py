@@ -85,8 +85,7 @@ class PowerCuts(Chaos):
                 await run.result(timeout=60)
 
     async def run(self, cuts):
-        bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
-        self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
+        bank = await self.open_the_bank()
         await self.boot()
         await self.start_services()
         os.sync()  # so that even an unsynced server keeps its streams

@@ -89,6 +89,11 @@ class Chaos:
         self.servers[number] = await self.deployment.spawn("nats-server", argv, "Server is ready")
         await self.servers[number].wait_until_ready()
 
+    async def open_the_bank(self):
+        bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
+        self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
+        return bank
+
     async def start_servers(self):
         await self.network.open()
         await asyncio.gather(*map(self.start_server, range(len(self.ports))))
@@ -167,8 +172,7 @@ class Chaos:
         self.replicas.append(victim)
 
     async def run(self, workflows, faults):
-        bank = await asyncio.start_server(self.outside.serve, "127.0.0.1", 0, backlog=1024)
-        self.deployment.env["DRIVER_PORT"] = str(bank.sockets[0].getsockname()[1])
+        bank = await self.open_the_bank()
         await self.start_servers()
         await asyncio.gather(*map(self.start_replica, ["agent", "workflow", "notifier"] * 2))
         settings, starts = Settings(nats_url=self.deployment.url), []

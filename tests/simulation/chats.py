@@ -143,14 +143,21 @@ class Chats:
         web = self.sim.client("web")
         return await asyncio.gather(*(self.user(web, name) for name in USERS))
 
+    def was_held_up(self, user):
+        """A process that freezes past an attempt's deadline must not begin it."""
+        records = [it.data for it, _ in self.sim._server.log.records.values() if it.subject.endswith(f".desk.{user}")]
+        return any(b"held up past the deadline" in it for it in records)
+
     async def judge(self, chats):
         await self.sim.check()
         for conversation, page in chats:
             _, *replies = await ai_sdk_messages(conversation)
             shown, recorded = in_short(page.parts), in_short(replies[0]["parts"] if replies else [])
             assert shown[: len(recorded)] == recorded, f"the chat shows {shown}, and the log has {recorded}"
-            assert page.ending == "error" or (
-                shown == recorded and ("tool-pay", "output-available", None, "paid") in shown
-            )
-            assert len({key for id, _, key in self.payments if id == conversation.id}) <= 1
+            keys = {key for id, _, key in self.payments if id == conversation.id}
+            assert len(keys) <= 1
+            if page.ending != "error":
+                assert shown == recorded
+                assert (("tool-pay", "output-available", None, "paid") in shown) == bool(keys)
+                assert keys or self.was_held_up(conversation.id), f"{conversation.id} was never paid"
         assert all(conversation == principal for conversation, principal, _ in self.payments)

@@ -354,7 +354,7 @@ def _collect_seldom():
 
 
 def _try(seed):
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
         return sum((it._faults.fired for it in asyncio.run(all_days(seed))), Counter())
     except Exception as error:

@@ -35,7 +35,7 @@ async def test_the_promises_hold(seed):
     await simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 13), 401])
+@pytest.mark.parametrize("seed", [*range(1, 13), 387, 401])
 async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
     await simulate(seed, Claims)
 
@@ -45,7 +45,7 @@ async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(
     await simulate(seed, Policies)
 
 
-@pytest.mark.parametrize("seed", range(1, 21))
+@pytest.mark.parametrize("seed", [*range(1, 21), 428])
 async def test_a_chat_ends_as_it_is_recorded_and_code_has_its_resources(seed):
     await simulate(seed, Chats)
 

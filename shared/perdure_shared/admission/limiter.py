@@ -50,7 +50,7 @@ class Limiter(Aggregate):
         return _BYTES_EACH * (self._size + len(self.gone))
 
     def decide(self, asked: Sequence[Event], now: datetime, awake: Container[object] = ()) -> list[Event]:
-        """The `asked` events that are news, and the grants that follow. Tickets in `awake` need no waking."""
+        """The `asked` events that are news, and the grants that follow. Tickets in `awake` are asking now."""
         return _Decision(self, now, awake).of(asked)
 
     def snapshot_if_due(self) -> events.Snapshot | None:
@@ -146,7 +146,14 @@ class _Decision:
         return self._waiting(chain(self._limiter.line.in_turn(), joining))
 
     def _wake(self, waiter: Waiter) -> list[ReplyTo] | None:
-        return None if waiter.owner.ref in self._awake else [waiter.owner]
+        """One who seems awake may be a holder that was replaced, and whose successor sleeps in the line.
+
+        It is safe not to wake one who joins only now, or the watcher, who comes back in any case.
+        """
+        ref = waiter.owner.ref
+        is_the_watcher = self._limiter.watcher is not None and self._limiter.watcher[0] == ref
+        sees_for_itself = ref in self._awake and (ref in self._joining or is_the_watcher)
+        return None if sees_for_itself else [waiter.owner]
 
     def _grant(self) -> None:
         for waiter in islice(self._in_turn(), GRANTS_PER_COMMIT):
