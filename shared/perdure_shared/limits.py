@@ -34,6 +34,7 @@ COMMAND_BYTES_IN_FLIGHT = 96 * MIB
 COMMANDS_IN_LINE = 2_000  # for one aggregate, behind the one that is being carried out
 PAYLOAD_BYTES_IN_FLIGHT = 64 * MIB
 QUERIES_IN_FLIGHT = 10_000
+QUERIES_READING = 24  # the log, in one service
 RELAYS_IN_FLIGHT = 256  # commits that one notifier is passing on
 QUERY_WAIT_SECONDS = 30
 PAGE_ITEMS = 1_000

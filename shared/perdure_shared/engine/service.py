@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
+from perdure_shared.aio.turnstile import Turnstile
 from perdure_shared.domain.address import ALL, REMOVED, Address
 from perdure_shared.domain.identity import READ, Caller
 from perdure_shared.domain.kinds import APP_KINDS, Kind
@@ -37,6 +38,7 @@ logger = logging.getLogger("perdure")
 
 PAGE_BYTES = limits.MIB // 2
 _RECENT_SECONDS = 1
+_TURN_SECONDS = 1
 _ABRIDGED_SHARE = 64  # so a page ends once 32 MiB of payloads were read for it
 
 
@@ -63,6 +65,8 @@ class AggregateService(Generic[A]):
         self._suspects = asyncio.Lock()
         self._shares = Shares(world, kind)
         self._waiting: dict[asyncio.Event, None] = {}
+        # Thousands of queries that read the log at once would keep a holder from confirming its lease in time.
+        self._reading = Turnstile(limits.QUERIES_READING, _TURN_SECONDS)
         self._unsubscribe: Callable[[], Awaitable[None]] | None = None
         self.stopping = False
 
@@ -167,7 +171,7 @@ class AggregateService(Generic[A]):
         changed = asyncio.Event()
         with self.repository.open(address) as cached, cached.listening(changed.set):
             if not can_guess(cached):
-                await self.repository.refresh(cached)
+                await self._refresh_in_turn(cached)
             cached.aggregate.check_not_gone("not_found")
             caller.check_access(cached.aggregate.owner, READ, address)
             self._waiting[changed] = None
@@ -175,6 +179,10 @@ class AggregateService(Generic[A]):
                 yield cached, changed
             finally:
                 del self._waiting[changed]
+
+    async def _refresh_in_turn(self, cached: Cached[A]) -> None:
+        async with self._reading.turn():
+            await self.repository.refresh(cached)
 
     async def load(
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True
@@ -207,7 +215,7 @@ class AggregateService(Generic[A]):
             while not await self.repository.look(cached, until):
                 if (left := asked_at + wait - self.world.clock.monotonic()) <= 0 or self.stopping:
                     if wait:  # an announcement may have been lost
-                        await self.repository.refresh(cached)
+                        await self._refresh_in_turn(cached)
                         await self.repository.look(cached, until)
                     break
                 if not self.repository.cache.may_wait_on(cached):
