@@ -13,6 +13,7 @@ from pathlib import Path
 from chaos.run import SECONDS_AT_MOST, Chaos
 from perdure import Client, PerdureError
 from perdure_shared.jetstream.admin import Admin
+from perdure_shared.jetstream.streams import stream_names
 from perdure_shared.settings import Settings
 from rig.waiting import until
 
@@ -22,9 +23,17 @@ SECONDS_A_CUT = 90
 
 
 async def has_caught_up(admin):
-    with suppress(PerdureError):
-        streams = [await admin.connection.api(f"STREAM.INFO.PERDURE_{it}") for it in ("LOG", "CMD", "WORK", "TIMERS")]
-        return all(replica["current"] for it in streams for replica in it["cluster"]["replicas"])
+    """Until then, to cut another server off would leave only one that is any use."""
+    api = admin.connection.api
+    with suppress(PerdureError, KeyError):
+        groups = (await api("STREAM.LIST"))["streams"]
+        for name in stream_names(admin.world.subjects):
+            listed = await api(f"CONSUMER.LIST.{name}")
+            if listed.get("missing"):
+                return False
+            groups += [it for it in listed["consumers"] if "durable_name" in it["config"]]
+        clusters = [it["cluster"] for it in groups]
+        return all(it["leader"] and all(copy["current"] for copy in it["replicas"]) for it in clusters)
     return False
 
 

@@ -19,7 +19,7 @@ from pydantic_core import from_json
 from perdure_shared import limits
 from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, StoreFull, Unavailable
 from perdure_shared.jetstream.security import security_options
-from perdure_shared.jetstream.silence import Silence
+from perdure_shared.jetstream.silence import ANYTHING, Silence
 from perdure_shared.jetstream.writes import Writes
 from perdure_shared.ports import PART_HEADER, Headers
 from perdure_shared.settings import Settings
@@ -255,7 +255,7 @@ class Connection:
         answer: dict[str, Json] = from_json(await self._ask(subject, data, timeout, headers))
         number = answer.get("error", {}).get("err_code")
         if number in _NO_LEADER:  # no `ApiError`, which callers take for a "no" that would be the same next time
-            await self._note_silence(subject, time.monotonic())
+            await self._note_silence(ANYTHING, time.monotonic())  # one that is cut off has no leader for anything
             raise Unavailable(f"the NATS cluster has no leader for this ({answer['error'].get('description')})")
         self._silence.note_answer(subject)
         if number in _NO_ROOM:

@@ -6,6 +6,7 @@ is timed for each thing that is asked, and not for the connection as a whole.
 """
 
 SECONDS = 10  # a cluster elects a new leader within nine, so until then another server would be no better
+ANYTHING = ""  # in place of a subject: an answer to any request ends this silence
 
 
 class Silence:
@@ -15,6 +16,7 @@ class Silence:
     def note_answer(self, subject: str) -> None:
         if self._unanswered:
             self._unanswered.pop(_topic_of(subject), None)
+            self._unanswered.pop(ANYTHING, None)
 
     def has_lasted(self, subject: str, asked_at: float, now: float) -> bool:
         """Notes a request that got no answer. True if its like have got none for so long that it is time to move."""
