@@ -46,9 +46,10 @@ def describe(app: App, settings: Settings, title: str) -> dict[str, Json]:
                         document.type_input(body, app.workflows[name])
                     document.add("cmd", f"{kind}.{name}.{word}", body, _ACCEPTED)
         for queries in service.queries:
-            kinds, name, _ = queries.subject.split(".")[3:]
+            token, name, _ = queries.subject.split(".")[3:]
+            kinds = APP_KINDS if token == "*" else (token,)
             for word, query in queries.verbs.items():
-                for each in APP_KINDS if kinds == "*" else (kinds,):
+                for each in kinds:
                     document.add("query", f"{each}.{name}.{word}", document.body(query.body), document.answer(query))
     return {
         "asyncapi": "3.0.0",

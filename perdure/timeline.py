@@ -44,8 +44,12 @@ async def fetch(wire: Wire, address: Address, *, latest: bool = False) -> list[S
 
 
 def state_of(status: Stored) -> str:
-    waits = status.get("approvals") or status.get("in_doubt") or status.get("questions")
-    return str(status.get("status") or ("waiting" if waits else "running" if status["running"] else "idle"))
+    """A conversation has no status of its own."""
+    if status.get("status"):
+        return str(status["status"])
+    if status.get("approvals") or status.get("in_doubt") or status.get("questions"):
+        return "waiting"
+    return "running" if status["running"] else "idle"
 
 
 def print_summary(address: Address, status: Stored) -> None:
@@ -54,8 +58,10 @@ def print_summary(address: Address, status: Stored) -> None:
         say(_error(error, width=2_000))
     if status.get("progress") is not None:
         say(f"progress: {brief(status['progress'], 500)}")
-    if status.get("output") is not None or status.get("state"):
-        print_value(status.get("state") if status.get("output") is None else status["output"])
+    if status.get("output") is not None:
+        print_value(status["output"])
+    elif status.get("state"):
+        print_value(status["state"])
     if status.get("unread_signals"):
         say(f"unread signals: {status['unread_signals']:,}")
     for question in status.get("questions", ()):
@@ -69,11 +75,9 @@ def print_summary(address: Address, status: Stored) -> None:
         say(f"{doubt['action']} is in doubt: {remedy}{warning_about(doubt)}")
     for reason in status.get("waiting_for", ()):
         say(reason)
-    if any((usage := status["usage"]).values()):
-        say(
-            "tokens: "
-            + ", ".join(f"{count:,} {name.removesuffix('_tokens')}" for name, count in usage.items() if count)
-        )
+    used = [f"{count:,} {name.removesuffix('_tokens')}" for name, count in status["usage"].items() if count]
+    if used:
+        say(f"tokens: {', '.join(used)}")
     say()
 
 
@@ -106,7 +110,8 @@ def print_timeline(
         time = datetime.fromisoformat(commit["at"]).astimezone()
         when = time.strftime("%H:%M:%S.%f" if with_source else "%Y-%m-%d %H:%M:%S.%f")[:-3]
         source = [commit["aggregate"].partition(".")[0]] if with_source else []
-        source += [f"v{commit['version']}"] * versions
+        if versions:
+            source.append(f"v{commit['version']}")
         for event in commit["events"]:
             if everything or event["type"] not in _MACHINERY:
                 sender = commit["by"]["sender"]
@@ -204,7 +209,9 @@ def _withheld(event: Stored) -> str:
         "messages": "messages",
     }
     words = [f"{label} {places(field)}" for field, label in labels.items() if field in event]
-    return "; ".join([*words, *["the summary"] * ("summary" in event), "earlier thinking and citations"])
+    if "summary" in event:
+        words.append("the summary")
+    return "; ".join([*words, "earlier thinking and citations"])
 
 
 def _content(content: str | list[Stored]) -> str:

@@ -20,8 +20,11 @@ class _Granted:
     came_after: dict[str, int] = field(default_factory=dict)
 
 
+_TERMS = "scope", "requester", "via", "approvers"
+
+
 def _terms(grant: Fields) -> tuple[Json, ...]:
-    return tuple(grant.get(name) for name in ("scope", "requester", "via", "approvers"))
+    return tuple(grant.get(name) for name in _TERMS)
 
 
 class Restarts:
@@ -76,7 +79,7 @@ class Restarts:
     def _ask(self, key: str, commit: Fields, event: Fields) -> None:
         if "action" in event:  # that approval is for one effect, which no restart repeats
             return
-        grant = {name: event.get(name) for name in ("scope", "requester", "via", "approvers")}
+        grant = {name: event.get(name) for name in _TERMS}
         self._asked[event["approval"]] = grant | {"step": self._last_step}
 
     def _decide(self, key: str, commit: Fields, event: Fields) -> None:
@@ -99,8 +102,10 @@ class Restarts:
         kept = [*run.inherited, *filter(None, run.grants)]
         if kept and "v" not in event:
             self._notes["restarts by release 0.1 that used an approval again, with no check of who sent them"] += 1
+        if "scopes" not in event:
+            return
         sender, principal = commit["by"]["sender"], commit["by"]["principal"]
-        for grant in kept if "scopes" in event else ():
+        for grant in kept:
             has_asked = principal in (grant["requester"], grant.get("via")) or sender == grant["requester"]
             if has_asked or (grant.get("approvers") or 1) > 1 or grant["scope"] not in event["scopes"]:
                 raise Broken(f"a restart uses an approval again that {principal!r} could not have given")

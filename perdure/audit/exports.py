@@ -21,12 +21,14 @@ from pydantic_core import from_json
 from perdure.audit.source import Cut, Payload, Progress, Source, Stored
 from perdure_shared import limits
 from perdure_shared.errors import Corrupt, Refusal
+from perdure_shared.ports import Headers
 from perdure_shared.store import commits
 from perdure_shared.values.json import dumps
 
 FORMAT = 1
 
 _LINE_BYTES = 2 * commits.EVENT_BYTES
+_GZIP = b"\x1f\x8b"
 _COMMIT = re.compile(rb'\{"sequence":([0-9]{1,18}),"sha256":"([0-9a-f]{64})","commit":')
 _PAYLOAD = re.compile(rb'\{"payload":"([^"\\]+/([0-9a-f]{64}))","event":')
 _OPENING = re.compile(rb'\{"format":[0-9]+,"id":"\w+","aggregate":"([\w.%:-]+)"')
@@ -77,8 +79,12 @@ def _check_replaceable(path: Path, is_export: bool) -> None:
     with path.open("rb") as file:
         what = "a key" if file.read(10) == b"-----BEGIN" else None
     with suppress(Corrupt):
-        (old := Export(str(path))).close()
-        what = "an archive" if "pruned_before" in (old.cut.filter or ()) else None if is_export else "an export"
+        old = Export(str(path))
+        old.close()
+        if "pruned_before" in (old.cut.filter or ()):
+            what = "an archive"
+        elif not is_export:
+            what = "an export"
     if what is not None:
         raise Refusal("conflict", f"{path} is {what}; choose another name")
 
@@ -90,18 +96,19 @@ def creating(name: str, *, is_export: bool = False) -> Iterator[IO[bytes]]:
     try:
         if name == "-" or (path.exists() and not path.is_file()):
             with ExitStack() as stack:
-                yield (file := sys.stdout.buffer if name == "-" else stack.enter_context(path.open("wb")))
+                file = sys.stdout.buffer if name == "-" else stack.enter_context(path.open("wb"))
+                yield file
                 file.flush()
             return
         if path.exists():
             _check_replaceable(path, is_export)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as folder:
-            with open(draft := Path(folder, path.name), "wb", opener=private) as file:
+            draft = Path(folder, path.name)
+            with open(draft, "wb", opener=private) as file:
                 if path.suffix.lower() == ".gz":
-                    with io.BufferedWriter(
-                        gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1), limits.MIB
-                    ) as zipped:
-                        yield zipped
+                    zipped = gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1)
+                    with io.BufferedWriter(zipped, limits.MIB) as buffered:
+                        yield buffered
                 else:
                     yield file
                 file.flush()
@@ -139,18 +146,18 @@ class Export:
 
     def _read_lines(self) -> Iterator[bytes]:
         try:
-            file = (
-                io.BufferedReader(gzip.GzipFile(fileobj=self._raw))
-                if self._raw.peek(2)[:2] == b"\x1f\x8b"
-                else self._raw
-            )
+            file = self._raw
+            if file.peek(2)[:2] == _GZIP:
+                file = io.BufferedReader(gzip.GzipFile(fileobj=file))
             wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's > writes it
             text = io.TextIOWrapper(file, "utf-16", newline="\n") if wide else None
             while line := text.readline(_LINE_BYTES).encode() if text else file.readline(_LINE_BYTES):
                 self._number += 1
                 if self._progress is not None and self._size and self._number % 1_000 == 0:
                     self._progress(self._raw.tell(), self._size)
-                line = (line.removeprefix(codecs.BOM_UTF8) if self._number == 1 else line).rstrip(b"\r\n")
+                if self._number == 1:
+                    line = line.removeprefix(codecs.BOM_UTF8)
+                line = line.rstrip(b"\r\n")
                 if line and not line.isspace():
                     yield line
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -204,9 +211,8 @@ class Export:
             data = base64.b64decode(fields["base64"], validate=True)
             if "payload" in fields:
                 return Payload(str(fields["payload"]), data)
-            return Stored(
-                int(fields["sequence"]), str(fields["aggregate"]), data, {} if fields["stray"] else None, self._number
-            )
+            headers: Headers | None = {} if fields["stray"] else None
+            return Stored(int(fields["sequence"]), str(fields["aggregate"]), data, headers, self._number)
         except (ValueError, KeyError, TypeError, OverflowError):
             raise self._fault(
                 "this is not a record as an export writes it; even reformatting changes the hashes"

@@ -20,7 +20,7 @@ from perdure_shared.engine.verbs import Verb
 from perdure_shared.errors import PerdureError, Refusal
 from perdure_shared.events import actions
 from perdure_shared.events.common import Tombstone, Unchanged
-from perdure_shared.events.event import NEVER
+from perdure_shared.events.event import NEVER, Event
 from perdure_shared.events.runs import start_in
 from perdure_shared.store.aggregate import Aggregate, Verdict, refusal_id
 from perdure_shared.values.json import to_json
@@ -57,6 +57,16 @@ class Facts:
     owed_from: int | None = None  # the first version that owes something
     pruned_up_to: int = 0  # the last version of a run's old generations that a prune has taken
 
+    def note(self, event: Event) -> None:
+        if isinstance(event, actions.ActionRequested):
+            self.calls.add(event.ref)
+            self.ledger |= {it.key for it in (key_of(event), lock_of(event)) if it}
+        elif isinstance(event, Tombstone):
+            self.made.update(event.caused or ())
+            self.calls.update(event.calls or ())
+        elif (start := start_in(event)) is not None and start.origin is not None:
+            self.origin = self.aggregate.address.beside("agent", start.origin.agent, start.origin.conversation).key
+
     @property
     def links(self) -> dict[str, list[str] | None]:
         """For its tombstone."""
@@ -65,17 +75,18 @@ class Facts:
     @property
     def needs(self) -> set[str]:
         """The conversations that it would miss, while it is unfinished."""
-        if not isinstance(ticker := self.aggregate, Ticker):
+        if not isinstance(self.aggregate, Ticker):
             return self.used | ({self.origin} if self.origin else set())
-        definition = ticker.plan and ticker.plan.definition
-        named = definition and definition.body.get("conversation")
-        return {Address("agent", definition.target, named, definition.tenant).key} if definition and named else set()
+        if self.aggregate.plan is None:
+            return set()
+        definition = self.aggregate.plan.definition
+        named = definition.body.get("conversation")
+        return {Address("agent", definition.target, named, definition.tenant).key} if named else set()
 
     @property
     def unfinished(self) -> str | None:
-        if self.aggregate.outcome is None and (
-            self.aggregate.tombstone is None or self.aggregate.address.kind == "ledger"
-        ):
+        is_gone = self.aggregate.tombstone is not None and self.aggregate.address.kind != "ledger"
+        if self.aggregate.outcome is None and not is_gone:
             return "it has not been deleted" if isinstance(self.aggregate, Ticker) else "it has not finished"
         owed = next((it for _, it in self.owed if it.to.kind != "schedule"), None)  # which may have been removed
         return None if owed is None else f"its {owed.verb} has not yet reached {owed.to}"
@@ -90,14 +101,7 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
         if not isinstance(events[0], Unchanged):
             facts.last_at = commit.at
         for event in events:
-            if isinstance(event, actions.ActionRequested):
-                facts.calls.add(event.ref)
-                facts.ledger |= {it.key for it in (key_of(event), lock_of(event)) if it}
-            elif isinstance(event, Tombstone):
-                facts.made.update(event.caused or ())
-                facts.calls.update(event.calls or ())
-            elif (start := start_in(event)) is not None and start.origin is not None:
-                facts.origin = aggregate.address.beside("agent", start.origin.agent, start.origin.conversation).key
+            facts.note(event)
         for request_id, outgoing in relays(aggregate.address, commit, events):
             to = outgoing.to
             refusal = to._replace(id=refusal_id(NOTIFIER, request_id))  # which shows even once it is pruned
@@ -105,12 +109,7 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
             if outgoing.verb in ("resolve", "report", "signal", "waits"):
                 facts.told.add(to.key)
             elif outgoing.verb in ("start", "submit", "deliver"):
-                its_own = (
-                    to.kind == "channel"
-                    or to.id.startswith("_")
-                    or (to.kind == "workflow" and _began(log_copy, to, request_id))
-                )
-                (facts.made if its_own else facts.used).add(to.key)
+                (facts.made if _is_made_by(log_copy, to, request_id) else facts.used).add(to.key)
             if outgoing.verb == "resolve":
                 if outgoing.body["ref"] in answered:  # a child that was restarted ends again, and nothing waits for it
                     continue
@@ -131,8 +130,13 @@ async def facts_of(log_copy: LogCopy, key: str) -> Facts:
     return facts
 
 
-def _began(log_copy: LogCopy, run: Address, request_id: str) -> bool:
-    first = next((it for it in log_copy.records(run.key) if b'"events":[{"type":"unchanged"' not in it.data), None)
+def _is_made_by(log_copy: LogCopy, target: Address, request_id: str) -> bool:
+    """Whether it exists only because of this command."""
+    if target.kind == "channel" or target.id.startswith("_"):
+        return True
+    if target.kind != "workflow":
+        return False
+    first = next((it for it in log_copy.records(target.key) if b'"events":[{"type":"unchanged"' not in it.data), None)
     return first is not None and request_id.encode() in first.data
 
 
@@ -142,9 +146,8 @@ async def _is_owed(log_copy: LogCopy, outgoing: Outgoing, at: datetime) -> bool:
             return False
         target = await log_copy.rebuild(outgoing.to.key)
         if target.tombstone is not None:
-            return (
-                outgoing.verb in ("start", "submit", "signal") and at > target.tombstone.timestamp
-            )  # it must be refused
+            must_be_refused = outgoing.verb in ("start", "submit", "signal")
+            return must_be_refused and at > target.tombstone.timestamp
         if (verb := _VERBS.get(outgoing.to.kind, {}).get(outgoing.verb)) is None:
             return True
         command = verb.body.model_validate(to_json(outgoing.body, "a relay"))

@@ -21,7 +21,9 @@ td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 5rem; unicode-bi
 
 
 def cell(value: Json) -> str:
-    return "" if value is None else harmless(value if isinstance(value, str) else dumps(value).decode())
+    if value is None:
+        return ""
+    return harmless(value if isinstance(value, str) else dumps(value).decode())
 
 
 def verdict(report: Report) -> str:

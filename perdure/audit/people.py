@@ -37,12 +37,14 @@ async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str 
                         given.append(metadata)
                     elif isinstance(event, Tombstone):
                         given = []
-                        found.erased += [key] if event.how == "erased" and event.caused else []
+                        if event.how == "erased" and event.caused:
+                            found.erased.append(key)
         except Unreadable as fault:
             found.undecided[key] = f"it cannot be read, so it may be one of them: {fault.message}"
             continue
         if not wanted:
-            found.theirs += [key] if its_tenant == tenant else []
+            if its_tenant == tenant:
+                found.theirs.append(key)
             continue
         if not any(wanted.keys() <= metadata.keys() and _agrees(metadata, wanted) for metadata in given):
             continue

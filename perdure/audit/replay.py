@@ -70,7 +70,9 @@ async def rebuild(log_copy: LogCopy, address: Address, at: int | datetime | None
 
 
 def _is_past(commit: Commit, at: int | datetime | None) -> bool:
-    return at is not None and (commit.version > at if isinstance(at, int) else commit.at > at)
+    if at is None:
+        return False
+    return commit.version > at if isinstance(at, int) else commit.at > at
 
 
 def requests_in(conversation: Conversation, moment: Moment) -> Iterator[Request]:
@@ -136,25 +138,37 @@ async def _diverges(workflow: Workflow[Any], run: Run, end: runs.RunEnded | None
     execution = Execution(run, workflow.main, muted=True)
     try:
         await execution.advance()
-        task, error = execution.task, execution.error
-        assert task is not None
         if execution.nondeterminism is not None:
             return execution.nondeterminism.message
         if isinstance(end, runs.Completed):
-            if error is not None or not task.done():
-                asks = f"asks for {next(iter(execution.waiting), 'something')!r}"
-                return f"{run.address} completed, but the code now {f'raises {error}' if error else asks}"
-            if task.result().json != end.output:
-                then, now = dumps(end.output).decode(), dumps(task.result().json).decode()
-                return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
-        is_waiting = end is None and not (run.awake or run.paused or run.stall or run.unwinding)
-        if is_waiting and execution.continuation is not None:
-            return f"{run.address} waits, but the code now continues as new instead"
-        if is_waiting and task.done():
-            return f"{run.address} waits, but the code now {f'raises {error}' if error else 'returns'} instead"
-        lost = [it.id for it in run.history.to_undo if it.id not in execution.undoable]
-        return (
-            f"{run.address}: step {lost[0]!r} may need undoing, but has no undo now" if lost and end is None else None
-        )
+            return _completes_otherwise(execution, run, end)
+        return _goes_on_otherwise(execution, run) if end is None else None
     finally:
         execution.drop()
+
+
+def _completes_otherwise(execution: Execution, run: Run, end: runs.Completed) -> str | None:
+    assert execution.task is not None
+    if execution.error is not None:
+        return f"{run.address} completed, but the code now raises {execution.error}"
+    if not execution.task.done():
+        step = next(iter(execution.waiting), "something")
+        return f"{run.address} completed, but the code now asks for {step!r}"
+    if (output := execution.task.result().json) != end.output:
+        then, now = dumps(end.output).decode(), dumps(output).decode()
+        return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
+    return None
+
+
+def _goes_on_otherwise(execution: Execution, run: Run) -> str | None:
+    assert execution.task is not None
+    is_waiting = not (run.awake or run.paused or run.stall or run.unwinding)
+    if is_waiting and execution.continuation is not None:
+        return f"{run.address} waits, but the code now continues as new instead"
+    if is_waiting and execution.task.done():
+        instead = f"raises {execution.error}" if execution.error else "returns"
+        return f"{run.address} waits, but the code now {instead} instead"
+    for step in run.history.to_undo:
+        if step.id not in execution.undoable:
+            return f"{run.address}: step {step.id!r} may need undoing, but has no undo now"
+    return None

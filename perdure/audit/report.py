@@ -67,6 +67,10 @@ async def make(source: Source, since: datetime | None, until: datetime | None) -
     return Report(source.cut, verifier.findings, sections, columns)
 
 
+def _and_also(names: str | None, name: str) -> str:
+    return f"{names}, {name}" if names else name
+
+
 class _Tally:
     def __init__(self) -> None:
         self.counting = True
@@ -121,14 +125,17 @@ class _Tally:
         if event["type"] == "approval_requested":
             asked = {name: event.get(name) for name in ("summary", "requester", "input", "ref")}
             self._open[event["approval"]] = self._add("approvals", commit, of=str(address), decision="pending", **asked)
-            return self._open.get(event["ref"], {}).update(outcome="waits for approval")
-        if event["type"] == "endorsed":
+            self._open.get(event["ref"], {}).update(outcome="waits for approval")
+        elif event["type"] == "endorsed":
             row = self._open[event["approval"]]
-            return row.update(by=", ".join(filter(None, [row.get("by"), event["by"]])))
-        row, by = self._open.pop(event["approval"]), ", ".join([*event.get("others", ()), event.get("by", "")])
-        row.update(decision=event["type"].removeprefix("approval_"), by=by or row.get("by"), reason=event.get("reason"))
-        if event["type"] == "approved":
-            self._open.get(row["ref"], {}).update(approver=by, outcome="open")
+            row["by"] = _and_also(row.get("by"), event["by"])
+        else:
+            row = self._open.pop(event["approval"])
+            by = ", ".join([*event.get("others", ()), event.get("by", "")])
+            decision = event["type"].removeprefix("approval_")
+            row.update(decision=decision, by=by or row.get("by"), reason=event.get("reason"))
+            if event["type"] == "approved":
+                self._open.get(row["ref"], {}).update(approver=by, outcome="open")
 
     def _conversation(self, address: Address, commit: Fields, event: Fields) -> None:
         type, submission = event["type"], (address, event.get("submission_id", ""))
@@ -155,7 +162,7 @@ class _Tally:
         elif type == "action_changed":
             row = self._open[event["ref"]]
             row.setdefault("original_input", row["input"])
-            changed_by = ", ".join(filter(None, [row.get("changed_by"), event["by"]]))
+            changed_by = _and_also(row.get("changed_by"), event["by"])
             row.update(input=event["input"], key=event["entry"], changed_by=changed_by)
         elif type == "action_in_doubt":
             self._open[event["ref"]]["outcome"] = "in doubt"
@@ -170,7 +177,9 @@ class _Tally:
             self._add("denials", commit, **place, principal=principal, **denied)
 
     def _spend(self, address: Address, principal: str, spend: Fields) -> None:
-        for model, usage in spend.items() if self.counting else ():
+        if not self.counting:
+            return
+        for model, usage in spend.items():
             who = address.name, principal, model, address.tenant or ""
             self.usage[who].update(dict.fromkeys(Usage.model_fields, 0) | usage, calls=1)
 
@@ -183,8 +192,6 @@ class _Tally:
             self._open[key] = self._add("doubts", commit, **about, cause=event["error"]["message"], outcome="in doubt")
         elif type in ("settled", "freed"):
             self._inputs.pop(key, None)
-            outcome, who = (
-                "happened" if type == "settled" else "did not happen",
-                event.get("by") or f"({event['witness']})",
-            )
+            outcome = "happened" if type == "settled" else "did not happen"
+            who = event.get("by") or f"({event['witness']})"
             self._open.pop(key, {}).update(outcome=outcome, settled_by=who, reason=event.get("reason"))

@@ -18,6 +18,7 @@ from perdure_shared.values.json import digest
 
 _TURN_ENDS = ("completed", "aborted", "skipped", "errored")
 _OPEN, _ENDED, _NOTIFIED = range(3)
+_STATE_AFTER = {"submitted": _OPEN, "notified": _NOTIFIED, **dict.fromkeys(_TURN_ENDS, _ENDED)}
 
 
 @dataclass(slots=True)
@@ -61,7 +62,7 @@ class Rules:
         self._add("workflow", Signals().checks)
         self._add("schedule", Schedules().checks)
         self._add("workflow", Restarts(self.notes).checks)
-        self._add("agent", dict.fromkeys(("submitted", *_TURN_ENDS, "notified"), self._submission))
+        self._add("agent", dict.fromkeys(_STATE_AFTER, self._submission))
         self._add("agent", {"refused": self._refusal, **Narrowing(self.notes).checks})
         self._add("ledger", dict.fromkeys(("attempted", "settled", "late_result", "tombstone"), self._ledger))
         limits = Limits()
@@ -98,16 +99,16 @@ class Rules:
 
     def _submission(self, key: str, commit: Fields, event: Fields) -> None:
         id, type = event["submission_id"], event["type"]
-        state = self._submissions.get(name := f"{key} {id}")
+        name = f"{key} {id}"
+        state = self._submissions.get(name)
         if type == "submitted" and state is not None:
             raise Broken(f"submission {id!r} is submitted again, or after it was cancelled")
         if type == "notified" and state != _ENDED:
             raise Broken(f"submission {id!r} is notified {'twice' if state == _NOTIFIED else 'before it has ended'}")
         if type in _TURN_ENDS and state != _OPEN and not (state is None and type == "aborted"):
-            raise Broken(
-                f"submission {id!r} " + ("ends unsubmitted" if state is None else "has a second terminal event")
-            )
-        self._submissions[name] = _OPEN if type == "submitted" else _NOTIFIED if type == "notified" else _ENDED
+            problem = "ends unsubmitted" if state is None else "has a second terminal event"
+            raise Broken(f"submission {id!r} {problem}")
+        self._submissions[name] = _STATE_AFTER[type]
 
     def _request(self, key: str, commit: Fields, event: Fields) -> None:
         self._approvals[event["approval"]] = event["ref"]

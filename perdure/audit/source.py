@@ -40,7 +40,8 @@ class Stored(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{f'line {self.line}, ' if self.line else ''}sequence {self.sequence}, {self.key[:300]}"
+        in_the_log = f"sequence {self.sequence}, {self.key[:300]}"
+        return f"line {self.line}, {in_the_log}" if self.line else in_the_log
 
 
 class Payload(NamedTuple):

@@ -22,8 +22,9 @@ class UnreadSignals:
                 self._add(run, self._received[run], event, commit["by"]["principal"])
         elif type == "restated" and run not in self._received:  # what came before was pruned, or had no signal
             self._received[run] = event["signals_received"]
-            for number, signal in event["unread"].items() if counts else ():
-                self._add(run, int(number), signal, None)
+            if counts:
+                for number, signal in event["unread"].items():
+                    self._add(run, int(number), signal, None)
         elif type == "step_completed":
             unread.pop(event.get("signal", 0), None)
         elif type == "signal_rejected" and event["signal"] in unread:

@@ -102,7 +102,8 @@ class Verifier:
         digest, count, last = hashlib.sha256(), 0, b""
         for mark in heapq.merge(present, sorted(self._removed_marks)):
             if mark != last:  # both are there while a removal is unfinished
-                digest.update(last := mark)
+                digest.update(mark)
+                last = mark
                 count += 1
         return count, digest.hexdigest()
 
@@ -137,55 +138,65 @@ class Verifier:
     def _problems(
         self, stored: Stored, commit: Fields, head: tuple[int, bytes] | None, payloads: dict[str, bytes]
     ) -> Iterator[str]:
-        key, events, version = stored.key, commit["events"], commit["version"]
+        key, events = stored.key, commit["events"]
         if commit["format"] != commits.FORMAT:
             problem = f"it has format {commit['format']!r:.20}, and this version reads format {commits.FORMAT}"
             yield f"{problem}; {_USE_NEWER}"
             return
-        if commit["aggregate"] != key:
-            yield f"it belongs to {commit['aggregate']:.300}"
-        if head is None and events[0]["type"] == "restated":
-            self._late.runs[key] = version - 1, commit["prev"]
-        elif head is not None or events[0]["type"] != "tombstone":
-            if version != (expected := head[0] + 1 if head else 1):
-                yield f"version {expected} should come here"
-            elif commit["prev"] != (head[1].hex() if head else None):
-                yield "the hash chain breaks: the commit before it was changed, or this one was"
-        if stored.headers is not None:
-            expected_headers = commits.headers_for(version, (event["type"] for event in events))
-            if any(stored.headers.get(name) != value for name, value in expected_headers.items()):
-                yield "its headers do not match it"
+        yield from self._of_its_place(stored, commit, head)
         kind = key.partition(".")[0]
         if kind != "ledger" and (key in self._tombstoned or (events[0]["type"] == "tombstone" and len(events) > 1)):
             yield "something follows a tombstone"
         if self._rules.acts_after_its_receipt(key, commit):
             yield "a command acts after it was told that it had changed nothing"
-        mapper, checks = MAPPERS[kind], self._rules.checks.get(kind, {})
         for index, event in enumerate(events):
             if "stored" in event:
-                data = payloads.get(commits.payload_name(key, checksum := event["stored"]["sha256"]))
+                checksum = event["stored"]["sha256"]
+                data = payloads.get(commits.payload_name(key, checksum))
                 if data is None or commits.sha256(data) != checksum:
                     yield f"payload {checksum} is {'missing' if data is None else 'altered'}"
                     continue
-                event = events[index] = from_json(data)
+                events[index] = from_json(data)
+            yield from self._of_an_event(stored, commit, events[index])
+
+    def _of_its_place(self, stored: Stored, commit: Fields, head: tuple[int, bytes] | None) -> Iterator[str]:
+        """`head` is the version and the hash of the aggregate's commit before this one."""
+        events, version = commit["events"], commit["version"]
+        if commit["aggregate"] != stored.key:
+            yield f"it belongs to {commit['aggregate']:.300}"
+        if head is None and events[0]["type"] == "restated":
+            self._late.runs[stored.key] = version - 1, commit["prev"]
+        elif head is not None or events[0]["type"] != "tombstone":
+            expected, previous = (head[0] + 1, head[1].hex()) if head else (1, None)
+            if version != expected:
+                yield f"version {expected} should come here"
+            elif commit["prev"] != previous:
+                yield "the hash chain breaks: the commit before it was changed, or this one was"
+        if stored.headers is not None:
+            expected_headers = commits.headers_for(version, (event["type"] for event in events))
+            if any(stored.headers.get(name) != value for name, value in expected_headers.items()):
+                yield "its headers do not match it"
+
+    def _of_an_event(self, stored: Stored, commit: Fields, event: Fields) -> Iterator[str]:
+        kind = stored.key.partition(".")[0]
+        try:
+            type = MAPPERS[kind].class_of(event).TOPIC
+        except Newer as unknown:
+            yield f"{unknown}; {_USE_NEWER}"
+            return
+        if type == "tombstone":
+            yield from self._tombstone(stored.key, commit, event)
+        elif type == "generations_pruned":
+            self._removals[f"times that {commit['by']['principal']} pruned a run's old generations"] += 1
+            self._note_removed(event["of"], event)
+            yield from self._late.take_record(event)
+        for check in self._rules.checks.get(kind, {}).get(type, ()):
             try:
-                type = mapper.class_of(event).TOPIC
-            except Newer as unknown:
-                yield f"{unknown}; {_USE_NEWER}"
-                continue
-            if type == "tombstone":
-                yield from self._tombstone(key, commit, event)
-            elif type == "generations_pruned":
-                self._removals[f"times that {commit['by']['principal']} pruned a run's old generations"] += 1
-                self._note_removed(event["of"], event)
-                yield from self._late.take_record(event)
-            for check in checks.get(type, ()):
-                try:
-                    check(key, commit, event)
-                except TookEffectTwice as twice:
-                    self.findings.repeated_effect(f"{stored.place}, version {version}: {twice}")
-                except Broken as broken:
-                    yield str(broken)
+                check(stored.key, commit, event)
+            except TookEffectTwice as twice:
+                self.findings.repeated_effect(f"{stored.place}, version {commit['version']}: {twice}")
+            except Broken as broken:
+                yield str(broken)
 
     def _tombstone(self, key: str, commit: Fields, event: Fields) -> Iterator[str]:
         self._tombstoned.add(key)
@@ -211,7 +222,8 @@ class Verifier:
         if cut.filter is None:
             for message in self._late.unaccounted():
                 findings.fault(message)
-            self._gaps.extend((self._last + 1, cut.end) if cut.end > self._last else ())
+            if cut.end > self._last:
+                self._gaps.extend((self._last + 1, cut.end))
             self._check_gaps()
         else:
             findings.notes.append("this is only part of a log, so a missing aggregate does not show")

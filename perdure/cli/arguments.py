@@ -153,10 +153,17 @@ def send(
     tenant: str | None,
 ) -> None:
     """One command, and a line about its receipt."""
-    from perdure.terminal import print_json, say
 
     async def run(wire: "Wire") -> dict[str, Any]:
         return await deliver(wire, kind, name, verb, body)
 
-    receipt = with_wire(run, tenant)
-    print_json(receipt) if as_json else say(done(receipt))
+    print_receipt(with_wire(run, tenant), as_json, done)
+
+
+def print_receipt(receipt: dict[str, Any], as_json: bool, done: Callable[[dict[str, Any]], str]) -> None:
+    from perdure.terminal import print_json, say
+
+    if as_json:
+        print_json(receipt)
+    else:
+        say(done(receipt))

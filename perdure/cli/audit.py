@@ -127,17 +127,19 @@ async def replay(
     when = int(at) if at is not None and at.isascii() and at.isdecimal() else read_time(at, "--at")
     workflows = None if app is None else load_app(app).workflows
     is_one_tenant = tenant is not None and address is None
+    key = address.key if address else None
     only_runs = app is not None and not is_one_tenant  # the ledger says which older runs are a tenant's
-    async with opened(file, address.key if address else "workflow.>" if only_runs else None) as source:
+    async with opened(file, key or ("workflow.>" if only_runs else None)) as source:
         chosen_part = await select(source, None, None, None, tenant) if is_one_tenant else source
-        log_copy = await LogCopy.of(chosen_part, address.key if address else None)
+        log_copy = await LogCopy.of(chosen_part, key)
     if address is not None and (workflows is None or not log_copy.has(address.key)):
         await replays.show_one(log_copy, address, when, as_json)
-    elif not await (
-        replays.show_all(log_copy, when, as_json)
-        if workflows is None
-        else replays.check(log_copy, workflows, when, as_json)
-    ):
+        return
+    if workflows is None:
+        is_fine = await replays.show_all(log_copy, when, as_json)
+    else:
+        is_fine = await replays.check(log_copy, workflows, when, as_json)
+    if not is_fine:
         raise typer.Exit(1)
 
 

@@ -33,7 +33,9 @@ async def _print_turn(submission: SubmissionHandle[str]) -> None:
             shown += chunk.text or ""
             say(chunk.text or "", end="")
         elif chunk.type == "tool_call":
-            say(f"{chr(10) if shown else ''}[{chunk.name} {brief(chunk.input)}]", "dim")
+            if shown:
+                say()
+            say(f"[{chunk.name} {brief(chunk.input)}]", "dim")
             shown = ""
         elif chunk.type == "discard" and shown:
             say("\n[that reply was cut off]", "dim")

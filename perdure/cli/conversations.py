@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Priority, Tenant, find_kind, read_json, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Priority, Tenant, find_kind, print_receipt, read_json, with_wire
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
@@ -28,7 +28,7 @@ def submit(
     tenant: Tenant = None,
 ) -> None:
     """Submit a prompt to an agent."""
-    from perdure.terminal import print_json, print_value, say
+    from perdure.terminal import print_json, print_value
     from perdure_shared.client.submission import SubmissionHandle
     from perdure_shared.domain.address import Address
     from perdure_shared.values.codec import codec
@@ -48,17 +48,16 @@ def submit(
         address = Address(await find_kind(wire, agent, "agent"), agent, fresh if conversation is None else conversation)
         receipt = await wire.command("agent", agent, "submit", body | {"conversation": address.id})
         receipt["conversation"] = address.id
-        if wait:
-            result = await SubmissionHandle(
-                wire, address, receipt["submission_id"], codec(Any), duplicate=False
-            ).result()
-            return (
-                print_json(receipt | {"status": "completed"} | vars(result)) if as_json else print_value(result.output)
-            )
+        if not wait:
+            done = "already submitted" if receipt["duplicate"] else "submitted"
+            print_receipt(receipt, as_json, lambda it: f"{done} {it['submission_id']} to {agent} {address.id}")
+            return
+        handle = SubmissionHandle(wire, address, receipt["submission_id"], codec(Any), duplicate=False)
+        result = await handle.result()
         if as_json:
-            return print_json(receipt)
-        done = "already submitted" if receipt["duplicate"] else "submitted"
-        say(f"{done} {receipt['submission_id']} to {agent} {address.id}")
+            print_json(receipt | {"status": "completed"} | vars(result))
+        else:
+            print_value(result.output)
 
     with_wire(run, tenant)
 

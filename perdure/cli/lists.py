@@ -154,10 +154,12 @@ def approvals(
     from perdure_shared.values.json import dumps
 
     def card(it: Any) -> list[str]:
-        expiry = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
+        if it["decided_by"]:
+            standing = f", {it['status']} by {it['decided_by']}"
+        else:
+            standing = f", until {local_time(it['expires_at'])}" if it["expires_at"] else ""
         summary = " ".join(it["summary"].split()) + (f" (risk: {it['risk']})" if it["risk"] else "")
-        expiry = f", {it['status']} by {it['decided_by']}" if it["decided_by"] else expiry
-        lines = [it["id"], f"{summary}, for {it['requester']}{expiry}", dumps(it["input"]).decode()]
+        lines = [it["id"], f"{summary}, for {it['requester']}{standing}", dumps(it["input"]).decode()]
         return ["\n  ".join([*lines, *filter(None, [terms_of(it)])])]
 
     body = {"name": name, "status": status, "since": since, "until": until, "limit": limit, "cursor": cursor}

@@ -85,9 +85,15 @@ def _print_removal(removal: "Removal", verb: str, done: bool, as_json: bool) -> 
         say(f"{Address.parse(key)} (stays, without {commits:,} commits of old generations)")
     for key, why in removal.kept.items():
         say(f"kept: {key}: {why}")
-    count, archived = f"{len(removal.outcomes):,}", f", archived in {removal.archive}" if removal.archive else ""
-    count += f", and old generations of {len(removal.generations):,}" if removal.generations else ""
-    say(f"{verb}d {count}{archived}" if done else f"would {verb} {count}; add --yes to do it", "bold")
+    count = f"{len(removal.outcomes):,}"
+    if removal.generations:
+        count += f", and old generations of {len(removal.generations):,}"
+    if not done:
+        say(f"would {verb} {count}; add --yes to do it", "bold")
+    elif removal.archive:
+        say(f"{verb}d {count}, archived in {removal.archive}", "bold")
+    else:
+        say(f"{verb}d {count}", "bold")
 
 
 @audit_commands.command()

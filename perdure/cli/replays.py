@@ -34,16 +34,20 @@ async def show_all(log_copy: LogCopy, at: int | datetime | None, as_json: bool) 
         try:
             state = timeline.state_of((await replay.rebuild(log_copy, address, at, requests=False)).status())
         except (Unreadable, Gone) as refusal:
-            state, readable = refusal.message, readable and isinstance(refusal, Gone)
+            state = refusal.message
+            readable &= isinstance(refusal, Gone)
         except Refusal:
             continue  # it did not exist yet
-        option, name = "run" if address.kind == "workflow" else "conversation", f"{address.name}/{address.id}"
+        option = "run" if address.kind == "workflow" else "conversation"
+        name = f"{address.name}/{address.id}"
         items.append({option: name, "status": state, **address.in_tenant})
         rows.append([f"--{option}", name + (f" --tenant {address.tenant}" if address.tenant else ""), state])
     if as_json:
         print_json({"ok": readable, "items": items})
+    elif rows:
+        print_table([""] * 3, rows)
     else:
-        print_table([""] * 3, rows) if rows else say("none")
+        say("none")
     return readable
 
 

@@ -12,6 +12,7 @@ from perdure.cli.arguments import (
     Tenant,
     deliver,
     find_kind,
+    print_receipt,
     read_json,
     send,
     with_wire,
@@ -19,6 +20,7 @@ from perdure.cli.arguments import (
 
 if TYPE_CHECKING:
     from perdure_shared.client.wire import Wire
+    from perdure_shared.domain.kinds import Kind
 
 commands = typer.Typer()
 
@@ -36,7 +38,7 @@ def start(
     tenant: Tenant = None,
 ) -> None:
     """Start a run of a workflow."""
-    from perdure.terminal import print_json, print_value, say
+    from perdure.terminal import print_json, print_value
     from perdure_shared.client.run import RunHandle
     from perdure_shared.values.codec import codec
 
@@ -47,14 +49,17 @@ def start(
 
     async def run(wire: "Wire") -> None:
         receipt = await wire.command(await find_kind(wire, workflow, "workflow"), workflow, "start", body)
-        if wait:
-            handle = RunHandle(wire, workflow, receipt["id"], codec(Any), duplicate=False)
-            await handle.result()
-            output = (await handle.status(steps=0)).output  # as JSON, whereas the result may be bytes
-            return print_json(receipt | {"status": "completed", "output": output}) if as_json else print_value(output)
+        if not wait:
+            done = "already started" if receipt["duplicate"] else "started"
+            print_receipt(receipt, as_json, lambda it: f"{done} {workflow} {it['id']}")
+            return
+        handle = RunHandle(wire, workflow, receipt["id"], codec(Any), duplicate=False)
+        await handle.result()
+        output = (await handle.status(steps=0)).output  # as JSON, whereas the result may be bytes
         if as_json:
-            return print_json(receipt)
-        say(f"{'already started' if receipt['duplicate'] else 'started'} {workflow} {receipt['id']}")
+            print_json(receipt | {"status": "completed", "output": output})
+        else:
+            print_value(output)
 
     with_wire(run, tenant)
 
@@ -74,9 +79,8 @@ def show(
     from perdure_shared.domain.address import Address
 
     async def run(wire: "Wire") -> None:
-        address = Address(
-            await (find_kind(wire, name, "agent") if agent else find_kind(wire, name, "workflow", "agent")), name, id
-        )
+        kinds: list[Kind] = ["agent"] if agent else ["workflow", "agent"]
+        address = Address(await find_kind(wire, name, *kinds), name, id)
         commits = await timeline.fetch(wire, address, latest=not everything)
         if address.kind == "workflow":
             status = await wire.query("workflow", name, "status", {"id": id})
@@ -134,7 +138,8 @@ def signal(
     value = read_json(payload_argument if payload is None else payload, "payload")
     body = {"id": id, "name": name, "payload": value, "idempotency_key": idempotency_key}
     if start is not None:
-        body["start"] = {} if (input := read_json(start, "start")) is None else input
+        input = read_json(start, "start")
+        body["start"] = {} if input is None else input
     _send(workflow, "signal", body, as_json, "signalled", tenant)
 
 
@@ -181,7 +186,6 @@ def cancel(
     tenant: Tenant = None,
 ) -> None:
     """Cancel a run, or a submission."""
-    from perdure.terminal import print_json, say
 
     async def run(wire: "Wire") -> dict[str, Any]:
         if submission is None:
@@ -192,6 +196,8 @@ def cancel(
         await wire.query(await find_kind(wire, name, "agent"), name, "status", body)
         return await wire.command("agent", name, "cancel", body | {"reason": reason})
 
-    receipt = with_wire(run, tenant)
-    state = "undoing its steps" if receipt["status"] == "running" else receipt["status"]
-    print_json(receipt) if as_json else say(f"{name} {submission or id} is {state}")
+    def done(receipt: dict[str, Any]) -> str:
+        state = "undoing its steps" if receipt["status"] == "running" else receipt["status"]
+        return f"{name} {submission or id} is {state}"
+
+    print_receipt(with_wire(run, tenant), as_json, done)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure.cli.arguments import JSON_HELP, AsJson, Reason, Tenant, find_kind, read_json, with_wire
+from perdure.cli.arguments import JSON_HELP, AsJson, Reason, Tenant, find_kind, print_receipt, read_json, with_wire
 from perdure.cli.lists import Cursor, print_list
 
 if TYPE_CHECKING:
@@ -17,19 +17,22 @@ commands = typer.Typer(name="schedules", rich_markup_mode=None)
 @commands.callback(invoke_without_command=True)
 def schedules(context: typer.Context, cursor: Cursor = None, as_json: AsJson = False, tenant: Tenant = None) -> None:
     """List schedules, with their last and next ticks; or make or control one."""
-    from perdure.terminal import local_time
-
-    def row(it: Any) -> list[str]:
-        last = f"{local_time(it['last']['due'])} {it['last']['status']}" if it["last"] else "never"
-        last += f" ({it['running']} running)" * (
-            it["running"] > (it["last"] is not None and it["last"]["status"] == "running")
-        )
-        following = "paused" if it["paused"] else local_time(it["next"]) if it["next"] else "never"
-        return [it["name"], f"{it['when']} ({it['timezone']})", f"{it['kind']} {it['target']}", last, following]
-
     if context.invoked_subcommand is None:
         headers = ["schedule", "when", "starts", "last", "next"]
-        print_list("schedule", "list", {"cursor": cursor}, as_json, headers, row, tenant)
+        print_list("schedule", "list", {"cursor": cursor}, as_json, headers, _row, tenant)
+
+
+def _row(it: Any) -> list[str]:
+    from perdure.terminal import local_time
+
+    last = f"{local_time(it['last']['due'])} {it['last']['status']}" if it["last"] else "never"
+    shown_as_running = 1 if it["last"] and it["last"]["status"] == "running" else 0
+    if it["running"] > shown_as_running:
+        last += f" ({it['running']} running)"
+    following = local_time(it["next"]) if it["next"] else "never"
+    if it["paused"]:
+        following = "paused"
+    return [it["name"], f"{it['when']} ({it['timezone']})", f"{it['kind']} {it['target']}", last, following]
 
 
 @commands.command()
@@ -67,7 +70,6 @@ def put(
     tenant: Tenant = None,
 ) -> None:
     """Make a schedule that acts as you, or change one."""
-    from perdure.terminal import print_json, say
     from perdure_shared.domain.address import RUNTIME
 
     if (workflow is None) == (agent is None):
@@ -80,8 +82,7 @@ def put(
         await find_kind(wire, workflow or agent or "", "agent" if workflow is None else "workflow")
         return await wire.command("schedule", RUNTIME, "put", {**body, **starts, **values})
 
-    receipt = with_wire(run, tenant)
-    print_json(receipt) if as_json else say(f"scheduled {name}")
+    print_receipt(with_wire(run, tenant), as_json, lambda _: f"scheduled {name}")
 
 
 @commands.command()
@@ -93,7 +94,6 @@ def delete(name: str, reason: Reason = None, as_json: AsJson = False, tenant: Te
 def _control(
     name: str, verb: str, reason: str | None, as_json: bool, done: Callable[[Any], str], tenant: str | None
 ) -> None:
-    from perdure.terminal import print_json, say
     from perdure_shared.client.schedule import subject_of
     from perdure_shared.domain.address import RUNTIME, check_name
 
@@ -105,5 +105,4 @@ def _control(
             await find_kind(wire, name, "schedule")
         return await wire.command("schedule", subject, verb, {**naming, "reason": reason})
 
-    receipt = with_wire(run, tenant)
-    print_json(receipt) if as_json else say(done(receipt))
+    print_receipt(with_wire(run, tenant), as_json, done)

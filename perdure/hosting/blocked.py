@@ -66,8 +66,11 @@ class Voice:
     def hand_back_and_exit(self, blocked: Blocked, context: Context | None) -> NoReturn:
         """Without the code's context any of the work may be to blame, so all of it is left to be taken over."""
         logger.error("%s, and cannot be stopped, so this process ends\n%s", blocked.message, blocked.stack)
-        leases = [] if context is None else list(self._host.world.monitor.leases)
-        culprit, slot = (None, None) if context is None else (context.get(current_lease), context.get(current_slot))
+        leases, culprit, slot = [], None, None
+        if context is not None:
+            leases = list(self._host.world.monitor.leases)
+            culprit = context.get(current_lease)
+            slot = context.get(current_slot)
         error = Failure(
             code=Spinning.code, message=blocked.message, traceback=blocked.stack[-limits.ERROR_CHARACTERS :]
         )

@@ -79,8 +79,11 @@ def serve(name: str, app: App, settings: Settings, address: str = "127.0.0.1", p
 
 
 def _warn_of_strangers(name: str, app: App) -> None:
-    for agent in sorted(app.agents_elsewhere()) if name == "workflow" else ():
-        logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
-    for schedule in app.schedules.values() if name == "notifier" else ():
-        if schedule.definition.kind == "workflow" and (target := schedule.definition.target) not in app.workflows:
-            logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)
+    if name == "workflow":
+        for agent in sorted(app.agents_elsewhere()):
+            logger.warning("agent %r is not in this App; its prompts wait until some deployment serves it", agent)
+    elif name == "notifier":
+        for schedule in app.schedules.values():
+            target = schedule.definition.target
+            if schedule.definition.kind == "workflow" and target not in app.workflows:
+                logger.warning("schedule %r starts workflow %r, which is not in this App", schedule.name, target)

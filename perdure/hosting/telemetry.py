@@ -41,7 +41,8 @@ class _Formatter(logging.Formatter):
             "service": self._service,
         }
         line |= {"message": harmless(record.getMessage()), **_fields(record)}
-        if exception := self.formatException(record.exc_info) if record.exc_info else record.exc_text:
+        exception = self.formatException(record.exc_info) if record.exc_info else record.exc_text
+        if exception:
             line["exception"] = harmless(textwrap.dedent(exception))
         return dumps(line).decode()
 

@@ -31,7 +31,8 @@ def own_wheel() -> tuple[str, bytes]:
     contents[f"{info}/WHEEL"] = _WHEEL.encode()
     record = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in contents.items()]
     contents[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with ZipFile(archive := io.BytesIO(), "w") as wheel:
+    archive = io.BytesIO()
+    with ZipFile(archive, "w") as wheel:
         for name, data in contents.items():
             entry = ZipInfo(name)
             entry.external_attr = 0o100644 << 16
@@ -44,8 +45,11 @@ def _files_in(path: Path, name: str) -> Iterator[tuple[str, Path]]:
         yield name, path
         return
     for inner in sorted(path.iterdir()):
-        is_ours = inner.name.isidentifier() and inner.name != "node_modules"
-        if is_ours if inner.is_dir() else any(map(inner.match, _SOURCES)):
+        if inner.is_dir():
+            is_ours = inner.name.isidentifier() and inner.name != "node_modules"
+        else:
+            is_ours = any(map(inner.match, _SOURCES))
+        if is_ours:
             yield from _files_in(inner, f"{name}/{inner.name}")
 
 

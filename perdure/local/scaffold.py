@@ -20,7 +20,8 @@ def write(folder: Path) -> list[str]:
     files["compose.yaml"] = _compose().encode()
     files |= dict.fromkeys((".gitignore", ".dockerignore"), _IGNORED.encode())
     for name, data in files.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         if name.startswith("deploy/"):  # containers run as another user, whatever the umask is here
             path.chmod(0o644)

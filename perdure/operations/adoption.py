@@ -62,7 +62,8 @@ async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
             until = max([until, *(attempt.deadline for attempt in aggregate.attempts)])
         elif aggregate.address.kind in APP_KINDS and not aggregate.is_blank:
             principals.update(filter(None, [aggregate.owner]))
-            unfinished += [str(aggregate.address)] if facts.unfinished else []
+            if facts.unfinished:
+                unfinished.append(str(aggregate.address))
         elif isinstance(aggregate, Ticker) and aggregate.is_there and not aggregate.is_declared:
             unfinished.append(str(aggregate.address))
         elif facts.owed:  # a tick that has yet to start

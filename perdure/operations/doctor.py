@@ -35,6 +35,7 @@ from perdure_shared.store.aside import NEWER_REPORT_SECONDS, Incident
 from perdure_shared.values.json import Json
 
 _LAG_SECONDS = 30
+_QUERY_SECONDS = 2
 _NAMED = 5
 _INCIDENTS = 20
 _UNSERVED = 100
@@ -90,14 +91,18 @@ async def _health(monitor_url: str | None) -> Finding:
     return Finding("problem", "server", f"{health.get('error')!s:.500}", LOOK_AT_NATS)
 
 
+async def _query(admin: Admin, kind: str, name: str, verb: str) -> bytes:
+    world = admin.world
+    subject = world.subjects.query(escape(world.settings.sender), kind, name, verb)
+    return await world.bus.request(subject, b"{}", _QUERY_SECONDS)
+
+
 async def _troubles(admin: Admin) -> list[Finding]:
     """What one replica of each service says of itself."""
-    world = admin.world
 
     async def ask(kind: str) -> list[Finding]:
         with suppress(Unavailable):
-            subject = world.subjects.query(escape(world.settings.sender), kind, ALL, "names")
-            troubles = from_json(await world.bus.request(subject, b"{}", 2)).get("troubles", ())
+            troubles = from_json(await _query(admin, kind, ALL, "names")).get("troubles", ())
             who = f"the {service_of(kind)} service"
             return [Finding("problem", "progress", f"{who}: {it['message']}", it["remedy"]) for it in troubles]
         return []
@@ -178,7 +183,8 @@ async def _replicas(admin: Admin, log: dict[str, Json]) -> Finding:
 
 def check_storage(account: dict[str, Json], server: dict[str, Json] | None, log: dict[str, Json]) -> Finding:
     uses = [(account["storage"], account["limits"]["max_storage"]), (log["state"]["bytes"], log["config"]["max_bytes"])]
-    uses += [(server["storage"], server["config"]["max_storage"])] if server and "config" in server else []
+    if server and "config" in server:
+        uses.append((server["storage"], server["config"]["max_storage"]))
     if not (bounded := [(used / limit, used, limit) for used, limit in uses if limit > 0]):
         message = f"{account['storage'] / 1e6:,.0f} MB are used, of a limit that a client cannot see"
         return Finding("unknown", "storage", message, "give --monitor with the server's HTTP port")
@@ -199,9 +205,7 @@ async def _unserved(admin: Admin) -> AsyncIterator[Finding]:
                     waiting[kind, name] += count
     for (kind, name), count in waiting.most_common(_UNSERVED):
         try:
-            await admin.world.bus.request(
-                subjects.query(escape(admin.world.settings.sender), kind, name, "describe"), b"{}", 2
-            )
+            await _query(admin, kind, name, "describe")
         except Unavailable as error:
             how = "no service has" if isinstance(error, NoResponders) else "no service answers for"
             remedy = f"start the {service_of(kind)} service of its app; if the name is a typo, purge its subjects"
@@ -213,18 +217,14 @@ async def _notifier(admin: Admin) -> Finding:
         return Finding("problem", "notifier", "it has no position in the log", "start the notifier service")
     waiting, in_flight, age = await queue_state(admin.connection, admin.world.subjects.stream("LOG"), "notifier")
     message = f"{waiting:,} commits behind, by {age:.0f} s; {in_flight:,} in flight"
-    if age > _LAG_SECONDS or not await _answers(admin):
+    if age > _LAG_SECONDS or not await _notifier_answers(admin):
         return Finding("problem", "notifier", message, "start the notifier service, or add replicas of it")
     return Finding("ok", "notifier", message)
 
 
-async def _answers(admin: Admin) -> bool:
+async def _notifier_answers(admin: Admin) -> bool:
     with suppress(Unavailable):
-        return bool(
-            await admin.world.bus.request(
-                admin.world.subjects.query(escape(admin.world.settings.sender), "channel", "_all", "names"), b"{}", 2
-            )
-        )
+        return bool(await _query(admin, "channel", ALL, "names"))
     return False
 
 
@@ -286,8 +286,10 @@ async def _needing_a_person(admin: Admin) -> list[Finding]:
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
         key = record.subject.removeprefix(subjects.log(""))
         for topic in commits.topics_in(record.headers):
-            if topic in ("stalled", "doubted"):
-                (stalled if topic == "stalled" else doubted)[key] = None
+            if topic == "stalled":
+                stalled[key] = None
+            elif topic == "doubted":
+                doubted[key] = None
             elif topic in ("mended", "restarted", "unwinding", "cancelled", "errored", "attempted", "settled", "freed"):
                 stalled.pop(key, None)
                 doubted.pop(key, None)
@@ -302,9 +304,9 @@ async def _needing_a_person(admin: Admin) -> list[Finding]:
         _listed("actions in doubt", list(doubted), "`perdure in-doubt` lists them, and `perdure settle` ends each"),
         _listed("effects made twice", await _made_twice(admin, late), "put it right at the receiver; the log keeps it"),
     ]
-    return (
-        findings + [Finding("problem", "hold", "actions are on hold since a restore", "`perdure audit release`")] * held
-    )
+    if held:
+        findings.append(Finding("problem", "hold", "actions are on hold since a restore", "`perdure audit release`"))
+    return findings
 
 
 async def _made_twice(admin: Admin, entries: Iterable[str]) -> list[str]:

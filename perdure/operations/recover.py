@@ -52,7 +52,8 @@ async def recover(admin: Admin, progress: Progress | None = None) -> Recovered:
 async def _already_queued(admin: Admin) -> set[object]:
     found: set[object] = set()
     for stream in ("TIMERS", "WORK", "CMD"):
-        async for record in admin.commands(delivered=False) if stream == "CMD" else admin.queued(stream):
+        records = admin.commands(delivered=False) if stream == "CMD" else admin.queued(stream)
+        async for record in records:
             with suppress(ValueError, KeyError, TypeError):
                 body, tokens = from_json(record.data), record.subject.split(".")
                 if stream == "TIMERS":
@@ -99,10 +100,11 @@ async def _wake_again(admin: Admin, known: Aggregate) -> int | None:
     with repository.open(known.address) as entry:
         await repository.refresh(entry)
 
-        def is_orphan() -> bool:
+        def wake_if_orphaned() -> Change | None:
             holder = entry.aggregate.holder
-            return holder is not None and known.holder is not None and holder.message == known.holder.message
+            is_the_same = holder is not None and known.holder is not None and holder.message == known.holder.message
+            return woken if is_the_same else None
 
-        return (
-            entry.aggregate.woken_by if await repository.commit(entry, lambda: woken if is_orphan() else None) else None
-        )
+        if await repository.commit(entry, wake_if_orphaned):
+            return entry.aggregate.woken_by
+        return None

@@ -224,7 +224,8 @@ async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list
                 blanks = {"error": Failure(code=event.error.code, message=_ERASED)}
             elif isinstance(event, ledger.Concluded | ledger.LateResult) and owners[event.attempt - 1]:
                 blanks = {name: _ERASED for name in ("output", "reason") if getattr(event, name, None) is not None}
-                blanks |= {"exact": None} if getattr(event, "exact", None) else {}
+                if getattr(event, "exact", None):
+                    blanks["exact"] = None
             elif isinstance(event, ledger.Unlocked) and event.ref in theirs:
                 blanks = dict.fromkeys(("input", "input_exact", "output", "exact"))
             if not isinstance(event, Tombstone):
@@ -250,7 +251,8 @@ async def _entomb(
     async for moment in log_copy.moments(key):
         if not moment.aggregate.exists and commits.may_begin_a_run(moment.commit):
             more["pruned_before"] = moment.commit.version - 1
-        removed |= dict(moment.events[0].removed) if isinstance(moment.events[0], Tombstone) else {}
+        if isinstance(moment.events[0], Tombstone):
+            removed.update(moment.events[0].removed)
     removed |= {it.sequence: None if it.is_stray else commits.sha256(it.data) for it in log_copy.records(key)}
     tombstone = Tombstone(how=how, outcome=outcome, removed=sorted(removed.items()), **more)
     sender = world.settings.sender
@@ -292,7 +294,8 @@ async def _sweep(admin: Admin) -> None:
         await admin.log.purge(subjects.log(key), sequence)
     of_generations = {name for it in records_of_generations for name in await generations.remove_recorded(admin, it)}
     for name in [name async for name in admin.payloads.names()]:
-        if name in of_generations or ((key := name.rpartition("/")[0]) in needed and name not in needed[key]):
+        key = name.rpartition("/")[0]
+        if name in of_generations or (key in needed and name not in needed[key]):
             await admin.payloads.delete(name)
     gone = tuple(upload_prefix(key) for key in needed if not key.startswith("ledger."))  # the ledger lives on
     for nuid in await admin.payloads.unlisted():

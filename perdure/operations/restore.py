@@ -47,11 +47,8 @@ async def restore(admin: Admin, source: Source, progress: Progress | None = None
     batch, size = list[Record](), 0
     async for record in _records(admin.world, log_copy, loaded):
         batch.append(record)
-        if (
-            (size := size + len(record.data)) > _BATCH_BYTES
-            or len(batch) == _BATCH
-            or record.sequence == log_copy.cut.end
-        ):
+        size += len(record.data)
+        if size > _BATCH_BYTES or len(batch) == _BATCH or record.sequence == log_copy.cut.end:
             await admin.load(batch)
             batch, size = [], 0
             if progress is not None:

@@ -84,7 +84,8 @@ def write(folder: Path, subjects: Subjects, senders: Iterable[str], channels: Re
 
     outsiders = {name: None for name in passwords if not name.startswith("_") and name not in OUR_USERS}
     config = server_config(subjects, outsiders | dict(sorted(nkeys.items())), list(channels), readers)
-    config += _ENCRYPTED if key else ""
+    if key:
+        config += _ENCRYPTED
     route_password = of_the_server.get("ROUTE_PASSWORD") or _password()
     _touch(folder / "nats.env").write_text(_server_variables(passwords, route_password, key, config))
     (folder / "auth.conf").write_text(config)
@@ -182,8 +183,10 @@ def _password() -> str:
 def _give_password(path: Path, user: str, subjects: Subjects) -> str:
     """Whatever else the file has stays."""
     lines = {"PERDURE_NAMESPACE": subjects.namespace, _PASSWORD: _password()}
-    lines |= {} if user.startswith("_") else {"PERDURE_SENDER": unescape(user)}
-    lines |= {"PERDURE_NATS_API": f"{subjects.namespace}.audit"} if user == "auditor" else {}
+    if not user.startswith("_"):
+        lines["PERDURE_SENDER"] = unescape(user)
+    if user == "auditor":
+        lines["PERDURE_NATS_API"] = f"{subjects.namespace}.audit"
     kept = _touch(path).read_text("utf-8-sig").splitlines()
     path.write_text("".join(f"{line}\n" for line in (*kept, *(f"{name}={it}" for name, it in lines.items()))), "utf-8")
     return lines[_PASSWORD]

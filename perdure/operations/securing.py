@@ -23,51 +23,57 @@ READERS_LINE = "# Readers: "
 Readers = Mapping[str, list[str]]  # by subject
 
 
+def _api(endpoints: str, *streams: str) -> list[str]:
+    """Each of these endpoints of JetStream's API, for each of these streams."""
+    return [f"$JS.API.{endpoint.format(stream)}" for endpoint in endpoints.split() for stream in streams]
+
+
+def _consuming(streams: list[str]) -> list[str]:
+    acks = [f"$JS.ACK.{version}{stream}.>" for stream in streams for version in ("", "*.*.")]
+    endpoints = "CONSUMER.DURABLE.CREATE.{}.* CONSUMER.INFO.{}.* CONSUMER.MSG.NEXT.{}.* STREAM.MSG.GET.{}"
+    return acks + _api(endpoints, *streams)
+
+
+def _commanded(service: str) -> list[str]:
+    """The kinds whose commands this service takes."""
+    return [kind for kind, it in KINDS.items() if it.takes_commands and service in it.writers]
+
+
 def _services(subjects: Subjects, channels: list[str], readers: Readers) -> dict[str, Permissions]:
     ns, bucket = subjects.namespace, subjects.stream("PAYLOADS")
     log, payloads, chunks = subjects.stream("LOG"), f"OBJ_{bucket}", subjects.stream("CHUNKS")
     commands = subjects.stream("CMD")
 
-    def api(endpoints: str, *streams: str) -> list[str]:
-        return [f"$JS.API.{endpoint.format(stream)}" for endpoint in endpoints.split() for stream in streams]
-
     def consuming(*names: str) -> list[str]:
-        streams = [subjects.stream(name) for name in names]
-        acks = [f"$JS.ACK.{version}{stream}.>" for stream in streams for version in ("", "*.*.")]
-        return acks + api(
-            "CONSUMER.DURABLE.CREATE.{}.* CONSUMER.INFO.{}.* CONSUMER.MSG.NEXT.{}.* STREAM.MSG.GET.{}", *streams
-        )
-
-    def commanded(service: str) -> list[str]:
-        return [kind for kind, it in KINDS.items() if it.takes_commands and service in it.writers]
+        return _consuming([subjects.stream(name) for name in names])
 
     def owning(service: str) -> list[str]:
         own = [f"{ns}.log.{kind}.>" for kind, it in KINDS.items() if service in it.writers]
-        own += [f"{ns}.{token}.{kind}.>" for kind in commanded(service) for token in ("work", "changed")]
-        own += api("STREAM.MSG.GET.{} STREAM.PURGE.{}", subjects.stream("ASIDE")) + api("STREAM.PURGE.{}", payloads)
-        own += api("STREAM.MSG.DELETE.{} STREAM.PURGE.{}", commands)  # once it has dealt with them
+        own += [f"{ns}.{token}.{kind}.>" for kind in _commanded(service) for token in ("work", "changed")]
+        own += _api("STREAM.MSG.GET.{} STREAM.PURGE.{}", subjects.stream("ASIDE")) + _api("STREAM.PURGE.{}", payloads)
+        own += _api("STREAM.MSG.DELETE.{} STREAM.PURGE.{}", commands)  # once it has dealt with them
         return [*own, f"{ns}.reply.>", f"{ns}.aside.>", f"$O.{bucket}.>", *consuming("CMD", "WORK")]
 
     def hearing(service: str) -> list[str]:
-        return [it for kind in commanded(service) for it in (f"{ns}.query.*.{kind}.>", f"{ns}.changed.{kind}.*")]
+        return [it for kind in _commanded(service) for it in (f"{ns}.query.*.{kind}.>", f"{ns}.changed.{kind}.*")]
 
-    everyone = ["_R_.>", "$JS.API.INFO", *api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
-    everyone += api("STREAM.MSG.GET.{} CONSUMER.CREATE.{} CONSUMER.MSG.NEXT.{}.* CONSUMER.DELETE.{}.*", log, payloads)
+    everyone = ["_R_.>", "$JS.API.INFO", *_api("STREAM.INFO.{} STREAM.CREATE.{}", *stream_names(subjects))]
+    everyone += _api("STREAM.MSG.GET.{} CONSUMER.CREATE.{} CONSUMER.MSG.NEXT.{}.* CONSUMER.DELETE.{}.*", log, payloads)
     relaying = [f"{ns}.cmd._notifier.>", f"{ns}.timer.*", f"{ns}.roll_call"]
     outboxes = [subjects.outbox(subject) for subject in readers]
-    relaying += api("STREAM.INFO.{} STREAM.CREATE.{} CONSUMER.INFO.{}.* CONSUMER.DURABLE.CREATE.{}.*", *outboxes)
+    relaying += _api("STREAM.INFO.{} STREAM.CREATE.{} CONSUMER.INFO.{}.* CONSUMER.DURABLE.CREATE.{}.*", *outboxes)
     publish = {
         "agent": [
             *owning("agent"),
             f"{ns}.chunks.>",
             f"{ns}.chunked",
-            *api("STREAM.MSG.GET.{}", chunks),
+            *_api("STREAM.MSG.GET.{}", chunks),
         ],
         "workflow": owning("workflow"),
         "notifier": [*owning("notifier"), *consuming("LOG", "TIMERS"), *channels, *relaying],
         "console": [
             *(f"{ns}.reply.>", f"{ns}.cmd._console.>", f"{ns}.query._console.>", f"{ns}.aside.>"),
-            *api("CONSUMER.INFO.{}.*", commands),
+            *_api("CONSUMER.INFO.{}.*", commands),
         ],
     }
     subscribe = {
@@ -80,7 +86,9 @@ def _services(subjects: Subjects, channels: list[str], readers: Readers) -> dict
         f"_{name}": {
             "publish": list(dict.fromkeys([*everyone, *publish[name]])),
             "subscribe": [f"{ns}.reply._{name}.>", *subscribe[name]],
-            "deny": [] if name == "notifier" else api("CONSUMER.MSG.NEXT.{}.notifier CONSUMER.DELETE.{}.notifier", log),
+            "deny": []
+            if name == "notifier"
+            else _api("CONSUMER.MSG.NEXT.{}.notifier CONSUMER.DELETE.{}.notifier", log),
         }
         for name in publish
     }
@@ -126,7 +134,8 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
         if permissions is None:
             return f"{{{who}}}"
         publish = {"allow": permissions["publish"], "deny": permissions.get("deny", [])}
-        publish = publish if permissions["publish"] else {"deny": [">"]}
+        if not permissions["publish"]:  # to NATS, an empty list allows everything
+            publish = {"deny": [">"]}
         rules = {"publish": publish, "subscribe": {"allow": permissions["subscribe"]}}
         return f"{{{who}, permissions: {json.dumps(rules)}}}"
 
@@ -134,16 +143,14 @@ def server_config(subjects: Subjects, senders: Mapping[str, str | None], channel
         return {"publish": [*more, f"{ns}.query.{name}.>"], "subscribe": [f"{ns}.reply.{name}.>"]}
 
     def block(name: str, lines: Iterable[str | Json]) -> str:
-        return (
-            f"    {name}: [\n"
-            + "".join(f"      {it if isinstance(it, str) else json.dumps(it)}\n" for it in lines)
-            + "    ]\n"
-        )
+        entries = (it if isinstance(it, str) else json.dumps(it) for it in lines)
+        return f"    {name}: [\n" + "".join(f"      {entry}\n" for entry in entries) + "    ]\n"
 
     inside = [user(name, permissions) for name, permissions in _services(subjects, channels, readers).items()]
     outside = [user(name, sending(name, f"{ns}.cmd.{name}.>"), nkey) for name, nkey in senders.items()]
     outside.append(user("auditor", sending("auditor", f"{ns}.audit.>")))
-    outside += [user("listener", {"publish": [], "subscribe": channels})] if channels else []
+    if channels:
+        outside.append(user("listener", {"publish": [], "subscribe": channels}))
     services = {f"{ns}.cmd.>": None, f"{ns}.query.>": None} | {
         f"$JS.API.{it}": f"{ns}.audit.{it}" for it in _audit_api(subjects)
     }

@@ -100,9 +100,13 @@ class Bridge:
         ended = [done for done, (task, _) in self._calls.items() if task.done() or done.done()]
         for done in ended:
             task, self._slices = self._calls.pop(done)[0], 0
-            if not done.done():
-                error = asyncio.CancelledError() if task.cancelled() else task.exception()
-                done.set_exception(error) if error else done.set_result(task.result())
+            if done.done():
+                continue
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            if error:
+                done.set_exception(error)
+            else:
+                done.set_result(task.result())
         return bool(ended)
 
     def _pass_time(self) -> None:

@@ -117,9 +117,8 @@ class Checks:
             if isinstance(event, runs.StepCompleted) and isinstance(aggregate, Run):
                 self._recorded[aggregate.ref(event.step)[1:]] = stored.sequence
             elif isinstance(event, conversations.ToolReturned) and isinstance(aggregate, Conversation):
-                turn = aggregate.submissions[event.submission_id].turn
-                for call in turn.open_calls if turn and event.error is None else ():
-                    if call.id == event.call_id:
+                for call in aggregate.submissions[event.submission_id].open_calls:
+                    if call.id == event.call_id and event.error is None:
                         self._recorded[call.ref[1:]] = stored.sequence
             elif isinstance(event, runs.Restarted | runs.Continued) and isinstance(aggregate, Run):
                 self._tally.count(aggregate, is_over=isinstance(event, runs.Continued))
@@ -164,10 +163,16 @@ class Checks:
                     for call in it.begun_turn.open_calls
                 ]
             for address, ref, shown in heard:
-                asked = None if address is None or not self._open(address, ref) else self._aggregate(address)
-                waits = asked.waits_of(asked.submissions[ref or ""]) if isinstance(asked, Conversation) else None
-                waits = asked.waits if isinstance(asked, Run) else waits
-                if waits is not None and waits.bounded() != shown:
+                if address is None or not self._open(address, ref):
+                    continue
+                asked = self._aggregate(address)
+                if isinstance(asked, Conversation):
+                    waits = asked.waits_of(asked.submissions[ref or ""])
+                elif isinstance(asked, Run):
+                    waits = asked.waits
+                else:
+                    continue
+                if waits.bounded() != shown:
                     yield f"{parent.address} shows other approvals or questions than {address} has"
 
     def _once(self) -> Iterator[str]:
@@ -245,35 +250,45 @@ class Checks:
                 yield f"{aggregate.address} has not ended, and waits for nothing"
 
     def waits_for(self, aggregate: Aggregate) -> list[str]:
+        if isinstance(aggregate, Run) and aggregate.stall is not None:
+            return [f"a deploy, as it is stalled: {aggregate.stall.error.message}", *self._waits_of_steps(aggregate)]
         named = [f"a timer, until {aggregate.idle_until}"] if aggregate.idle_until else []
         named += [f"approval of {it.summary}" for it in aggregate.approvals.pending.values()]
-        for action in aggregate.actions.open.values() if isinstance(aggregate, Run | Conversation) else ():
-            lock = lock_of(action.request) if action.wait and action.wait.on == "lock" else None
-            entry = self._aggregate(lock or key_of(action.request))
-            named += [action.waits_for] * (entry is not None and entry.outcome is None)
-        for ticket in aggregate.tickets.waiting() if isinstance(aggregate, Run | Conversation) else ():
-            named.append(f"a place under the {describe(ticket.limit)}")
+        if isinstance(aggregate, Run | Conversation):
+            named += self._waits_in_the_ledger(aggregate)
         if isinstance(aggregate, Limiter):
             named.append("those who have its places")
         elif isinstance(aggregate, Run):
-            named += ["being resumed, as it is paused"] * aggregate.paused
-            if aggregate.stall is not None:
-                named = [f"a deploy, as it is stalled: {aggregate.stall.error.message}"]
-            for step in aggregate.history.open.values():
-                named += [f"the signal {step.signal!r}"] * (step.signal is not None)
-                named += self._open(step.asked, step.ref) if step.asked else []
+            if aggregate.paused:
+                named.append("being resumed, as it is paused")
+            named += self._waits_of_steps(aggregate)
         elif isinstance(aggregate, Conversation):
             named += [f"an answer to {it.text!r}" for it in aggregate.agenda.questions.values()]
-            for call in (call for it in aggregate.agenda.begun for call in it.begun_turn.open_calls):
-                named += self._open(call.asked, call.ref) if call.asked else []
+            for call in (call for it in aggregate.agenda.begun for call in it.open_calls):
+                if call.asked:
+                    named += self._open(call.asked, call.ref)
         elif isinstance(aggregate, LedgerEntry):
             ref = aggregate.locked_by or aggregate.attempts[-1].owner.ref
-            named += [f"call {ref}"] * any(
-                ref in it.aggregate.actions.open
-                for it in self.facts.values()
-                if isinstance(it.aggregate, Run | Conversation)
-            )
+            callers = (it.aggregate for it in self.facts.values() if isinstance(it.aggregate, Run | Conversation))
+            if any(ref in caller.actions.open for caller in callers):
+                named.append(f"call {ref}")
         return named
+
+    def _waits_in_the_ledger(self, caller: Run | Conversation) -> Iterator[str]:
+        for action in caller.actions.open.values():
+            lock = lock_of(action.request) if action.wait and action.wait.on == "lock" else None
+            entry = self._aggregate(lock or key_of(action.request))
+            if entry is not None and entry.outcome is None:
+                yield action.waits_for
+        for ticket in caller.tickets.waiting():
+            yield f"a place under the {describe(ticket.limit)}"
+
+    def _waits_of_steps(self, run: Run) -> Iterator[str]:
+        for step in run.history.open.values():
+            if step.signal is not None:
+                yield f"the signal {step.signal!r}"
+            if step.asked:
+                yield from self._open(step.asked, step.ref)
 
     def _open(self, address: Address, ref: str | None) -> list[str]:
         asked = self._aggregate(address)

@@ -65,6 +65,7 @@ def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
             if submission.submitted is not None:
                 view = aggregate.view(submission, facts.last_at)
                 yield ("submission", tenant, name, aggregate.id, submission.id), said(view.status, view.error)
-    for call in aggregate.actions.open.values() if isinstance(aggregate, Run | Conversation) else ():
-        if call.doubt is not None:
-            yield ("doubt", tenant, name, call.ref, ""), said("open")
+    if isinstance(aggregate, Run | Conversation):
+        for call in aggregate.actions.open.values():
+            if call.doubt is not None:
+                yield ("doubt", tenant, name, call.ref, ""), said("open")

@@ -234,7 +234,8 @@ class MemoryBus:
         async def unsubscribe() -> None:
             self._server.subscriptions.pop(subscription, None)
 
-        self._server.subscriptions[subscription := Subscription(subject, process, arrive, group)] = None
+        subscription = Subscription(subject, process, arrive, group)
+        self._server.subscriptions[subscription] = None
         return unsubscribe
 
     async def depths(self, stream: str) -> dict[str, int]:

@@ -64,12 +64,15 @@ class Process(Runner, Clock):
         if not self.dead:
             self.faults.note(self.name, "thaws")
             self.loop.resume(self)
-            self.thawed_at, self.silent_since = self.loop.now, self.silent_since if self.offline else math.inf
+            self.thawed_at = self.loop.now
+            if not self.offline:
+                self.silent_since = math.inf
 
     def _reconnect(self) -> None:
         self.faults.note(self.name, "reconnects")
         self.offline, self.reconnected_at = False, self.loop.now
-        self.silent_since = self.silent_since if self.stopped else math.inf
+        if not self.stopped:
+            self.silent_since = math.inf
 
     async def point(self, label: str) -> None:
         """A place where a service may crash, freeze or be cut off."""

@@ -119,11 +119,8 @@ class Replays:
         if any("#" in step for step in first.arguments):
             second = await self._replay(run, workflow, muted=True)
             is_shuffled = Counter(first.arguments.values()) == Counter(second.arguments.values())
-            if (
-                is_shuffled
-                and first.arguments.keys() == second.arguments.keys()
-                and first.arguments != second.arguments
-            ):
+            has_the_same_steps = first.arguments.keys() == second.arguments.keys()
+            if is_shuffled and has_the_same_steps and first.arguments != second.arguments:
                 problems.append("two replays give the same arguments to different steps")
             second.drop()
         first.drop()

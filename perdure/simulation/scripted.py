@@ -107,14 +107,11 @@ def _content(reply: Any, request: ModelRequest) -> list[Block]:
         parts = [ScriptedCall(OUTPUT_TOOL, as_tool_input(to_json(reply, "the answer"), tool))]
     else:
         parts = [dumps(to_json(reply, "the answer")).decode()]
-    return [
-        {
-            "type": "tool_use",
-            "id": f"call_{len(request.messages)}_{request.step}_{index}",
-            "name": part.name,
-            "input": part.input,
-        }
-        if isinstance(part, ScriptedCall)
-        else {"type": "text", "text": part}
-        for index, part in enumerate(parts)
-    ]
+    blocks: list[Block] = []
+    for index, part in enumerate(parts):
+        if isinstance(part, ScriptedCall):
+            id = f"call_{len(request.messages)}_{request.step}_{index}"
+            blocks.append({"type": "tool_use", "id": id, "name": part.name, "input": part.input})
+        else:
+            blocks.append({"type": "text", "text": part})
+    return blocks

@@ -66,7 +66,8 @@ class Stream:
                 return None
             self._ids.add(id)
         self.end += 1
-        self.records[self.end] = (record := Record(subject, self.end, dict(headers), data)), now
+        record = Record(subject, self.end, dict(headers), data)
+        self.records[self.end] = record, now
         if not self.is_queue or is_part(subject):
             self._by_subject.setdefault(subject, []).append(record)
         for consumer in self.consumers.values():
@@ -128,7 +129,8 @@ class Consumer:
 
     def _next(self) -> Pending | None:
         while self._again:
-            if (pending := self._again.popleft()).record.sequence in self.unacknowledged and pending.due is None:
+            pending = self._again.popleft()
+            if pending.record.sequence in self.unacknowledged and pending.due is None:
                 return pending
         return self._new.popleft() if self._new and len(self.unacknowledged) != self.queue.max_unacknowledged else None
 

@@ -186,7 +186,8 @@ class Simulation:
             process.context.run(functions.interceptor.set, self._stand_ins.intercept)
             world = replace(world_of(process, self._settings), resources=process.resources)
             self._observations.apps[process.name] = self._app
-            self._services.append(service := build_service(name, self._app, world, simulated=True))
+            service = build_service(name, self._app, world, simulated=True)
+            self._services.append(service)
             self._running[process], process.on_death = name, partial(self._crash_and_return, process)
             self._loop.create_task(self._serve(name, service, process), context=process.context.copy())
 
@@ -219,7 +220,9 @@ class Simulation:
         name = self._running[process]
         self._kill(process)
         self._loop.call_later(pause, self._fill, name, context=contextvars.Context())
-        for stream in self._server.streams.values() if pause == 0 else ():  # so that the crash takes no time at all
+        if pause:
+            return
+        for stream in self._server.streams.values():  # so that the crash takes no time at all
             for consumer in stream.consumers.values():
                 consumer.release_from(lambda delivery: getattr(delivery, "process", None) is process)
 
@@ -265,7 +268,8 @@ async def crash_everywhere(app: App, scenario: Callable[[Simulation], Awaitable[
     """
     for point in itertools.count():
         simulation = Simulation(app, **options)
-        (faults := simulation._faults).crash_at = point
+        faults = simulation._faults
+        faults.crash_at = point
         async with simulation:
             try:
                 await scenario(simulation)

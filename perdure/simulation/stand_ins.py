@@ -75,11 +75,7 @@ class StandIns:
         if context is not None:
             began = Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
             self._observations.calls.append(began)
-        names = [name for tool, name in self._tools if tool == fn]
-        names += [] if step is None else [step] if step.endswith("#undo") else [step, step_name(step)]
-        chosen = next(
-            (_by_position(it, fn) for what, it in self.replacements.items() if what in names or what == fn), fn
-        )
+        chosen = self._stand_in_for(fn, step)
         await process.point(f"before calling {name}")
         process.faults.note(process.name, "calls", name)
         if context is not None and context.deps is not process.resources.deps:
@@ -97,6 +93,18 @@ class StandIns:
                 self._observations.results.setdefault(began.key, []).append(copy.deepcopy(result))
         await process.point(f"after calling {name}")
         return result
+
+    def _stand_in_for(self, fn: Function, step: str | None) -> Function:
+        """Or `fn` itself, if nothing replaces it."""
+        names = [name for tool, name in self._tools if tool == fn]
+        if step is not None:
+            names.append(step)
+            if not step.endswith("#undo"):  # what replaces a step does not replace its undo
+                names.append(step_name(step))
+        for what, stand_in in self.replacements.items():
+            if what in names or what == fn:
+                return _by_position(stand_in, fn)
+        return fn
 
     async def _call_late(self, began: Began, calling: Awaitable[Any]) -> Any:
         self._observations.late_calls.append(began)

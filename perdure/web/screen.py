@@ -41,7 +41,8 @@ class Screen:
             self._draft(chunk)
         for step in turn.steps:
             yield from self._show_step(step.number, step.parts)
-            yield from self._stop_writing() if step.number == self._step else ()
+            if step.number == self._step:
+                yield from self._stop_writing()
         upcoming = self.from_step + len(turn.steps)
         self._drafts = {step: it for step, it in self._drafts.items() if step >= upcoming and turn.ended_at is None}
         if self._drafts.get(upcoming) or self._step == upcoming:

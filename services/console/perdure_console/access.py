@@ -45,9 +45,11 @@ def may_control(owner: str | None, caller: Caller) -> bool:
 
 def is_among_its_deciders(caller: Caller) -> Condition:
     """Of an ask, whether or not it is still open."""
-    me, is_anothers = caller.principal, "? NOT IN (requester, coalesce(via, requester))"
-    may_approve, values = f"approvers IS NULL OR {is_anothers}", [me]
-    if caller.scopes is not None:
+    me = caller.principal
+    is_anothers = "? NOT IN (requester, coalesce(via, requester))"
+    if caller.scopes is None:
+        may_approve, values = f"approvers IS NULL OR {is_anothers}", [me]
+    else:
         may_approve, values = f"{is_anothers} AND {_HAS_ITS_SCOPE}", [me, _scopes(caller)]
     sql = (
         "CASE WHEN kind != 'approval' THEN ? OR (kind = 'question' AND owner = ? AND requester = owner)"

@@ -7,7 +7,6 @@ from contextlib import aclosing
 from pathlib import Path
 
 from perdure_console import projection
-from perdure_console.reading import topics_of
 from perdure_shared.domain.address import Address
 from perdure_shared.errors import Corrupt, Newer, Refusal, Unavailable
 from perdure_shared.events import TOPICS
@@ -75,8 +74,9 @@ class Index:
         async with aclosing(self._world.log.read(self._world.subjects.log(">"), position, end, end - position)) as log:
             async for record in log:
                 batch.append(await self._decode(record))
+                size += len(record.data)
                 is_huge = b'"stored":' in record.data  # it may have brought payloads along
-                if is_huge or len(batch) >= _BATCH or (size := size + len(record.data)) > _BATCH_BYTES:
+                if is_huge or len(batch) >= _BATCH or size > _BATCH_BYTES:
                     self._apply(batch)
                     batch, size = [], 0
         self._apply(batch)
@@ -136,7 +136,7 @@ class Index:
             return [commits.sha256(record.data) async for record in log] == [hash]
 
     async def _decode(self, record: Record) -> Decoded:
-        if not any(_matters(topic) for topic in topics_of(record) if topic):
+        if not any(_matters(topic) for topic in commits.topics_in(record.headers) if topic):
             return record, None, []
         try:
             commit = commits.decode(record.data)

@@ -36,9 +36,10 @@ INDEXED = frozenset({Tombstone.TOPIC}).union(*(table.TOPICS for table in _ALL))
 
 def project(db: sqlite3.Connection, address: Address, event: Event, sequence: int) -> None:
     for table in _TABLES.get(address.kind, ()):
-        if event.TOPIC in table.TOPICS and table is generations:
+        if event.TOPIC not in table.TOPICS:
+            if isinstance(event, Tombstone) and hasattr(table, "remove"):
+                table.remove(db, address)
+        elif table is generations:  # the only one that needs the event's place in the log
             generations.project(db, address, event, sequence)
-        elif event.TOPIC in table.TOPICS:
+        else:
             table.project(db, address, event)
-        elif isinstance(event, Tombstone) and hasattr(table, "remove"):
-            table.remove(db, address)

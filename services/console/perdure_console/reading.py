@@ -13,10 +13,6 @@ from perdure_shared.values.json import Json
 from perdure_shared.world import World
 
 
-def topics_of(record: Record) -> list[str]:
-    return record.headers.get(commits.EVENTS_HEADER, "").split(",")
-
-
 def version_of(record: Record) -> int:
     version = record.headers.get(commits.VERSION_HEADER, "")
     return int(version) if version.isdecimal() else 0
@@ -24,8 +20,10 @@ def version_of(record: Record) -> int:
 
 async def tail_of(world: World, address: Address) -> Record:
     tail = await world.log.last(world.subjects.log(address.key))
-    if tail is None or "tombstone" in topics_of(tail):
-        raise Refusal("not_found", f"there is no {address}" if tail is None else f"{address} was pruned or erased")
+    if tail is None:
+        raise Refusal("not_found", f"there is no {address}")
+    if "tombstone" in commits.topics_in(tail.headers):
+        raise Refusal("not_found", f"{address} was pruned or erased")
     return tail
 
 

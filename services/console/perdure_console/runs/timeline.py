@@ -114,7 +114,8 @@ class Timeline:
                 self._add_signal(number, signal, "unread", str(number))
 
     def _begin_with(self, start: runs.Started | runs.Beginning, at: datetime, *path: str) -> None:
-        self.began_at, self.grants = at, list((start.lineage and start.lineage.grants) or ())
+        self.began_at = at
+        self.grants = [] if start.lineage is None else list(start.lineage.grants or ())
         self.input = self._value(start.input, *path, "input", characters=_RUN_CHARACTERS)
 
     def on_continued(self, event: runs.Continued) -> None:
@@ -162,7 +163,8 @@ class Timeline:
         if row.status == "running":  # that attempt was cut off
             row.close(event.timestamp, "failed")
         row.begin("working" if event.kind in ("do", "undo") else "waiting", event.timestamp)
-        row.attempts, row.deadline = row.attempts + 1, event.deadline
+        row.attempts += 1
+        row.deadline = event.deadline
         row.signal, row.signal_schema = event.signal, event.signal_schema
         if event.kind == "undo" and (undone := self._steps.get(event.step.removesuffix("#undo"))) is not None:
             undone.is_undone = True
@@ -172,7 +174,10 @@ class Timeline:
         if row.outcome is not None:  # a void takes its place, so that later ones keep theirs
             self._outcomes[row.outcome] = Row(0, "", "void", event.timestamp)
         row.begin("waiting", event.timestamp)
-        row.attempts, row.deadline, row.grants, row.outcome = row.attempts + 1, event.deadline, (), None
+        row.attempts += 1
+        row.deadline = event.deadline
+        row.grants = ()
+        row.outcome = None
 
     def _finish(self, row: Row, event: Event, status: str | None = None) -> None:
         """With the event's `output` or `error`, if it has either."""
@@ -246,7 +251,8 @@ class Timeline:
 
     def on_asked(self, event: common.Asked) -> None:
         row = self._link(event.ref) if event.awaited else self._remark(f"started {event.to.name}")
-        row.other, row.turn = event.to, event.ref if event.to.kind == "agent" else None
+        row.other = event.to
+        row.turn = event.ref if event.to.kind == "agent" else None
         self._add_input(row, event.body)
 
     def on_signal_sent(self, event: runs.SignalSent) -> None:
@@ -275,9 +281,11 @@ class Timeline:
         if (row := self._by_ref.get(event.approval)) is None:
             return
         is_rejected = isinstance(event, common.Rejected)
-        row.add(Detail(f"{'rejected' if is_rejected else 'approved'} by {event.by}", event.reason or "no reason given"))
+        verdict = "rejected" if is_rejected else "approved"
+        row.add(Detail(f"{verdict} by {event.by}", event.reason or "no reason given"))
         if isinstance(event, common.Decided) and row.kind != "act":
-            row.grants = () if is_rejected else row.grants
+            if is_rejected:
+                row.grants = ()
             self._finish(row, event, "failed" if is_rejected else "completed")
 
     on_approved = on_rejected = on_endorsed
@@ -302,7 +310,8 @@ class Timeline:
                 row.ask = "doubt", event.id
             case actions.ActionBegan() | actions.ActionWaits() if row.ended_at is None:
                 row.begin("working" if isinstance(event, actions.ActionBegan) else "waiting", event.timestamp)
-                row.deadline = row.deadline if getattr(event, "on", None) == "approval" else None
+                if getattr(event, "on", None) != "approval":
+                    row.deadline = None
             case actions.ActionEnded() if row.ended_at is None:
                 self._finish(row, event)
             case actions.ActionEnded() if event.error is not None:

@@ -79,7 +79,8 @@ class Timelines:
 
 
 async def read_afresh(world: World, address: Address) -> Timeline:
-    await _read_on(world, fresh := _Reading(), Extent(address), await reading.tail_of(world, address))
+    fresh = _Reading()
+    await _read_on(world, fresh, Extent(address), await reading.tail_of(world, address))
     return fresh.timeline
 
 
@@ -94,7 +95,7 @@ async def _read_on(world: World, kept: _Reading, extent: Extent, tail: Record) -
             kept.first = kept.first or record.sequence
             if extent.version is not None and reading.version_of(record) > extent.version:
                 kept.is_over = True
-            elif any(map(Timeline.heeds, reading.topics_of(record))):
+            elif any(map(Timeline.heeds, commits.topics_in(record.headers))):
                 await _absorb(world, kept, extent, record)
             if kept.is_over:
                 return
@@ -112,5 +113,6 @@ async def _absorb(world: World, kept: _Reading, extent: Extent, record: Record) 
             kept.is_over = True
             return
         kept.timeline.absorb(event, commit, record.sequence, index)
-        kept.bytes = 0 if isinstance(event, runs.Continued) else kept.bytes
+        if isinstance(event, runs.Continued):
+            kept.bytes = 0
     kept.bytes += min(commits.weight(commit, record.data), _COMMIT_BYTES)

@@ -1,5 +1,6 @@
 """By the minute: what ended, what failed, and the tokens that were used."""
 
+import math
 import sqlite3
 from datetime import UTC, datetime
 
@@ -41,12 +42,13 @@ def _is_part_of_another(address: Address, event: Ended) -> bool:
 
 def over_time(db: sqlite3.Connection, now: datetime, hours: int, tenant: str | None) -> list[dict[str, Json]]:
     """In `_BUCKETS` equal spans, of which the last is not over yet."""
-    width = -(-hours * 60 // _BUCKETS)
+    width = math.ceil(hours * 60 / _BUCKETS)  # minutes
     first = int(now.timestamp()) // 60 // width - _BUCKETS + 1
     sums = db.execute(_SUMS, {"width": width, "first": first * width, "tenant": tenant})
     found = {bucket: counts for bucket, *counts in sums}
-    return [
-        {"at": datetime.fromtimestamp(bucket * width * 60, UTC)}
-        | dict(zip(("ended", "failed", "tokens"), found.get(bucket, (0, 0, 0)), strict=True))
-        for bucket in range(first, first + _BUCKETS)
-    ]
+    spans: list[dict[str, Json]] = []
+    for bucket in range(first, first + _BUCKETS):
+        ended, failed, tokens = found.get(bucket, (0, 0, 0))
+        at = datetime.fromtimestamp(bucket * width * 60, UTC)
+        spans.append({"at": at, "ended": ended, "failed": failed, "tokens": tokens})
+    return spans

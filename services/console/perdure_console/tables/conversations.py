@@ -83,8 +83,7 @@ def _begin(db: sqlite3.Connection, address: Address, event: Event) -> None:
     """Until someone claims it, it is listed under whoever began it."""
     at, principal = event.timestamp.timestamp(), getattr(event, "principal", "")
     words = rows.words(address.id, address.name, principal)
-    row = {"tenant": address.tenant or "", "name": address.name, "id": address.id}
-    if rows.add_row(db, "conversations", **row, owner=principal, words=words, created_at=at):
+    if rows.add_row(db, "conversations", **rows.columns_of(address), owner=principal, words=words, created_at=at):
         rows.add_tenant(db, address)
     _update(db, address, "turns = turns + ?, updated_at = ?", event.TOPIC == "submitted", at)
     if conversations.claimant(event) is not None:

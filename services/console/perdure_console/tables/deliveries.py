@@ -24,7 +24,8 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
         db.execute(f"UPDATE deliveries SET {changes} WHERE {rows.THIS_ONE}", (*values, *rows.place(address)))
 
     if isinstance(event, deliveries.Queued):
-        notice, row = event.notice, {"tenant": address.tenant or "", "name": address.name, "id": address.id}
+        notice = event.notice
+        row = rows.columns_of(address)
         words = rows.words(notice.text, notice.about, notice.id)
         rows.add_row(db, "deliveries", **row, created_at=event.timestamp.timestamp(), words=words, notice=dumps(notice))
     elif isinstance(event, deliveries.DeliveryFailed):

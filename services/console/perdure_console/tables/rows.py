@@ -23,6 +23,10 @@ def place(address: Address) -> tuple[str, str, str]:
     return address.tenant or "", address.name, address.id
 
 
+def columns_of(address: Address) -> dict[str, str]:
+    return dict(zip(("tenant", "name", "id"), place(address), strict=True))
+
+
 def preview(text: str) -> str:
     line = " ".join(text[: 2 * _PREVIEW_CHARACTERS].split())
     is_whole = len(line) <= _PREVIEW_CHARACTERS and len(text) <= 2 * _PREVIEW_CHARACTERS

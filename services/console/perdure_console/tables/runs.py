@@ -90,7 +90,7 @@ def _kept(error: Failure | None) -> tuple[bytes, str | None]:
 
 
 def _add(db: sqlite3.Connection, address: Address, start: runs.Started, at: float, **more: Json) -> None:
-    row = {"tenant": address.tenant or "", "name": address.name, "id": address.id, "owner": start.owner}
+    row = rows.columns_of(address) | {"owner": start.owner}
     times = dict.fromkeys(("created_at", "updated_at", "changed_at"), at)
     words = rows.words(address.id, address.name, start.owner, start.metadata)
     number = rows.add_row(db, "runs", **row, **times, **more, words=words, metadata=dumps(start.metadata))

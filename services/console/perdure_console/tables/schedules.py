@@ -24,7 +24,8 @@ def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if plan.deleted:
         return remove(db, address)
     name = address.name if is_declared else address.id
-    status, words = "paused" if plan.paused else "active", rows.words(name, definition.target, definition.principal)
+    status = "paused" if plan.paused else "active"
+    words = rows.words(name, definition.target, definition.principal)
     row = address.key, definition.tenant or "", name, definition.principal, is_declared, status, words, dumps(plan)
     db.execute("REPLACE INTO schedules VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 

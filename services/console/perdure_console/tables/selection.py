@@ -104,13 +104,11 @@ class Selection:
 
     def page_from(self, db: sqlite3.Connection, rank: str, start: int, size: int, columns: str) -> Page[sqlite3.Row]:
         """Of those whose `rank` is at least `start`. It stays put, whatever comes or goes before it."""
-        total, skipped = db.execute(
-            f"SELECT count(*), total({rank} < ?) {self._from}", [start, *self._values]
-        ).fetchone()
-        skipped = int(skipped)
-        return Page(
-            self.rows(db, rank, size, skipped, columns).fetchall(), total, 1 + math.ceil(skipped / size), size, skipped
-        )
+        counting = f"SELECT count(*), total({rank} < ?) {self._from}"
+        total, before = db.execute(counting, [start, *self._values]).fetchone()
+        skipped = int(before)
+        found = self.rows(db, rank, size, skipped, columns).fetchall()
+        return Page(found, total, 1 + math.ceil(skipped / size), size, skipped)
 
     @property
     def _from(self) -> str:

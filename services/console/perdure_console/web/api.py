@@ -1,7 +1,6 @@
 """The HTTP API: the wire contract, a route for each verb."""
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
-from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from perdure_console import lists
 from perdure_console.web import live
-from perdure_console.web.session import Fields, InSession, TheConversation, TheRun
+from perdure_console.web.session import Fields, Id, InSession, TheConversation, TheRun
 from perdure_shared.domain import people
 from perdure_shared.domain.address import ALL, RUNTIME
 from perdure_shared.values.json import Json
@@ -126,28 +125,24 @@ async def inbox_events(request: Request, session: InSession, last_event_id: Last
 
 
 @router.get("/approvals/{id}", response_model=replies.ApprovalDetail)
-async def approval(session: InSession, id: str) -> Fields:
-    return await session.approval(unquote(id))
+async def approval(session: InSession, id: Id) -> Fields:
+    return await session.approval(id)
 
 
 @router.post("/approvals/{id}/{verb}")
-async def decide(
-    session: InSession, id: str, verb: Literal["approve", "reject"], body: Decided | None = None
-) -> Fields:
+async def decide(session: InSession, id: Id, verb: Literal["approve", "reject"], body: Decided | None = None) -> Fields:
     """Only `approve` takes `changes`."""
-    return await session.decide(unquote(id), verb, **_given(body))
+    return await session.decide(id, verb, **_given(body))
 
 
 @router.post("/questions/{id}/answer")
-async def answer(session: InSession, id: str, body: _body(commands.Answer, "Answer", "question")) -> Fields:  # type: ignore[valid-type]
-    return await session.tell(
-        "agent", owner_of(unquote(id), "question").name, "answer", question=unquote(id), **_given(body)
-    )
+async def answer(session: InSession, id: Id, body: _body(commands.Answer, "Answer", "question")) -> Fields:  # type: ignore[valid-type]
+    return await session.tell("agent", owner_of(id, "question").name, "answer", question=id, **_given(body))
 
 
 @router.post("/doubts/{id}/settle")
-async def settle(session: InSession, id: str, body: _body(commands.Settle, "Settle", "action")) -> Fields:  # type: ignore[valid-type]
-    return await session.settle(unquote(id), **_given(body))
+async def settle(session: InSession, id: Id, body: _body(commands.Settle, "Settle", "action")) -> Fields:  # type: ignore[valid-type]
+    return await session.settle(id, **_given(body))
 
 
 @router.post("/schedules/{name}/{verb}")
@@ -164,7 +159,8 @@ async def schedule(session: InSession, name: str) -> Fields:
 
 @router.put("/schedules/{name}")
 async def put_schedule(session: InSession, name: str, body: _body(commands.PutSchedule, "Schedule", "id")) -> Fields:  # type: ignore[valid-type]
-    kind = "workflow" if (given := _given(body)).get("workflow") else "agent"
+    given = _given(body)
+    kind = "workflow" if given.get("workflow") else "agent"
     if given.get(kind):  # with a mistyped name, its first tick would never end
         await session.describe(kind, given[kind])
     return await session.tell("schedule", RUNTIME, "put", id=name, **given)
@@ -207,8 +203,8 @@ async def history(session: InSession, conversation: TheConversation, after: int 
 
 
 @router.get("/conversations/{name}/{id}/submissions/{submission}", response_model=replies.SubmissionStatus)
-async def submission(session: InSession, conversation: TheConversation, submission: str, wait: Wait = 0) -> Fields:
-    return await session.ask_about(conversation, "status", submission_id=unquote(submission), wait=wait)
+async def submission(session: InSession, conversation: TheConversation, submission: Id, wait: Wait = 0) -> Fields:
+    return await session.ask_about(conversation, "status", submission_id=submission, wait=wait)
 
 
 @router.get("/conversations/{name}/{id}/submissions/{submission}/stream", **_EVENTS)
@@ -216,10 +212,10 @@ async def stream(
     request: Request,
     session: InSession,
     conversation: TheConversation,
-    submission: str,
+    submission: Id,
     last_event_id: LastEventId = None,
 ) -> StreamingResponse:
-    return await live.stream(request, live.chunks(session, conversation, unquote(submission)), last_event_id, pause=0)
+    return await live.stream(request, live.chunks(session, conversation, submission), last_event_id, pause=0)
 
 
 def _common(path: str, kind: str, the: Any, shapes: dict[str, type[commands.Command]]) -> None:

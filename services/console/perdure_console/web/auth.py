@@ -66,8 +66,10 @@ class Keys:
             return Visitor(name, "bearer")
         if self._header and request.client and any(ip_address(request.client.host) in it for it in self._proxies):
             names = [it.encode("latin-1").decode(errors="replace") for it in request.headers.getlist(self._header)]
+            if len(names) == 1 and is_name(names[0]):
+                return Visitor(names[0], "proxy")
             if names:
-                return Visitor(names[0] if len(names) == 1 and is_name(names[0]) else None, "proxy")
+                return Visitor(None, "proxy")
         if secret := request.cookies.get(COOKIE):
             return Visitor(self.tokens.owner_by_hash(await self.sessions.token_of(secret)), "session")
         return Visitor(self.tokens.owner(request.cookies.get(TOKEN_COOKIE, "")), "token cookie")
@@ -123,7 +125,8 @@ class Auth:
             if request.scope["path"] != "/metrics":
                 raise PerdureError("the console does not go by that name; set PERDURE_CONSOLE_URL", code="wrong_host")
             # A scraper knows it by any name. A page on a rebound one has no token of its own to send.
-            person = None if is_ambient else person
+            if is_ambient:
+                person = None
         if person is None and request.scope["path"] not in _PUBLIC:
             raise PerdureError("sign in, or send a token as `Authorization: Bearer`", code="unauthenticated")
         request.state.person = person
@@ -133,7 +136,11 @@ class Auth:
         if request.method not in ("GET", "HEAD"):
             if is_ambient and not keys.is_own_origin(request):
                 raise Refusal("forbidden", "this request did not come from the console's own pages")
-            if "transfer-encoding" in headers:
-                raise PerdureError("send a Content-Length", code="length_required")
-            if int(headers.get("content-length", 0)) > BODY_BYTES:
-                raise Refusal("too_large", f"a request may have {BODY_BYTES:,} bytes")
+            _check_length(headers)
+
+
+def _check_length(headers: Headers) -> None:
+    if "transfer-encoding" in headers:
+        raise PerdureError("send a Content-Length", code="length_required")
+    if int(headers.get("content-length", 0)) > BODY_BYTES:
+        raise Refusal("too_large", f"a request may have {BODY_BYTES:,} bytes")

@@ -73,7 +73,8 @@ def commits(session: Session, address: Address) -> Poll:
 def chunks(session: Session, address: Address, submission: str) -> Poll:
     async def poll(last: str | None) -> list[Event]:
         page = await session.ask_about(address, "stream", submission_id=submission, cursor=last, wait=2)
-        events: list[Event] = [("chunk", chunk["cursor"], chunk) for chunk in page["chunks"]]
-        return [("end", last or "0.0.0", {"status": page["status"]})] if page["done"] else events
+        if page["done"]:
+            return [("end", last or "0.0.0", {"status": page["status"]})]
+        return [("chunk", chunk["cursor"], chunk) for chunk in page["chunks"]]
 
     return poll

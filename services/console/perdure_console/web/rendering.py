@@ -81,9 +81,8 @@ def time_of(given: datetime | str | float) -> datetime:
 
 def _when(given: datetime | str | float) -> Markup:
     """The script puts it in the reader's own zone."""
-    return Markup('<time datetime="{0}">{1:%Y-%m-%d %H:%M:%S} UTC</time>').format(
-        time_of(given).isoformat(), time_of(given)
-    )
+    time = time_of(given)
+    return Markup('<time datetime="{0}">{1:%Y-%m-%d %H:%M:%S} UTC</time>').format(time.isoformat(), time)
 
 
 def _ago(given: datetime | str | float) -> Markup:
@@ -95,21 +94,30 @@ def _ago(given: datetime | str | float) -> Markup:
 
 def with_query(path: str, **query: object) -> str:
     given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
-    return f"{path}{'&' if '?' in path else '?'}{given}" if given else path
+    if not given:
+        return path
+    return f"{path}&{given}" if "?" in path else f"{path}?{given}"
+
+
+def _schedule_name(address: Address) -> str:
+    return address.id if address.name == RUNTIME else address.name
 
 
 def page_of(address: Address, rest: str = "") -> str:
     """Also of a schedule or a limit."""
     if address.kind == "schedule":
-        name = address.id if address.name == RUNTIME else address.name
-        return with_query(f"/schedules/{name}{rest}", tenant=address.tenant)
-    return f"/limits/{quote(address.key, safe='')}" if address.kind == "ledger" else path_of(address, rest)
+        return with_query(f"/schedules/{_schedule_name(address)}{rest}", tenant=address.tenant)
+    if address.kind == "ledger":
+        return f"/limits/{quote(address.key, safe='')}"
+    return path_of(address, rest)
 
 
 def _name_of(address: Address) -> str:
     if address.kind == "schedule":
-        return f"the schedule {address.id if address.name == RUNTIME else address.name}"
-    return f"the {describe(address)}" if address.kind == "ledger" else f"{address.name} / {_short(address.id)}"
+        return f"the schedule {_schedule_name(address)}"
+    if address.kind == "ledger":
+        return f"the {describe(address)}"
+    return f"{address.name} / {_short(address.id)}"
 
 
 def _decoded(stored: bytes | str | None) -> Json:

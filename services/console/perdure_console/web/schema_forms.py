@@ -85,7 +85,8 @@ def field_of(schema: Json, label: str) -> Field:
 
     def build(given: Json, label: str, is_required: bool, above: tuple[Json, ...]) -> Field:
         nonlocal room
-        given, room = resolved(given), room - 1
+        room -= 1
+        given = resolved(given)
         every = [resolved(it) for it in given.get("anyOf") or given.get("oneOf") or [given]]
         options = [it for it in every if it.get("type") != "null"]
         types = frozenset(str(it["type"]) for it in every) if all("type" in it for it in every) else frozenset()
@@ -130,10 +131,13 @@ def _shown(value: Json) -> str:
 
 
 def _kind_of(options: list[Json]) -> Kind:
+    if not options:
+        return "nothing"
     types = {str(it.get("type")) for it in options}
-    if len(options) != 1:
-        is_decimal = types == {"string", "number"}  # which is exact as text
-        return "nothing" if not options else "text" if is_decimal else "number" if types <= _NUMBERS else "json"
+    if len(options) > 1:
+        if types == {"string", "number"}:  # a Decimal, which is exact as text
+            return "text"
+        return "number" if types <= _NUMBERS else "json"
     (only,) = options
     if "enum" in only or "const" in only or types == {"boolean"}:
         return "choice"
@@ -141,7 +145,9 @@ def _kind_of(options: list[Json]) -> Kind:
         return _FORMATS.get(str(only.get("format")), "text")
     if types == {"object"} and isinstance(properties := only.get("properties"), dict) and properties:
         return "file" if properties.get("type", {}).get("const") == FILE_TYPE else "object"
-    return "number" if types <= _NUMBERS else "list" if types == {"array"} and only.get("items") else "json"
+    if types == {"array"} and only.get("items"):
+        return "list"
+    return "number" if types <= _NUMBERS else "json"
 
 
 def _choices(schema: Json) -> tuple[tuple[str, str], ...]:
@@ -192,8 +198,10 @@ def _filled(it: Field, values: dict[str, Json]) -> Json:
     """What blanks stand for, where something has to be given."""
     if it.is_nullable and not values:
         return None
+    if it.kind == "list":
+        return []
     if it.kind != "object":
-        return [] if it.kind == "list" else "" if it.kind == "text" else None
+        return "" if it.kind == "text" else None
     blanks = {key: part for key, part in it.parts.items() if part.is_required and key not in values}
     can_be_blank = {key for key, part in blanks.items() if part.is_nullable or part.kind in ("list", "object")}
     values = values | {key: _filled(blanks[key], {}) for key in can_be_blank}

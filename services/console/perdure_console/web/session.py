@@ -7,6 +7,7 @@ from typing import Annotated
 from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request
+from pydantic import AfterValidator
 
 from perdure_console.app import ConsoleService
 from perdure_shared.client import removed
@@ -137,3 +138,4 @@ def _address(kind: Kind) -> Callable[..., Awaitable[Address]]:
 InSession = Annotated[Session, Depends(_session)]
 TheRun = Annotated[Address, Depends(_address("workflow"))]
 TheConversation = Annotated[Address, Depends(_address("agent"))]
+Id = Annotated[str, AfterValidator(unquote)]  # in a path, which `Auth` leaves escaped, as an id may hold a slash

@@ -19,6 +19,12 @@ def hash_of(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
+def _names_in(text: str) -> dict[str, str]:
+    """By hash. A line that is not a hash and a name is passed over."""
+    pairs = (line.strip().split(None, 1) for line in text.splitlines())
+    return {it[0].lower(): it[1] for it in pairs if len(it) == 2 and is_name(it[1])}
+
+
 class Tokens:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,17 +53,15 @@ class Tokens:
             problem = f"it has no token of {name!r:.80}" if self.path.exists() else "there is no such file"
             advice = "run this in the deployment's folder, or set PERDURE_CONSOLE_TOKENS"
             raise Refusal("not_found", f"nothing was revoked in {self.path.absolute()}: {problem}; {advice}")
-        self._write(kept := {hash: it for hash, it in before.items() if it != name})
+        kept = {hash: it for hash, it in before.items() if it != name}
+        self._write(kept)
         return len(before) - len(kept)
 
     def _read(self) -> dict[str, str]:
         try:
             status = self.path.stat()
             if (stamp := (status.st_mtime_ns, status.st_size, status.st_ino)) != self._stamp:
-                pairs = (
-                    line.split(None, 1) for line in self.path.read_text("utf-8-sig", errors="replace").splitlines()
-                )
-                self._names = {it[0].lower(): it[1].strip() for it in pairs if len(it) == 2 and is_name(it[1].strip())}
+                self._names = _names_in(self.path.read_text("utf-8-sig", errors="replace"))
                 self._stamp = stamp
         except OSError:
             self._names, self._stamp = {}, None

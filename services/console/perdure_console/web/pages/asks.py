@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
-from urllib.parse import unquote
 
 from fastapi import APIRouter
 from fastapi.responses import Response
@@ -18,6 +17,7 @@ from perdure_console.web.filters import Filtering
 from perdure_console.web.forms import Form, own_path, zone_in
 from perdure_console.web.pages import cards, transcript, values
 from perdure_console.web.schema_forms import Field, Given
+from perdure_console.web.session import Id
 from perdure_console.web.visit import Visit, Visiting, go
 from perdure_shared.domain.identity import READ
 from perdure_shared.errors import HTTP_STATUSES, PerdureError, Refusal
@@ -83,7 +83,8 @@ async def _page(
         more["context"] = transcript.entries_of(context, lambda index: f"{path}/context?part={index}", [row["action"]])
     if kind == "approval" and card.may_decide:
         more["editable"], held = await _editable(visit, row)
-        more["given"] = given if given and "edits" in given else held | (given or {})
+        if "edits" not in (given or {}):
+            more["given"] = held | (given or {})
     if kind == "doubt" and card.is_open:
         more["result"] = await _result_field(visit, row)
     earlier = Selection("asks").equal(place=row["place"], replaced_by=id).first(visit.db)
@@ -106,26 +107,26 @@ async def _carry_out(visit: Visit, kind: AskKind, id: str, form: Given, act: Cal
 
 
 @router.get("/approvals/{id}")
-async def approval(visit: Visiting, id: str, late: bool = False) -> Response:
-    return await _page(visit, "approval", unquote(id), late=late)
+async def approval(visit: Visiting, id: Id, late: bool = False) -> Response:
+    return await _page(visit, "approval", id, late=late)
 
 
 @router.get("/doubts/{id}")
-async def doubt(visit: Visiting, id: str, late: bool = False) -> Response:
-    return await _page(visit, "doubt", unquote(id), late=late)
+async def doubt(visit: Visiting, id: Id, late: bool = False) -> Response:
+    return await _page(visit, "doubt", id, late=late)
 
 
 @router.get("/questions/{id}")
-async def question(visit: Visiting, id: str, late: bool = False) -> Response:
-    return await _page(visit, "question", unquote(id), late=late)
+async def question(visit: Visiting, id: Id, late: bool = False) -> Response:
+    return await _page(visit, "question", id, late=late)
 
 
 @router.get("/approvals/{id}/value")
 @router.get("/doubts/{id}/value")
 @router.get("/questions/{id}/value")
-async def whole_value(visit: Visiting, filters: Filtering, id: str) -> Response:
+async def whole_value(visit: Visiting, filters: Filtering, id: Id) -> Response:
     kind = visit.request.scope["path"].split("/")[1].removesuffix("s")
-    row = _find(visit, kind, unquote(id))
+    row = _find(visit, kind, id)
     asked = from_json(row["descriptor"])
     for decision in Selection("decisions").equal(ask=row["number"]).where("answer IS NOT NULL").rows(visit.db, "at"):
         asked["answer"] = from_json(decision["answer"])
@@ -133,8 +134,8 @@ async def whole_value(visit: Visiting, filters: Filtering, id: str) -> Response:
 
 
 @router.get("/approvals/{id}/context")
-async def whole_context(visit: Visiting, filters: Filtering, id: str) -> Response:
-    row = _find(visit, "approval", unquote(id))
+async def whole_context(visit: Visiting, filters: Filtering, id: Id) -> Response:
+    row = _find(visit, "approval", id)
     back = path_of_ask("approval", row["id"])
     return values.show(visit, await _context(visit, row), filters.page, title="What led to an approval", back=back)
 
@@ -150,18 +151,18 @@ async def _changes(visit: Visit, id: str, form: Given) -> dict[str, Json] | None
 
 
 @router.post("/approvals/{id}/{verb}")
-async def decide(visit: Visiting, form: Form, id: str, verb: Literal["approve", "reject"]) -> Response:
+async def decide(visit: Visiting, form: Form, id: Id, verb: Literal["approve", "reject"]) -> Response:
     async def act() -> Json:
-        changes = await _changes(visit, unquote(id), form) if verb == "approve" and "edits" in form else None
-        return await visit.session.decide(unquote(id), verb, reason=form.get("reason"), changes=changes)
+        changes = await _changes(visit, id, form) if verb == "approve" and "edits" in form else None
+        return await visit.session.decide(id, verb, reason=form.get("reason"), changes=changes)
 
-    return await _carry_out(visit, "approval", unquote(id), form, act)
+    return await _carry_out(visit, "approval", id, form, act)
 
 
 @router.post("/doubts/{id}/{outcome}")
-async def settle(visit: Visiting, form: Form, id: str, outcome: Literal["happened", "did-not-happen"]) -> Response:
+async def settle(visit: Visiting, form: Form, id: Id, outcome: Literal["happened", "did-not-happen"]) -> Response:
     async def act() -> Json:
-        row, result = _find(visit, "doubt", unquote(id)), None
+        row, result = _find(visit, "doubt", id), None
         if outcome == "did-not-happen" and cards.is_still_running(visit, from_json(row["descriptor"])):
             if "has_stopped" not in form:
                 raise Refusal(
@@ -171,17 +172,17 @@ async def settle(visit: Visiting, form: Form, id: str, outcome: Literal["happene
             field = await _result_field(visit, row)
             result = schema_forms.value_of(field, "result", form, zone_in(form))
         verdict = {"happened": outcome == "happened", "result": result, "reason": form.get("reason")}
-        return await visit.session.settle(unquote(id), **verdict)
+        return await visit.session.settle(id, **verdict)
 
-    return await _carry_out(visit, "doubt", unquote(id), form, act)
+    return await _carry_out(visit, "doubt", id, form, act)
 
 
 @router.post("/questions/{id}/answer")
-async def answer(visit: Visiting, form: Form, id: str) -> Response:
+async def answer(visit: Visiting, form: Form, id: Id) -> Response:
     async def act() -> Json:
-        row = _find(visit, "question", unquote(id))
+        row = _find(visit, "question", id)
         field = schema_forms.field_of(from_json(row["descriptor"])["schema"], "Answer")
         value = schema_forms.value_of(field, "answer", form, zone_in(form))
         return await visit.session.tell("agent", row["name"], "answer", question=row["id"], answer=value)
 
-    return await _carry_out(visit, "question", unquote(id), form, act)
+    return await _carry_out(visit, "question", id, form, act)

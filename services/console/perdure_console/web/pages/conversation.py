@@ -73,7 +73,8 @@ async def _window(visit: Visit, address: Address, before: int | None, kept_from:
             raise Unavailable("the conversation was cleared while it was being read")
         messages += page
     since = time_of(messages.pop(0)["at"]).timestamp() if first else 0
-    return Window(messages, first, total, since, math.inf if end == total else time_of(messages[-1]["at"]).timestamp())
+    until = math.inf if end == total else time_of(messages[-1]["at"]).timestamp()
+    return Window(messages, first, total, since, until)
 
 
 def _marks(visit: Visit, address: Address, since: float, until: float) -> Iterator[Mark]:
@@ -138,7 +139,8 @@ async def _page(
     **notes: object,
 ) -> Response:
     session = visit.session
-    row, state = row_of(visit.db, address) if visit.may_open(address) else None, None
+    row = row_of(visit.db, address) if visit.may_open(address) else None
+    state = None
     agent = await session.ask_once("agent", address.name, "describe")
     if agent or row is None or not await session.is_removed("agent", address.name):
         state = await session.ask_about(address, "state", at=at)
@@ -158,8 +160,10 @@ async def _page(
         more["waits"] = await cards.waited_for(visit, address, state)
         more["queued"] = _turns(address).equal(status="pending").page(visit.db, "number", 1, _QUEUED)
         more["begun"] = _turns(address).where("status IN ('running', 'waiting')").page(visit.db, "number", 1, _QUEUED)
-        more["turn"] = state and state["running"] and await _under_way(visit, address, state["running"], window)
-    may_control = at is None and access.may_control(row["owner"] if row and row["claimed"] else None, visit.caller)
+        if state and state["running"]:
+            more["turn"] = await _under_way(visit, address, state["running"], window)
+    owner = row["owner"] if row and row["claimed"] else None
+    may_control = at is None and access.may_control(owner, visit.caller)
     return visit.live_page(
         "conversation",
         status,
@@ -207,15 +211,22 @@ async def _first_message_of(visit: Visit, address: Address, submission_id: str) 
     if (row := _turns(address).equal(id=submission_id).first(visit.db)) is None:
         return None
 
-    async def read(after: int, limit: int) -> Fields | None:
-        page = {"conversation": address.id, "after": after, "limit": limit, "abridged": True}
-        return await visit.session.ask_once("agent", address.name, "history", **page)
+    async def read(after: int, limit: int) -> Fields:
+        body = {"conversation": address.id, "after": after, "limit": limit, "abridged": True}
+        page = await visit.session.ask_once("agent", address.name, "history", **body)
+        return page or {"total": 0, "messages": []}
 
-    low, high = 0, ((await read(0, 1)) or {"total": 0})["total"]
-    while high - low > 1 and (page := await read(middle := (low + high) // 2, 1)) and page["messages"]:
-        is_earlier = time_of(page["messages"][0]["at"]).timestamp() < row["created_at"]
-        low, high = (middle, high) if is_earlier else (low, middle)
-    for index, message in enumerate(((await read(low, _MESSAGES)) or {"messages": []})["messages"], low):
+    low = 0
+    high = (await read(0, 1))["total"]
+    while high - low > 1:
+        middle = (low + high) // 2
+        if not (messages := (await read(middle, 1))["messages"]):
+            break
+        if time_of(messages[0]["at"]).timestamp() < row["created_at"]:
+            low = middle
+        else:
+            high = middle
+    for index, message in enumerate((await read(low, _MESSAGES))["messages"], low):
         if message["submission_id"] == submission_id:
             return index
     return None

@@ -22,7 +22,7 @@ from perdure_shared.wire.links import path_of
 
 router = APIRouter(include_in_schema=False)
 
-Sequence = Annotated[int, Path(ge=1, lt=2**63)]
+InTheLog = Annotated[int, Path(ge=1, lt=2**63)]
 
 
 @router.get("/runs/{name}/{id}/log")
@@ -36,13 +36,13 @@ async def conversation_events(visit: Visiting, filters: Filtering, named: TheCon
 
 
 @router.get("/runs/{name}/{id}/log/{sequence}")
-async def run_commit(visit: Visiting, filters: Filtering, run: TheRun, sequence: Sequence) -> Response:
+async def run_commit(visit: Visiting, filters: Filtering, run: TheRun, sequence: InTheLog) -> Response:
     return await _commit(visit, filters, visit.address(run), sequence)
 
 
 @router.get("/conversations/{name}/{id}/log/{sequence}")
 async def conversation_commit(
-    visit: Visiting, filters: Filtering, named: TheConversation, sequence: Sequence
+    visit: Visiting, filters: Filtering, named: TheConversation, sequence: InTheLog
 ) -> Response:
     return await _commit(visit, filters, visit.address(named), sequence)
 
@@ -53,7 +53,7 @@ async def _events(visit: Visit, filters: Filters, address: Address, type: str) -
     types, found = set[str](), list[int]()
     async with aclosing(reading.records_of(visit.world, address, 0, tail, reading.version_of(tail))) as records:
         async for record in records:
-            types.update(topics := reading.topics_of(record))
+            types.update(topics := commits.topics_in(record.headers))
             words = record.data.decode(errors="replace").casefold() if terms else ""
             if type in ("", *topics) and all(term in words for term in terms):
                 found.append(record.sequence)
@@ -75,7 +75,11 @@ async def _verdict(visit: Visit, address: Address) -> Fields | None:
 
 
 def _listed(record: Record) -> Json:
-    listed = {"sequence": record.sequence, "version": reading.version_of(record), "types": reading.topics_of(record)}
+    listed = {
+        "sequence": record.sequence,
+        "version": reading.version_of(record),
+        "types": commits.topics_in(record.headers),
+    }
     try:
         return listed | {"commit": commits.decode(record.data)}
     except Corrupt as fault:

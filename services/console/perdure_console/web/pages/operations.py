@@ -3,7 +3,6 @@
 import sqlite3
 from datetime import timedelta
 from typing import Annotated, Literal
-from urllib.parse import unquote
 
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
@@ -17,6 +16,7 @@ from perdure_console.web.filters import Filtering
 from perdure_console.web.forms import Form, own_path
 from perdure_console.web.pages import values
 from perdure_console.web.rendering import with_query
+from perdure_console.web.session import Id
 from perdure_console.web.visit import Visit, Visiting, go
 from perdure_shared.domain.identity import READ
 from perdure_shared.errors import Refusal
@@ -72,13 +72,15 @@ async def all_limits(visit: Visiting, filters: Filtering, only: Literal["", "wit
 
 
 @router.get("/limits/{key}")
-async def limit(visit: Visiting, filters: Filtering, key: str, only: Literal["", "waiting", "in use"] = "") -> Response:
+async def limit(visit: Visiting, filters: Filtering, key: Id, only: Literal["", "waiting", "in use"] = "") -> Response:
     visit.caller.require(READ, "see the limits")
-    row = limits.visible(visit.caller.tenant, visit.now).equal(key=unquote(key)).first(visit.db)
+    row = limits.visible(visit.caller.tenant, visit.now).equal(key=key).first(visit.db)
     if row is None:
         raise Refusal("not_found", "there is no such limit, or nothing uses it now")
-    found = Selection("tickets").equal(key=row["key"], tenant=visit.caller.tenant, has_place=only and only == "in use")
-    found.where("coalesce(until, ?) >= ?", *[visit.now.timestamp()] * 2).matching(filters.q)
+    found = Selection("tickets").equal(key=row["key"], tenant=visit.caller.tenant)
+    if only:
+        found.equal(has_place=only == "in use")
+    found.where("until IS NULL OR until >= ?", visit.now.timestamp()).matching(filters.q)
     page = filters.page_of(visit.db, found, "has_place DESC, priority DESC, since")
     return visit.live_page("limit", it=limits.status_of(row, visit.now), page=page)
 
@@ -93,9 +95,9 @@ async def deliveries(visit: Visiting, filters: Filtering, name: str = "", status
 
 
 @router.get("/deliveries/{name}/{id}")
-async def delivery(visit: Visiting, filters: Filtering, name: str, id: str) -> Response:
+async def delivery(visit: Visiting, filters: Filtering, name: str, id: Id) -> Response:
     visit.caller.require(READ, "see the deliveries")
-    if (row := access.visible("deliveries", visit.caller).equal(name=name, id=unquote(id)).first(visit.db)) is None:
+    if (row := access.visible("deliveries", visit.caller).equal(name=name, id=id).first(visit.db)) is None:
         raise Refusal("not_found", "there is no such delivery")
     back = with_query("/deliveries", tenant=visit.tenant)
     return values.show(visit, describe_delivery(row), filters.page, title=f"A delivery through {name}", back=back)

@@ -32,9 +32,10 @@ _STEPS = 100
 async def _standing(visit: Visit, address: Address, at: int | None) -> tuple[Fields | None, sqlite3.Row]:
     """What its service says of it, if that answers, and what the index does. Either refuses a stranger."""
     status = await visit.session.ask_once("workflow", address.name, "status", id=address.id, steps=0, at=at)
-    db = await visit.session.index() if row_of(visit.db, address) is None else visit.db
+    if row_of(visit.db, address) is None:  # it may have begun just now
+        await visit.session.index()
     await visit.tail_of(address)
-    if (row := row_of(db, address)) is None:
+    if (row := row_of(visit.db, address)) is None:
         raise Refusal("not_found", f"{address} never began")
     return status, row
 
@@ -45,12 +46,15 @@ async def run(
 ) -> Response:
     address = visit.address(named)
     standing, row = await _standing(visit, address, at)
-    at = at and (standing["version"] if standing else at)
-    generation = None if at or generation == row["generation"] else generation
+    if at and standing:
+        at = standing["version"]
+    if at or generation == row["generation"]:
+        generation = None
     timeline, is_past = await visit.timeline(Extent(address, generation, at)), bool(at or generation)
     described = await visit.session.ask_once("workflow", address.name, "describe")
     is_removed = described is None and await visit.session.is_removed("workflow", address.name)
-    standing = None if generation else standing
+    if generation:  # what its service says is of the latest
+        standing = None
     waits = None if is_past else await cards.waited_for(visit, address, standing)
     may_control = not is_past and access.may_control(row["owner"], visit.caller)
     is_ending = not is_past and row["unwinding_error"] is not None and not (row["ended"] or row["stalled"])
@@ -89,8 +93,10 @@ def _restart_warning(standing: Fields | None) -> str:
 def _outcome(row: sqlite3.Row, standing: Fields | None, timeline: Timeline, *, is_past: bool) -> Fields:
     if standing is not None:
         status, error = standing["status"], standing["error"]
+    elif is_past and timeline.end:
+        status, error = timeline.end.TOPIC, timeline.end.error
     elif is_past:
-        status, error = (timeline.end.TOPIC, timeline.end.error) if timeline.end else ("", None)
+        status, error = "", None
     else:
         status, error = row["status"], from_json(row["error"] or "null")
     return {"status": status, "error": error, "has_ended": status in ENDED}

@@ -51,9 +51,8 @@ async def _payload_field(visit: Visit, address: Address, given: Given) -> Field:
     signal = given.get("signal") if "awaited" in given else None
     await visit.tail_of(address)
     awaited = (await visit.timeline(Extent(address))).awaited_signals()
-    return schema_forms.field_of(
-        next((it.signal_schema for it in awaited if it.signal == signal), None) or {}, "Payload"
-    )
+    schema = next((it.signal_schema for it in awaited if it.signal == signal), None)
+    return schema_forms.field_of(schema or {}, "Payload")
 
 
 async def _signal_form(visit: Visit, address: Address, given: Given, refusal: PerdureError | None = None) -> Response:

@@ -46,12 +46,12 @@ async def _listed(visit: Visit, rows: Sequence[sqlite3.Row]) -> list[Listed]:
         return False
 
     has_notifier = await visit.has_notifier()
-    return [
-        Listed(
-            row, ScheduleState.model_validate_json(row["plan"]), served, access.may_control(row["owner"], visit.caller)
-        )
-        for row, served in zip(rows, await asyncio.gather(*map(is_served, rows)), strict=True)
-    ]
+    served = await asyncio.gather(*map(is_served, rows))
+    listed = []
+    for row, has_a_service in zip(rows, served, strict=True):
+        plan = ScheduleState.model_validate_json(row["plan"])
+        listed.append(Listed(row, plan, has_a_service, access.may_control(row["owner"], visit.caller)))
+    return listed
 
 
 def _find(visit: Visit, name: str) -> sqlite3.Row | None:
@@ -70,7 +70,9 @@ async def _the_one(visit: Visit, name: str) -> Listed:
 async def schedules(
     visit: Visiting, filters: Filtering, status: str = "", made: Literal["", "declared", "at run time"] = ""
 ) -> Response:
-    found = access.visible("schedules", visit.caller).equal(status=status, declared=made and made == "declared")
+    found = access.visible("schedules", visit.caller).equal(status=status)
+    if made:
+        found.equal(declared=made == "declared")
     page = filters.page_of(visit.db, found.matching(filters.q), "name, tenant")
     targets = []
     for kind in get_args(Kind):

@@ -46,9 +46,8 @@ def entries_of(
         if type.endswith("tool_result"):
             result = _result(block.get("content"), with_query(whole, part="content"))
             if (call := calls.pop(block.get("tool_use_id"), None)) is None:  # it is on an earlier page
-                entries.append(
-                    call := Entry(id, "call", message, at, Part(Outline("fields"), whole), "an earlier call")
-                )
+                call = Entry(id, "call", message, at, Part(Outline("fields"), whole), "an earlier call")
+                entries.append(call)
             call.result, call.has_failed = result, bool(block.get("is_error"))
         elif type.endswith("tool_use"):
             part = Part(outline(block.get("input"), _VALUE_CHARACTERS), with_query(whole, part="input"))
@@ -75,7 +74,8 @@ def _blocks(
 
 def _add_words(entries: list[Entry], entry: Entry) -> None:
     """A reply with citations comes in many blocks, which may divide a sentence."""
-    last, words = entries[-1] if entries else None, entry.part.shown
+    last = entries[-1] if entries else None
+    words = entry.part.shown
     is_sequel = last is not None and last.message is entry.message and last.kind == entry.kind
     if last and is_sequel and entry.message["source"] == "model" and last.part.shown.is_whole and words.is_whole:
         last.part.shown = Outline("text", last.part.shown.text + words.text)

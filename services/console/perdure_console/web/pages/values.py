@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from fastapi.responses import Response
 
-from perdure_console.outline import FileIn, Outline, file_in, outline
+from perdure_console.outline import FileIn, Outline, entries_in, file_in, outline
 from perdure_console.tables.selection import Page
 from perdure_console.web.visit import Visit
 from perdure_shared.errors import Refusal
@@ -33,10 +33,8 @@ def show(visit: Visit, value: Json, number: int, *, title: str, back: str, exact
         shown = Outline("text", value[page.skipped : page.skipped + page.size])
     elif isinstance(value, dict | list):
         page = Page.of(range(len(value)), number, _PAGE_ENTRIES)
-        entries = islice(value.items() if isinstance(value, dict) else enumerate(value), page.skipped, None)
-        outlines = tuple(
-            (str(key), outline(it, _ENTRY_CHARACTERS, exact=exact)) for key, it in islice(entries, page.size)
-        )
+        entries = islice(entries_in(value), page.skipped, page.skipped + page.size)
+        outlines = tuple((key, outline(it, _ENTRY_CHARACTERS, exact=exact)) for key, it in entries)
         shown = Outline("fields" if isinstance(value, dict) else "items", entries=outlines)
     else:
         page, shown = Page.of([], 1, 1), outline(value, 0)
