@@ -32,7 +32,8 @@ _SENDER = {"sender": {"description": "The NATS user's name."}}
 
 
 def describe(app: App, settings: Settings, title: str) -> dict[str, Json]:
-    document, world = _Document(settings.namespace), idle_world(settings)
+    document = _Document(settings.namespace)
+    world = idle_world(settings)
     offline = copy.copy(app)
     offline.agents = {name: copy.copy(agent) for name, agent in app.agents.items()}
     for agent in offline.agents.values():
@@ -70,7 +71,8 @@ class _Document:
         self.channels: dict[str, Json] = {}
 
     def add(self, group: str, target: str, body: Schema, answer: Schema) -> None:
-        id, replies = f"{group}.{target}", {"payload": {"oneOf": [answer, {"$ref": "#/components/schemas/Refusal"}]}}
+        id = f"{group}.{target}"
+        replies = {"payload": {"oneOf": [answer, {"$ref": "#/components/schemas/Refusal"}]}}
         address = f"{self._namespace}.{group}.{{sender}}.{target}"
         self.channels[id] = {"address": address, "parameters": _SENDER, "messages": {"body": {"payload": body}}}
         reply: Schema = {

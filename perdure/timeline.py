@@ -39,7 +39,8 @@ async def fetch(wire: Wire, address: Address, *, latest: bool = False) -> list[S
     after = 0
     while after is not None:
         page = await wire.query(address.kind, address.name, "commits", body | {"after": after})
-        commits, after = commits + page["commits"], page["next"]
+        commits = commits + page["commits"]
+        after = page["next"]
     return commits
 
 

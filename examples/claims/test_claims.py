@@ -24,7 +24,8 @@ class Office(Bank, Vendor):
         self.db = Database(f"sqlite:///{folder}/claims.db")
         self.sim = simulation(app, deps=Deps(self.db, vendor=self, bank=self))
         self.paid, self.screened_at = [], []
-        api.state.client, api.state.db = self.sim.client("web"), self.db
+        api.state.client = self.sim.client("web")
+        api.state.db = self.db
 
     def transfer(self, to, cents, reference):
         self.paid.append((to, cents))

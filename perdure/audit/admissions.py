@@ -35,7 +35,8 @@ class Limits:
         limit.terms, limit.starts = event["terms"], OrderedDict()
 
     def _grant(self, key: str, commit: Fields, event: Fields) -> None:
-        limit, at = self._limits[key], datetime.fromisoformat(event["at"])
+        limit = self._limits[key]
+        at = datetime.fromisoformat(event["at"])
         limit.taken.add(event["ticket"])
         limit.lingering = {ticket: until for ticket, until in limit.lingering.items() if until > at}
         if (most := limit.terms.get("at_once")) is not None and len(limit.taken) + len(limit.lingering) > most:
@@ -53,7 +54,8 @@ class Limits:
                 raise Broken(f"more than {count} may begin within {limit.terms['seconds']:g} s")
 
     def _leave(self, key: str, commit: Fields, event: Fields) -> None:
-        limit, ticket = self._limits.setdefault(key, _Limit()), event["ticket"]
+        limit = self._limits.setdefault(key, _Limit())
+        ticket = event["ticket"]
         had_place = limit.lingering.pop(ticket, None) is not None or ticket in limit.taken
         limit.taken.discard(ticket)
         if event.get("unused"):

@@ -104,7 +104,8 @@ class Restarts:
             self._notes["restarts by release 0.1 that used an approval again, with no check of who sent them"] += 1
         if "scopes" not in event:
             return
-        sender, principal = commit["by"]["sender"], commit["by"]["principal"]
+        sender = commit["by"]["sender"]
+        principal = commit["by"]["principal"]
         for grant in kept:
             has_asked = principal in (grant["requester"], grant.get("via")) or sender == grant["requester"]
             if has_asked or (grant.get("approvers") or 1) > 1 or grant["scope"] not in event["scopes"]:

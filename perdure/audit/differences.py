@@ -73,7 +73,8 @@ class RecordedTurn:
 def compare(address: Address, recorded: RecordedTurn, now: Submission, actions: Container[str]) -> Comparison:
     """The order of calls does not count."""
     were_actions = {it.name for it in recorded.calls if it.action}
-    dropped, added = _beyond(recorded.calls, _calls_in(now)), _beyond(_calls_in(now), recorded.calls)
+    dropped = _beyond(recorded.calls, _calls_in(now))
+    added = _beyond(_calls_in(now), recorded.calls)
     differences = []
     for name in dict.fromkeys(it.name for it in (*dropped, *added)):
         inputs = ([it.input for it in calls if it.name == name] for calls in (dropped, added))
@@ -87,7 +88,8 @@ def compare(address: Address, recorded: RecordedTurn, now: Submission, actions: 
 
 
 def _beyond(calls: list[ToolUse], others: list[ToolUse]) -> list[ToolUse]:
-    left, beyond = Counter(map(_identity, others)), []
+    left = Counter(map(_identity, others))
+    beyond = []
     for call in calls:
         left[_identity(call)] -= 1
         if left[_identity(call)] < 0:

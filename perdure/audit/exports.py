@@ -58,7 +58,8 @@ def _line(item: Stored | Payload) -> bytes:
 
 async def write(source: Source, file: IO[bytes]) -> Seal:
     header = dumps({"perdure": "export", "format": FORMAT, **vars(source.cut)}) + b"\n"
-    digest, count = hashlib.sha256(header), 1
+    digest = hashlib.sha256(header)
+    count = 1
     file.write(header)
     async for item in source.items():
         line = _line(item) + b"\n"
@@ -178,7 +179,9 @@ class Export:
             raise self._fault("this is not the header of a Perdure export" if self._header else "it is empty") from None
 
     async def items(self) -> AsyncIterator[Stored | Payload]:
-        digest, count, last = hashlib.sha256(self._header + b"\n"), 1, 0
+        digest = hashlib.sha256(self._header + b"\n")
+        count = 1
+        last = 0
         with self._stack:
             for line in self._lines:
                 if line.startswith(b'{"seal":'):

@@ -159,7 +159,8 @@ async def _is_owed(log_copy: LogCopy, outgoing: Outgoing, at: datetime) -> bool:
 
 async def with_all_it_caused(log_copy: LogCopy, root: str, *, shared_too: bool) -> dict[str, Facts]:
     """In the order in which they were reached. `shared_too` also follows conversations that others may use."""
-    found, queue = {}, [root]
+    found = {}
+    queue = [root]
     for key in queue:
         if key not in found and (key == root or log_copy.has(key)):
             facts = found[key] = await facts_of(log_copy, key)

@@ -145,7 +145,8 @@ class LogCopy:
             address = Address.parse(key)
         except ValueError:
             raise Corrupt(f"{key:.300} is not the name of an aggregate") from None
-        aggregate, hash = _blank(address), None
+        aggregate = _blank(address)
+        hash = None
         for stored in self.records(key):
             if stored.is_stray:
                 continue
@@ -153,7 +154,8 @@ class LogCopy:
                 commit = commits.decode(stored.data)
                 if commits.is_tombstone(commit) or (hash is None and commits.may_begin_a_run(commit)):
                     aggregate = _blank(address)
-                    aggregate.commits, hash = commit.version - 1, commit.prev
+                    aggregate.commits = commit.version - 1
+                    hash = commit.prev
                 commits.check_link(commit, address.key, aggregate.commits, hash)
                 events = await commits.events_of(commit, address, self, aggregate.version)
             except Corrupt as fault:

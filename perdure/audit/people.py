@@ -24,7 +24,8 @@ class Found:
 
 async def by_metadata(log_copy: LogCopy, wanted: Mapping[str, str], tenant: str | None) -> Found:
     """With nothing wanted, all of the tenant's. The same value in two tenants need not be the same person."""
-    found, whose = Found(), await Whose.of(log_copy)
+    found = Found()
+    whose = await Whose.of(log_copy)
     for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent."), *log_copy.aggregates(_MADE)):
         its_tenant = await whose.tenant_of(key)
         if its_tenant != tenant and None not in (its_tenant, tenant):

@@ -76,7 +76,8 @@ def _is_past(commit: Commit, at: int | datetime | None) -> bool:
 
 
 def requests_in(conversation: Conversation, moment: Moment) -> Iterator[Request]:
-    submission, version = conversation.agenda.active, moment.commit.version
+    submission = conversation.agenda.active
+    version = moment.commit.version
     event = next((it for it in moment.events if isinstance(it, conversations.ModelCall)), None)
     if submission is None or (turn := submission.turn) is None:
         return
@@ -123,7 +124,8 @@ async def before_its_end(
         if any(it.TOPIC in ("restarted", "continued", "tombstone") for it in events):
             last, end = commit.version, None
         elif end is None:
-            last, end = commit.version, next((it for it in events if isinstance(it, runs.RunEnded)), None)
+            last = commit.version
+            end = next((it for it in events if isinstance(it, runs.RunEnded)), None)
     run = None
     async for aggregate, _, commit, _ in log_copy.moments(key):
         if commit.version > last:
@@ -155,7 +157,8 @@ def _completes_otherwise(execution: Execution, run: Run, end: runs.Completed) ->
         step = next(iter(execution.waiting), "something")
         return f"{run.address} completed, but the code now asks for {step!r}"
     if (output := execution.task.result().json) != end.output:
-        then, now = dumps(end.output).decode(), dumps(output).decode()
+        then = dumps(end.output).decode()
+        now = dumps(output).decode()
         return f"{run.address} returned {then:.200}, but the code now returns {now:.200}"
     return None
 

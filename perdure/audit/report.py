@@ -50,7 +50,8 @@ class Report:
 
 async def make(source: Source, since: datetime | None, until: datetime | None) -> Report:
     """A row is in the window if it began there, whenever it ended."""
-    verifier, tally = Verifier(source), _Tally()
+    verifier = Verifier(source)
+    tally = _Tally()
     async for commit in verifier.commits():
         with suppress(KeyError, TypeError, ValueError):  # the verifier has named it
             at = datetime.fromisoformat(commit["at"])
@@ -138,7 +139,8 @@ class _Tally:
                 self._open.get(row["ref"], {}).update(approver=by, outcome="open")
 
     def _conversation(self, address: Address, commit: Fields, event: Fields) -> None:
-        type, submission = event["type"], (address, event.get("submission_id", ""))
+        type = event["type"]
+        submission = (address, event.get("submission_id", ""))
         principal = self._principals.get(submission, commit["by"]["principal"])
         if type == "submitted":
             self._principals[submission] = event["principal"]
@@ -150,7 +152,8 @@ class _Tally:
             self._spend(address, principal, event["usage"])
 
     def _action(self, address: Address, commit: Fields, event: Fields) -> None:
-        type, submission = event["type"], (address, event.get("submission_id", ""))
+        type = event["type"]
+        submission = (address, event.get("submission_id", ""))
         principal = self._principals.get(submission, commit["by"]["principal"])
         names = ("agent", "conversation") if address.kind == "agent" else ("workflow", "run")
         place = dict(zip(names, (address.name, address.id), strict=True))

@@ -71,7 +71,8 @@ def _just_before(started: events.TurnStarted, before: Any, committed: Sequence[E
 
 async def _read_whole(log_copy: LogCopy, address: Address) -> tuple[Conversation, dict[str, list[Event]]]:
     """With each submission's edits, and the summaries before its first reply, without which its history may not fit."""
-    whole, found = Conversation.blank(address), dict[str, list[Event]]()
+    whole = Conversation.blank(address)
+    found: dict[str, list[Event]] = {}
     async for conversation, _, _, committed in log_copy.moments(address.key):
         assert isinstance(conversation, Conversation)
         whole = conversation
@@ -127,7 +128,8 @@ class _Turn:
 
     async def _ask(self, model: Model) -> None:
         self._add(self._conversation.admit_notices(self.submission))
-        submission, request = self.submission, _without_effects(self._conversation.request(self.submission))
+        submission = self.submission
+        request = _without_effects(self._conversation.request(self.submission))
         try:
             reply = await model.reply(safe_for(model, request), lambda kind, value: None)
         except ModelError as error:
@@ -139,7 +141,8 @@ class _Turn:
 
     async def _after_failure(self, error: ModelError) -> None:
         """There is no fallback, since it is this model that is on trial."""
-        now, turn = datetime.now(UTC), self.submission.begun_turn
+        now = datetime.now(UTC)
+        turn = self.submission.begun_turn
         pause = self._connected.agent.retry.pause_after(turn.failures + 1, error, Entropy())
         failed = follow_up.FailedCall(error, pause, None, None)
         recorded, fatal = follow_up.after_failure(self.submission, failed, now, None)
@@ -154,7 +157,8 @@ class _Turn:
             await asyncio.sleep((retry_at - now).total_seconds())
 
     def _result_of(self, call: ToolUse) -> events.ToolReturned:
-        submission, turn = self.submission, self.submission.begun_turn
+        submission = self.submission
+        turn = self.submission.begun_turn
         if call.name == OUTPUT_TOOL and turn.output_mode == "tool" and (checked := self._answers.of(submission)):
             return follow_up.output_call_result(submission, call, checked.problems[call.id])
         output, error, edits = self._recorded.outcome_of(call)
@@ -173,7 +177,8 @@ class _Turn:
         return False
 
     def _info(self) -> hooks.TurnInfo:
-        conversation, deps = self._conversation, self._resources and self._resources.deps
+        conversation = self._conversation
+        deps = self._resources and self._resources.deps
         return hooks.turn_info(conversation.address, self.submission, conversation.reports.state, deps)
 
     async def _call(self, fn: Function, argument: object) -> Any:

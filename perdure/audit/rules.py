@@ -131,7 +131,8 @@ class Rules:
 
     def _change(self, key: str, commit: Fields, event: Fields) -> None:
         call = self._calls[event["ref"]]
-        call.input, call.approved = digest(event["input"]), False
+        call.input = digest(event["input"])
+        call.approved = False
 
     def _action(self, key: str, commit: Fields, event: Fields) -> None:
         if event["type"] == "action_requested":
@@ -148,7 +149,8 @@ class Rules:
             self.notes["reports that release 0.1 refused, behind which the rest of their run's still wait"] += 1
 
     def _reserve(self, key: str, commit: Fields, event: Fields) -> None:
-        account, now = self._accounts.setdefault(key, _Account()), datetime.fromisoformat(commit["at"])
+        account = self._accounts.setdefault(key, _Account())
+        now = datetime.fromisoformat(commit["at"])
         is_renewal = account.reserved.pop(event["ref"], {}).get("lease") == event["lease"]
         others = [it for it in account.reserved.values() if datetime.fromisoformat(it["until"]) > now]
         account.reserved[event["ref"]] = event

@@ -60,7 +60,8 @@ class Signals:
             raise Broken("the run ends with a signal unread that should start it again")
 
     def _restart(self, key: str, commit: Fields, event: Fields) -> None:
-        inbox, kept = self._of(key), set(event.get("kept_signals", ()))
+        inbox = self._of(key)
+        kept = set(event.get("kept_signals", ()))
         inbox.unread = {number: it for number, it in inbox.unread.items() if number in kept}
         if inbox.lasting - kept:
             raise Broken("a restart drops a signal that came with start")
@@ -76,7 +77,8 @@ class Signals:
         """Whoever loads the run believes this, and reads nothing before it."""
         said = _Inbox(event["signals_received"], {int(number): "start" in it for number, it in event["unread"].items()})
         said.lasting = {int(number) for number, it in event["unread"].items() if "came_with_start" in it}
-        known, self._inboxes[key] = self._of(key), said
+        known = self._of(key)
+        self._inboxes[key] = said
         if (beginning := self._beginnings.pop(key, None)) is None:  # what came before was pruned
             return
         if said != known:

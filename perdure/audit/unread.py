@@ -15,7 +15,8 @@ class UnreadSignals:
         return sorted([*self._lost, *unread], key=lambda row: row["at"])
 
     def take(self, run: Address, commit: Fields, event: Fields, *, counts: bool) -> None:
-        type, unread = event["type"], self._unread.get(run, {})
+        type = event["type"]
+        unread = self._unread.get(run, {})
         if type == "signalled":
             self._received[run] = self._received.get(run, 0) + 1
             if counts:

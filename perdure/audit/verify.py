@@ -99,7 +99,9 @@ class Verifier:
     def fingerprint(self) -> tuple[int, str]:
         """The count and one hash of the commits up to `upto`, with those that only a tombstone remembers."""
         present = (bytes(self._marks[at : at + _MARK]) for at in range(0, len(self._marks), _MARK))
-        digest, count, last = hashlib.sha256(), 0, b""
+        digest = hashlib.sha256()
+        count = 0
+        last = b""
         for mark in heapq.merge(present, sorted(self._removed_marks)):
             if mark != last:  # both are there while a removal is unfinished
                 digest.update(mark)
@@ -108,7 +110,9 @@ class Verifier:
         return count, digest.hexdigest()
 
     def _take(self, stored: Stored) -> Fields | None:
-        findings, payloads, self._payloads = self.findings, self._payloads, {}
+        findings = self.findings
+        payloads = self._payloads
+        self._payloads = {}
         if stored.sequence > self._last + 1:
             self._gaps.extend((self._last + 1, stored.sequence - 1))
         self._last = stored.sequence
@@ -201,7 +205,8 @@ class Verifier:
     def _tombstone(self, key: str, commit: Fields, event: Fields) -> Iterator[str]:
         self._tombstoned.add(key)
         self._removals[f"aggregates {event['how']} by {commit['by']['principal']}"] += 1
-        hashes, pruned = self._note_removed(key, event), event.get("pruned_before", 0)
+        hashes = self._note_removed(key, event)
+        pruned = event.get("pruned_before", 0)
         if pruned:
             self._late.runs.setdefault(key, (pruned, None))
         if pruned + len(hashes) != commit["version"] - 1 or (hashes and hashes[-1] != commit["prev"]):

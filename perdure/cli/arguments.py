@@ -73,7 +73,8 @@ def read_time(argument: str | None, option: str) -> datetime | None:
 
 
 def read_window(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
-    first, last = read_time(since, "--since"), read_time(until, "--until")
+    first = read_time(since, "--since")
+    last = read_time(until, "--until")
     if first is not None and last is not None and first >= last:
         raise typer.BadParameter("--since must be earlier than --until")
     return first, last

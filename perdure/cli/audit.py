@@ -35,7 +35,8 @@ async def export(
     from perdure.audit import exports
     from perdure.terminal import harmless
 
-    root, window = chosen(run, conversation, tenant), read_window(since, until)
+    root = chosen(run, conversation, tenant)
+    window = read_window(since, until)
     async with opened(None) as source:
         if root or tenant or any(window):
             from perdure.audit.facts import select

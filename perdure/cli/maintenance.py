@@ -54,7 +54,8 @@ async def erase(
     """Remove for good a finished run or conversation, or all with this metadata or tenant, and what they caused."""
     from perdure.operations import removal
 
-    root, wanted = chosen(run, conversation, tenant), pairs_of(metadata)
+    root = chosen(run, conversation, tenant)
+    wanted = pairs_of(metadata)
     if (root and wanted) or not (root or wanted or tenant):
         raise typer.BadParameter("give one of --run, --conversation and --metadata, or --tenant alone for all of one")
     if len(wanted) < len(metadata or ()):

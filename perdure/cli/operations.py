@@ -62,7 +62,8 @@ def _secure(reference: str | None, senders: list[str], folder: Path) -> "Written
     from perdure_shared.settings import Settings
     from perdure_shared.wire.subjects import Subjects
 
-    of_the_services, asked_for = secret_files.namespace_in(folder), os.environ.get("PERDURE_NAMESPACE")
+    of_the_services = secret_files.namespace_in(folder)
+    asked_for = os.environ.get("PERDURE_NAMESPACE")
     if of_the_services and asked_for not in (None, "", of_the_services):
         raise Refusal("conflict", f"PERDURE_NAMESPACE is {asked_for!r}, but {folder} is for {of_the_services!r}")
     in_dotenv = secret_files.variables(Path(".env")).get("PERDURE_NAMESPACE")

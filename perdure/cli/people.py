@@ -36,7 +36,8 @@ def reject(approval: str, reason: Reason = None, as_json: AsJson = False, tenant
     """Reject, by the id that `approvals` or `show` gives."""
     from perdure_shared.wire.commands import owner_of
 
-    owner, body = owner_of(approval, "approval"), {"approval": approval, "reason": reason}
+    owner = owner_of(approval, "approval")
+    body = {"approval": approval, "reason": reason}
     send(owner.kind, owner.name, "reject", body, as_json, lambda it: _once("rejected", it), tenant)
 
 

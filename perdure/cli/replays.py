@@ -28,7 +28,9 @@ async def show_one(log_copy: LogCopy, address: Address, at: int | datetime | Non
 
 
 async def show_all(log_copy: LogCopy, at: int | datetime | None, as_json: bool) -> bool:
-    items, rows, readable = [], [], True
+    items = []
+    rows = []
+    readable = True
     for key in (*log_copy.aggregates("workflow."), *log_copy.aggregates("agent.")):
         address = Address.parse(key)
         try:

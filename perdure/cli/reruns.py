@@ -59,7 +59,9 @@ async def _comparisons(
     log_copy: LogCopy, addresses: Sequence[Address], app: App, hooks: bool, notes: list[str]
 ) -> AsyncGenerator[Comparison, None]:
     async with AsyncExitStack() as stack:
-        schemas, clients, resources = Schemas(Monitor()), SharedClients(), Resources(app.lifespan) if hooks else None
+        schemas = Schemas(Monitor())
+        clients = SharedClients()
+        resources = Resources(app.lifespan) if hooks else None
         stack.push_async_callback(schemas.close)
         if resources is not None:
             await resources.open(notes.append)

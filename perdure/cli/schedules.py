@@ -100,7 +100,8 @@ def _control(
     async def run(wire: "Wire") -> dict[str, Any]:
         subject, naming = await subject_of(wire, check_name(name, "schedule"), timeout=1.5)
         if verb == "delete":  # which says why a declared one cannot be
-            subject, naming = RUNTIME, {"id": name}
+            subject = RUNTIME
+            naming = {"id": name}
         if subject != RUNTIME:
             await find_kind(wire, name, "schedule")
         return await wire.command("schedule", subject, verb, {**naming, "reason": reason})

@@ -66,7 +66,9 @@ class Voice:
     def hand_back_and_exit(self, blocked: Blocked, context: Context | None) -> NoReturn:
         """Without the code's context any of the work may be to blame, so all of it is left to be taken over."""
         logger.error("%s, and cannot be stopped, so this process ends\n%s", blocked.message, blocked.stack)
-        leases, culprit, slot = [], None, None
+        leases = []
+        culprit = None
+        slot = None
         if context is not None:
             leases = list(self._host.world.monitor.leases)
             culprit = context.get(current_lease)

@@ -128,7 +128,8 @@ class Metrics:
         return generate_latest(self._registry)
 
     def _show_limits(self, statuses: Sequence[LimitStatus]) -> None:
-        now, by_name = self._host.world.clock.now(), dict[str, list[LimitStatus]]()
+        now = self._host.world.clock.now()
+        by_name: dict[str, list[LimitStatus]] = {}
         for status in statuses:
             by_name.setdefault(status.name, []).append(status)
         for name, parts in by_name.items():

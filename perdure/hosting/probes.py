@@ -30,7 +30,9 @@ _ANSWERS_AT_ONCE = 20
 
 
 def routes(host: Host, app: App) -> list[Route]:
-    consumers, metrics, access = host.world.monitor.consumers, Metrics(host, app), Access(app.scopes, app.tenant)
+    consumers = host.world.monitor.consumers
+    metrics = Metrics(host, app)
+    access = Access(app.scopes, app.tenant)
 
     def verdict(problems: list[str]) -> Response:
         return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
@@ -74,7 +76,8 @@ async def application(name: str, host: Host, app: App) -> AsyncIterator[ASGIApp]
     # A connection hears none of its own messages, so the pages need their own to ask this very console for lists.
     settings = host.world.settings.model_copy(update={"sender": CONSOLE, "tenant": None})
     connection = Connection(settings, CONSOLE)
-    bus, index = NatsBus(connection, CONSOLE), index_path(settings)
+    bus = NatsBus(connection, CONSOLE)
+    index = index_path(settings)
     sessions = BrowserSessions(
         index.with_name(f"{index.stem}-sessions.sqlite"), bus, connection.subjects, host.world.clock
     )

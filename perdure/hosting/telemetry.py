@@ -63,7 +63,8 @@ def set_up_logging(service: str, settings: Settings) -> None:
 def log_commit(address: Address, events: Sequence[Event]) -> None:
     for event in events:
         if (level := _LEVELS.get(event.TOPIC)) is not None and logger.isEnabledFor(level):
-            about, error = address.fields, getattr(event, "error", None)
+            about = address.fields
+            error = getattr(event, "error", None)
             if (submission := getattr(event, "submission_id", None)) is not None:
                 about["submission"] = submission
             cause = f": {error.type or error.code}" if error else ""

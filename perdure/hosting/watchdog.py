@@ -98,7 +98,8 @@ class Watchdog:
     # In the event loop's thread
 
     def _beat(self) -> None:
-        self._beat_at, self._seen_by_a_signal = time.monotonic(), None
+        self._beat_at = time.monotonic()
+        self._seen_by_a_signal = None
         self._next_beat = self._loop.call_later(_TICK_SECONDS, self._beat)
         # A regular expression lets no other thread run, but it does heed signals.
         signal.setitimer(signal.ITIMER_VIRTUAL, 4 * _TICK_SECONDS, 0.02)
@@ -175,7 +176,8 @@ class Watchdog:
 
     def _context_of_a_callback(self) -> contextvars.Context | None:
         """Only the loop's own thread can see it, so a signal asks. The answer is there at the next look."""
-        context, self._seen_by_a_signal = self._seen_by_a_signal, None
+        context = self._seen_by_a_signal
+        self._seen_by_a_signal = None
         signal.pthread_kill(self._loop_thread, _SIGNAL)
         return context
 
@@ -199,13 +201,17 @@ class Watchdog:
             self._answer_probes(Trouble("blocked", message, blocked.remedy))
 
     def _note_that_it_runs_again(self) -> None:
-        said, self._said, self._stretch, self._blocked_seconds = self._said, None, None, 0
+        said = self._said
+        self._said = None
+        self._stretch = None
+        self._blocked_seconds = 0
         if said is not None:
             self._voice.report(said[0])
 
 
 def _trouble_with_threads(seconds_since_last_look: float) -> Trouble | None:
-    hung, burnt = threads.abandoned, threads.burnt_since_last_asked()
+    hung = threads.abandoned
+    burnt = threads.burnt_since_last_asked()
     if hung.total() >= (1 if threads.system_has_none else limits.THREADS // 2):
         message = f"{hung.total():,} threads have not returned, most of them in {hung.most_common(1)[0][0]}"
         return Trouble("threads", message, "give the calls in that function a timeout of their own")

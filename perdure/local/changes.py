@@ -20,7 +20,8 @@ class Changes:
 
     def take(self) -> str:
         """The name of a file that has changed."""
-        taken, self.next = self.next, asyncio.get_running_loop().create_future()
+        taken = self.next
+        self.next = asyncio.get_running_loop().create_future()
         return taken.result()
 
     async def watch(self, app: str) -> None:

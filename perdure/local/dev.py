@@ -42,7 +42,8 @@ class Dev:
             await self._run_with_console_at(_free(0), in_process)  # another program took the port meanwhile
 
     async def _run_with_console_at(self, port: int, in_process: bool) -> None:
-        settings, console = self._settings, f"http://127.0.0.1:{port}"
+        settings = self._settings
+        console = f"http://127.0.0.1:{port}"
         env = {
             "PERDURE_CONSOLE_URL": settings.console_url or console,
             "PERDURE_CONSOLE_TOKENS": str(self._tokens.path),
@@ -51,7 +52,8 @@ class Dev:
         deployment = LocalDeployment(self._folder, env, self._echo)
         deployment.options["console"] = ["--port", str(port)]
         supervisor = Supervisor(deployment, self._reference, self._command, settings.grace + 5)
-        changes, tasks = Changes(), Tasks()
+        changes = Changes()
+        tasks = Tasks()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(deployment.stop, settings.grace + 5)
             stack.push_async_callback(tasks.stop)

@@ -47,7 +47,8 @@ async def serving_here(app: App, settings: Settings, console_port: int) -> Async
 @contextmanager
 def _ending_when_told() -> Iterator[Callable[[str], None]]:
     """Gives a function that unwinds the current task, which then raises its reason."""
-    task, reasons = asyncio.current_task(), []
+    task = asyncio.current_task()
+    reasons = []
     assert task is not None
 
     def end(reason: str) -> None:

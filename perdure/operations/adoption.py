@@ -51,7 +51,8 @@ async def _survey(log_copy: LogCopy) -> tuple[set[str], datetime, datetime]:
 
     It refuses unfinished work, which could go on to pay under a key that its tenant has since paid too.
     """
-    principals, unfinished = set[str](), list[str]()
+    principals: set[str] = set()
+    unfinished: list[str] = []
     at = until = NEVER
     for key in log_copy.aggregates():
         facts = await facts_of(log_copy, key)

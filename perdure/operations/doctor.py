@@ -134,7 +134,8 @@ def check_sync(version: tuple[int, ...], server: dict[str, Json] | None) -> Find
 
 async def _losses(admin: Admin) -> list[Finding]:
     """A stream that was made by hand may let go of what it has acknowledged."""
-    subjects, found = admin.world.subjects, list[Finding]()
+    subjects = admin.world.subjects
+    found: list[Finding] = []
     truth = subjects.stream("LOG"), f"OBJ_{subjects.stream('PAYLOADS')}"
     for name in (*truth, *map(subjects.stream, ("CMD", "WORK", "TIMERS"))):
         if (info := await info_of(admin.connection, name)) is not None:
@@ -161,7 +162,8 @@ def check_stream(config: dict[str, Json], *, is_a_queue: bool) -> Iterator[Findi
 
 
 async def _replicas(admin: Admin, log: dict[str, Json]) -> Finding:
-    counts, behind = {}, set()
+    counts = {}
+    behind = set()
     for name in stream_names(admin.world.subjects):
         try:
             info = await admin.connection.api(f"STREAM.INFO.{name}")
@@ -196,7 +198,8 @@ def check_storage(account: dict[str, Json], server: dict[str, Json] | None, log:
 
 
 async def _unserved(admin: Admin) -> AsyncIterator[Finding]:
-    subjects, waiting = admin.world.subjects, Counter[tuple[str, str]]()
+    subjects = admin.world.subjects
+    waiting: Counter[tuple[str, str]] = Counter()
     for stream, first in (("CMD", 3), ("WORK", 2)):
         with suppress(ApiError):
             for subject, count in (await admin.world.bus.depths(subjects.stream(stream))).items():
@@ -230,7 +233,9 @@ async def _notifier_answers(admin: Admin) -> bool:
 
 async def _set_aside(admin: Admin) -> list[Finding]:
     """A report stays after its aggregate is mended, or its replica upgraded, so each is looked into again."""
-    corrupt, newer, not_applied = list[str](), list[str](), list[str]()
+    corrupt: list[str] = []
+    newer: list[str] = []
+    not_applied: list[str] = []
     incidents: list[Finding] = []
     with suppress(ApiError):
         async for record in admin.queued("ASIDE"):
@@ -281,8 +286,12 @@ def _recently_left_to_newer(data: bytes, now: datetime) -> str | None:
 
 async def _needing_a_person(admin: Admin) -> list[Finding]:
     """From the log's headers, so that it needs neither the console nor a scope."""
-    stalled, doubted, late, held = dict[str, None](), dict[str, None](), dict[str, None](), False
-    subjects, end = admin.world.subjects, await admin.log.end()
+    stalled: dict[str, None] = {}
+    doubted: dict[str, None] = {}
+    late: dict[str, None] = {}
+    held = False
+    subjects = admin.world.subjects
+    end = await admin.log.end()
     async for record in admin.log.read(subjects.log(">"), 0, end, end):
         key = record.subject.removeprefix(subjects.log(""))
         for topic in commits.topics_in(record.headers):

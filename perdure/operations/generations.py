@@ -63,7 +63,8 @@ def _append(found: list[Stretch], stretch: Stretch) -> None:
 
 async def record(admin: Admin, facts: Facts, stretches: list[Stretch], seal: str) -> None:
     """Nothing is removed before this is in the log."""
-    run, sender = facts.aggregate.address, admin.world.settings.sender
+    run = facts.aggregate.address
+    sender = admin.world.settings.sender
     repository = Repository(admin.world, PrunedGenerations)
     with repository.open(record_of(run)) as cached:
         await repository.refresh(cached)

@@ -37,7 +37,8 @@ async def recover(admin: Admin, progress: Progress | None = None) -> Recovered:
     """Safe to repeat, and while services run: all that it issues is harmless twice."""
     await admin.log_info()
     await provision(admin.connection)
-    queued, done = await _already_queued(admin), Recovered()
+    queued = await _already_queued(admin)
+    done = Recovered()
     log_copy = await LogCopy.of(await Live.of(admin.world, progress))
     for key in log_copy.aggregates():
         try:
@@ -55,7 +56,8 @@ async def _already_queued(admin: Admin) -> set[object]:
         records = admin.commands(delivered=False) if stream == "CMD" else admin.queued(stream)
         async for record in records:
             with suppress(ValueError, KeyError, TypeError):
-                body, tokens = from_json(record.data), record.subject.split(".")
+                body = from_json(record.data)
+                tokens = record.subject.split(".")
                 if stream == "TIMERS":
                     found.add((body["aggregate"], datetime.fromisoformat(body["due"])))
                 elif stream == "WORK":
@@ -95,7 +97,8 @@ async def _issue(admin: Admin, facts: Facts, queued: set[object], done: Recovere
 
 async def _wake_again(admin: Admin, known: Aggregate) -> int | None:
     """Its lease is gone, so nothing would ever take it over. A holder that lives is fenced by this commit."""
-    repository, sender = Repository(admin.world, type(known)), admin.world.settings.sender
+    repository = Repository(admin.world, type(known))
+    sender = admin.world.settings.sender
     woken = Change([Woken()], By(sender=sender, principal=sender), Cause(verb="recover"))
     with repository.open(known.address) as entry:
         await repository.refresh(entry)

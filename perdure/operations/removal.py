@@ -48,7 +48,8 @@ async def prune(
     admin: Admin, before: datetime, archive: str | None, progress: Progress | None = None, tenant: str | None = None
 ) -> Removal:
     """A preview, without an `archive` to write. The ledger is archived too, but stays, with its results."""
-    log_copy, removal = await _look(admin, archive is not None, progress), Removal()
+    log_copy = await _look(admin, archive is not None, progress)
+    removal = Removal()
     whose = await Whose.of(log_copy)
     related: set[str] = set()
     links: dict[str, Json] = {}
@@ -72,7 +73,8 @@ async def prune(
         if facts.unfinished:
             removal.kept |= dict.fromkeys(facts.needs, f"{facts.aggregate.address} still needs it")
         elif is_due and facts.aggregate.tombstone is None:
-            removal.outcomes[key], links[key] = facts.aggregate.outcome or "", facts.links
+            removal.outcomes[key] = facts.aggregate.outcome or ""
+            links[key] = facts.links
             related |= facts.ledger
             if facts.aggregate.outcome == "failed":
                 removal.kept[key] = "it was never delivered"
@@ -132,7 +134,8 @@ async def erase_by_metadata(
 ) -> Removal:
     """A tombstone keeps no metadata, so this also finishes any erasure that was cut off."""
     log_copy = await _look(admin, reason is not None, progress)
-    found, family = await by_metadata(log_copy, wanted, tenant), dict[str, Facts]()
+    found = await by_metadata(log_copy, wanted, tenant)
+    family: dict[str, Facts] = {}
     for key in found.theirs:
         family |= await with_all_it_caused(log_copy, key, shared_too=False)
     for key in found.erased:
@@ -153,10 +156,12 @@ def _is_ledger(key: str) -> bool:
 
 
 async def _erase(admin: Admin, log_copy: LogCopy, family: dict[str, Facts], reason: str | None) -> Removal:
-    removal, calls = Removal(), {ref for facts in family.values() for ref in facts.calls}
+    removal = Removal()
+    calls = {ref for facts in family.values() for ref in facts.calls}
     restated = {key: await _restated(log_copy, key, calls) for key in family if _is_ledger(key)}
     for key, facts in family.items():
-        address, tombstone = facts.aggregate.address, facts.aggregate.tombstone
+        address = facts.aggregate.address
+        tombstone = facts.aggregate.tombstone
         if facts.unfinished:
             raise Refusal("conflict", f"{address} cannot be erased: {facts.unfinished}")
         if restated.get(key, tombstone is None):
@@ -172,7 +177,8 @@ async def _erase(admin: Admin, log_copy: LogCopy, family: dict[str, Facts], reas
     if reason is not None:
         await _remove_commands(admin, [family[key].aggregate for key in removal.outcomes])
         for key, outcome in removal.outcomes.items():  # the root first: after that, nothing more can come of it
-            rest, links = restated.get(key, []), family[key].links
+            rest = restated.get(key, [])
+            links = family[key].links
             if not await _entomb(admin, log_copy, key, "erased", outcome, rest, reason=reason, **links):
                 raise Refusal("conflict", f"{Address.parse(key)} changed meanwhile; erase again")
         await _sweep(admin)
@@ -214,7 +220,9 @@ async def _restated(log_copy: LogCopy, key: str, theirs: Container[str]) -> list
     owners: list[bool] = []  # of each attempt: whether it is erased
     async for moment in log_copy.moments(key):
         if commits.is_tombstone(moment.commit):
-            restated, owners, changed = [], [], False
+            restated = []
+            owners = []
+            changed = False
         for event in moment.events:
             blanks: dict[str, Json] = {}
             if isinstance(event, ledger.Attempted):
@@ -247,7 +255,8 @@ async def _entomb(
     **more: Json,
 ) -> bool:
     """False if the aggregate has moved on since it was looked at."""
-    world, removed = admin.world, dict[int, str | None]()
+    world = admin.world
+    removed: dict[int, str | None] = {}
     async for moment in log_copy.moments(key):
         if not moment.aggregate.exists and commits.may_begin_a_run(moment.commit):
             more["pruned_before"] = moment.commit.version - 1
@@ -272,7 +281,8 @@ async def _entomb(
 
 async def _sweep(admin: Admin) -> None:
     """Removes what any tombstone has left behind."""
-    subjects, seen = admin.world.subjects, set[str]()
+    subjects = admin.world.subjects
+    seen: set[str] = set()
     before: dict[str, int] = {}
     needed: dict[str, set[str]] = {}  # by each aggregate that has a tombstone: the payloads from there on
     records_of_generations = []

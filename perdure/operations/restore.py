@@ -28,7 +28,8 @@ from perdure_workflow.run import Run
 
 _REF = "restore"
 _FILLER = "_removed"  # takes the place of a record that was pruned or erased, until the end of the restore
-_BATCH, _BATCH_BYTES = 500, 4 * limits.MIB
+_BATCH = 500
+_BATCH_BYTES = 4 * limits.MIB
 
 
 async def restore(admin: Admin, source: Source, progress: Progress | None = None) -> Recovered:
@@ -44,7 +45,8 @@ async def restore(admin: Admin, source: Source, progress: Progress | None = None
     if (loaded := await admin.log.end()) and not (resuming and await _is_prefix(admin, log_copy)):
         raise Refusal("conflict", f"the log of namespace {admin.world.settings.namespace!r} is not empty")
     await admin.mark_restoring(True)
-    batch, size = list[Record](), 0
+    batch: list[Record] = []
+    size = 0
     async for record in _records(admin.world, log_copy, loaded):
         batch.append(record)
         size += len(record.data)
@@ -117,7 +119,8 @@ async def record_as_happened(world: World, key: str, result: Json, reason: str |
     held = next((it for it in calls if it.wait is not None and it.wait.on == "hold"), None)
     if held is None:
         raise Refusal("not_found", f"no call with the key {key!r:.80} waits on the hold")
-    request, by = held.request, _operator(world)
+    request = held.request
+    by = _operator(world)
     owner = held.reply_to
 
     def decide(entry: LedgerEntry) -> list[Event]:

@@ -140,7 +140,8 @@ def _channels_in(config: str) -> Readers:
 
 def _store_key(folder: Path, earlier: str | None, of_the_server: dict[str, str]) -> tuple[str, bool]:
     """And whether it is new. A store must never meet another key than its own: see deploy/nats-start.sh."""
-    path, config = folder / KEY_FILE, folder.parent / "nats.conf"
+    path = folder / KEY_FILE
+    config = folder.parent / "nats.conf"
     in_use = of_the_server.get(_KEY, '""')
     takes_a_key = not config.exists() or f"${_KEY}" in config.read_text("utf-8-sig")  # release 0.1's does not
     if not path.exists():

@@ -40,8 +40,11 @@ def _commanded(service: str) -> list[str]:
 
 
 def _services(subjects: Subjects, channels: list[str], readers: Readers) -> dict[str, Permissions]:
-    ns, bucket = subjects.namespace, subjects.stream("PAYLOADS")
-    log, payloads, chunks = subjects.stream("LOG"), f"OBJ_{bucket}", subjects.stream("CHUNKS")
+    ns = subjects.namespace
+    bucket = subjects.stream("PAYLOADS")
+    log = subjects.stream("LOG")
+    payloads = f"OBJ_{bucket}"
+    chunks = subjects.stream("CHUNKS")
     commands = subjects.stream("CMD")
 
     def consuming(*names: str) -> list[str]:
@@ -111,7 +114,8 @@ def _reading(subjects: Subjects, readers: Readers) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = {}
     for subject, names in readers.items():
         for name in names:
-            consumer, asks = f"{subjects.outbox(subject)}.{name}", found.setdefault(READER + name, {})
+            consumer = f"{subjects.outbox(subject)}.{name}"
+            asks = found.setdefault(READER + name, {})
             for endpoint in (f"CONSUMER.INFO.{consumer}", f"CONSUMER.MSG.NEXT.{consumer}"):
                 asks[f"$JS.API.{endpoint}"] = f"{subjects.namespace}.read.{endpoint}"
             # The longer form has too many tokens to pass for the shorter form of another consumer.

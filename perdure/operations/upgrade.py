@@ -30,7 +30,8 @@ _MAX_BYTES = "perdure.max_bytes"  # kept aside, or NATS would reserve that much 
 
 async def upgrade(admin: Admin) -> list[str]:
     """The streams that it changed."""
-    connection, log = admin.connection, (await admin.log_info())["config"]
+    connection = admin.connection
+    log = (await admin.log_info())["config"]
     if log.get("description") == RESTORING:
         raise Refusal("conflict", "the log is being restored; run `perdure audit restore` to its end first")
     changes = await outdated(connection)
@@ -81,7 +82,8 @@ async def _make_again(connection: Connection, name: str, wanted: dict[str, Json]
         await update(connection, spare, {"mirror": None, "subjects": [f"{name}.moving"]})
     metadata = config["metadata"]
     config |= wanted | {"name": name, "mirror": None, "max_bytes": int(metadata.pop(_MAX_BYTES))}
-    subjects, found = subjects_of(connection.subjects, name), await info_of(connection, name)
+    subjects = subjects_of(connection.subjects, name)
+    found = await info_of(connection, name)
     if found is None or found["config"].get("subjects") != subjects:
         if found is not None:
             await connection.api(f"STREAM.DELETE.{name}")
@@ -109,10 +111,13 @@ def _as_mirror(config: dict[str, Json], source: str) -> dict[str, Json]:
 
 async def _wait_for_copy(connection: Connection, source: str, mirror: str) -> None:
     """By sequence, since the source may shrink meanwhile."""
-    original, reached, moved_at = NatsLog(connection, source), 0, time.monotonic()
+    original = NatsLog(connection, source)
+    reached = 0
+    moved_at = time.monotonic()
     while await original.next(">", copied := await NatsLog(connection, mirror).end()) is not None:
         if copied > reached:
-            reached, moved_at = copied, time.monotonic()
+            reached = copied
+            moved_at = time.monotonic()
         if time.monotonic() - moved_at > _STUCK_SECONDS:
             raise Unavailable(f"NATS has stopped copying {source} to {mirror}; see its log")
         await asyncio.sleep(0.05)

@@ -110,7 +110,8 @@ class Bridge:
         return bool(ended)
 
     def _pass_time(self) -> None:
-        time, limit = self._loop.next_time(), min(limit for _, limit in self._calls.values())
+        time = self._loop.next_time()
+        limit = min(limit for _, limit in self._calls.values())
         if self._loop.is_busy:
             error: Exception = PerdureError("the simulation is spinning, and time does not pass", code="stuck")
         elif time is None or time > limit:
@@ -159,7 +160,8 @@ class SimulatedWire(Wire):
         return answer
 
     async def within(self, timeout: Duration | None, work: Callable[[], Awaitable[T]]) -> T:
-        within, from_outside = super().within, asyncio.get_running_loop() is not self._server.loop
+        within = super().within
+        from_outside = asyncio.get_running_loop() is not self._server.loop
 
         async def wait() -> T:
             _unlimited.set(asyncio.current_task() if timeout is None and from_outside else None)

@@ -65,7 +65,8 @@ class Checks:
                 yield f"the log does not verify: {fault}"
             return
         log_copy = await LogCopy.of(source)
-        conduct, replays = Conduct(self._observations), Replays(self._observations)
+        conduct = Conduct(self._observations)
+        replays = Replays(self._observations)
         signals = Signals(self._observations)
         for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
@@ -177,7 +178,8 @@ class Checks:
 
     def _once(self) -> Iterator[str]:
         """Recorded once, and no effect without its attempt in the ledger."""
-        effects, seen = [it.fn for it in self._actions.values()], Counter[str]()
+        effects = [it.fn for it in self._actions.values()]
+        seen: Counter[str] = Counter()
         for fn, key, log_end, just_thawed in self._observations.calls:
             if fn in effects:
                 seen[key] += 1
@@ -225,7 +227,8 @@ class Checks:
 
     def _at_rest(self) -> Iterator[str]:
         """Everything has ended, or waits for something that it can name, and holds nothing meanwhile."""
-        streams, subjects = self._server.streams, self._world.subjects
+        streams = self._server.streams
+        subjects = self._world.subjects
         timers = {from_json(it.data)["aggregate"] for it, _ in streams[subjects.stream("TIMERS")].records.values()}
         for record, _ in streams[subjects.stream("ASIDE")].records.values():
             if reason := from_json(record.data).get("reason"):

@@ -43,7 +43,8 @@ class Conduct:
         for name in dict.fromkeys(self._observations.stray_generators):
             yield f"a workflow began the async generator {name}, whose clean-up could run no step"
         for run in (it.aggregate for it in facts.values() if isinstance(it.aggregate, Run)):
-            spent, budget = usage.total(run.spend).total_tokens, self._budget_of(run.address.name)
+            spent = usage.total(run.spend).total_tokens
+            budget = self._budget_of(run.address.name)
             if budget is not None and spent > budget + self._largest_call + self._unreserved:
                 yield f"{run.address} spent {spent:,} tokens, which passes its budget of {budget:,} by more than a call"
 

@@ -48,7 +48,9 @@ async def disagreements(world: World, facts: Mapping[str, Facts]) -> list[str]:
 
 def _statuses(facts: Facts) -> Iterator[tuple[_Item, Json]]:
     aggregate = facts.aggregate
-    tenant, name, owner = aggregate.address.tenant or "", aggregate.address.name, aggregate.owner
+    tenant = aggregate.address.tenant or ""
+    name = aggregate.address.name
+    owner = aggregate.owner
 
     def said(status: str, error: Failure | None = None) -> Json:
         return owner, status, from_json(dumps(error))

@@ -34,7 +34,8 @@ _current: ContextVar[_Call | None] = ContextVar("call", default=None)
 def watching(what: str, remedy: str, as_error: type[PerdureError]) -> Iterator[None]:
     """A library may wrap the loop's refusal in an error of its own, which would be retried or left in doubt."""
     _hear_of_sockets()
-    call, outer = _Call(what, remedy), _current.get()
+    call = _Call(what, remedy)
+    outer = _current.get()
     _current.set(call)
     try:
         yield

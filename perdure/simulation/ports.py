@@ -25,7 +25,8 @@ _MAX_PAYLOAD = 8 * limits.MIB
 
 
 def world_of(process: Process, settings: Settings) -> World:
-    streams, subjects = process.server.streams, Subjects(settings.namespace)
+    streams = process.server.streams
+    subjects = Subjects(settings.namespace)
     log, *others = (MemoryLog(process, streams[subjects.stream(name)]) for name in ("LOG", "CHUNKS", "ASIDE", "CMD"))
     chunks, aside, commands = others
     entropy = Entropy(random.Random(process.faults.random.getrandbits(64)))
@@ -59,7 +60,8 @@ class MemoryLog(Appending):
         return False
 
     async def offer(self, subject: str, after: int, data: bytes, headers: Headers) -> int | None:
-        process, label = self._process, f"appending {headers.get(commits.EVENTS_HEADER)} to {subject}"
+        process = self._process
+        label = f"appending {headers.get(commits.EVENTS_HEADER)} to {subject}"
         await process.point(f"before {label}")
         await process.hop()
         if (sequence := process.server.append(self._stream, subject, after, data, headers)) is not None:
@@ -190,7 +192,8 @@ class MemoryBus:
             self._process.send(lambda: self._server.publish(Message(subject, "", headers or {}, data), self._process))
 
     async def store(self, subject: str, data: bytes, headers: Headers | None = None) -> None:
-        process, copies = self._process, self._copies(data)
+        process = self._process
+        copies = self._copies(data)
         await process.point(f"before storing {subject}")
         await process.hop()
         self._server.store(subject, data, headers or {})
@@ -202,7 +205,9 @@ class MemoryBus:
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         self._requests += 1
-        inbox, answer, parts = f"_INBOX.{self._process.name}.{self._requests}", self._process.loop.create_future(), []
+        inbox = f"_INBOX.{self._process.name}.{self._requests}"
+        answer = self._process.loop.create_future()
+        parts = []
 
         def receive(message: Message) -> None:
             parts.append(message.data)
@@ -247,7 +252,8 @@ class MemoryBus:
 
     async def pull(self, queue: Queue, count: int, receive: Callable[[Delivery], None]) -> None:
         """It waits for as long as it takes, so that days of virtual time cost nothing."""
-        process, consumer = self._process, self._server.consumer(queue)
+        process = self._process
+        consumer = self._server.consumer(queue)
         arrived: asyncio.Future[list[MemoryDelivery]] = process.loop.create_future()
 
         def hand_over(batch: list[Pending]) -> None:

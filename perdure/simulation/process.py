@@ -50,11 +50,13 @@ class Process(Runner, Clock):
             del self.server.subscriptions[subscription]
 
     def freeze(self, seconds: float) -> None:
-        self.stopped, self.silent_since = True, min(self.silent_since, self.loop.now)
+        self.stopped = True
+        self.silent_since = min(self.silent_since, self.loop.now)
         self.loop.call_later(seconds, self._thaw, context=contextvars.Context())
 
     def cut_off(self, seconds: float) -> None:
-        self.offline, self.silent_since = True, min(self.silent_since, self.loop.now)
+        self.offline = True
+        self.silent_since = min(self.silent_since, self.loop.now)
         for waiting in self.interruptible:
             if not waiting.done():
                 waiting.set_exception(Unavailable("lost the connection to NATS"))

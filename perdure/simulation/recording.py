@@ -63,7 +63,8 @@ class Recording:
 
     def _add(self, conversation: Conversation, event: Replied) -> None:
         submission = conversation.submissions[event.submission_id]
-        request, reply = conversation.request(submission), ModelReply(event.content, event.stop_reason, event.usage)
+        request = conversation.request(submission)
+        reply = ModelReply(event.content, event.stop_reason, event.usage)
         self._replies.setdefault(request.step, []).append((_Place.of(request), reply))
         self.model = self.model or event.model
         if submission.schema is not None and submission.begun_turn.output_mode == "tool":

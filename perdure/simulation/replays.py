@@ -90,10 +90,12 @@ class Replays:
         given = {it.id: it.approval for it in run.history.outcomes if it.approval and it.grants}
         if all(workflow in self._known_to[approval] for approval in given.values()):
             return []
-        execution, problems = await self._replay(run, workflow, muted=True), []
+        execution = await self._replay(run, workflow, muted=True)
+        problems = []
         for step, approval in given.items():
             self._known_to[approval].add(workflow)
-            shown, now = run.approvals.requests[approval], execution.approvals.get(step)
+            shown = run.approvals.requests[approval]
+            now = execution.approvals.get(step)
             if now and (now.scope != shown.scope or not now.likeness.agrees(shown.input, now.about)):
                 problems.append(f"{step!r} was approved for {shown.input}, and the code goes on with {now.about}")
         execution.drop()
@@ -108,7 +110,8 @@ class Replays:
         return problems
 
     async def _of_run(self, run: Run, workflow: Workflow[Any], *, ended: bool) -> list[str]:
-        lines, is_idle = _Lines(), not ended and run.status == "waiting" and not run.unwinding
+        lines = _Lines()
+        is_idle = not ended and run.status == "waiting" and not run.unwinding
         logging.getLogger().addHandler(lines)
         try:
             first = await self._replay(run, workflow, muted=not is_idle)

@@ -21,7 +21,8 @@ _NOBODY = contextvars.Context()  # the server's timers belong to no process
 
 @lru_cache(maxsize=4_096)
 def matches(pattern: str, subject: str) -> bool:
-    wanted, tokens = pattern.split("."), subject.split(".")
+    wanted = pattern.split(".")
+    tokens = subject.split(".")
     if wanted[-1] == ">" and len(tokens) >= len(wanted):
         wanted, tokens = wanted[:-1], tokens[: len(wanted) - 1]
     return len(wanted) == len(tokens) and all(it in ("*", token) for it, token in zip(wanted, tokens, strict=True))
@@ -97,7 +98,9 @@ class Consumer:
         self.queue = queue
         self.pulls: deque[Pull] = deque()
         self.unacknowledged: dict[int, Pending] = {}
-        self._server, self._stream, self._loop = server, stream, server.loop
+        self._server = server
+        self._stream = stream
+        self._loop = server.loop
         self._new: deque[Pending] = deque()
         self._again: deque[Pending] = deque()
         for record, stored_at in stream.records.values():

@@ -64,7 +64,9 @@ class Simulation:
     ) -> None:
         if start.tzinfo is None:
             raise Refusal("invalid", "start: give a datetime with a time zone")
-        self._start, self._replicas, self._seed = start.astimezone(UTC), replicas, seed
+        self._start = start.astimezone(UTC)
+        self._replicas = replicas
+        self._seed = seed
         self._settings = Settings.model_construct()
         self._loop = VirtualLoop()  # type: ignore[abstract]
         self._faults = Faults(self._loop, seed, active=faults)
@@ -188,11 +190,13 @@ class Simulation:
             self._observations.apps[process.name] = self._app
             service = build_service(name, self._app, world, simulated=True)
             self._services.append(service)
-            self._running[process], process.on_death = name, partial(self._crash_and_return, process)
+            self._running[process] = name
+            process.on_death = partial(self._crash_and_return, process)
             self._loop.create_task(self._serve(name, service, process), context=process.context.copy())
 
     async def _serve(self, name: str, service: Service, process: Process) -> None:
-        tasks, bus = Tasks(), MemoryBus(process)
+        tasks = Tasks()
+        bus = MemoryBus(process)
 
         def answer(queries: Queries, message: Message) -> None:
             tasks.spawn(queries.answer(queries.read(message)))

@@ -70,7 +70,8 @@ class StandIns:
         context: Context | None,
         call: Callable[[Function], Awaitable[Any]],
     ) -> Any:
-        process, name = _process(), step or name_of(fn)
+        process = _process()
+        name = step or name_of(fn)
         began = None
         if context is not None:
             began = Began(fn, context.idempotency_key, process.server.log.end, process.thawed_at == process.loop.now)
@@ -117,7 +118,8 @@ class StandIns:
 
 def _by_position(stand_in: Function, fn: Function) -> Function:
     """A lambda can neither annotate its `Context` nor be expected to use the original's names."""
-    theirs, original = signature_of(stand_in), signature_of(fn)
+    theirs = signature_of(stand_in)
+    original = signature_of(fn)
     plain = all(it.kind == it.POSITIONAL_OR_KEYWORD for it in (*theirs.parameters, *original.parameters))
     more = len(theirs.parameters) - len(original.parameters)
     if theirs.context or not (plain and theirs.parameters) or more not in (0, bool(original.context)):
@@ -134,10 +136,13 @@ def _by_position(stand_in: Function, fn: Function) -> Function:
 
 def _watched(agent: Agent) -> Agent:
     twin = copy.copy(agent)
-    twin.model, twin.fallback, twin.mcp_servers = _offline(agent.model), _offline(agent.fallback), []
+    twin.model = _offline(agent.model)
+    twin.fallback = _offline(agent.fallback)
+    twin.mcp_servers = []
     if twin.model is None or agent.mcp_servers:
         advice = f"a Simulation has no network: give agent {agent.name!r} a ScriptedModel, and no MCP server"
-        twin.model, twin.fallback = _Unscripted(advice), None
+        twin.model = _Unscripted(advice)
+        twin.fallback = None
     return twin
 
 

@@ -31,7 +31,9 @@ class Tally:
     def repeats(self) -> Iterator[str]:
         """No life settles a call more often than it makes it. Nor do all in one place, than any one of them does."""
         for place, runs in self._places.items():
-            too_many, most, settled = Calls(), Calls(), Calls()
+            too_many = Calls()
+            most = Calls()
+            settled = Calls()
             for lives in runs.values():
                 most |= sum((life.most for life in lives.values()), Calls())
                 for life in lives.values():

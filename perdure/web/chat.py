@@ -80,7 +80,8 @@ class _Chat:
         return Turns.model_validate(answer).turns
 
     async def resume(self) -> AsyncIterator[list[Event]] | None:
-        turns, lately = await self.latest_turns(), self._wire.clock.now() - _JUST_ENDED
+        turns = await self.latest_turns()
+        lately = self._wire.clock.now() - _JUST_ENDED
         under_way = [it for it in turns if it.ended_at is None and not it.needs_people]
         others = [it for it in turns if it.ended_at is None or it.ended_at > lately]
         chosen = under_way[:1] or others[-1:]
@@ -133,7 +134,8 @@ class _Chat:
 
     async def _pass_on(self, message: requests.Message) -> list[Refusal]:
         """The approvals and answers in it that its turn still waits for. Gives why any were refused."""
-        turn, refusals = await self._turn(message.id), []
+        turn = await self._turn(message.id)
+        refusals = []
         calls = {it.call_id: it for step in turn.steps[-1:] for it in step.parts if isinstance(it, Call)}
         for part in message.parts:
             try:
@@ -144,7 +146,8 @@ class _Chat:
         return refusals
 
     async def _respond(self, part: requests.Part) -> None:
-        client, id = Client._on(self._wire), str(part.responds_to)
+        client = Client._on(self._wire)
+        id = str(part.responds_to)
         try:
             if part.state == "output-available":
                 await client.answer(id, part.output)

@@ -99,7 +99,8 @@ class Screen:
 
     def _next_step(self) -> None:
         self._earlier_calls |= {it["toolCallId"]: it for it in self._parts if "toolCallId" in it}
-        self._step, self._parts = self._step + 1, []
+        self._step += 1
+        self._parts = []
 
     def _can_become(self, wanted: Sequence[UIPart]) -> bool:
         """By adding to it."""

@@ -78,7 +78,8 @@ def _subscribe_to_the_rest(service: AgentService, name: str) -> None:
     @subscriber("turns")
     async def turns(query: queries.LatestTurns, caller: Caller) -> Turns:
         conversation = await service.load(caller.address("agent", name, query.conversation), caller)
-        ids, now = chat.latest_ids(conversation, query.limit), service.world.clock.now()
+        ids = chat.latest_ids(conversation, query.limit)
+        now = service.world.clock.now()
         try:
             return chat.latest(conversation, ids, caller, now)
         except Forgotten:  # one reading of the log, and not one for each
@@ -119,7 +120,8 @@ async def _next_chunks(
     look: Callable[[Conversation], T],
     is_news: Callable[[T], bool],
 ) -> tuple[T, list[Json]]:
-    clock, subject = service.world.clock, service.chunks.subject(address, query.submission_id)
+    clock = service.world.clock
+    subject = service.chunks.subject(address, query.submission_id)
     deadline = clock.monotonic() + query.wait
     async with service.watch(address, caller) as (cached, changed):
         with service.chunks.watching(subject, changed):

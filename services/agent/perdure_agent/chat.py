@@ -49,8 +49,10 @@ class TurnView:
         self._server_results = {block["tool_use_id"]: block for block in results}
 
     def turn(self, now: datetime, from_step: int = 1) -> Turn:
-        submission, agenda = self._submission, self._conversation.agenda
-        status, end = agenda.status_of(submission, now), submission.end
+        submission = self._submission
+        agenda = self._conversation.agenda
+        status = agenda.status_of(submission, now)
+        end = submission.end
         open_calls = submission.open_calls
         messages = submission.submitted.messages if submission.submitted and from_step == 1 else []
         return Turn(
@@ -66,7 +68,8 @@ class TurnView:
 
     def _may_have_acted(self) -> bool:
         """A sub-agent that gave no answer may have left an action under way, or in doubt."""
-        submission, calls = self._submission, [call for step in self._steps for call in step.calls]
+        submission = self._submission
+        calls = [call for step in self._steps for call in step.calls]
         if submission.settled or submission.has_started_runs:
             return True
         if any(it.began or it.ref in self._conversation.actions.open for it in calls):
@@ -114,7 +117,8 @@ class TurnView:
             return Call(**about, has_ended=True, output=_shown(output), error=error, approval=approval)
         if use.result is not None:
             return Call(**about, has_ended=True, output=_shown(use.result.output), error=use.result.error)
-        waits, caller = self._waits(use), self._caller
+        waits = self._waits(use)
+        caller = self._caller
         questions = (it for it in waits.questions if it.asked_of == caller.principal or caller.has(OPERATE))
         return Call(
             **about,

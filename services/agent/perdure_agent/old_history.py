@@ -21,8 +21,10 @@ class OldHistory:
         self._expiry: asyncio.TimerHandle | None = None
 
     async def whole(self, conversation: Conversation) -> list[HistoryItem]:
-        transcript, version = conversation.transcript, conversation.commits
-        forgotten, history = transcript.forgotten, conversation.history
+        transcript = conversation.transcript
+        version = conversation.commits
+        forgotten = transcript.forgotten
+        history = conversation.history
         async with self._one_at_a_time:
             if self._last is None or self._last[0] is not transcript or len(self._last[1]) < forgotten:
                 self._last = None

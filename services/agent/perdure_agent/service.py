@@ -136,7 +136,8 @@ class AgentService(AggregateService[Conversation]):
             call = await self.repository.look(cached, lambda it: questions.call_of(it, command.question))
         if call is None or call.question is None:
             raise Refusal("not_found", f"{address} has no such question")
-        tool, schema = connected.tools.get(call.name), call.question.answer_schema
+        tool = connected.tools.get(call.name)
+        schema = call.question.answer_schema
         if not isinstance(tool, AskUser) or tool.answer_schema != schema:
             problem = await self._shared.schemas.problems(command.answer, schema)
             refusal = None if problem is None else Refusal("invalid", f"answer: {problem}")

@@ -23,7 +23,8 @@ def visible(table: str, caller: Caller) -> Selection:
 
 def visible_asks(caller: Caller, source: str = "asks", *values: Json) -> Selection:
     """Also the approvals that are for people with a scope that one has."""
-    selection, me = Selection(source, *values).equal(tenant=caller.tenant), caller.principal
+    selection = Selection(source, *values).equal(tenant=caller.tenant)
+    me = caller.principal
     if caller.has(READ):
         return selection
     is_for_me = f"CASE WHEN confirm THEN requester = ? ELSE {_HAS_ITS_SCOPE} END"
@@ -48,9 +49,11 @@ def is_among_its_deciders(caller: Caller) -> Condition:
     me = caller.principal
     is_anothers = "? NOT IN (requester, coalesce(via, requester))"
     if caller.scopes is None:
-        may_approve, values = f"approvers IS NULL OR {is_anothers}", [me]
+        may_approve = f"approvers IS NULL OR {is_anothers}"
+        values = [me]
     else:
-        may_approve, values = f"{is_anothers} AND {_HAS_ITS_SCOPE}", [me, _scopes(caller)]
+        may_approve = f"{is_anothers} AND {_HAS_ITS_SCOPE}"
+        values = [me, _scopes(caller)]
     sql = (
         "CASE WHEN kind != 'approval' THEN ? OR (kind = 'question' AND owner = ? AND requester = owner)"
         f" WHEN confirm THEN requester = ? ELSE {may_approve} END"

@@ -88,7 +88,8 @@ class ConsoleService:
     async def overview(self, query: queries.Overview, caller: Caller) -> dict[str, Json]:
         caller.require(READ, "see the overview")
         waiting = await self.backlog(caller.tenant)
-        db, now = self.index.db, self.world.clock.now()
+        db = self.index.db
+        now = self.world.clock.now()
         over_time = activity.over_time(db, now, query.hours, caller.tenant)
         busiest = limits.statuses(db, caller.tenant, now)[:_QUEUES]
         shared = await self._queues() if caller.tenant is None else {"queues": [], "timers": None}
@@ -96,7 +97,8 @@ class ConsoleService:
 
     async def _queues(self) -> dict[str, Json]:
         """All tenants share these."""
-        world, queues = self.world, dict[str, Counter[str]]()
+        world = self.world
+        queues: dict[str, Counter[str]] = {}
         for stream, column, first in (("CMD", "commands", 3), ("WORK", "work", 2)):
             for subject, count in (await world.bus.depths(world.subjects.stream(stream))).items():
                 name = " ".join(subject.split(".")[first : first + 2])

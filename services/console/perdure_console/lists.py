@@ -136,5 +136,6 @@ def _page(
         if len(items) == query.limit or size > PAGE_BYTES:
             return {"items": items, "cursor": str(last)}
         items.append(describe(row))
-        size, last = size + sum(len(value) for value in row if isinstance(value, bytes)), row["number"]
+        size = size + sum(len(value) for value in row if isinstance(value, bytes))
+        last = row["number"]
     return {"items": items, "cursor": None}

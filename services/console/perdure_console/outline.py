@@ -37,7 +37,8 @@ def file_in(value: Json, *, blocks_too: bool) -> FileIn | None:
         return FileIn(value.get("name"), value["media_type"], value["data"])
     if not (blocks_too and isinstance(value, dict) and value.get("type") in ("image", "document")):
         return None
-    source, title = value.get("source"), value.get("title")
+    source = value.get("source")
+    title = value.get("title")
     if not isinstance(source, dict) or source.get("type") != "base64" or source.get("media_type") not in MEDIA_TYPES:
         return None
     return FileIn(title if isinstance(title, str) else None, source["media_type"], source.get("data"))

@@ -80,7 +80,9 @@ class Earlier:
         of_others = [(it, past_of(it)) for it in others]
         if run.was_restarted:  # which goes back no further than the start of this life
             own.append((run, Past(steps=self.past.steps)))
-        self._own, self._in_place, self._others = _Calls(own), _Calls(theirs), _Calls(of_others)
+        self._own = _Calls(own)
+        self._in_place = _Calls(theirs)
+        self._others = _Calls(of_others)
         self._all_children: dict[str, list[Child]] = {}  # by workflow
         self._by_input: dict[tuple[str, str], list[Child]] = {}
         self._by_place: dict[tuple[str, Place], list[Child]] = {}

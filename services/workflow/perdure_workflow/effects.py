@@ -75,7 +75,8 @@ class RunCode(Effect[Work[Run]]):
 
     async def _advance(self, lease: Lease[Run]) -> Execution:
         run = lease.aggregate
-        warm, is_stalled = warm_execution(lease), run.stall is not None
+        warm = warm_execution(lease)
+        is_stalled = run.stall is not None
         if warm is not None and warm.muted == is_stalled and lease.world.settings.cache_size:
             await warm.advance()
             if warm.nondeterminism is None:  # otherwise a replica with other code may have taken another path
@@ -169,7 +170,8 @@ class RunStep(Effect[ActionWork[Run]]):
         return outcome
 
     def _failed(self, lease: Lease[Run], error: BaseException) -> Event:
-        step, earlier = self.request.id, self.history.steps[self.request.id].error
+        step = self.request.id
+        earlier = self.history.steps[self.request.id].error
         failure = Failure.of(error)
         log_failure(f"attempt {self.history.steps[step].attempts} of step {step!r}", failure)
         if stalls.is_among(error, stalls.named(self.stall_on)):

@@ -194,7 +194,8 @@ class Execution:
         for record in outcomes[self._outcomes_known :]:
             if record.id in self.waiting and record.position is not None:
                 heapq.heappush(self._ready, record.position)
-        self._outcomes_known, self.amendment = len(outcomes), None
+        self._outcomes_known = len(outcomes)
+        self.amendment = None
         if self.task is None:
             self.task = self.loop.create_task(self._main(self), context=contextvars.Context())
         try:
@@ -210,7 +211,8 @@ class Execution:
                     break
                 self._settle(position + 1)
         except Spinning as error:
-            self.error, self._has_spun = Failure.of(error), True
+            self.error = Failure.of(error)
+            self._has_spun = True
             return  # and not a stall, which would run it again and again
         if self.amendment is None and self.nondeterminism is None:
             self._check_fit()

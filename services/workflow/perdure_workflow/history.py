@@ -157,8 +157,11 @@ class History:
         if record.position is not None:
             self.outcomes[record.position] = replace(record, status="abandoned", position=None, grants=())
             self.grants = _grants_of(self.outcomes)
-        record.status, record.position, record.ended_at = "waiting", None, None
-        record.output, record.grants = _NOTHING, ()
+        record.status = "waiting"
+        record.position = None
+        record.ended_at = None
+        record.output = _NOTHING
+        record.grants = ()
         self.open[record.id] = record
 
     def before(self, step: str) -> "History":

@@ -102,7 +102,9 @@ class LastingRun(Aggregate):
 
     def recall_from(self, other: Self) -> None:
         """The other has read all that the log has. That may be less than this one once knew, since a prune."""
-        self.answers, self.keys, self._has_skipped_until = other.answers, other.keys, None
+        self.answers = other.answers
+        self.keys = other.keys
+        self._has_skipped_until = None
 
     # Restating
 
@@ -168,18 +170,32 @@ class LastingRun(Aggregate):
     def on_restated(self, event: runs.Restated) -> None:
         if self.start is None:
             self._load(event)
-        self.approvals, self.restated_in = Approvals(self.address), self.generation
-        self._bytes_before_restated, self._bytes_after_restated = self._bytes_absorbed, self.log_bytes
+        self.approvals = Approvals(self.address)
+        self.restated_in = self.generation
+        self._bytes_before_restated = self._bytes_absorbed
+        self._bytes_after_restated = self.log_bytes
 
     def _load(self, event: runs.Restated) -> None:
-        self.start, self.owner = event.start.model_copy(update={"timestamp": event.started_at}), event.start.owner
-        self.counts, self.inbox = event.counts, Inbox(event.signals_received, event.unread)
-        self.reports, self.progress, self.state = event.reports, event.progress, event.state
-        self.spend, self.spent_before_budget = event.spend, event.spent_before_budget
-        self.is_admitted, self.is_started_by_signals = event.is_admitted, event.is_started_by_signals
+        self.start = event.start.model_copy(update={"timestamp": event.started_at})
+        self.owner = event.start.owner
+        self.counts = event.counts
+        self.inbox = Inbox(event.signals_received, event.unread)
+        self.reports = event.reports
+        self.progress = event.progress
+        self.state = event.state
+        self.spend = event.spend
+        self.spent_before_budget = event.spent_before_budget
+        self.is_admitted = event.is_admitted
+        self.is_started_by_signals = event.is_started_by_signals
         self.tickets.restore(event.tickets_issued, event.place, event.place_lease)
-        self._repeats, self._has_skipped_until = Repeats.unpacked(event.remembered, event.timestamp), event.timestamp
+        self._repeats = Repeats.unpacked(event.remembered, event.timestamp)
+        self._has_skipped_until = event.timestamp
         it = event.standing
-        self.began_at, self.forbidden, self.trace = it.began_at, it.forbidden, it.trace
-        self.woken_by, self.holder = it.woken_by, Holder(it.since, it.message, it.delivery)
-        self.timer, self.idle_until, self.time_reached = it.timer, it.idle_until, it.time_reached
+        self.began_at = it.began_at
+        self.forbidden = it.forbidden
+        self.trace = it.trace
+        self.woken_by = it.woken_by
+        self.holder = Holder(it.since, it.message, it.delivery)
+        self.timer = it.timer
+        self.idle_until = it.idle_until
+        self.time_reached = it.time_reached

@@ -120,7 +120,8 @@ class RunLoop(BareLoop):
                 "give it tasks, made with asyncio.create_task()",
                 code="invalid",
             )
-        self._next_task, self._tasks_made = self._next_task + 1, self._tasks_made + 1
+        self._next_task += 1
+        self._tasks_made += 1
         name = f"Task-{self._tasks_made}" if name is None else name  # asyncio would count across all runs
         task = OrderedTask(self._birth(self._next_task), coro, loop=self, name=name, context=context)
         self._tasks[task] = None

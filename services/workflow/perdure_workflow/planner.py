@@ -93,7 +93,9 @@ class Planner:
 
     def limit_of(self, step: str) -> Limit | None:
         """The one under which this step is waiting for its next attempt, if it is."""
-        record, run, execution = self._history.open.get(step), self._run, self._execution
+        record = self._history.open.get(step)
+        run = self._run
+        execution = self._execution
         if record is not None and not self._is_ready(record):
             return None
         if run.stall is not None and not (record and record.stalls and step not in self._stalling.tried):
@@ -113,7 +115,8 @@ class Planner:
         return None
 
     def _abandoned(self) -> list[Event]:
-        given_up, still_open = self._execution.given_up, self._history.open
+        given_up = self._execution.given_up
+        still_open = self._history.open
         for step in [step for step in given_up if step not in still_open]:
             del given_up[step]
         must_finish = [step for step, attempt in self._running.items() if attempt.must_finish]
@@ -145,7 +148,8 @@ class Planner:
 
     def _consume(self, record: StepRecord, number: int) -> list[Event] | Failure:
         assert record.signal is not None
-        signal, wait = self._run.inbox.unread[number], self._execution.waiting[record.id][0]
+        signal = self._run.inbox.unread[number]
+        wait = self._execution.waiting[record.id][0]
         try:
             with Allowance():  # for users' validators
                 output = wait.output.accept(Packed(signal.payload, signal.exact), "payload", trusted=False)
@@ -245,7 +249,8 @@ class Planner:
         return self._start([undo] if record is None or self._is_ready(record) else [])
 
     def _compensation(self, record: StepRecord) -> DoRequest:
-        call, error = self._execution.undoable.get(record.id), self._execution.error
+        call = self._execution.undoable.get(record.id)
+        error = self._execution.error
         if call is None and error is not None and stalls.is_among(self._execution.raised, self._stalling.on):
             raise Refusal("invalid", f"the code raises {error} before it gets there, until a deploy mends that")
         if call is None or call.undo is None:

@@ -76,7 +76,8 @@ class Repeats:
 
     @classmethod
     def unpacked(cls, packed: Remembered, at: datetime) -> "Repeats":
-        repeats, end = cls(), _NAME + _DIGEST
+        repeats = cls()
+        end = _NAME + _DIGEST
         repeats._carried_keys = packed.keys
         for word in packed.commands.split():
             repeats._answers[word[:_NAME]] = Answer(word[_NAME:end], packed.receipts[int(word[end:])], at)

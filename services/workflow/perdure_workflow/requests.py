@@ -141,7 +141,10 @@ class ActRequest(Request):
         return [started, requested.model_copy(update={"ref": commit.run.ref(self.id)})]
 
     def _with_its_key(self, commit: NextCommit) -> ActionRequested | Failure:
-        action, requested, run, earlier = self.action, self.requested, commit.run, commit.earlier
+        action = self.action
+        requested = self.requested
+        run = commit.run
+        earlier = commit.earlier
         assert earlier is not None
         if commit.actions.get(action.name) is not action:
             message = f"the App lacks this action, so nothing was done: add {action.name} to App(actions=[...])"
@@ -170,7 +173,8 @@ class ActRequest(Request):
 
     def failure(self, record: StepRecord) -> PerdureError:
         assert record.error is not None
-        code, message = record.error.code, f"step {record.id!r}: {record.error.message}"
+        code = record.error.code
+        message = f"step {record.id!r}: {record.error.message}"
         if code == "rejected":
             return ApprovalRejected(message, by=record.output.json["by"], reason=record.output.json["reason"])
         return WaitTimeout(message) if code == "expired" else ActionFailed(message, code=code)
@@ -191,7 +195,8 @@ class SignalWait(Request):
     signal: str
 
     def start(self, commit: NextCommit) -> list[Event]:
-        deadline, schema = commit.after(self.timeout), self.output.schema_for_a_form()
+        deadline = commit.after(self.timeout)
+        schema = self.output.schema_for_a_form()
         shape = schema if schema and len(dumps(schema)) <= limits.SIGNAL_SCHEMA_BYTES else None
         return [
             runs.StepStarted(step=self.id, kind=self.kind, deadline=deadline, signal=self.signal, signal_schema=shape)
@@ -306,7 +311,8 @@ class Ask(Request):
 
     def _predecessors(self, commit: NextCommit) -> Predecessors | None:
         assert commit.earlier is not None
-        ref, first_ref = commit.run.ref(self.id), commit.run.first_ref(self.id)
+        ref = commit.run.ref(self.id)
+        first_ref = commit.run.first_ref(self.id)
         found = commit.earlier.predecessors(self.to_name, self.id, digest(self.body.get("input")), ref, commit)
         if found is None and first_ref != ref:  # they were pruned, or are just starting such a child themselves
             found = Predecessors(first_id=first_ref)

@@ -238,7 +238,8 @@ class Run(LastingRun):
 
     def _record_of(self, event: runs.StepQueued | runs.StepStarted) -> StepRecord:
         history = self.history
-        history.seen, self.is_admitted = self._outcomes_before_commit, True
+        history.seen = self._outcomes_before_commit
+        self.is_admitted = True
         if event.step not in history.steps:
             history.add(StepRecord(event.step, event.kind, event.timestamp, len(history.outcomes)))
         return history.steps[event.step]
@@ -258,14 +259,17 @@ class Run(LastingRun):
         record = self._record_of(event)
         record.attempts += 1
         record.status = "running" if event.kind in ATTEMPTED else "waiting"
-        record.deadline, record.signal = event.deadline, event.signal
-        record.undoable, record.keep_on_timeout = bool(event.undoable), bool(event.keep_on_timeout)
+        record.deadline = event.deadline
+        record.signal = event.signal
+        record.undoable = bool(event.undoable)
+        record.keep_on_timeout = bool(event.keep_on_timeout)
         if event.kind != "undo":
             self.error_just_reported = False
 
     def on_step_completed(self, event: runs.StepCompleted) -> None:
         record = self.history.open[event.step]
-        record.output, record.error = Packed(event.output, event.exact), None
+        record.output = Packed(event.output, event.exact)
+        record.error = None
         if event.signal is not None and record.signal is not None:
             payload = self.inbox.read(event.signal).payload
             if event.output is None and event.exact is None:
@@ -274,7 +278,9 @@ class Run(LastingRun):
 
     def on_step_failed(self, event: runs.StepFailed) -> None:
         record = self.history.open[event.step]
-        record.error, record.strikes, record.stalls = event.error, 0, bool(event.stalls)
+        record.error = event.error
+        record.strikes = 0
+        record.stalls = bool(event.stalls)
         record.failures += not event.stalls
         if event.retry_at is None:
             self.history.close(record, "failed", event.timestamp)
@@ -332,7 +338,9 @@ class Run(LastingRun):
         record = self.history.by_ref[event.ref]
         if self.spent_before_budget is not None and not record.is_budgeted:
             self.spent_before_budget = usage.combine(self.spent_before_budget, event.usage)
-        record.output, record.error, record.grants = Packed(event.output, event.exact), event.error, event.grants or ()
+        record.output = Packed(event.output, event.exact)
+        record.error = event.error
+        record.grants = event.grants or ()
         self.history.close(record, "failed" if event.error else "completed", event.timestamp)
 
     def on_spent(self, event: common.Spent) -> None:
@@ -340,7 +348,9 @@ class Run(LastingRun):
 
     def on_answer_checked(self, event: runs.AnswerChecked) -> None:
         record = self.history.steps[event.step]
-        record.output, record.error, record.checked = Packed(event.output, event.exact), event.error, True
+        record.output = Packed(event.output, event.exact)
+        record.error = event.error
+        record.checked = True
         record.status = "failed" if event.error else "completed"
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
@@ -368,7 +378,8 @@ class Run(LastingRun):
 
     def on_step_reopened(self, event: runs.StepReopened) -> None:
         record = self.history.steps[event.step]
-        record.attempts, record.deadline = record.attempts + 1, event.deadline
+        record.attempts += 1
+        record.deadline = event.deadline
         self.history.reopen(record)
 
     def _link(self, ref: str) -> StepRecord:
@@ -413,7 +424,9 @@ class Run(LastingRun):
         counts = dict.fromkeys(("generation", "reports_began_in", "admitted_in"), event.generation)
         self.counts = self.counts.model_copy(update=counts)
         self.inbox = self.inbox.only(set(event.kept_signals or ()))
-        self.strikes, self.reports, self.is_admitted = 0, 0, False
+        self.strikes = 0
+        self.reports = 0
+        self.is_admitted = False
 
     def on_continued(self, event: runs.Continued) -> None:
         assert self.start is not None
@@ -422,24 +435,33 @@ class Run(LastingRun):
         start = {**dict(event.beginning), "timestamp": event.timestamp, "closes_generators": True}
         if event.signal is not None:  # it had ended, so its parent has its result, and its place is given back
             self.inbox.spend_start(event.signal)
-            self.progress, self.state, self.is_admitted = None, {}, False
-            counts["admitted_in"], start["reply_to"] = event.generation, None
-        self.start, self.counts = self.start.model_copy(update=start), self.counts.model_copy(update=counts)
+            self.progress = None
+            self.state = {}
+            self.is_admitted = False
+            counts["admitted_in"] = event.generation
+            start["reply_to"] = None
+        self.start = self.start.model_copy(update=start)
+        self.counts = self.counts.model_copy(update=counts)
         self.acts.forget_earlier_lives()
-        self.children, self.asked_once = [], set()
+        self.children = []
+        self.asked_once = set()
         self._begin_generation(History())
 
     def on_restated(self, event: runs.Restated) -> None:
         super().on_restated(event)
         # Or this replica would know of calls that one which loads it from here does not.
-        self.acts, self.asked_once = Acts(), set()
+        self.acts = Acts()
+        self.asked_once = set()
 
     def on_starts_withdrawn(self, event: runs.StartsWithdrawn) -> None:
         for number in list(self.inbox.starters()):
             self.inbox.spend_start(number)
 
     def on_unwinding(self, event: runs.Unwinding) -> None:
-        self.unwinding, self.paused, self.stall, self.suspects = event, False, None, []
+        self.unwinding = event
+        self.paused = False
+        self.stall = None
+        self.suspects = []
 
     def on_completed(self, event: runs.RunEnded) -> None:
         self.end, self.suspects = event, []

@@ -45,7 +45,8 @@ class WorkflowService(AggregateService[Run]):
     ) -> None:
         """Without `needs_ledger`, the actions are the agents', and perhaps no workflow calls them."""
         super().__init__(world, "workflow", Run)
-        attempts, limiters = Attempts(world), Limiters(world, "_workflow")
+        attempts = Attempts(world)
+        limiters = Limiters(world, "_workflow")
         predecessors = PredecessorReader(world, self.repository)
         self._shared = Shared(
             actions or {}, attempts, predecessors, stalls.Stalls(world.clock), limiters, LedgerAccess(attempts.ledger)
@@ -121,7 +122,8 @@ class WorkflowService(AggregateService[Run]):
 
     async def _owner(self, conversation: Address) -> str | None:
         """Whoever the first event with a claimant names."""
-        log, subject = self.world.log, self.world.subjects.log(conversation.key)
+        log = self.world.log
+        subject = self.world.subjects.log(conversation.key)
         async with aclosing(log.read(subject, 0, await log.end(), 0)) as records:
             async for record in records:
                 if commits.is_stray(record):

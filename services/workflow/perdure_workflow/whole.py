@@ -52,7 +52,8 @@ class Past:
 
     def add(self, run: Run) -> None:
         """The life that is ending."""
-        calls, children = self._calls_of(run), self._children_of(run)
+        calls = self._calls_of(run)
+        children = self._children_of(run)
         self.calls |= {it.call.ref: it for it in calls}
         self.children += children
         self.claims.update(it.call.request.entry for it in calls)

@@ -62,7 +62,8 @@ class RunWork(ActionWork[Run]):
         self._too_large_to_restate = 0  # a generation
 
     def plan(self, results: Results, now: datetime) -> Plan:
-        plan, start = self._plan(results, now), self.aggregate.start
+        plan = self._plan(results, now)
+        start = self.aggregate.start
         if start is not None and waits.parent_of(start.reply_to) is not None:
             waits.add_news(plan, self._news_of_waits)
         return plan
@@ -96,7 +97,9 @@ class RunWork(ActionWork[Run]):
         execution: Execution | None = results.take(CODE)
         if execution is None or not execution.current or warm_execution(self.lease) is not execution:
             return Plan(effects=[RunCode(self._workflow.main, self._shared.predecessors, self._shared.ledger_access)])
-        world, shared, news = self.world, self._shared, admissions.news()
+        world = self.world
+        shared = self._shared
+        news = admissions.news()
         commit = NextCommit(
             run,
             now,
@@ -141,7 +144,8 @@ class RunWork(ActionWork[Run]):
         """Adds what the run's calls and tickets need to the plan. There is no `planner` while its code may not run."""
         run = self.aggregate
         if run.has_more_to_do and any(isinstance(event, _BEAR_ON_THE_REST) for event in plan.events):
-            plan.events, plan.rests = [*news, *plan.events], False
+            plan.events = [*news, *plan.events]
+            plan.rests = False
             return plan
         if self.calls.open:
             self._add_calls(plan, admissions, results, now, may_begin=planner is not None and run.stall is None)
@@ -151,7 +155,9 @@ class RunWork(ActionWork[Run]):
         return plan
 
     def _limit_of(self, planner: Planner | None, now: datetime, ticket: Ticket) -> Limit | None:
-        run, wanted, own = self.aggregate, ticket.wanted, self._workflow.limit
+        run = self.aggregate
+        wanted = ticket.wanted
+        own = self._workflow.limit
         if wanted.use == "step":
             return None if planner is None else planner.limit_of(wanted.of)
         if wanted.use != "run":

@@ -42,7 +42,8 @@ class Workflow(Takes[Input, R], Generic[R, Input]):
         self.agent = None if agent is None else agent_name(agent)
         self.budgets = Budget.of(budget)
         self.__doc__ = inspect.getdoc(innermost(fn))
-        signature, where = signature_of(fn), f"workflow {self.name!r}"
+        signature = signature_of(fn)
+        where = f"workflow {self.name!r}"
         self.start_scope = checked_scope(start_scope, f"{where}: start_scope")
         self.limit = checked_limit(limit, where)
         self.stall_on = tuple(stall_on) if isinstance(stall_on, tuple | list) else (stall_on,)

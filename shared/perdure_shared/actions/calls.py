@@ -26,7 +26,8 @@ class ActionCalls:
     def draft(self) -> "ActionCalls":
         """A copy to try events on. It costs no more for all the calls that have ended."""
         draft = copy.copy(self)
-        draft.by_ref, draft.open = ChainMap({}, self.by_ref), dict(self.open)
+        draft.by_ref = ChainMap({}, self.by_ref)
+        draft.open = dict(self.open)
         return draft
 
     def awake(self, now: datetime) -> list[ActionCall]:

@@ -65,7 +65,8 @@ def _change(
 ) -> Verdict | None:
     """None if the input comes out as it was."""
     assert call.approval is not None
-    earlier, input = call.approval, edited(action, call.request.packed, changes)
+    earlier = call.approval
+    input = edited(action, call.request.packed, changes)
     if input.json == call.request.input:
         return None
     if earlier.round > limits.CHANGES_OF_A_CALL:

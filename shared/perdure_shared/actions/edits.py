@@ -22,7 +22,8 @@ from perdure_shared.values.json import Json, Packed, dumps, to_json, validation_
 
 def edited(action: Action[..., Any], input: Packed, changes: dict[str, Json]) -> Packed:
     old: BaseModel = action.input.unpack(input, "input")
-    model, values = type(old), values_of(old)
+    model = type(old)
+    values = values_of(old)
     field_of = {shown_as(model, field): field for field in values}
     fields = {field_of.get(name, name): value for name, value in changes.items()}
     with _refusing("changes: the input itself cannot be read again; input"):
@@ -37,7 +38,8 @@ def edited(action: Action[..., Any], input: Packed, changes: dict[str, Json]) ->
     _check_others_stay(before, after, fields)
     if values_of(before) != values:  # its validators have yet to see the other fields as they really are
         with _refusing("changes"):
-            before, after = validate_by_name(model, values), validate_by_name(model, values_of(new))
+            before = validate_by_name(model, values)
+            after = validate_by_name(model, values_of(new))
         _check_others_stay(before, after, fields)
     packed = action.input.pack(new, "changes")
     for name in sorted(input.json.keys() & packed.json.keys() - changes.keys()):  # a deploy may add or remove one
@@ -57,7 +59,8 @@ def _refusing(what: str) -> Iterator[None]:
 
 def _through_json(record: BaseModel, fields: dict[str, Json]) -> BaseModel:
     """With other JSON for these fields."""
-    model, sent = type(record), {}
+    model = type(record)
+    sent = {}
     written = to_json(record, "input")
     for field, value in values_of(record).items():
         alias = getattr(model.model_fields.get(field), "validation_alias", None)

@@ -117,7 +117,9 @@ class Lock(CallEffect):
     findings: Findings
 
     async def find_out(self, job: CallJob) -> Findings:
-        call, work, lock = self.call, job.work, self.findings.lock
+        call = self.call
+        work = job.work
+        lock = self.findings.lock
         assert lock is not None
         who = call.requester
         waiter = waiter_for(who.address, call.ref, lock.address, who.principal, who.priority)
@@ -139,7 +141,9 @@ class Unlock(CallEffect):
     may_start_at_shutdown = True
 
     async def find_out(self, job: CallJob) -> Findings:
-        ref, work, lock = self.call.ref, job.work, self.findings.lock
+        ref = self.call.ref
+        work = job.work
+        lock = self.findings.lock
         assert lock is not None
 
         def decide(entry: LedgerEntry) -> list[Event]:
@@ -176,7 +180,9 @@ class Reconcile(CallEffect):
         return replace(self.findings, reconciled=await self._ask(job), checked=None)
 
     async def _ask(self, job: CallJob) -> Reconciled:
-        action, number, work = self.action, self.attempt.attempt, job.work
+        action = self.action
+        number = self.attempt.attempt
+        work = job.work
         # Judged before asking: "nothing happened" says little if the attempt could still act while we asked.
         is_over = work.world.clock.now() >= self.attempt.deadline
         is_over = is_over and not work.attempts.is_running(self.findings.key.address)
@@ -209,7 +215,9 @@ class RunAction(CallEffect):
     place: Place | None = None
 
     async def find_out(self, job: CallJob) -> Findings:
-        call, work, key = self.call, job.work, self.findings.key
+        call = self.call
+        work = job.work
+        key = self.findings.key
         findings = replace(self.findings, checked=None, reconciled=None)
         await job.confirm()
         if work.calls.open[call.ref].is_recalled and not key.attempts_of(call.ref):
@@ -245,7 +253,8 @@ class AwaitAttempt(CallEffect):
             return replace(self.findings, key=await work.ledger.read(key.address))
         await job.confirm()
         cut_off = Failure(code="crash", message="its process died or fell silent before it recorded an outcome")
-        by, number = work.by(self.call.requester.principal), self.attempt.attempt
+        by = work.by(self.call.requester.principal)
+        number = self.attempt.attempt
         appended = await work.ledger.append(key.address, by, lambda it: it.doubt_attempt(number, cut_off))
         return replace(self.findings, key=appended.entry)
 

@@ -55,7 +55,8 @@ class Gate:
             raise _Stopped("conflict", f"a deploy has changed the action, so nothing was done: {refusal}") from None
 
     async def _check_scopes(self) -> None:
-        needed, requester = self._rule("permissions", self._action.permissions), self._call.requester
+        needed = self._rule("permissions", self._action.permissions)
+        requester = self._call.requester
         if not needed:
             return
         access = self._work.world.access
@@ -64,7 +65,9 @@ class Gate:
             raise _Stopped("forbidden", f"{requester.principal} lacks {', '.join(missing)}", missing)
 
     async def _run_check(self, lock: LedgerEntry | None) -> None:
-        action, call, checker = self._action, self._call, self._action.checker
+        action = self._action
+        call = self._call
+        checker = self._action.checker
         if checker is None:
             return
         settled = await self._settled_under(lock)
@@ -108,7 +111,9 @@ class Gate:
 
     async def _settled_under(self, lock: LedgerEntry | None) -> list[Settlement]:
         """Without this call's own key, so that a repeat is not refused for being counted twice."""
-        request, action, ledger = self._call.request, self._action, self._work.ledger
+        request = self._call.request
+        action = self._action
+        ledger = self._work.ledger
         if (address := lock_of(request)) is None:
             return []
         lock = lock or await ledger.read(address)
@@ -130,7 +135,8 @@ class Gate:
 
 def _input_and_output(entry: LedgerEntry) -> tuple[Packed, Packed]:
     assert entry.settlement is not None
-    attempt, settlement = entry.attempts[entry.settlement.attempt - 1], entry.settlement
+    attempt = entry.attempts[entry.settlement.attempt - 1]
+    settlement = entry.settlement
     return Packed(attempt.input, attempt.exact), Packed(settlement.output, settlement.exact)
 
 

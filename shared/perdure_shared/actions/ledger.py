@@ -101,7 +101,8 @@ class LedgerEntry(Aggregate):
 
     def record_result(self, attempt: int, result: Packed) -> list[Event]:
         """What the action itself returned is always recorded, however late."""
-        owner, output = self.attempts[attempt - 1].owner, as_output(result)
+        owner = self.attempts[attempt - 1].owner
+        output = as_output(result)
         if self.is_open(len(self.attempts)) and self.attempts[-1].owner == owner:
             return self.conclude(events.Settled, len(self.attempts), "action", **output)
         denied = isinstance(self.conclusions.get(self.attempts_of(owner.ref)[-1].attempt), events.Freed)
@@ -153,10 +154,15 @@ class LedgerEntry(Aggregate):
         self.state, self.doubt = "in_doubt", event.error
 
     def on_settled(self, event: events.Settled) -> None:
-        self.state, self.settlement, self.conclusions[event.attempt], self.waiters = "settled", event, event, {}
+        self.state = "settled"
+        self.settlement = event
+        self.conclusions[event.attempt] = event
+        self.waiters = {}
 
     def on_freed(self, event: events.Freed) -> None:
-        self.state, self.conclusions[event.attempt], self.waiters = "free", event, {}
+        self.state = "free"
+        self.conclusions[event.attempt] = event
+        self.waiters = {}
 
     def on_late_result(self, event: events.LateResult) -> None:
         self.late = self.late or event
@@ -182,16 +188,20 @@ class LedgerEntry(Aggregate):
         self.standing[event.waiter.owner.ref] = self.commits
 
     def on_locked(self, event: events.Locked) -> None:
-        self.locked_by, self.standing[event.ref] = event.ref, self.commits
+        self.locked_by = event.ref
+        self.standing[event.ref] = self.commits
 
     def on_lock_passed(self, event: events.LockPassed) -> None:
         self.on_unlocked(event)
         self.line.remove(event.to, had_its_turn=True)
-        self.locked_by, self.standing[event.to] = event.to, self.commits
+        self.locked_by = event.to
+        self.standing[event.to] = self.commits
 
     def on_unlocked(self, event: events.Unlocked) -> None:
         self._note_left(event)
-        self.locked_by, self.waiters, self.unlocked_at = None, {}, event.timestamp
+        self.locked_by = None
+        self.waiters = {}
+        self.unlocked_at = event.timestamp
         if event.entry is not None and event.settled:
             self.settled_under[event.entry] = Packed(event.input, event.input_exact), Packed(event.output, event.exact)
         elif event.entry is not None:

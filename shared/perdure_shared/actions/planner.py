@@ -76,7 +76,8 @@ def plan_call(
 
 def _follow_decision(call: ActionCall, action: Action[..., Any] | None, now: datetime) -> list[Event]:
     """What an approval comes to needs no look at the ledger."""
-    decision, expiry = call.decision, call.approval.expires_at if call.approval else None
+    decision = call.decision
+    expiry = call.approval.expires_at if call.approval else None
     if call.state is CallState.UNDECIDED and expiry is not None and expiry <= now:
         return call.withdrawal("the request expired")
     if call.state is not CallState.DECIDED:
@@ -332,7 +333,9 @@ class _AfterAnAttempt(_Stage):
 
     def _try_again(self, attempts: int, doubt: Failure) -> Plan | None:
         """None if it may not. Without its scopes it stays in doubt."""
-        call, action, findings = self.call, self.action, self.findings
+        call = self.call
+        action = self.action
+        findings = self.findings
         if action is None or not action.idempotent or attempts >= limits.IDEMPOTENT_ATTEMPTS:
             return None
         has_paused = call.wait is not None and not findings.has_just_attempted

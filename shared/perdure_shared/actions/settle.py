@@ -41,7 +41,9 @@ async def settle(ledger: Ledger, known: Actions, calls: ActionCalls, command: Se
     call = calls.by_ref.get(ref)
     if call is None or not (number.isascii() and number.isdecimal() and len(number) < 9):
         raise not_found
-    attempt, result, action = int(number), Packed(command.result), known.get(call.request.action)
+    attempt = int(number)
+    result = Packed(command.result)
+    action = known.get(call.request.action)
     if command.happened and command.result is not None and action is not None:
         try:
             with Allowance():  # for users' validators

@@ -44,7 +44,8 @@ class Enter(Effect[LimitedWork[Any]]):
         return slot_of(self.ticket)
 
     async def perform(self, job: TicketJob) -> Event:
-        id, limiter = self.ticket.id, await self._join(job)
+        id = self.ticket.id
+        limiter = await self._join(job)
         if (place := limiter.room.places.get(id)) is not None:
             return await self._take(job, max(place.not_before, limiter.room.held_until))
         if id in limiter.gone:  # an earlier holder had it leave
@@ -55,7 +56,9 @@ class Enter(Effect[LimitedWork[Any]]):
         return self._waits(job, at if watcher == id else None)
 
     async def _join(self, job: TicketJob) -> Limiter:
-        ticket, wanted, lease = self.ticket, self.ticket.wanted, job.work.lease
+        ticket = self.ticket
+        wanted = self.ticket.wanted
+        lease = job.work.lease
         waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
         has_said = False
 
@@ -101,7 +104,8 @@ class Leave(Effect[LimitedWork[Any]]):
 
     async def perform(self, job: TicketJob) -> Event:
         ticket, work = self.ticket, job.work
-        use, until = work.used.get(ticket.id), None
+        use = work.used.get(ticket.id)
+        until = None
         if use is not None and use.counting is not None:
             use.counting.cancel()
         if use is not None and use.activity.is_running:  # what was cancelled needs a moment

@@ -89,8 +89,11 @@ class Limiter(Aggregate):
                 self._restore(event)
 
     def _restore(self, snapshot: events.Snapshot) -> None:
-        self.room, self.line, self.watcher = Room.of(snapshot), Line(), snapshot.watcher
-        self.gone, self._events_since_snapshot = OrderedDict.fromkeys(snapshot.gone), 0
+        self.room = Room.of(snapshot)
+        self.line = Line()
+        self.watcher = snapshot.watcher
+        self.gone = OrderedDict.fromkeys(snapshot.gone)
+        self._events_since_snapshot = 0
         for waiter in snapshot.waiters:
             self.line.add(waiter)
 
@@ -162,7 +165,8 @@ class _Decision:
             self._add(events.Granted(ticket=waiter.owner.ref, at=self._now, not_before=start, wake=self._wake(waiter)))
 
     def _post_a_watcher(self) -> None:
-        due, first = self._room.next_grant(self._now), next(self._in_turn(), None)
+        due = self._room.next_grant(self._now)
+        first = next(self._in_turn(), None)
         ticket, at = self._limiter.watcher or ("", NEVER)
         is_watching = ticket in self._limiter.line and ticket not in self._out_of_line
         if first is None or due is None or due <= self._now:

@@ -90,7 +90,8 @@ class Limiters:
 
     async def _adjust(self, limit: Limit) -> None:
         """A deploy's numbers must reach a limit even if all its places are held by runs that sleep."""
-        shared, subjects = limit.address(None), self._world.subjects
+        shared = limit.address(None)
+        subjects = self._world.subjects
         wanted = subjects.log(f"ledger.{shared.name}.*" if limit.per else shared.key)
         try:
             for subject in await self._world.log.subjects(wanted):
@@ -127,7 +128,8 @@ class Limiters:
 
         def change(requests: list[_Request]) -> Change | None:
             nonlocal decided, earlier
-            limiter, now = cached.aggregate, self._world.clock.now()
+            limiter = cached.aggregate
+            now = self._world.clock.now()
             asked = [event for it in requests if not it.answer.done() for event in it.say(now)]
             earlier = limiter.room.terms
             decided = limiter.decide(asked, now, {it.ticket for it in batch if not it.answer.done()})

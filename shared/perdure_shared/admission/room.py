@@ -27,14 +27,19 @@ class Room:
     @classmethod
     def of(cls, snapshot: events.Snapshot) -> "Room":
         room = cls()
-        room.terms, room.held_until = snapshot.terms, snapshot.held_until or NEVER
-        room.places, room.lingering, room.uses = dict(snapshot.places), dict(snapshot.lingering), list(snapshot.uses)
+        room.terms = snapshot.terms
+        room.held_until = snapshot.held_until or NEVER
+        room.places = dict(snapshot.places)
+        room.lingering = dict(snapshot.lingering)
+        room.uses = list(snapshot.uses)
         room._uncounted = sum(not place.is_counted for place in room.places.values())
         return room
 
     def draft(self) -> "Room":
         draft = copy.copy(self)
-        draft.places, draft.lingering, draft.uses = dict(self.places), dict(self.lingering), list(self.uses)
+        draft.places = dict(self.places)
+        draft.lingering = dict(self.lingering)
+        draft.uses = list(self.uses)
         return draft
 
     @property
@@ -48,7 +53,8 @@ class Room:
 
     def next_grant(self, now: datetime) -> datetime | None:
         """None if time alone will not bring it."""
-        has_place, allowed = self._has_place(now), self._rate_allows()
+        has_place = self._has_place(now)
+        allowed = self._rate_allows()
         if has_place is None or allowed is None:
             return None
         return max(has_place, max(now, allowed, self.held_until) - AHEAD)
@@ -56,7 +62,8 @@ class Room:
     def _has_place(self, now: datetime) -> datetime | None:
         if self.terms.at_once is None:
             return now
-        free, lapses = self.terms.at_once - len(self.places), sorted(it for it in self.lingering.values() if it > now)
+        free = self.terms.at_once - len(self.places)
+        lapses = sorted(it for it in self.lingering.values() if it > now)
         if free <= 0:
             return None
         return now if free > len(lapses) else lapses[-free]

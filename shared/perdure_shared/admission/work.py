@@ -48,7 +48,8 @@ class LimitedWork(Work[A]):
         if place is None:
             yield
             return
-        ticket, use = place.ticket, PlaceInUse()
+        ticket = place.ticket
+        use = PlaceInUse()
         self.used[ticket.id] = use
         if place.terms.seconds is not None:
             margin = min(place.terms.seconds / 10, _LONGEST_MARGIN)

@@ -51,7 +51,8 @@ class Threads:
         with self._lock:  # so none of them ends meanwhile
             for call in self._running_on:
                 if call.clock is not None:
-                    earlier, call.burnt = call.burnt, time.clock_gettime(call.clock)
+                    earlier = call.burnt
+                    call.burnt = time.clock_gettime(call.clock)
                     if earlier is not None:
                         burnt[call.name] = burnt.get(call.name, 0) + call.burnt - earlier
         return burnt

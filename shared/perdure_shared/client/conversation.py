@@ -92,7 +92,8 @@ class ConversationHandle:
                 self.id, input, output, idempotency_key=idempotency_key, metadata=metadata, priority=priority or None
             )
             receipt = await self._wire.command("agent", self.agent, "submit", body)
-            id, duplicate = receipt["submission_id"], receipt["duplicate"]
+            id = receipt["submission_id"]
+            duplicate = receipt["duplicate"]
             return SubmissionHandle(self._wire, self._address, id, codec(output or str), duplicate=duplicate)
 
         async def wait() -> TurnResult[Any]:

@@ -130,7 +130,8 @@ class Link:
             worker.close()
 
     def _detach(self) -> _Worker | None:
-        worker, self._worker = self._own_worker(), None
+        worker = self._own_worker()
+        self._worker = None
         return worker
 
     def _own_worker(self) -> _Worker | None:

@@ -53,7 +53,8 @@ class RunHandle(Generic[R]):
 
         Changes that come close together may show as one.
         """
-        status, shown = await self.status(steps=steps), None
+        status = await self.status(steps=steps)
+        shown = None
         while True:
             if (news := status.model_copy(update={"version": 0})) != shown:
                 shown = news
@@ -79,7 +80,8 @@ class RunHandle(Generic[R]):
         return self._output.unpack(Packed(status.output, answer.get("exact")), "result")
 
     async def _ended(self) -> dict[str, Json]:
-        body, answer = {"id": self.id, "steps": 0}, None
+        body = {"id": self.id, "steps": 0}
+        answer = None
         if self.duplicate is None:
             answer = await self._wire.query("workflow", self.workflow, "status", body)
         while answer is None or answer["status"] not in ENDED:

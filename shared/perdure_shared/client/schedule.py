@@ -47,5 +47,6 @@ class ScheduleHandle:
         try:
             name, body = await subject_of(self._wire, self.name, timeout=_ASKING_SECONDS)
         except Unavailable:  # it is queued all the same, and the notifier finds out which kind it is
-            name, body = RUNTIME, {"id": self.name}
+            name = RUNTIME
+            body = {"id": self.name}
         return await self._wire.command("schedule", name, verb, {**body, "reason": reason})

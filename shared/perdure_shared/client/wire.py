@@ -68,7 +68,8 @@ class Wire:
     ) -> dict[str, Json]:
         """A receipt can be lost, so the command is repeated until one comes. Its request id makes that harmless."""
         self._check_open()
-        receipts, arrived = list[bytes](), asyncio.Event()
+        receipts: list[bytes] = []
+        arrived = asyncio.Event()
         subject = self._subjects.command(self._sender, kind, name, verb)
         outgoing = Outgoing(self._bus, subject, request_id, self._encode({**body, "request_id": request_id}))
 
@@ -131,8 +132,11 @@ class Wire:
         self, kind: str, name: str, verb: str, body: Mapping[str, Json], *, timeout: float | None = None
     ) -> dict[str, Json]:
         """Asks again while no service answers. A timeout of `math.inf` outlasts any outage."""
-        data, subject = self._encode(body), self._subjects.query(self._sender, kind, name, verb)
-        wait, patience, quick_tries = body.get("wait") or 0, 2.0, _QUICK_TRIES if body.get("wait") else 0
+        data = self._encode(body)
+        subject = self._subjects.query(self._sender, kind, name, verb)
+        wait = body.get("wait") or 0
+        patience = 2.0
+        quick_tries = _QUICK_TRIES if body.get("wait") else 0
         deadline = self.clock.monotonic() + (self._timeout if timeout is None else timeout)
         while True:
             self._check_open()
@@ -150,7 +154,9 @@ class Wire:
                     raise
             was_silent = self.clock.monotonic() - asked_at > wait + patience / 2
             if was_silent and quick_tries:  # until a cluster misses a frozen server, it sends some queries there
-                data, wait, quick_tries = self._encode({**body, "wait": 0}), 0, quick_tries - 1
+                data = self._encode({**body, "wait": 0})
+                wait = 0
+                quick_tries -= 1
             elif was_silent:  # it may be slow, rather than absent
                 patience = min(patience * 2, 60)
             await asyncio.sleep(0.1)
@@ -200,5 +206,6 @@ def _accepted(data: bytes) -> dict[str, Json]:
     answer: dict[str, Json] = from_json(data)
     if answer["ok"]:
         return answer
-    code, message = answer["error"]["code"], answer["error"]["message"]
+    code = answer["error"]["code"]
+    message = answer["error"]["message"]
     raise Unavailable(message) if code == "unavailable" else Refusal(code, message)

@@ -84,7 +84,8 @@ class Waits(_Shown):
 
     def bounded(self) -> "Waits":
         """The oldest, as far as they fit. None is cut short, since a person may decide on what it shows."""
-        approvals, questions = _first_that_fit(self.approvals), _first_that_fit(self.questions)
+        approvals = _first_that_fit(self.approvals)
+        questions = _first_that_fit(self.questions)
         return Waits(approvals=approvals, questions=questions, in_doubt=self.in_doubt)
 
 

@@ -142,7 +142,8 @@ class Commands(Generic[A]):
         if PART_HEADER in delivery.headers:  # a piece of an answer, aimed here in another's name by its reply subject
             return await delivery.ack()
         envelope = Envelope.of(delivery.subject)
-        waiting, bound = self._senders.waiting_of(envelope.sender), self._world.settings.sender_queue
+        waiting = self._senders.waiting_of(envelope.sender)
+        bound = self._world.settings.sender_queue
         if (turned_away := past_the_bound(Incoming(delivery, envelope), waiting, bound)) is not None:
             return await self._carry_out(*turned_away)
         verb = envelope.verb if envelope.verb in self.verbs else "unknown"
@@ -289,7 +290,8 @@ class Commands(Generic[A]):
             incoming.delivery.let_go()
 
     async def _apply(self, incoming: Incoming, address: Address, principal: str, decide: Decide[A]) -> Outcome:
-        decided, delivery = _Decided(None, {}), incoming.delivery
+        decided = _Decided(None, {})
+        delivery = incoming.delivery
 
         def change() -> Change | None:
             nonlocal decided
@@ -325,7 +327,9 @@ class Commands(Generic[A]):
     def _decide(
         self, incoming: Incoming, cached: Cached[A], principal: str, decide: Decide[A], slot: SpareSlot
     ) -> _Decided:
-        aggregate, delivery, word = cached.aggregate, incoming.delivery, incoming.envelope.verb
+        aggregate = cached.aggregate
+        delivery = incoming.delivery
+        word = incoming.envelope.verb
         aggregate.check_not_gone("conflict")
         by = commits.by(incoming.envelope.sender, principal)
         fingerprint = digest(word, incoming.fields) if incoming.gets_receipt else None
@@ -358,7 +362,8 @@ class Commands(Generic[A]):
 
     def _verdict(self, incoming: Incoming, aggregate: A, decide: Decide[A]) -> Verdict | None:
         """What the command comes to, with the event that keeps its receipt if it has no other."""
-        word, now = incoming.envelope.verb, self._world.clock.now()
+        word = incoming.envelope.verb
+        now = self._world.clock.now()
         try:
             verdict = decide(aggregate)
         except Refusal as refusal:
@@ -397,7 +402,8 @@ class Commands(Generic[A]):
         return len(delivery.data) <= _LEASE_BYTES and not is_elsewhere
 
     async def _refuse(self, incoming: Incoming, refusal: PerdureError) -> Outcome:
-        delivery, from_service = incoming.delivery, incoming.envelope.from_service
+        delivery = incoming.delivery
+        from_service = incoming.envelope.from_service
         if isinstance(refusal, NeedsAnotherRelease):
             return Retry(pause_for_newer(delivery.count))
         if is_early(incoming, refusal, self._world.clock.now()) and not incoming.is_probe:

@@ -125,7 +125,8 @@ class Consumer:
                 if self._failures == 20 or (self._failures == 1 and not isinstance(error, Unavailable)):
                     logger.warning("cannot read queue %s, and will keep trying: %r", self._queue.name, error)
             finally:
-                self._free, self._promised = self._free + self._promised, 0
+                self._free = self._free + self._promised
+                self._promised = 0
             if self._failures:
                 await asyncio.sleep(min(0.02 * self._failures, 0.25))
 

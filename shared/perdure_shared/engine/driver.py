@@ -54,7 +54,8 @@ class Driver:
         if self._fault is not None:
             return []
         if self._leftovers:  # first, since they may change the plan
-            self._plan, self._taken = Plan(), []
+            self._plan = Plan()
+            self._taken = []
             return self._leftovers
         lease = self._lease
         results = Results(self._running | self._left_to_successor, self._finished, is_shutting_down=lease.closing)

@@ -255,7 +255,8 @@ class AggregateService(Generic[A]):
         is_to_decide = (caller.principal == request.requester) if request.confirm else caller.has(request.scope)
         if not is_to_decide:
             caller.check_access(aggregate.owner, READ, address)
-        approval, outcome = aggregate.approvals.view(request), aggregate.approvals.outcomes.get(query.approval)
+        approval = aggregate.approvals.view(request)
+        outcome = aggregate.approvals.outcomes.get(query.approval)
         readable = caller.has(READ) or caller.principal == aggregate.owner
         if outcome is None:
             return ApprovalDetail(approval=approval, readable=readable, context=aggregate.context_of(request))

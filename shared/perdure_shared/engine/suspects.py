@@ -31,7 +31,8 @@ logger = logging.getLogger("perdure")
 STRIKES = 3  # with its first delivery, four deaths: fewer than would end the work that dies beside it
 
 _SURVIVORS = 50_000
-_FIRST_REST, _LONGEST_REST = timedelta(hours=1), timedelta(days=1)
+_FIRST_REST = timedelta(hours=1)
+_LONGEST_REST = timedelta(days=1)
 _LOOK_SECONDS = 600
 _TAKE_BACK_TRIES = 100
 _LEFT_OVER_LEASES = 6  # a command that was still queued would have come again by then
@@ -103,7 +104,8 @@ class Suspects:
             for _ in range(STRIKES):  # again if it has changed, since a copy of the command is being tried elsewhere
                 delivery.keep_alive(clock.monotonic() + lease)
                 await asyncio.sleep(lease / 2)
-                earlier, mark = mark, await self._mark_of(delivery)
+                earlier = mark
+                mark = await self._mark_of(delivery)
                 if mark is None or mark == earlier or not mark.strikes:
                     break
             return mark
@@ -117,7 +119,8 @@ class Suspects:
         return abs(age) > self._world.settings.lease / 2  # a death shows only after a lease
 
     async def _try(self, delivery: Delivery, mark: _Mark, handle: Handle) -> None:
-        now, must_refuse = self._world.clock.now(), mark.strikes >= STRIKES and _can_be_refused(delivery)
+        now = self._world.clock.now()
+        must_refuse = mark.strikes >= STRIKES and _can_be_refused(delivery)
         async with self._marked(delivery, mark):
             outcome = await handle(must_refuse)
         if must_refuse:

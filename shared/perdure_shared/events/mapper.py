@@ -53,7 +53,8 @@ class EventMapper(Mapper[str]):
 
     def class_of(self, fields: dict[str, Json]) -> type[Event]:
         """Raises `Newer` for a type or a version that this release does not have."""
-        topic, version = fields["type"], fields.get("v", 1)
+        topic = fields["type"]
+        version = fields.get("v", 1)
         if type(topic) is not str or type(version) is not int or version < 1:
             raise ValueError("its type or its version is not one")
         cls = self._classes.get(topic)

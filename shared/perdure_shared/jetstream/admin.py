@@ -29,7 +29,8 @@ class QueueState(NamedTuple):
 
 
 async def queue_state(connection: Connection, stream: str, name: str) -> QueueState:
-    info, age = await connection.api(f"CONSUMER.INFO.{stream}.{name}"), 0.0
+    info = await connection.api(f"CONSUMER.INFO.{stream}.{name}")
+    age = 0.0
     if info["num_pending"]:
         with suppress(ApiError):  # it has just been taken
             first = {"seq": info["delivered"]["stream_seq"] + 1, "next_by_subj": info["config"]["filter_subject"]}
@@ -90,7 +91,8 @@ class Admin:
 
     async def queued(self, stream: str) -> AsyncIterator[Record]:
         """One by one: a work queue allows no second consumer."""
-        queue, after = NatsLog(self.connection, self.connection.subjects.stream(stream)), 0
+        queue = NatsLog(self.connection, self.connection.subjects.stream(stream))
+        after = 0
         end = await queue.end()
         while after < end and (record := await queue.next(">", after)):
             after = record.sequence

@@ -194,7 +194,8 @@ class NatsBus:
         await connection.wait_until_up(5)
         if queue in self._in_doubt:
             await self._restore(queue)
-        requested_at, sweeper = time.monotonic(), self._sweepers.get(queue)
+        requested_at = time.monotonic()
+        sweeper = self._sweepers.get(queue)
         self._in_doubt.add(queue)
         await pull(
             connection,

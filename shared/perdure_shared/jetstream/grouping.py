@@ -97,7 +97,8 @@ class Grouping:
         return bool(self._waiting)
 
     def _next_group(self) -> list[Write]:
-        group, size = list[Write](), 0
+        group: list[Write] = []
+        size = 0
         while self._waiting and len(group) < _BATCH_WRITES:
             size += len(self._waiting[0].data)
             if group and size > _BATCH_BYTES:
@@ -131,7 +132,8 @@ class Grouping:
         batch = [write for write in group if not write.turn.done()]
         if len(batch) < _WORTH_A_BATCH:
             return False
-        connection, name = self._connection, secrets.token_hex(8)
+        connection = self._connection
+        name = secrets.token_hex(8)
 
         def headers(number: int) -> dict[str, str]:
             return {**batch[number - 1].headers, "Nats-Batch-Id": name, "Nats-Batch-Sequence": str(number)}

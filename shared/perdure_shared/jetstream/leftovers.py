@@ -32,7 +32,8 @@ async def remove_leftovers_for_ever(payloads: NatsPayloads) -> None:
 
 async def remove_lone_parts_for_ever(connection: Connection) -> None:
     """Those of a large command that never came. A command that waits in its queue keeps its parts."""
-    commands, earlier = NatsLog(connection, connection.subjects.stream("CMD")), dict[str, int]()
+    commands = NatsLog(connection, connection.subjects.stream("CMD"))
+    earlier: dict[str, int] = {}
     while True:
         try:
             found = await commands.subjects(connection.subjects.command("*", uploads.UPLOADS, "*", "*"))

@@ -139,7 +139,9 @@ class NatsLog(Appending):
             if error.number != TOO_MANY_CONSUMERS:
                 raise
             return  # `read` then fetches them one by one
-        consumer, delivered, left = f"{self._stream}.{created['name']}", 0, created["num_pending"]
+        consumer = f"{self._stream}.{created['name']}"
+        delivered = 0
+        left = created["num_pending"]
         try:
             while after < until and left > 0:
                 batch = await self._batch(consumer, min(left, 2_000))
@@ -156,7 +158,8 @@ class NatsLog(Appending):
                 await self._connection.api(f"CONSUMER.DELETE.{consumer}")
 
     async def _batch(self, consumer: str, count: int) -> list[Msg]:
-        connection, batch = self._connection, list[Msg]()
+        connection = self._connection
+        batch: list[Msg] = []
         async with self._turn(connection.scans):
             await connection.until_heard(lambda: pull(connection, consumer, count, 0, _SCAN_BYTES, batch.append))
         return batch

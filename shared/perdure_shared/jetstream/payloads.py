@@ -77,7 +77,8 @@ class NatsPayloads:
         """Its chunks are removed again, unless they are listed or may be."""
         nuid = upload_prefix(name.rpartition("/")[0]) + self._nuid.next().decode()
         size = min(_CHUNK_BYTES, self._connection.nats.max_payload)
-        starts, may_be_listed = range(0, len(data), size), False
+        starts = range(0, len(data), size)
+        may_be_listed = False
         listing = {
             "name": name,
             "bucket": self._bucket,

@@ -27,7 +27,9 @@ async def pull(
     await connection.wait_until_up(5)
     over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     count = min(count, connection.max_batch or count)
-    left, unsent, status = count, 0, "200"
+    left = count
+    unsent = 0
+    status = "200"
 
     def end() -> None:
         if not over.done():

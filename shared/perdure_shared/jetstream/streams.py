@@ -53,7 +53,8 @@ def tuning(connection: Connection, replicas: int) -> dict[str, dict[str, Json]]:
     """By stream, what spares one server its syncs. A cluster groups its writes by itself."""
     if replicas > 1 or not connection.merges_syncs:
         return {}
-    stream, batches = connection.subjects.stream, {"allow_atomic": True}
+    stream = connection.subjects.stream
+    batches = {"allow_atomic": True}
     settings: dict[str, dict[str, Json]] = {
         stream("LOG"): batches,
         stream("CMD"): {**batches, "retention": "limits"},  # see sweeping.py

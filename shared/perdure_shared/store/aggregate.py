@@ -94,9 +94,11 @@ class Aggregate(BaseAggregate[str]):
         return aggregate
 
     def absorb(self, commit: Commit, events: Sequence[Event], /) -> None:
-        self.commits, self.began_at = commit.version, self.began_at or commit.at
+        self.commits = commit.version
+        self.began_at = self.began_at or commit.at
         cause = commit.cause
-        self.commit_trace, self.snapshot_after = cause.trace, cause.snapshot_after
+        self.commit_trace = cause.trace
+        self.snapshot_after = cause.snapshot_after
         has_acted = cause.verb and not isinstance(events[0], common.Unchanged)
         if cause.trace and has_acted and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
             self.trace = cause.trace
@@ -286,7 +288,9 @@ class Aggregate(BaseAggregate[str]):
 
     def on_idled(self, event: common.Idled) -> None:
         assert self.holder is not None
-        self.last_idled, self.holder, self.woken_by = self.holder.since, None, None
+        self.last_idled = self.holder.since
+        self.holder = None
+        self.woken_by = None
         self.idle_until = event.until
         self.time_reached = NEVER  # or a clock that was ahead would delay all its later timers
         if event.until is None:
@@ -297,7 +301,8 @@ class Aggregate(BaseAggregate[str]):
 
     def on_timer_fired(self, event: common.TimerFired) -> None:
         # The notifier's word that the time has come stands, even if this replica's clock is behind.
-        self.timer, self.time_reached = None, max(self.time_reached, event.due)
+        self.timer = None
+        self.time_reached = max(self.time_reached, event.due)
 
     def on_refused(self, event: common.Refused) -> None:
         """For the notifier alone."""

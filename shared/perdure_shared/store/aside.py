@@ -52,7 +52,8 @@ async def report_own_fault(world: World, key: str, reason: str, fault: NotApplie
 async def leave_to_newer(world: World, key: str, reason: str) -> Newer:
     """During an upgrade this may happen to every aggregate, so it is logged once, and reported once a minute."""
     reason = f"{reason}; it comes from a newer release, and is left to a replica of that"
-    monitor, now = world.monitor, world.clock.monotonic()
+    monitor = world.monitor
+    now = world.clock.monotonic()
     if monitor.met_newer_at is None:
         logger.warning("%s. So is all such work from now on: finish the upgrade", reason)
     if monitor.met_newer_at is None or now - monitor.met_newer_at >= NEWER_REPORT_SECONDS:

@@ -109,7 +109,9 @@ class Cache(Generic[A]):
 
     def _must_give_up_one(self) -> _Idle[A] | None:
         """The latest of each size stays whatever it weighs, or a long run would be loaded again at each step."""
-        small, large, limit = self._small, self._large, self._settings.cache_bytes
+        small = self._small
+        large = self._large
+        limit = self._settings.cache_bytes
         if len(small.entries) + len(large.entries) > self._settings.cache_size:
             return small if small.entries else large
         if small.weight + large.weight <= limit:

@@ -123,7 +123,8 @@ class Repository(Generic[A]):
 
     async def read_afresh(self, address: Address, version: int | None = None, keep: set[object] | None = None) -> A:
         """From the log alone, up to this version, whatever is cached. With `keep`, it may forget all but those."""
-        world, cached = self._world, Cached(self._class.blank(address))
+        world = self._world
+        cached = Cached(self._class.blank(address))
         cached.keep = keep
         subject = world.subjects.log(address.key)
         if (tail := await world.log.last(subject)) is not None:
@@ -183,7 +184,8 @@ class Repository(Generic[A]):
         if sequence is None:
             return False
         await self._absorb(cached, encoded.data, encoded.payloads)
-        cached.sequence, cached.confirmed_at = sequence, requested_at
+        cached.sequence = sequence
+        cached.confirmed_at = requested_at
         cached.tell_listeners()
         for observe in world.monitor.on_commit:
             observe(address, change.events)
@@ -193,7 +195,8 @@ class Repository(Generic[A]):
 
     async def _catch_up(self, cached: Cached[A]) -> None:
         world = self._world
-        subject, before = world.subjects.log(cached.key), cached.sequence
+        subject = world.subjects.log(cached.key)
+        before = cached.sequence
         requested_at = world.clock.monotonic()
         tail = await world.log.last(subject)
         if (tail.sequence if tail else 0) < cached.sequence:  # an older copy of the store was put back
@@ -253,7 +256,8 @@ class Repository(Generic[A]):
             if leap or follows_a_gap or commits.is_tombstone(commit):
                 self._forget(cached)
                 aggregate = cached.aggregate
-                aggregate.commits, cached.hash = commit.version - 1, commit.prev
+                aggregate.commits = commit.version - 1
+                cached.hash = commit.prev
             commits.check_link(commit, cached.key, aggregate.commits, cached.hash)
             weight = commits.weight(commit, data)
             if load is not None:
@@ -300,7 +304,9 @@ class Repository(Generic[A]):
     def _forget(self, cached: Cached[A]) -> None:
         cached.cool()
         cached.aggregate = self._class.blank(cached.aggregate.address)
-        cached.sequence, cached.hash, cached.confirmed_at = 0, None, -math.inf
+        cached.sequence = 0
+        cached.hash = None
+        cached.confirmed_at = -math.inf
         cached.tell_listeners()
 
 

@@ -66,7 +66,8 @@ class Tickets:
 
     def draft(self) -> "Tickets":
         draft = copy.copy(self)
-        draft.open, draft._latest = dict(self.open), dict(self._latest)
+        draft.open = dict(self.open)
+        draft._latest = dict(self._latest)
         return draft
 
     def latest(self, use: Use, of: str) -> Ticket | None:
@@ -98,7 +99,8 @@ class Tickets:
 
     def restore(self, issued: int, place: events.LimitWanted | None, lease: int | None) -> None:
         if place is not None:
-            self.open[place.ticket], self._latest[place.use, place.of] = Ticket(place, lease=lease), place.ticket
+            self.open[place.ticket] = Ticket(place, lease=lease)
+            self._latest[place.use, place.of] = place.ticket
         self.issued = issued
 
     def look_again(self, ref: str) -> Verdict | None:
@@ -111,7 +113,8 @@ class Tickets:
         """The ticket as it was, or as it is if it is new."""
         if isinstance(event, events.LimitWanted):
             self.issued += 1
-            self.open[event.ticket], self._latest[event.use, event.of] = Ticket(event), event.ticket
+            self.open[event.ticket] = Ticket(event)
+            self._latest[event.use, event.of] = event.ticket
         ticket = self.open[event.ticket]
         match event:
             case events.LimitWaits():

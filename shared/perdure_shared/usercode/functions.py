@@ -55,7 +55,9 @@ async def _call(
     context: Context | None,
     guard: Callable[[], None] | None,
 ) -> Any:
-    signature, positional, named = signature_of(fn), list(args), dict(kwargs or {})
+    signature = signature_of(fn)
+    positional = list(args)
+    named = dict(kwargs or {})
     if (wanted := signature.context) is not None and context is not None:
         if wanted.kind != wanted.KEYWORD_ONLY and signature.context_index <= len(positional):
             positional.insert(signature.context_index, context)
@@ -106,7 +108,8 @@ async def attempt(work: Coroutine[Any, Any, Any], seconds: float) -> Outcome:
     made_up_for = 0.0  # of the time that it waited for a thread, which does not count
     try:
         while not await ends_within(task, left) and allowance.waited > made_up_for:
-            left, made_up_for = allowance.waited - made_up_for, allowance.waited
+            left = allowance.waited - made_up_for
+            made_up_for = allowance.waited
     finally:
         finished = task.done()
         task.cancel()

@@ -117,14 +117,16 @@ async def _enter(stack: AsyncExitStack, manager: object) -> object:
 @asynccontextmanager
 async def _in_a_thread(manager: AbstractContextManager[object]) -> AsyncIterator[object]:
     """The same one at both ends, which SQLite for one insists on."""
-    entered, may_leave = Future[object](), threading.Event()
+    entered: Future[object] = Future()
+    may_leave = threading.Event()
 
     def keep() -> None:
         with manager as deps:
             entered.set_result(deps)
             may_leave.wait()
 
-    keeping, opened = asyncio.ensure_future(in_thread(keep)), asyncio.wrap_future(entered)
+    keeping = asyncio.ensure_future(in_thread(keep))
+    opened = asyncio.wrap_future(entered)
     try:
         await asyncio.wait([keeping, opened], return_when=asyncio.FIRST_COMPLETED)
         yield keeping.result() if keeping.done() else opened.result()

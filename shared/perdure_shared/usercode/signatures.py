@@ -113,7 +113,8 @@ def _as_written(fn: Any) -> tuple[Any, set[str]]:
         fn = inspect.unwrap(fn, stop=lambda it: isinstance(it, functools.partial))
         if not isinstance(fn, functools.partial):
             return inspect.unwrap(_routine(fn)), bound
-        bound, fn = bound | fn.keywords.keys(), fn.func
+        bound = bound | fn.keywords.keys()
+        fn = fn.func
 
 
 def _is_context(annotation: Any) -> bool:
@@ -165,7 +166,8 @@ def _names_for_context(module: str) -> dict[str, Any]:
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
         for alias in node.names:
-            name, source = alias.asname or alias.name, getattr(node, "module", None) or ""
+            name = alias.asname or alias.name
+            source = getattr(node, "module", None) or ""
             if alias.name == "perdure":
                 names[name] = SimpleNamespace(Context=Context)
             elif alias.name == "Context" and source.partition(".")[0] in ("perdure", "perdure_shared"):

@@ -104,7 +104,9 @@ class Codec(Generic[T]):
             raise validation_refusal(error, what) from None
 
     def pack(self, value: T, what: str) -> Packed:
-        json, decoded, refusal = _FAILED, _FAILED, None
+        json = _FAILED
+        decoded = _FAILED
+        refusal = None
         try:
             json = self.encode(value, what)
             decoded = self.decode(json, what)
@@ -220,7 +222,8 @@ class Codec(Generic[T]):
                 packed.exact["rivals"] = sorted(cls.__name__ for cls in self._rivals)
             arrived = self.unpack(packed, what)
         except (Undescribable, Refusal):
-            packed, arrived = Packed(json), self.decode(json, what)
+            packed = Packed(json)
+            arrived = self.decode(json, what)
         _check_nothing_is_lost(value, arrived, what)
         return Packed(json) if self._needs_no_note(arrived, plain) else packed
 

@@ -47,7 +47,8 @@ class File:
         if isinstance(source, bytes | bytearray | memoryview):
             self.data = bytes(source)
         elif isinstance(source, str | os.PathLike):
-            self.data, name = _read(Path(source)), name or Path(source).name
+            self.data = _read(Path(source))
+            name = name or Path(source).name
         else:
             raise Refusal("invalid", f"File: give a path or bytes, not a value of type {type(source).__name__}")
         self.name = name and name.encode(errors="replace").decode()

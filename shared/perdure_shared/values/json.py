@@ -59,7 +59,8 @@ def _inspect(value: Json, what: str, depth: int) -> None:
                 inner.extend(item.values() if kind is dict else item)
             elif kind is float and math.isinf(item):  # 1e999 is valid JSON, but cannot be written back
                 raise Refusal("invalid", f"{what} holds a number too large to represent")
-        level, depth = inner, depth - 1
+        level = inner
+        depth -= 1
 
 
 def _too_deep(what: str) -> Refusal:

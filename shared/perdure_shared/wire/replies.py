@@ -266,7 +266,8 @@ class Chunk(View):
 
 
 def describe_doubt(event: ActionInDoubt) -> Doubt:
-    tenant, until = owner_of(event.id, "action").tenant, may_be_running_until(event.deadline, event.error)
+    tenant = owner_of(event.id, "action").tenant
+    until = may_be_running_until(event.deadline, event.error)
     return Doubt(since=event.timestamp, tenant=tenant, may_be_running_until=until, **event.model_dump())
 
 

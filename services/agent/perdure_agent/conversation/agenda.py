@@ -62,10 +62,14 @@ class Agenda:
     def draft(self) -> "Agenda":
         """It costs no more for all that has ended."""
         draft = copy.copy(self)
-        draft.submissions, draft.makers = ChainMap({}, self.submissions), ChainMap({}, self.makers)
-        draft.pending, draft.parked = dict(self.pending), dict(self.parked)
-        draft.actions, draft.owed_hooks = self.actions.draft(), self.owed_hooks.copy()
-        draft.tickets, draft.questions = self.tickets.draft(), dict(self.questions)
+        draft.submissions = ChainMap({}, self.submissions)
+        draft.makers = ChainMap({}, self.makers)
+        draft.pending = dict(self.pending)
+        draft.parked = dict(self.parked)
+        draft.actions = self.actions.draft()
+        draft.owed_hooks = self.owed_hooks.copy()
+        draft.tickets = self.tickets.draft()
+        draft.questions = dict(self.questions)
         return draft
 
     @property

@@ -28,7 +28,8 @@ def is_due(transcript: Transcript, turn: Turn) -> bool:
 
 def cut(transcript: Transcript, turn: Turn) -> int | None:
     """Before the turn's input, or before its last reply, so that no call is parted from its result."""
-    entries, input = transcript.entries, transcript.inputs[turn.started.submission_id]
+    entries = transcript.entries
+    input = transcript.inputs[turn.started.submission_id]
     latest_first = range(len(entries) - 1, transcript.summarized - 1, -1)
     places = (index for index in latest_first if entries[index].source == "model" or entries[index] is input[0])
     upto = next(places, len(entries))

@@ -92,7 +92,8 @@ class Conversation(Aggregate):
 
     def admit_notices(self, submission: Submission) -> list[Event]:
         """Before a model call, unless that carries on a reply or is a trial of what the provider takes."""
-        steps, transcript = submission.begun_turn.steps, self.transcript
+        steps = submission.begun_turn.steps
+        transcript = self.transcript
         if not self.words.notices or submission.end is not None or transcript.trials:
             return []
         if steps and (steps[-1].stop_reason == "pause_turn" or (steps[-1].calls and transcript.shown().open_calls)):
@@ -124,7 +125,8 @@ class Conversation(Aggregate):
 
     def view(self, submission: Submission, now: datetime) -> SubmissionStatus:
         end, submitted = submission.end, submission.submitted
-        calls, waits = self._calls_of(submission), self.waits_of(submission)
+        calls = self._calls_of(submission)
+        waits = self.waits_of(submission)
         return SubmissionStatus(
             conversation=self.id,
             submission_id=submission.id,

@@ -79,7 +79,8 @@ def cancel(conversation: Conversation, command: commands.CancelSubmission, calle
     if (submission := conversation.submissions.get(id)) is None:  # it overtook its submit, and keeps its place
         _check_creation(conversation, caller)
         caller.check_new_id(id, "submission_id")
-        submission, claim = Submission(id, None), {"principal": None if caller.is_service else caller.principal}
+        submission = Submission(id, None)
+        claim = {"principal": None if caller.is_service else caller.principal}
     if submission.end is not None:
         return Verdict([], {"submission_id": id, "status": submission.end.TOPIC})
     why = Failure(code="aborted", message=command.reason or f"cancelled by {caller.principal}")

@@ -45,7 +45,8 @@ class History:
 
     def _note_prefix(self, submission: Submission) -> None:
         turn = submission.begun_turn
-        model, tools = (turn.model, turn.api), (turn.settings.tools, turn.options.get("tools"))
+        model = (turn.model, turn.api)
+        tools = (turn.settings.tools, turn.options.get("tools"))
         prefix = model, turn.settings.instructions, tools, turn.output_mode, submission.schema
         if model != self._model:
             self._model = model
@@ -84,7 +85,8 @@ class History:
             turn = self._submission(event).begun_turn
             self.call_ids.update(call.id for call in turn.calls)
             reply = HistoryItem("assistant", event.content, "model", event.timestamp, event.submission_id, api=turn.api)
-            reply.is_verbatim, reply.is_paused = bool(event.verbatim), event.stop_reason == "pause_turn"
+            reply.is_verbatim = bool(event.verbatim)
+            reply.is_paused = event.stop_reason == "pause_turn"
             self.transcript.add_reply(reply, event.context_tokens or event.usage.total_tokens)
 
     def on_withheld(self, event: events.Withheld) -> None:
@@ -107,7 +109,9 @@ class History:
 
     def _tell_of_result(self, submission: Submission, call: ToolUse, event: events.ToolReturned) -> None:
         """Of a question or a sub-agent. The call is quoted, since a summary may have taken its place."""
-        at, limit, files = event.timestamp, submission.begun_turn.settings.tool_result_limit, list[Block]()
+        at = event.timestamp
+        limit = submission.begun_turn.settings.tool_result_limit
+        files: list[Block] = []
         output = shorten(dumps(without_files(event.output, files)).decode(), limit)
         closed = call.question_closed
         answerer = closed.by if isinstance(closed, events.QuestionAnswered) else None
@@ -141,9 +145,11 @@ class History:
 
     def on_action_ended(self, event: actions.ActionEvent) -> None:
         """A notice gives the outcome if the call's own place in the history has passed."""
-        submission, action = self._agenda.maker_of(event.ref), self._agenda.actions.by_ref[event.ref]
+        submission = self._agenda.maker_of(event.ref)
+        action = self._agenda.actions.by_ref[event.ref]
         assert submission is not None
-        call, request = submission.call_by_ref(event.ref), action.request
+        call = submission.call_by_ref(event.ref)
+        request = action.request
         if call.result is None and not isinstance(event, actions.ActionCorrected):
             return
         output, error = action.outcome
@@ -203,7 +209,8 @@ class History:
     on_aborted = on_skipped = on_completed
 
     def on_errored(self, event: events.Errored) -> None:
-        transcript, code = self.transcript, event.error and event.error.code
+        transcript = self.transcript
+        code = event.error and event.error.code
         if (input := transcript.inputs.get(event.submission_id)) is not None:
             is_explained = code == "invalid_request" and not transcript.trials  # as the provider named the cause
             if code in MAY_BE_OF_THE_HISTORY and not is_explained:

@@ -102,5 +102,6 @@ def _content_of(output: Json) -> str | list[Block]:
 def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
-    head, tail = limit * 3 // 4, limit // 4
+    head = limit * 3 // 4
+    tail = limit // 4
     return f"{text[:head]}\n[... {len(text) - head - tail:,} characters left out ...]\n{text[len(text) - tail :]}"

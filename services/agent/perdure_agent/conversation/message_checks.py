@@ -27,7 +27,8 @@ def check_messages(messages: Sequence[ChatMessage], field: str, used_ids: Contai
     unanswered: set[str] = set()
     seen: set[str] = set()
     for index, message in enumerate(messages):
-        where, blocks = field if field == "prompt" else f"{field}.{index}", blocks_of(message)
+        where = field if field == "prompt" else f"{field}.{index}"
+        blocks = blocks_of(message)
         for block in blocks:
             _check_block(block, message.role, where)
         if not blocks or any(map(is_blank, blocks)):

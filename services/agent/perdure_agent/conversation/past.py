@@ -24,7 +24,9 @@ class Past:
         self._submissions: Table[str, Submission] = Table()
         self._makers: Table[str, str] = Table()
         self._calls: Table[str, ActionCall] = Table()
-        agenda.submissions, agenda.makers, agenda.actions.by_ref = self._submissions, self._makers, self._calls
+        agenda.submissions = self._submissions
+        agenda.makers = self._makers
+        agenda.actions.by_ref = self._calls
         self._agenda = agenda
         self._approvals = approvals
         # These three are places in the conversation's log, in bytes.

@@ -31,7 +31,8 @@ def answer(conversation: Conversation, checked: CheckedAnswer, caller: Caller) -
     if (call := call_of(conversation, command.question)) is None or (asked := call.question) is None:
         raise Refusal("not_found", f"{conversation.address} has no such question")
     caller.check_access(asked.asked_of, OPERATE, "this question")
-    closed, fingerprint = call.question_closed, digest(command.answer)
+    closed = call.question_closed
+    fingerprint = digest(command.answer)
     if isinstance(closed, events.QuestionAnswered):
         if closed.digest == fingerprint:
             return Verdict([], {"question": asked.question, "duplicate": True})

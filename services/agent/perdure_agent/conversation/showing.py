@@ -135,8 +135,10 @@ class Messages:
     def _append(self, role: str, placed: Sequence[Placed]) -> None:
         if not placed:
             return
-        places, content = [place for place, _ in placed], [block for _, block in placed]
+        places = [place for place, _ in placed]
+        content = [block for _, block in placed]
         if self.messages and self.messages[-1]["role"] == role:
-            places, content = self._places.pop() + places, self.messages.pop()["content"] + content
+            places = self._places.pop() + places
+            content = self.messages.pop()["content"] + content
         self.messages.append({"role": role, "content": content})
         self._places.append(places)

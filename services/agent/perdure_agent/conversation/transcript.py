@@ -55,7 +55,9 @@ class Transcript:
         if self.trials:
             self._keep_the_trial()
         self.entries.append(entry)
-        self.tokens, self.measured, self.accepted = context_tokens, len(self.entries), len(self.entries)
+        self.tokens = context_tokens
+        self.measured = len(self.entries)
+        self.accepted = len(self.entries)
         self.failed_turns = 0
         self.keep_the_summary()
 
@@ -68,7 +70,8 @@ class Transcript:
 
     def begin_trial(self, event: Withheld) -> None:
         self.trials.append(event)
-        self.left_out, self._shown = self.proven.plus(event), None
+        self.left_out = self.proven.plus(event)
+        self._shown = None
 
     def end_trials(self) -> None:
         self.trials, self.left_out, self._shown = [], self.proven, None
@@ -90,7 +93,8 @@ class Transcript:
 
     def prefix_changed(self) -> None:
         """Claude takes a thinking block only with the prompt that produced it, so those so far are no longer sent."""
-        self.thinking_from, self._shown = len(self.entries), None
+        self.thinking_from = len(self.entries)
+        self._shown = None
 
     def _sources_changed(self) -> None:
         """A citation names a document by its number, so those so far can no longer be sent, and nor can thinking."""
@@ -99,7 +103,9 @@ class Transcript:
 
     def compact(self, summary: str, upto: int, kept: list[HistoryItem]) -> None:
         self._unsummarized = self._unsummarized or {name: getattr(self, name) for name in _SET_BY_A_SUMMARY}
-        self.summary, self.summarized, self.kept = summary, upto, kept
+        self.summary = summary
+        self.summarized = upto
+        self.kept = kept
         self.tokens, self.measured = 0, len(self.entries)
         self._sources_changed()
 

@@ -47,7 +47,8 @@ class Suspects:
 
     def after_rejection(self, places: Sequence[Place]) -> Withheld | None:
         """`places` are in the request. None if nothing is left to try, or the input is at fault."""
-        trials, shown = self._transcript.trials, self._transcript.shown()
+        trials = self._transcript.trials
+        shown = self._transcript.shown()
         origins = [origin for place in places if (origin := shown.origin_of(place)) is not None]
         if any(origin[0] in self._spared for origin in origins):
             return None
@@ -82,7 +83,8 @@ class Suspects:
     def _guesses(self) -> Iterator[_Guess]:
         if not self._entries and self._transcript.summary is None:
             return
-        accepted, proven = self._transcript.accepted, self._transcript.proven
+        accepted = self._transcript.accepted
+        proven = self._transcript.proven
         files = list(self._files)
         with_calls = [index for index, it in self._entries.items() if _has_calls(it) and index not in proven.as_text]
         yield _Guess()  # also so that an error which passes costs nothing

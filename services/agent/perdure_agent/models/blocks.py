@@ -92,7 +92,8 @@ def link_of(file: Block) -> str | None:
 
 def as_words(block: Block) -> str:
     """For a reader that cannot take the block itself."""
-    kind, content = block["type"], block.get("content")
+    kind = block["type"]
+    content = block.get("content")
     if kind == "text":
         return str(block["text"])
     if kind == "tool_use" or is_server_call(block):

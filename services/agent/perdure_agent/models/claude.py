@@ -77,14 +77,18 @@ class Claude:
     async def _stream(self, client: Any, request: ModelRequest, emit: Emit) -> ModelReply:
         import anthropic
 
-        body, timeout = self.body(request), patience(client, self._stall_timeout)
+        body = self.body(request)
+        timeout = patience(client, self._stall_timeout)
         # The rest goes as `extra_body`, so that options newer than the SDK work too.
         required = {name: body.pop(name) for name in ("model", "max_tokens", "messages")}
-        message, at_start, finished = None, None, False
+        message = None
+        at_start = None
+        finished = False
         try:
             async with whole_reply(), client.messages.stream(**required, extra_body=body, timeout=timeout) as stream:
                 async for event in stream:
-                    message, finished = stream.current_message_snapshot, event.type == "message_stop"
+                    message = stream.current_message_snapshot
+                    finished = event.type == "message_stop"
                     if event.type in ("text", "thinking"):
                         emit(event.type, getattr(event, event.type))
                     elif event.type == "message_start":
@@ -139,5 +143,6 @@ def _container(message: Any, request: ModelRequest) -> dict[str, Json] | None:
     """Code that waits for the result of a tool goes on only in the container where it began."""
     if message.container is None:
         return None
-    asked_for, id = request.options.get("container"), message.container.id
+    asked_for = request.options.get("container")
+    id = message.container.id
     return {"container": asked_for | {"id": id} if isinstance(asked_for, dict) else id}

@@ -17,7 +17,8 @@ def body(request: ModelRequest, *, cache: bool, renames: bool = True) -> dict[st
     """Release 0.1 renamed nothing."""
     from anthropic import transform_schema
 
-    stand_ins, cache = _stand_ins(request) if renames else {}, cache and request.purpose == "turn"
+    stand_ins = _stand_ins(request) if renames else {}
+    cache = cache and request.purpose == "turn"
     messages = list(request.messages)
     if renames:
         with_ids = names.with_plain_ids(messages, _ID_LENGTH)

@@ -39,7 +39,8 @@ def by_status(message: str, status: int, headers: Any, usage: Usage | None) -> M
     if status == 429 and headers.get("x-should-retry") == "false":  # a cap on spending, which no wait lifts
         return ModelError(message, code="billing", usage=usage)
     transient = status in (408, 409, 429) or status >= 500
-    code, wait = _CODES.get(status, "provider_error"), retry_after(headers.get("retry-after", ""))
+    code = _CODES.get(status, "provider_error")
+    wait = retry_after(headers.get("retry-after", ""))
     return ModelError(message, code=code, transient=transient, retry_after=wait, usage=usage)
 
 
@@ -71,9 +72,12 @@ def broken_off(error: Exception | None, stall_timeout: float, usage: Usage | Non
 
     cause = error and (error.__cause__ or error)
     if isinstance(error, TimeoutError):
-        code, reason = "stalled", f"the reply did not end within {limits.REPLY_SECONDS:,} s"
+        code = "stalled"
+        reason = f"the reply did not end within {limits.REPLY_SECONDS:,} s"
     elif any(isinstance(it, httpx2.ReadTimeout | httpx2.WriteTimeout) for it in (error, cause)):
-        code, reason = "stalled", f"the reply stalled for {stall_timeout:g} s"
+        code = "stalled"
+        reason = f"the reply stalled for {stall_timeout:g} s"
     else:
-        code, reason = "connection", "the reply ended early" if error is None else f"the request failed: {cause!r}"
+        code = "connection"
+        reason = "the reply ended early" if error is None else f"the request failed: {cause!r}"
     return ModelError(reason, code=code, transient=True, usage=usage)

@@ -24,7 +24,8 @@ def _marked(name: str, length: int, *salt: int) -> str:
 
 def property_stand_ins(names: Iterable[str]) -> dict[str, str]:
     """For those that need one. `page[size]` becomes `page_size`, unless that is taken."""
-    taken, stand_ins = dict.fromkeys(names), {}
+    taken = dict.fromkeys(names)
+    stand_ins = {}
     for name in [it for it in taken if not _PROPERTY.fullmatch(it)]:
         readable = _NOT_PLAIN.sub("_", name).strip("_")
         is_free = readable not in taken and _PROPERTY.fullmatch(readable)

@@ -73,7 +73,8 @@ class OpenAICompatible:
     async def _stream(self, client: Any, request: ModelRequest, emit: Emit) -> ModelReply:
         import openai
 
-        body, timeout = self.body(request), patience(client, self._stall_timeout)
+        body = self.body(request)
+        timeout = patience(client, self._stall_timeout)
         # The SDK would walk the messages against its types, which takes longer than all else in a turn.
         asking = {"model": body.pop("model"), "messages": [], "extra_body": body, "timeout": timeout}
         reply = StreamedReply(request, emit)

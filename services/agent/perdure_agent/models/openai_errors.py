@@ -18,7 +18,8 @@ _OF_A_FILE = re.compile(r"(image|audio) input|unsupported content|failed to (loa
 
 def classify(error: Any, request: ModelRequest, usage: Usage | None) -> ModelError:
     text = str(error.body.get("message") or error.message) if isinstance(error.body, dict) else error.message
-    response, labels = getattr(error, "response", None), {error.code, error.type}
+    response = getattr(error, "response", None)
+    labels = {error.code, error.type}
     status = _status_in_mid_stream(error) if response is None else response.status_code
     message = f"{error.type or status}: {text}"
     if labels & _BILLING:

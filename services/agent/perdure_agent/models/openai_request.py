@@ -42,7 +42,8 @@ def _tool(tool: dict[str, Json]) -> dict[str, Json]:
 
 def _format(schema: dict[str, Json]) -> dict[str, Json]:
     """OpenAI is strict only about a schema with no optional field. The other servers enforce any."""
-    closed, is_strict = from_json(dumps(schema)), True
+    closed = from_json(dumps(schema))
+    is_strict = True
     for part in list(subschemas(closed)):
         if isinstance(part, dict) and "properties" in part:
             part["additionalProperties"] = False
@@ -73,7 +74,8 @@ def _said(content: list[Block]) -> list[Message]:
         if block["type"] != "tool_result":
             parts.append(_part(block))
             continue
-        returned, id = parts_of(block), block["tool_use_id"]
+        returned = parts_of(block)
+        id = block["tool_use_id"]
         messages.append({"role": "tool", "tool_call_id": id, "content": "\n".join(map(as_words, returned))})
         if files := [_part(it) for it in returned if it["type"] in FILES]:
             parts += [text_block(f"(The files that the call {id} returned. They are not from the user.)"), *files]

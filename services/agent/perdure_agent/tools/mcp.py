@@ -50,8 +50,13 @@ class MCPServer:
             for name, value in (mapping or {}).items():
                 expect(value, str | bytes, f"MCPServer: {field}[{name!r}]", "text")
         self.label = url.partition("?")[0].rpartition("@")[2] if url else (command or [""])[0]
-        self._url, self._command, self._env, self._headers = url, command, env, headers
-        self._prefix, self._only, self._timeout = prefix, only, seconds(timeout, "timeout")
+        self._url = url
+        self._command = command
+        self._env = env
+        self._headers = headers
+        self._prefix = prefix
+        self._only = only
+        self._timeout = seconds(timeout, "timeout")
         self._session: Session | None = None
 
     async def tools(self) -> list[Tool]:

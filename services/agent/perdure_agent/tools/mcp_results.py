@@ -13,7 +13,8 @@ from perdure_shared.values.json import Json, dumps
 
 def output_of(result: Any) -> object:
     parts = [part for part in map(_part, result.content) if part != ""]
-    texts, structured = [it for it in parts if isinstance(it, str)], result.structured_content
+    texts = [it for it in parts if isinstance(it, str)]
+    structured = result.structured_content
     if not parts:
         return "" if structured in (None, {"result": ""}) else structured
     if structured is not None and not _repeats(structured, texts):
@@ -29,7 +30,8 @@ def _part(part: Any) -> str | File:
     inner = getattr(part, "resource", part)
     if (text := getattr(inner, "text", None)) is not None:
         return str(text)
-    media_type, uri = getattr(inner, "mime_type", None), getattr(inner, "uri", None)
+    media_type = getattr(inner, "mime_type", None)
+    uri = getattr(inner, "uri", None)
     if (data := getattr(inner, "data", None) or getattr(inner, "blob", None)) is not None:
         with suppress(Refusal, ValueError):  # such as audio
             return File(base64.b64decode(data), media_type, name=uri and str(uri))

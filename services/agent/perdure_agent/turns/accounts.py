@@ -119,10 +119,13 @@ class Draw:
         return self._accounts.tasks.spawn(self._release(held, cost)) if held else None
 
     async def _reserve_on(self, entry: Cached[Account], budget: Budget, most: Usage, patience: float) -> bool:
-        repository, clock, changed = self._accounts.repository, self._accounts.world.clock, asyncio.Event()
+        repository = self._accounts.repository
+        clock = self._accounts.world.clock
+        changed = asyncio.Event()
 
         def change() -> Change | None:
-            account, now = entry.aggregate, clock.now()
+            account = entry.aggregate
+            now = clock.now()
             if failure := budget.less(account.spend).objection(self._model):
                 raise Exhausted(failure)
             if not account.has_room(budget, self._ref, self._model, now):
@@ -165,7 +168,8 @@ class Draw:
 
     def _renewal(self, entry: Cached[Account]) -> Change | None:
         """Not of one that has lapsed: others may have taken its room."""
-        account, now = entry.aggregate, self._accounts.world.clock.now()
+        account = entry.aggregate
+        now = self._accounts.world.clock.now()
         standing = account.reserved.get(self._ref)
         if not self._held or standing is None or standing.lease != self._lease.since or standing.until <= now:
             return None

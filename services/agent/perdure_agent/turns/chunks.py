@@ -155,7 +155,8 @@ class ChunkWriter:
             while self._buffer and size < _BATCH_BYTES:
                 parts.append(dumps(self._buffer.pop(0)))
                 size += len(parts[-1])
-            earlier, self._sent = self._sent, self._sent + len(parts)
+            earlier = self._sent
+            self._sent = self._sent + len(parts)
             await self._send(b'{"lease":%d,"earlier":%d,"chunks":[%b]}' % (self._lease, earlier, b",".join(parts)))
         self._hurry.clear()
 

@@ -66,7 +66,8 @@ class ConnectedAgent:
         return "native" if providers.has_native_output(model, submission.schema, bool(settings.tools)) else "tool"
 
     def change_to(self, model: Model, submission: Submission, *, redeployed: bool = False) -> Adjusted:
-        settings, api = submission.begun_turn.settings, providers.api_of(model)
+        settings = submission.begun_turn.settings
+        api = providers.api_of(model)
         options = self._options_for(model, None)
         if api == settings.api:  # it keeps what `before_turn` set, but not what is the first model's own
             own = providers.own_options(self.model)

@@ -104,7 +104,8 @@ def output_call_result(submission: Submission, call: ToolUse, problem: str | Non
 
 
 def _after_spoilt_reply(agenda: Agenda, submission: Submission, turn: Turn) -> list[Event]:
-    reason, steps_left = turn.steps[-1].stop_reason, len(turn.steps) < turn.settings.max_steps
+    reason = turn.steps[-1].stop_reason
+    steps_left = len(turn.steps) < turn.settings.max_steps
     if reason == "model_context_window_exceeded":
         error = Failure(code="context_overflow", message="the reply ran past the model's context window")
         if steps_left and not turn.compacted_by_force:

@@ -182,7 +182,8 @@ class ReviewStep(TurnEffect):
         return Reviewed("stop_condition" if must_stop else None)
 
     async def _must_stop(self, job: TurnJob, context: TurnContext) -> bool:
-        turn, config = context.submission.begun_turn, await config_of(job, context)
+        turn = context.submission.begun_turn
+        config = await config_of(job, context)
         if hooks.meets_a_named_condition(turn):
             return True
         for condition in (*job.work.connected.agent.stop_when, *hooks.conditions(config.stop_when)):
@@ -220,7 +221,8 @@ class AfterToolCall(Effect[TurnWork]):
 
     async def perform(self, job: TurnJob) -> None:
         conversation = job.work.aggregate
-        submission, address = conversation.submissions[self.submission_id], conversation.address
+        submission = conversation.submissions[self.submission_id]
+        address = conversation.address
         enter_turn(address, submission.id)
         info = hooks.turn_info(address, submission, conversation.reports.state, job.work.deps)
         await tell_hook(job, "after_tool_call", lambda: hooks.tool_call_info(submission.call_by_ref(self.ref), info))

@@ -70,7 +70,8 @@ class CallModel(TurnEffect):
         return [work.aggregate.submissions[self.submission_id].spent(self.cost)] if self.cost else []
 
     async def run(self, job: TurnJob, context: TurnContext) -> Event | FailedCall | TurnFailed:
-        submission, model = context.submission, await self._model(job, context)
+        submission = context.submission
+        model = await self._model(job, context)
         turn = submission.begun_turn
         if api_of(model) != turn.api:
             return job.work.connected.change_to(model, submission, redeployed=True)
@@ -112,7 +113,8 @@ class CallModel(TurnEffect):
 
     async def _model(self, job: TurnJob, context: TurnContext) -> Model:
         """By its role, not its name: after a deploy, that name may belong to another provider."""
-        connected, turn = job.work.connected, context.submission.begun_turn
+        connected = job.work.connected
+        turn = context.submission.begun_turn
         if turn.fell_back:
             return connected.fallback or connected.model
         if not turn.started.hook_model:
@@ -125,7 +127,8 @@ class CallModel(TurnEffect):
         work, submission = job.work, context.submission
         if not submission.lineage.allowances:
             return True
-        turn, ref = submission.begun_turn, digest(work.aggregate.address.key, submission.id)
+        turn = submission.begun_turn
+        ref = digest(work.aggregate.address.key, submission.id)
         by = work.by(submission.principal)
         self._draw = Draw(work.accounts, work.lease, by, ref, turn.model, has_a_place=self.place is not None)
         preamble = len(turn.settings.instructions) + len(dumps([turn.settings.tools, submission.schema]))
@@ -157,7 +160,8 @@ class CallModel(TurnEffect):
         return events.Replied(submission_id=submission.id, **recorded, **vars(reply))
 
     async def _summarize(self, job: TurnJob, context: TurnContext, model: Model) -> events.Compacted:
-        transcript, turn = job.work.aggregate.transcript, context.submission.begun_turn
+        transcript = job.work.aggregate.transcript
+        turn = context.submission.begun_turn
         if (upto := compaction.cut(transcript, turn)) is None:
             raise ModelError("the input alone is larger than the model's context window", code="context_overflow")
         request, end = compaction.next_round(transcript, turn, upto)

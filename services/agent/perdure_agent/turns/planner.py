@@ -65,8 +65,10 @@ class ConversationWork(TurnWork):
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
-        agenda, slot = self.aggregate.agenda, self.aggregate.blocked_slot
-        submission, awake = agenda.next_up(now), agenda.actions.awake(now)
+        agenda = self.aggregate.agenda
+        slot = self.aggregate.blocked_slot
+        submission = agenda.next_up(now)
+        awake = agenda.actions.awake(now)
         is_alone = submission is None and not awake
         if agenda.owed_hooks and (slot in (OWED, None) or is_alone):  # first, or it could outlive every pending turn
             return Plan([events.HookRan(hook=agenda.owed_hooks[0].name, error=failure)])
@@ -192,7 +194,8 @@ class Planner:
 
     def _end_action(self, ended: actions.ActionEnded) -> None:
         submission = self._agenda.submissions[self._agenda.makers[ended.ref]]
-        request, parent = self._agenda.actions.open[ended.ref].request, submission.reply_to
+        request = self._agenda.actions.open[ended.ref].request
+        parent = submission.reply_to
         is_news = submission.end is not None and not (ended.error or ended.repeat)
         if is_news and parent is not None and parent.kind == "agent":  # the turn's own end could not tell of it
             settled = SettledAction(action=request.action, input=request.input, output=ended.output)

@@ -111,7 +111,9 @@ class RunTool(TurnEffect):
 
     def _delegation(self, job: TurnJob, submission: Submission, tool: AgentTool) -> Asked:
         """The sub-agents of one reply share what was left when it came."""
-        connected, conversation, turn = job.work.connected, job.work.aggregate, submission.begun_turn
+        connected = job.work.connected
+        conversation = job.work.aggregate
+        turn = submission.begun_turn
         in_turn, in_conversation = turn.spent_by_last_reply
         shared = [it.less(in_turn if it.per == "turn" else in_conversation) for it in connected.agent.budgets]
         reply = conversation.address.key, submission.id, len(turn.steps)
@@ -121,7 +123,8 @@ class RunTool(TurnEffect):
             scopes=submission.scope_limit,
             home=TurnSource(job, submission).origin,
         )
-        ref, body = self.call.ref, lineage.added_to(tool.submit_body(self._input))
+        ref = self.call.ref
+        body = lineage.added_to(tool.submit_body(self._input))
         return Asked(
             ref=ref, to=conversation.address.beside("agent", tool.agent, ref), body=body, principal=submission.principal
         )

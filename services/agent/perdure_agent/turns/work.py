@@ -73,7 +73,8 @@ class TurnWork(ActionWork[Conversation]):
     async def held(self) -> AsyncIterator[None]:
         agenda = self.aggregate.agenda
         if (active := agenda.active) is not None and agenda.next_up(self.lease.now()) is active:
-            context, calls = self.context(active.id), active.begun_turn.open_calls
+            context = self.context(active.id)
+            calls = active.begun_turn.open_calls
             context.announce_status("running")
             context.announce_calls([it for it in calls if not (it.asked or it.action or it.question)])
         try:
@@ -97,7 +98,8 @@ class TurnWork(ActionWork[Conversation]):
 
     def on_committed(self, events: Sequence[Event]) -> None:
         super().on_committed(events)
-        agenda, now = self.aggregate.agenda, self.lease.now()
+        agenda = self.aggregate.agenda
+        now = self.lease.now()
         for event in events:
             id = getattr(event, "submission_id", None)
             if id is None or (submission := agenda.submissions[id]).end is not None or submission.turn is None:

@@ -107,7 +107,9 @@ class Timeline:
     def on_restated(self, event: runs.Restated) -> None:
         """If the reading began here, it is all that is known of what came before."""
         if self.began_at is None:
-            self.generation, self.how_begun, self.origin = event.counts.generation, "continued", event.start.origin
+            self.generation = event.counts.generation
+            self.how_begun = "continued"
+            self.origin = event.start.origin
             self._begin_with(event.start, event.started_at, "start")
             self._signals_received = event.signals_received
             for number, signal in event.unread.items():
@@ -131,10 +133,17 @@ class Timeline:
     def _begin_generation(
         self, event: runs.Restarted | runs.Continued, kept: list[Row], unread: dict[int, Row]
     ) -> None:
-        self.generation, self.how_begun, self.began_at = event.generation, event.TOPIC, event.timestamp
-        self._steps, self._outcomes, self._unread = {row.id: row for row in kept if row.is_step}, kept, unread
+        self.generation = event.generation
+        self.how_begun = event.TOPIC
+        self.began_at = event.timestamp
+        self._steps = {row.id: row for row in kept if row.is_step}
+        self._outcomes = kept
+        self._unread = unread
         self.rows = sorted([*self._steps.values(), *unread.values()], key=lambda row: row.number)
-        self._by_ref, self._wanted, self.end, self.output = {}, {}, None, None
+        self._by_ref = {}
+        self._wanted = {}
+        self.end = None
+        self.output = None
         for row in kept:
             row.is_kept = True
 
@@ -151,7 +160,8 @@ class Timeline:
     def _step(self, event: runs.StepQueued | runs.StepStarted) -> Row:
         if (row := self._steps.get(event.step)) is None:
             row = self._steps[event.step] = self._add_row(event.step, event.kind)
-            row.is_step, row.outcomes_before = True, len(self._outcomes)
+            row.is_step = True
+            row.outcomes_before = len(self._outcomes)
         self._latest = row
         return row
 
@@ -165,7 +175,8 @@ class Timeline:
         row.begin("working" if event.kind in ("do", "undo") else "waiting", event.timestamp)
         row.attempts += 1
         row.deadline = event.deadline
-        row.signal, row.signal_schema = event.signal, event.signal_schema
+        row.signal = event.signal
+        row.signal_schema = event.signal_schema
         if event.kind == "undo" and (undone := self._steps.get(event.step.removesuffix("#undo"))) is not None:
             undone.is_undone = True
 
@@ -181,7 +192,8 @@ class Timeline:
 
     def _finish(self, row: Row, event: Event, status: str | None = None) -> None:
         """With the event's `output` or `error`, if it has either."""
-        error, output = getattr(event, "error", None), getattr(event, "output", None)
+        error = getattr(event, "error", None)
+        output = getattr(event, "output", None)
         if error is not None:
             row.add(Detail(f"error in attempt {row.attempts}" if row.kind == "do" else "error", error=error))
         elif output is not None:
@@ -267,12 +279,14 @@ class Timeline:
 
     def on_answered(self, event: common.Answered) -> None:
         if (row := self._by_ref.get(event.ref)) is not None:
-            row.tokens, row.grants = usage.total(event.usage or {}).total_tokens, tuple(event.grants or ())
+            row.tokens = usage.total(event.usage or {}).total_tokens
+            row.grants = tuple(event.grants or ())
             self._finish(row, event)
 
     def on_approval_requested(self, event: common.ApprovalRequested) -> None:
         row = self._by_ref[event.approval] = self._link(event.ref)
-        row.ask, row.deadline = ("approval", event.approval), event.expires_at
+        row.ask = ("approval", event.approval)
+        row.deadline = event.expires_at
         if row.kind != "act":
             row.grants = (event.grant,)
             row.add(Detail("about", value=self._value(event.input, "input")))

@@ -99,7 +99,8 @@ async def _read_on(world: World, kept: _Reading, extent: Extent, tail: Record) -
                 await _absorb(world, kept, extent, record)
             if kept.is_over:
                 return
-            kept.sequence, kept.version = record.sequence, reading.version_of(record)
+            kept.sequence = record.sequence
+            kept.version = reading.version_of(record)
 
 
 async def _absorb(world: World, kept: _Reading, extent: Extent, record: Record) -> None:

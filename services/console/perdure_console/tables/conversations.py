@@ -81,7 +81,8 @@ def _update(db: sqlite3.Connection, address: Address, changes: str, *values: Jso
 
 def _begin(db: sqlite3.Connection, address: Address, event: Event) -> None:
     """Until someone claims it, it is listed under whoever began it."""
-    at, principal = event.timestamp.timestamp(), getattr(event, "principal", "")
+    at = event.timestamp.timestamp()
+    principal = getattr(event, "principal", "")
     words = rows.words(address.id, address.name, principal)
     if rows.add_row(db, "conversations", **rows.columns_of(address), owner=principal, words=words, created_at=at):
         rows.add_tenant(db, address)
@@ -134,7 +135,8 @@ def _move_submission(db: sqlite3.Connection, address: Address, event: Event) -> 
 
 def _add_submission(db: sqlite3.Connection, address: Address, event: conversations.Submitted) -> None:
     """All in a conversation is its owner's to see, whoever asked for it."""
-    conversation, said = rows.row_of(db, address), _preview_of(event.messages)
+    conversation = rows.row_of(db, address)
+    said = _preview_of(event.messages)
     assert conversation is not None
     number = rows.add_row(
         db,

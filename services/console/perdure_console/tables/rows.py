@@ -35,7 +35,9 @@ def preview(text: str) -> str:
 
 def words(*values: Json) -> str:
     """What a search looks through: the beginning of all their texts and numbers."""
-    found, size, rest = [], 0, list(reversed(values))
+    found = []
+    size = 0
+    rest = list(reversed(values))
     while rest and size < _SEARCHED_CHARACTERS:
         value = rest.pop()
         if isinstance(value, dict):
@@ -54,7 +56,8 @@ def tag_value(value: Json) -> str:
 
 def add_row(db: sqlite3.Connection, table: str, **row: Json) -> int | None:
     """Its number, unless it was there already."""
-    columns, marks = ", ".join(row), ", ".join("?" * len(row))
+    columns = ", ".join(row)
+    marks = ", ".join("?" * len(row))
     added = db.execute(f"INSERT OR IGNORE INTO {table} ({columns}) VALUES ({marks})", tuple(row.values()))
     return added.lastrowid if added.rowcount else None
 

@@ -20,7 +20,9 @@ TOPICS = frozenset({Planned.TOPIC})
 def project(db: sqlite3.Connection, address: Address, event: Event) -> None:
     if not isinstance(event, Planned):
         return
-    plan, definition, is_declared = event.plan, event.plan.definition, address.name != RUNTIME
+    plan = event.plan
+    definition = event.plan.definition
+    is_declared = address.name != RUNTIME
     if plan.deleted:
         return remove(db, address)
     name = address.name if is_declared else address.id

@@ -30,8 +30,12 @@ def build(
     app = FastAPI(
         title="Perdure", version="1", docs_url=None, redoc_url=None, routes=list(probes), redirect_slashes=False
     )
-    app.state.keys, app.state.service, app.state.timelines = keys, service, Timelines(service.world)
-    app.state.wire_for, app.state.is_stopping, app.state.streams = wire_for, is_stopping, 0
+    app.state.keys = keys
+    app.state.service = service
+    app.state.timelines = Timelines(service.world)
+    app.state.wire_for = wire_for
+    app.state.is_stopping = is_stopping
+    app.state.streams = 0
     app.state.rendered = Rendered()
     for router in (api.router, *pages.ROUTERS, signing.router):
         app.include_router(router)
@@ -59,7 +63,8 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def _refuse(request: Request, error: PerdureError) -> Response:
-    status, path = HTTPStatus(HTTP_STATUSES.get(error.code, 500)), request.scope["path"]
+    status = HTTPStatus(HTTP_STATUSES.get(error.code, 500))
+    path = request.scope["path"]
     if path.startswith(("/api/", "/metrics")):
         detail = error.message.encode(errors="replace").decode()
         problem = api.Problem(title=status.phrase, status=status, detail=detail, code=error.code)

@@ -75,7 +75,8 @@ class Keys:
         return Visitor(self.tokens.owner(request.cookies.get(TOKEN_COOKIE, "")), "token cookie")
 
     def sign_in(self, response: Response, token: str) -> None:
-        secret, is_secure = self.sessions.begin(token), self.url.scheme == "https"
+        secret = self.sessions.begin(token)
+        is_secure = self.url.scheme == "https"
         response.set_cookie(COOKIE, secret, browser_sessions.SECONDS, secure=is_secure, httponly=True, samesite="lax")
         response.delete_cookie(TOKEN_COOKIE)
 
@@ -107,7 +108,8 @@ class Auth:
         if scope["type"] != "http":
             return
         scope["path"] = scope["raw_path"].decode("latin-1")  # an id may hold an escaped slash
-        answer, cookies = self._app, Response()
+        answer = self._app
+        cookies = Response()
         try:
             if scope["path"] not in _HEALTH:
                 await self._admit(Request(scope), cookies)

@@ -51,7 +51,8 @@ class BrowserSessions:
 
     def begin(self, token: str) -> str:
         """Gives the secret for its cookie."""
-        secret, now = secrets.token_urlsafe(32), self._clock.now().timestamp()
+        secret = secrets.token_urlsafe(32)
+        now = self._clock.now().timestamp()
         with closing(self._open()) as db:
             db.execute("INSERT INTO sessions VALUES (?, ?, ?)", (hash_of(secret), hash_of(token), now + SECONDS))
             db.execute(_DROP_THE_OLDEST, {"now": now, "token": hash_of(token), "kept": _PER_TOKEN})

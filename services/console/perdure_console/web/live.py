@@ -21,7 +21,8 @@ _POLL_SECONDS = 0.7
 
 async def stream(request: Request, poll: Poll, last: str | None, pause: float = _POLL_SECONDS) -> StreamingResponse:
     """The first poll comes before the response, so that a refusal gets its own status."""
-    state, loop = request.app.state, asyncio.get_running_loop()
+    state = request.app.state
+    loop = asyncio.get_running_loop()
     if state.streams >= _STREAMS:
         raise Unavailable(f"the console already has {_STREAMS} open streams")
     first = await poll(last)

@@ -48,7 +48,8 @@ def _parser() -> MarkdownIt:
     return parser
 
 
-_PLAIN, _WITH_TABLES = _parser(), _parser().enable("table")
+_PLAIN = _parser()
+_WITH_TABLES = _parser().enable("table")
 
 
 def to_html(text: str) -> str:
@@ -81,4 +82,6 @@ class Rendered:
     def _forget(self) -> None:
         if self._expiry is not None:
             self._expiry.cancel()
-        self._html, self._characters, self._expiry = {}, 0, None
+        self._html = {}
+        self._characters = 0
+        self._expiry = None

@@ -165,5 +165,6 @@ def render(request: Request, template: str, status_code: int = 200, /, **values:
     state = request.state
     common = {"person": getattr(state, "person", None), "here": request.scope["path"]}
     common["tenant"] = getattr(state, "tenant", None)  # that staff have named
-    common["visit"], common["visitor"] = getattr(state, "visit", None), getattr(state, "visitor", None)
+    common["visit"] = getattr(state, "visit", None)
+    common["visitor"] = getattr(state, "visitor", None)
     return HTMLResponse(_templates.get_template(f"{template}.html").render(common | values), status_code)

@@ -65,7 +65,8 @@ def label_of(key: str) -> str:
 
 def field_of(schema: Json, label: str) -> Field:
     """What no field suits, such as a union or a type that holds itself, is typed as JSON."""
-    definitions, room = schema.get("$defs", {}), _FIELDS
+    definitions = schema.get("$defs", {})
+    room = _FIELDS
 
     def resolved(it: Json) -> Json:
         it = it if isinstance(it, dict) else {}
@@ -118,7 +119,8 @@ def _title(key: str, schema: Json) -> str:
 
 
 def _hint(schema: Json) -> str:
-    description, default = str(schema.get("description", "")), schema.get("default")
+    description = str(schema.get("description", ""))
+    default = schema.get("default")
     if any(it.get("format") == "duration" for it in schema.get("anyOf", [schema]) if isinstance(it, dict)):
         description += " Such as PT90S, PT2H or P3D."
     return description if default in (None, "", [], {}) else f"{description} Default: {_shown(default)}".strip()

@@ -26,7 +26,8 @@ async def sign_in(request: Request) -> Response:
     """A link with a token signs in too. If another site sent the browser to it, its holder is asked first."""
     keys: Keys = request.app.state.keys
     given = await forms.read(request) if request.method == "POST" else dict(request.query_params)
-    token, next = given.get("token", "").strip(), forms.own_path(given.get("next"), "/")
+    token = given.get("token", "").strip()
+    next = forms.own_path(given.get("next"), "/")
     if not token:
         return render(request, "sign_in", next=next)
     if (owner := keys.tokens.owner(token)) is None:

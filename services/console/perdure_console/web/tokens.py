@@ -41,7 +41,8 @@ class Tokens:
         """Past twenty, the person's oldest stops working."""
         if not is_name(name):
             raise Refusal("invalid", f"{name!r:.80} cannot be a person's name")
-        token, names = f"perdure_{secrets.token_urlsafe(32)}", dict(self._read())
+        token = f"perdure_{secrets.token_urlsafe(32)}"
+        names = dict(self._read())
         for hash in [hash for hash, it in names.items() if it == name][: 1 - _PER_PERSON]:
             del names[hash]
         self._write(names | {hash_of(token): name})

@@ -143,7 +143,8 @@ def go(path: str) -> Response:
 
 
 async def _visit(request: Request, session: InSession) -> Visit:
-    world, caller = session.service.world, await session.caller()
+    world = session.service.world
+    caller = await session.caller()
     stamp = digest(await world.log.end(), world.clock.now().timestamp() // _FRESH_SECONDS, session.person)
     if request.method == "GET" and request.headers.get("if-none-match") == stamp:
         raise Unchanged

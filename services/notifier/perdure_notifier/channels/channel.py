@@ -137,7 +137,8 @@ class Webhook(HttpChannel):
             raise Refusal("invalid", "Webhook: secret must be whsec_ and at least 24 random bytes in base64")
 
     async def send(self, notice: Notice, world: World) -> None:
-        body, now = dumps({"type": f"perdure.{notice.type}", "timestamp": notice.at, "data": notice}), int(time.time())
+        body = dumps({"type": f"perdure.{notice.type}", "timestamp": notice.at, "data": notice})
+        now = int(time.time())
         signature = base64.b64encode(hmac.digest(self._key, f"{notice.id}.{now}.".encode() + body, "sha256")).decode()
         headers = {"webhook-id": notice.id, "webhook-timestamp": str(now), "webhook-signature": f"v1,{signature}"}
         await self._post(body, headers, final=[410])
@@ -191,14 +192,16 @@ class NatsSubject(Channel):
             raise Refusal("invalid", f"NatsSubject: {subject!r:.80} must be words joined by dots, with no wildcard")
         expect_list(readers, "NatsSubject: readers")
         self.readers = sorted({check_name(name, "NatsSubject: reader") for name in readers})
-        self.subject, self._stream = subject, stream or bool(self.readers)
+        self.subject = subject
+        self._stream = stream or bool(self.readers)
 
     def check(self, world: World) -> None:
         if self.subject.partition(".")[0] == world.settings.namespace:
             raise Refusal("invalid", f"NatsSubject: {self.subject!r} is within Perdure's own namespace")
 
     async def send(self, notice: Notice, world: World) -> None:
-        headers, connection = {"Nats-Msg-Id": notice.id}, world.bus.reconnected_at
+        headers = {"Nats-Msg-Id": notice.id}
+        connection = world.bus.reconnected_at
         try:
             if self._stream:
                 return await world.bus.store(self.subject, dumps(notice), headers)

@@ -67,7 +67,8 @@ class ChannelDelivery(Aggregate):
         self.notice, self.owner = event.notice, NOTIFIER
 
     def on_delivery_failed(self, event: events.DeliveryFailed) -> None:
-        self.failures, self.retry_at = self.failures + 1, event.retry_at
+        self.failures += 1
+        self.retry_at = event.retry_at
         self.status = "pending" if event.retry_at else "failed"
         self.reached = event.reached or self.reached
 
@@ -142,7 +143,9 @@ class Deliver(Effect[DeliveryWork]):
     slot = "deliver"
 
     async def perform(self, job: Job[DeliveryWork]) -> Event:
-        channel, delivery, world = job.work.channel, job.work.aggregate, job.work.world
+        channel = job.work.channel
+        delivery = job.work.aggregate
+        world = job.work.world
         assert delivery.notice is not None
         send = partial(channel.send_to_the_rest, _linked(delivery.notice, world), world, delivery.reached)
         error = (await job.run_user_code(send, channel.timeout)).error

@@ -47,8 +47,10 @@ class Email(Channel):
         expect(port, int | str, "Email: port", "a number")
         expect_text(username, "Email: username", optional=True)
         expect_text(password, "Email: password", optional=True)
-        self._server, self._tls = (host, port), tls
-        self._sender, self._to = sender, [to] if isinstance(to, str) else list(to or ())
+        self._server = (host, port)
+        self._tls = tls
+        self._sender = sender
+        self._to = [to] if isinstance(to, str) else list(to or ())
         self._login = None if username is None else (username, password or "")
         if tls not in ("starttls", "implicit", "none"):
             raise Refusal("invalid", f"Email: tls is {tls!r:.80}, and must be starttls, implicit or none")
@@ -65,7 +67,8 @@ class Email(Channel):
 
     async def _send(self, notice: Notice, reached: Sequence[str]) -> None:
         message = EmailMessage()
-        message["From"], message["To"] = self._sender, ", ".join(self._to)
+        message["From"] = self._sender
+        message["To"] = ", ".join(self._to)
         message["Subject"] = title_of(notice).replace("=?", "= ?")  # an encoded word could hold a line break
         message["Date"] = format_datetime(notice.at)
         message["Message-ID"] = f"<{notice.id}@{parseaddr(self._sender)[1].rpartition('@')[2]}>"

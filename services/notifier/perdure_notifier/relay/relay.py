@@ -69,12 +69,14 @@ class Relay:
 
 
 async def send(world: World, outgoing: Outgoing, request_id: str, since: datetime | None = None) -> None:
-    data, headers = dumps({"request_id": request_id, **outgoing.body}), tracing.headers()
+    data = dumps({"request_id": request_id, **outgoing.body})
+    headers = tracing.headers()
     if since is not None:
         headers = headers | {SINCE_HEADER: since.isoformat()}
     if len(data) > world.bus.max_bytes:
         name = commits.payload_name(outgoing.to.key, commits.sha256(data))
         await world.payloads.put(name, data)
-        data, headers = b"", headers | {commits.PAYLOAD_HEADER: name}
+        data = b""
+        headers = headers | {commits.PAYLOAD_HEADER: name}
     subject = world.subjects.command(NOTIFIER, outgoing.to.kind, outgoing.to.name, outgoing.verb)
     await world.bus.store(subject, data, headers)

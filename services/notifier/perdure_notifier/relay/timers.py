@@ -56,7 +56,8 @@ class Timers:
     async def file(
         self, address: Address, due: datetime, version: int | None = None, *, was_ahead: bool = False
     ) -> None:
-        world, now = self._world, self._world.clock.now()
+        world = self._world
+        now = self._world.clock.now()
         left = (due - now).total_seconds()
         if left <= 0:
             subject = world.subjects.command(NOTIFIER, address.kind, address.name, "wake")

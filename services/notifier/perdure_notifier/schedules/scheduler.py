@@ -177,7 +177,8 @@ class ScheduleService(AggregateService[Ticker]):
 
     def _hear(self, message: Message) -> None:
         with suppress(ValueError):
-            call, now = RollCall.model_validate_json(message.data), self.world.clock.monotonic()
+            call = RollCall.model_validate_json(message.data)
+            now = self.world.clock.monotonic()
             recent = {key: at for key, at in self._heard.items() if now - at < 3 * self.world.settings.lease}
             self._heard = recent | dict.fromkeys(call.has.items(), now)
             for name in sorted(self._digests.keys() & call.has.keys()):
@@ -192,7 +193,9 @@ class ScheduleService(AggregateService[Ticker]):
             self._tasks.spawn(self._outlast(name)).add_done_callback(lambda _: self._contending.discard(name))
 
     async def _outlast(self, name: str) -> None:
-        world, began, asked = self.world, self.world.clock.monotonic(), 0
+        world = self.world
+        began = self.world.clock.monotonic()
+        asked = 0
 
         def is_deserted(current: str) -> bool:
             last = max(began, self._heard.get((name, current), began), world.bus.reconnected_at or -math.inf)

@@ -85,7 +85,8 @@ class Ticker(Aggregate):
 
     def define(self, definition: Definition, now: datetime) -> list[Event]:
         """A tick that is owed stays owed, unless the timing has changed."""
-        old, defined = self.plan if self.is_there else None, events.Defined(digest=digest_of(definition))
+        old = self.plan if self.is_there else None
+        defined = events.Defined(digest=digest_of(definition))
         draft = Draft(self.address, old or ScheduleState(definition=definition), now, defined, receipts=self._receipts)
         if old is not None:
             earlier = [it for it in (*old.superseded, digest_of(old.definition)) if it != defined.digest]
@@ -214,8 +215,10 @@ class Draft:
 
     def _pass(self, due: datetime) -> bool:
         """Starts or skips this tick. False if it must wait for one that is running."""
-        definition, running = self.plan.definition, self.plan.running
-        following, late = timing.after(definition.timing, due), self.now - due > _LATE
+        definition = self.plan.definition
+        running = self.plan.running
+        following = timing.after(definition.timing, due)
+        late = self.now - due > _LATE
         overtaken = following is not None and following <= self.now
         if definition.missed != "all" and overtaken:
             return self._skip(due, "missed", timing.latest(definition.timing, due, self.now))
@@ -242,7 +245,8 @@ class Draft:
         return True
 
     def start(self, due: datetime, manual: str | None = None, reason: str | None = None) -> Tick:
-        definition, body = self.plan.definition, dict(self.plan.definition.body)
+        definition = self.plan.definition
+        body = dict(self.plan.definition.body)
         id = f"{self.id_prefix}-manual-{manual}" if manual else f"{self.id_prefix}-{due:%Y%m%dT%H%M%SZ}"
         body["metadata"] = {"schedule": self.name, "tick": due.isoformat()} | body.get("metadata", {})
         to = Address(definition.kind, definition.target, body.pop("conversation", id), definition.tenant)

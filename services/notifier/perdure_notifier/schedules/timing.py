@@ -70,7 +70,8 @@ def _from_words(text: str) -> str | None:
 def _cron(expression: str, when: Duration, timezone: str) -> Timing:
     minute, hour, day, month, weekdays = expression.split()
     if hour != "*":  # cronsim makes a time that is skipped or repeated fire once only if neither field has a star
-        minute, hour = minute.replace("*", "0-59"), hour.replace("*", "0-23")
+        minute = minute.replace("*", "0-59")
+        hour = hour.replace("*", "0-23")
     timing = Timing(cron=" ".join([minute, hour, day, month, _through_sunday(weekdays)]), timezone=timezone)
     try:
         if after(timing, datetime(2026, 1, 1, tzinfo=UTC)) is None:
@@ -103,7 +104,8 @@ def after(timing: Timing, time: datetime) -> datetime | None:
 
 def latest(timing: Timing, first: datetime, now: datetime) -> datetime:
     """The last tick up to now, given that `first` is one."""
-    found, span = first, timedelta(seconds=1)
+    found = first
+    span = timedelta(seconds=1)
     while now - span > first and found == first:
         tick = after(timing, now - span)
         if tick is not None and tick <= now:

@@ -64,7 +64,8 @@ def options_of(annotation: Any) -> list[Any]:
     """The members of a union, or else the one type, without aliases and validators. `Any` if it says nothing."""
     if type(annotation) is type and annotation is not object:
         return [_STAND_INS.get(annotation, annotation)]
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in _WRAPPERS:
         return options_of(arguments[0])
     if origin in (Union, types.UnionType):
@@ -152,7 +153,8 @@ def _filled_in(hint: Any, arguments: Mapping[Any, Any]) -> Any:
 
 
 def item_annotation(option: Any, index: int) -> Any:
-    cls, arguments = class_of(option), get_args(option)
+    cls = class_of(option)
+    arguments = get_args(option)
     if hasattr(cls, "_fields"):
         return fields_of(option).get(cls._fields[index], Any) if index < len(cls._fields) else Any
     if cls is tuple and arguments and arguments[-1] is not ...:

@@ -21,7 +21,8 @@ def difference(given: Any, arrived: Any, *, lenient: bool = False, but: Kinds = 
     """
     if given is arrived or (but and isinstance(given, but) and isinstance(arrived, but)):
         return None
-    kind, other = type(given), type(arrived)
+    kind = type(given)
+    other = type(arrived)
     if kind is other and (kind is str or kind is int):
         return None if given == arrived else ()
     if kind is int and other is float and given == arrived:  # as for `weight: float = 0`

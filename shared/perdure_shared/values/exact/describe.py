@@ -98,7 +98,8 @@ class _Describer:
         if (again := _read_back(type(value), json)) is None:
             return Packed(json, note | {"fields": self._all_fields(value, path), "whole": True})
         cls: type = type(value)
-        fields, rivals = {}, rivals_in_class(cls)
+        fields = {}
+        rivals = rivals_in_class(cls)
         for name, item in values_of(value).items():
             if name not in again or not is_same(item, again[name]) or is_ambiguous(item, rivals):
                 with suppress(Undescribable):

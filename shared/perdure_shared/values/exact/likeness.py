@@ -25,7 +25,9 @@ class Likeness:
     @classmethod
     def of(cls, value: Any, *, whole: bool = True) -> Self:
         """With `whole`, a field that only one side has must be None."""
-        sets, drawn, mappings = set(), set(), set()
+        sets = set()
+        drawn = set()
+        mappings = set()
         for part in parts_of(value):
             with suppress(Refusal):
                 if isinstance(part, set | frozenset):

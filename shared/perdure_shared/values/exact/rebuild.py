@@ -32,7 +32,8 @@ class Rebuilder:
         self._rivals = rivals
 
     def value(self, json: Json, note: Note | None, annotation: Any, path: Path) -> Any:
-        note, options = note or {}, options_of(annotation)
+        note = note or {}
+        options = options_of(annotation)
         if self._raw and not note:
             return json
         if note.get("type") == "base64":
@@ -70,14 +71,16 @@ class Rebuilder:
             return self._validated(json, annotation, path)
 
     def _sequence(self, json: list[Json], note: Note, annotation: Any, path: Path) -> Any:
-        kind, options = SEQUENCES[note.get("type", "list")], options_of(annotation)
+        kind = SEQUENCES[note.get("type", "list")]
+        options = options_of(annotation)
         typed = [it for it in options if it is not Any]
         named = [it for it in typed if class_of(it).__name__ == note.get("class") and issubclass(class_of(it), tuple)]
         fitting = named or [it for it in typed if issubclass(kind, class_of(it))]
         if fitting:
             make = class_of(named[0])._make if named else kind  # type: ignore[attr-defined]
         elif Any in options:
-            fitting, make = [Any], list
+            fitting = [Any]
+            make = list
         else:
             fitting = [it for it in typed if issubclass(class_of(it), tuple(SEQUENCES.values()))]
             if not fitting:
@@ -139,7 +142,8 @@ class Rebuilder:
     def _record_of(self, option: Any, base: Any, json: Json, note: Note, path: Path) -> Any:
         """`base` is the class that was declared: `option` itself, or an ancestor."""
         hints = annotations.fields_of(option) if note["fields"] else {}
-        inner, fields = Rebuilder(raw=False, trusted=self._trusted, rivals=self._rivals), {}
+        inner = Rebuilder(raw=False, trusted=self._trusted, rivals=self._rivals)
+        fields = {}
         for name, (item, item_note) in note["fields"].items():
             hint = hints[name] if name in hints else annotations.extras_annotation(option)
             fields[name] = inner.value(item, item_note, hint, (*path, name))

@@ -70,13 +70,17 @@ def _changes(record: Any, validated: Any) -> Fields:
 
 
 def _hold(record: Any, option: Any, validate: Validate, path: Path) -> None:
-    given, once = values_of(record), _validated(record, validate, path)
+    given = values_of(record)
+    once = _validated(record, validate, path)
     if not (changed := _changes(record, once)):
         return
-    anew, twice = values_of(_validated(record, validate, path)), {}
+    anew = values_of(_validated(record, validate, path))
+    twice = {}
     with suppress(Refusal):
         twice = values_of(_validated(once, validate, path))
-    stamped, tidied, has_converted = {}, {}, False
+    stamped = {}
+    tidied = {}
+    has_converted = False
     for name, made in changed.items():
         unsent = _if_left_out(name, given, option)
         if is_same(given[name], unsent):

@@ -53,7 +53,9 @@ async def _result_field(visit: Visit, row: sqlite3.Row) -> Field:
 
 async def _editable(visit: Visit, row: sqlite3.Row) -> tuple[dict[str, Field], Given]:
     """The fields that an approver may change, and what they hold."""
-    asked, fields, given = from_json(row["descriptor"]), {}, Given()
+    asked = from_json(row["descriptor"])
+    fields = {}
+    given = Given()
     if not asked["may_change"] or (schema := await _schema_of(visit, row, "input_schema")) is None:
         return {}, {}
     known = schema_forms.field_of(schema, "Input").parts
@@ -75,7 +77,8 @@ async def _context(visit: Visit, row: sqlite3.Row) -> list[Json]:
 async def _page(
     visit: Visit, kind: AskKind, id: str, status: int = 200, given: Given | None = None, **notes: object
 ) -> Response:
-    row, path = _find(visit, kind, id), path_of_ask(kind, id)
+    row = _find(visit, kind, id)
+    path = path_of_ask(kind, id)
     (card,) = await cards.cards_of(visit, [row], _WHOLE_CHARACTERS)
     more: dict[str, object] = {"given": given or {}}
     if kind == "approval" and card.is_open and card.place.kind == "agent":
@@ -145,7 +148,8 @@ async def _changes(visit: Visit, id: str, form: Given) -> dict[str, Json] | None
     fields, _ = await _editable(visit, row)
     if " ".join(field.kind for field in fields.values()) != form["edits"]:
         raise Refusal("invalid", "Nothing was done: the action's fields are not as they were when this page was shown.")
-    shown, zone = from_json(row["descriptor"])["input"], zone_in(form)
+    shown = from_json(row["descriptor"])["input"]
+    zone = zone_in(form)
     typed = {key: schema_forms.edit_of(it, schema_forms.name_of("edit", key), form, zone) for key, it in fields.items()}
     return {key: value for key, value in typed.items() if dumps(value) != dumps(shown.get(key))} or None
 
@@ -162,7 +166,8 @@ async def decide(visit: Visiting, form: Form, id: Id, verb: Literal["approve", "
 @router.post("/doubts/{id}/{outcome}")
 async def settle(visit: Visiting, form: Form, id: Id, outcome: Literal["happened", "did-not-happen"]) -> Response:
     async def act() -> Json:
-        row, result = _find(visit, "doubt", id), None
+        row = _find(visit, "doubt", id)
+        result = None
         if outcome == "did-not-happen" and cards.is_still_running(visit, from_json(row["descriptor"])):
             if "has_stopped" not in form:
                 raise Refusal(

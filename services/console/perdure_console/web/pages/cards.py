@@ -75,7 +75,9 @@ def is_still_running(visit: Visit, doubt: Json) -> bool:
 
 
 def _card(visit: Visit, row: sqlite3.Row, characters: int, is_removed: bool) -> Card:
-    db, caller, place = visit.db, visit.caller, Address.parse(row["place"])
+    db = visit.db
+    caller = visit.caller
+    place = Address.parse(row["place"])
     asked = row["descriptor"] and from_json(row["descriptor"])
     is_open = row["status"] == "pending" and row["decided_by"] is None
     mine = Selection("asks").equal(number=row["number"])

@@ -277,6 +277,7 @@ async def send(visit: Visiting, form: Form, named: TheConversation, verb: Litera
         body = _submission(form) if verb == "submit" else {"submission_id": form.get("submission")}
         await visit.session.tell_about(named, verb, **body)
     except PerdureError as refusal:
-        status, typed = HTTP_STATUSES.get(refusal.code, 500), form.get("prompt")
+        status = HTTP_STATUSES.get(refusal.code, 500)
+        typed = form.get("prompt")
         return await _page(visit, visit.address(named), status=status, unsent=refusal.message, typed=typed)
     return go(own_path(form.get("back"), path_of(named)) + "#end")

@@ -49,8 +49,10 @@ async def conversation_commit(
 
 async def _events(visit: Visit, filters: Filters, address: Address, type: str) -> Response:
     """It reads all the commits, so it does not keep itself current."""
-    tail, terms = await visit.tail_of(address), terms_of(filters.q)
-    types, found = set[str](), list[int]()
+    tail = await visit.tail_of(address)
+    terms = terms_of(filters.q)
+    types: set[str] = set()
+    found: list[int] = []
     async with aclosing(reading.records_of(visit.world, address, 0, tail, reading.version_of(tail))) as records:
         async for record in records:
             types.update(topics := commits.topics_in(record.headers))

@@ -50,7 +50,8 @@ async def run(
         at = standing["version"]
     if at or generation == row["generation"]:
         generation = None
-    timeline, is_past = await visit.timeline(Extent(address, generation, at)), bool(at or generation)
+    timeline = await visit.timeline(Extent(address, generation, at))
+    is_past = bool(at or generation)
     described = await visit.session.ask_once("workflow", address.name, "describe")
     is_removed = described is None and await visit.session.is_removed("workflow", address.name)
     if generation:  # what its service says is of the latest
@@ -98,7 +99,8 @@ def _outcome(row: sqlite3.Row, standing: Fields | None, timeline: Timeline, *, i
     elif is_past:
         status, error = "", None
     else:
-        status, error = row["status"], from_json(row["error"] or "null")
+        status = row["status"]
+        error = from_json(row["error"] or "null")
     return {"status": status, "error": error, "has_ended": status in ENDED}
 
 

@@ -56,7 +56,8 @@ async def _payload_field(visit: Visit, address: Address, given: Given) -> Field:
 
 
 async def _signal_form(visit: Visit, address: Address, given: Given, refusal: PerdureError | None = None) -> Response:
-    field, row = await _payload_field(visit, address, given), row_of(visit.db, address)
+    field = await _payload_field(visit, address, given)
+    row = row_of(visit.db, address)
     visit.caller.check_access(None if row is None else row["owner"], OPERATE, address)
     return visit.form_page("signal", refusal, address=address, field=field, given=given)
 
@@ -69,7 +70,8 @@ async def signal_form(visit: Visiting, named: TheRun, signal: str = "") -> Respo
 @router.post("/runs/{name}/{id}/signal")
 async def signal(visit: Visiting, form: Form, named: TheRun) -> Response:
     """A payload is checked only once the run reads it, so this waits a moment to see."""
-    address, name = visit.address(named), form.get("signal")
+    address = visit.address(named)
+    name = form.get("signal")
     field = await _payload_field(visit, address, form)
     known = (await visit.timeline(Extent(address))).rejected_signals()
     try:

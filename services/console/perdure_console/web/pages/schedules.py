@@ -123,7 +123,8 @@ async def new_form(visit: Visiting, target: str) -> Response:
 @router.post("/schedule")
 async def make(visit: Visiting, form: Form) -> Response:
     kind, target = _kind_and_name(form.get("target", ""))
-    field, name = await _input_field(visit, kind, target), form.get("name", "")
+    field = await _input_field(visit, kind, target)
+    name = form.get("name", "")
     try:
         if name and _find(visit, name) is not None:
             raise Refusal("conflict", f"There is a schedule named {name!r} already.")

@@ -40,15 +40,18 @@ def entries_of(
     messages: Sequence[Json], address_of: Callable[[int], str], actions: Container[str], first: int = 0
 ) -> list[Entry]:
     """`address_of` gives the page of a whole message, by its index."""
-    entries, calls = [], dict[str, Entry]()
+    entries = []
+    calls: dict[str, Entry] = {}
     for id, message, block, whole in _blocks(messages, address_of, first):
-        type, at = str(block.get("type")), time_of(message["at"])
+        type = str(block.get("type"))
+        at = time_of(message["at"])
         if type.endswith("tool_result"):
             result = _result(block.get("content"), with_query(whole, part="content"))
             if (call := calls.pop(block.get("tool_use_id"), None)) is None:  # it is on an earlier page
                 call = Entry(id, "call", message, at, Part(Outline("fields"), whole), "an earlier call")
                 entries.append(call)
-            call.result, call.has_failed = result, bool(block.get("is_error"))
+            call.result = result
+            call.has_failed = bool(block.get("is_error"))
         elif type.endswith("tool_use"):
             part = Part(outline(block.get("input"), _VALUE_CHARACTERS), with_query(whole, part="input"))
             calls[block["id"]] = Entry(id, "call", message, at, part, block["name"], block["name"] in actions)

@@ -37,7 +37,8 @@ def show(visit: Visit, value: Json, number: int, *, title: str, back: str, exact
         outlines = tuple((key, outline(it, _ENTRY_CHARACTERS, exact=exact)) for key, it in entries)
         shown = Outline("fields" if isinstance(value, dict) else "items", entries=outlines)
     else:
-        page, shown = Page.of([], 1, 1), outline(value, 0)
+        page = Page.of([], 1, 1)
+        shown = outline(value, 0)
     is_prose = shown.kind == "text" and not exact and parameters.get("as") != "text"
     about = {"title": title, "back": back, "parts": parts, "exact": exact, "is_prose": is_prose}
     return visit.page("value", shown=shown, page=page, **about)
