@@ -37,6 +37,7 @@ HANDED = [
 # For Perdure's other modules, and in no page of the docs.
 INTERNAL = {
     "App": {"actions_for_workflows", "agents_elsewhere", "check"},
+    "AskUser": {"bind", "definition", "repeatable"},
     "Budget": {"less", "objection", "of"},
     "Claude": {"body", "renamed", "use"},
     "Limit": {"address"},

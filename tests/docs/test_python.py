@@ -36,8 +36,10 @@ TESTED = {
         "schedules",
         "testing",
         "audit",
+        "tutorial",
     },
-    "sh": {"README", "actions", "notices", "schedules", "console", "operations", "wire", "audit"},
+    "sh": {"README", "actions", "notices", "schedules", "console", "operations", "wire", "audit", "tutorial"},
+    "text": {"tutorial"},
     "js": {"embedding"},  # embedding/test_chat.py runs it
     "json": {"architecture", "values"},
 }

@@ -1,20 +1,18 @@
 """The shell examples, typed into a shell beside a running `perdure dev`."""
 
-import asyncio
 import json
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 
 from docs.pages import examples
+from docs.terminal import Terminal
 from perdure import Client, PerdureError
 from rig.bus import Bare
 from rig.ports import free_ports
@@ -38,34 +36,6 @@ def ops(notice):
 digest = Schedule("digest", "0 0 1 1 *", workflow=report, input="the year")
 app = App(agents=[analyst, support], workflows=[report], channels={"ops": ops}, schedules=[digest])
 """
-
-
-class Terminal:
-    def __init__(self, folder):
-        self.folder = folder
-
-    async def begin(self, script):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return await asyncio.create_subprocess_exec(
-            "bash", "-ec", script, cwd=self.folder, start_new_session=True, **pipes
-        )
-
-    async def type(self, script, **placeholders):
-        for name, value in placeholders.items():
-            script = re.sub(rf"(?<= |/)\$?{name}\b", lambda _, value=value: shlex.quote(value), script)
-        process = await self.begin(script)
-        out = (await process.communicate())[0].decode()
-        assert process.returncode == 0, out
-        return out
-
-    @asynccontextmanager
-    async def meanwhile(self, script, until_it_says):
-        process = await self.begin(script)
-        try:
-            yield (await process.stdout.readuntil(until_it_says)).decode()
-        finally:
-            os.killpg(process.pid, signal.SIGINT)
-            await process.wait()
 
 
 @pytest.fixture

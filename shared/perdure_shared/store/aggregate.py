@@ -82,7 +82,6 @@ class Aggregate(BaseAggregate[str]):
         self.time_reached = NEVER
         self.approvals = approvals.Approvals(address)
         self.trace: str | None = None  # the span of the latest command in its first trace
-        self.commit_trace: str | None = None
         self.tombstone: common.Tombstone | None = None
 
     @classmethod
@@ -97,7 +96,6 @@ class Aggregate(BaseAggregate[str]):
         self.commits = commit.version
         self.began_at = self.began_at or commit.at
         cause = commit.cause
-        self.commit_trace = cause.trace
         self.snapshot_after = cause.snapshot_after
         has_acted = cause.verb and not isinstance(events[0], common.Unchanged)
         if cause.trace and has_acted and (self.trace is None or tracing.same_trace(self.trace, cause.trace)):
