@@ -33,3 +33,11 @@ def test_one_who_was_in_line_is_woken_though_a_replaced_holder_asks_in_its_name(
     _, granted = limiter.decide([Left(ticket="a", at=NOW)], NOW, awake={"b"})
 
     assert (granted.ticket, [it.ref for it in granted.wake]) == ("b", ["b"])
+
+
+def test_one_who_leaves_the_line_is_woken_and_one_who_leaves_a_place_is_not():
+    limiter = limit_of_one(joined("a"), joined("b"))
+
+    waiter, holder = limiter.decide([Left(ticket="b", at=NOW), Left(ticket="a", at=NOW)], NOW)
+
+    assert ([it.ref for it in waiter.wake], holder.wake) == (["b"], None)

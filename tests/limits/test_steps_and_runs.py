@@ -167,6 +167,25 @@ async def test_a_crash_at_any_point_leaks_no_place():
     assert await crash_everywhere(App(workflows=[post]), scenario) > 50
 
 
+async def test_a_run_does_not_sleep_in_a_line_that_it_left_just_before_a_crash(monkeypatch):
+    leave = Leave.perform
+
+    async def without_recording_it(self, job):
+        await leave(self, job)
+        await asyncio.Event().wait()
+
+    async with Simulation(posting(Vendor(60), Limit("vendor", at_once=1))) as sim:
+        runs = await start(sim, "ab")
+        with monkeypatch.context() as patch:
+            patch.setattr(Leave, "perform", without_recording_it)
+            await runs[1].cancel()
+        await sim.restart("workflow")
+        await runs[1].restart()
+
+        assert await results(runs) == ["a", "b"]
+        await sim.check()
+
+
 async def test_a_ticket_that_a_crash_kept_from_leaving_does_not_hold_up_its_successor(monkeypatch):
     vendor, limit, leave = Vendor(), Limit("vendor", at_once=1), Leave.perform
 

@@ -35,7 +35,7 @@ async def test_the_promises_hold(seed):
     await simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 13), 387, 401])
+@pytest.mark.parametrize("seed", [*range(1, 13), 387, 401, 637])
 async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
     await simulate(seed, Claims)
 

@@ -1,12 +1,13 @@
 """Entering a limit, and leaving it. The result of each is the event that records it."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared.admission.limiter import Limiter
-from perdure_shared.admission.limiters import LINGER
+from perdure_shared.admission.limiters import LINGER, Say
 from perdure_shared.admission.room import AHEAD
 from perdure_shared.admission.work import LimitedWork
 from perdure_shared.domain.address import Address
@@ -30,6 +31,22 @@ def waiter_for(owner: Address, ref: str, limit: Address, principal: str, priorit
     """Tenants take turns at what they share, and principals at what is one tenant's own."""
     party = f"tenant {owner.tenant}" if owner.tenant != limit.tenant else principal
     return Waiter(owner=ReplyTo(**owner._asdict(), ref=ref), party=party, priority=priority or 0)
+
+
+async def _tell(job: TicketJob, limit: Address, say: Say, awake: str | None = None) -> Limiter:
+    """Says nothing after a freeze, during which a successor may have given this ticket up, or used it."""
+    has_said = False
+
+    def say_if_confirmed(now: datetime) -> Sequence[Event]:
+        nonlocal has_said
+        has_said = job.work.lease.is_confirmed
+        return say(now) if has_said else []
+
+    while True:
+        await job.confirm()
+        limiter = await job.work.limiters.tell(limit, say_if_confirmed, awake)
+        if has_said:
+            return limiter
 
 
 @dataclass
@@ -57,22 +74,11 @@ class Enter(Effect[LimitedWork[Any]]):
 
     async def _join(self, job: TicketJob) -> Limiter:
         ticket = self.ticket
-        wanted = self.ticket.wanted
+        wanted = ticket.wanted
         lease = job.work.lease
         waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
-        has_said = False
-
-        def say(now: datetime) -> list[Event]:
-            """Nothing after a freeze, during which a successor may have given this ticket up."""
-            nonlocal has_said
-            has_said = lease.is_confirmed
-            return [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)] if has_said else []
-
-        while True:
-            await job.confirm()
-            limiter = await job.work.limiters.tell(ticket.limit, say, ticket.id)
-            if has_said:
-                return limiter
+        joining = [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)]
+        return await _tell(job, ticket.limit, lambda now: joining, ticket.id)
 
     async def _take(self, job: TicketJob, start: datetime) -> Event:
         ticket, work = self.ticket, job.work
@@ -117,9 +123,8 @@ class Leave(Effect[LimitedWork[Any]]):
             until = await work.may_run_until(ticket)
         is_own = ticket.lease == work.lease.since and ticket.wanted.use != "run"
         unused = use is None and (is_own or not ticket.is_granted)  # nobody knows what an earlier holder began
-        await job.confirm()
-        await work.limiters.tell(
-            ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None)]
+        await _tell(
+            job, ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None)]
         )
         if use is not None and runs_on:
             work.limiters.keep_while_running(ticket.limit, ticket.id, use.activity)

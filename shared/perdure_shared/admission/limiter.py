@@ -112,7 +112,9 @@ class _Decision:
 
     def of(self, asked: Sequence[Event]) -> list[Event]:
         for event in asked:
-            if self._is_news(event):
+            if isinstance(event, events.Left):
+                self._add(self._with_its_wake(event))
+            elif self._is_news(event):
                 self._add(event)
         self._grant()
         self._post_a_watcher()
@@ -126,8 +128,15 @@ class _Decision:
         elif isinstance(event, events.Left | events.Granted):
             self._out_of_line.add(event.ticket)
 
+    def _with_its_wake(self, left: events.Left) -> events.Left:
+        """A `left` is always written: it must fail the append of a frozen holder that was about to join.
+
+        Its holder may die before its run records it, and the next one would sleep in a line that it is not in.
+        """
+        waiter = self._limiter.line.get(left.ticket)
+        return left if waiter is None else left.model_copy(update={"wake": [waiter.owner]})
+
     def _is_news(self, event: Event) -> bool:
-        """A `left` always is: it must fail the append of a frozen holder that was about to join."""
         limiter, room = self._limiter, self._room
         match event:
             case events.TermsSet():

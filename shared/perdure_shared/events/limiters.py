@@ -36,10 +36,12 @@ class Used(Event):
     at: datetime
 
 
-class Left(Event):
+class Left(Waking):
     """With `until`, something may still be running in its place, which stays taken for so long.
 
     With `unused`, nothing was begun in it for certain, so it does not count against the rate.
+
+    It wakes one who was in line, who may not know that it has left.
     """
 
     TOPIC = "left"

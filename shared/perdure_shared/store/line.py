@@ -22,6 +22,9 @@ class Line:
     def __contains__(self, ref: object) -> bool:
         return ref in self._waiters
 
+    def get(self, ref: str) -> Waiter | None:
+        return self._waiters.get(ref)
+
     @property
     def room(self) -> int:
         return limits.LIMIT_WAITERS - len(self._waiters)
