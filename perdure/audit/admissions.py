@@ -83,7 +83,7 @@ class Limits:
 
     def _lock(self, key: str, commit: Fields, event: Fields) -> None:
         holder = self._locked.pop(key, None)
-        if event["type"] == "locked" and holder is not None:
+        if event["type"] == "locked" and holder not in (None, event["ref"]):
             raise Broken("a lock is taken that another call holds")
         if event["type"] in ("locked", "lock_passed"):
             self._locked[key] = event["to" if "to" in event else "ref"]

@@ -16,7 +16,7 @@ from perdure.simulation.faults import Happening
 from perdure.simulation.listings import disagreements
 from perdure.simulation.model_calls import faults_of_model_calls
 from perdure.simulation.observations import Observations
-from perdure.simulation.places import leaks
+from perdure.simulation.places import Locks, leaks
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure.simulation.signals import Signals
@@ -68,9 +68,11 @@ class Checks:
         conduct = Conduct(self._observations)
         replays = Replays(self._observations)
         signals = Signals(self._observations)
+        locks = Locks()
         for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
             async for moment in log_copy.moments(key):
+                locks.note(moment)
                 app = self._observations.apps[self._authors[moment.stored.sequence]]
                 problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
                 problems += [*faults_of_model_calls(moment), *signals.of(moment)]
@@ -81,6 +83,7 @@ class Checks:
             *self._kept(),
             *self._observations.without_resources,
             *signals.overall(),
+            *locks.breaches(),
             *self._shown_waits(),
             *self._once(),
             *self._repeats(),

@@ -1,12 +1,15 @@
-"""At rest, each place under a limit or a lock is someone's who knows of it, and nobody waits who could go."""
+"""Places under limits and locks: each is someone's who knows of it, and nobody waits who could go."""
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 from perdure.audit.facts import Facts
+from perdure.audit.log_copy import Moment
 from perdure_agent.conversation.conversation import Conversation
-from perdure_shared.actions.ledger import LedgerEntry
+from perdure_shared.actions.ledger import LedgerEntry, lock_of
 from perdure_shared.admission.limiter import Limiter
+from perdure_shared.domain.address import Address
+from perdure_shared.events import actions, ledger
 from perdure_shared.store.tickets import Ticket
 from perdure_shared.usercode.limit import describe
 from perdure_workflow.run import Run
@@ -44,3 +47,43 @@ def _of_a_limit(limiter: Limiter, tickets: Mapping[str, Ticket], now: datetime) 
     is_watched = limiter.watcher is not None and comes_back(limiter.watcher[0])
     if limiter.line and limiter.room.next_grant(now) is not None and not is_watched:
         yield "has room, now or soon, and wakes nobody"
+
+
+class Locks:
+    """A call holds its lock from its attempt until the outcome of that is recorded."""
+
+    def __init__(self) -> None:
+        self._locks: dict[str, Address] = {}  # by call
+        self._holders: dict[Address, list[tuple[int, str | None]]] = {}  # by lock: from which sequence on
+        self._attempts: dict[str, list[int]] = {}  # by call: the sequences of its attempts, and of their outcome
+
+    def note(self, moment: Moment) -> None:
+        aggregate, sequence = moment.aggregate, moment.stored.sequence
+        for event in moment.events:
+            if isinstance(event, actions.ActionBegan) and isinstance(aggregate, Run | Conversation):
+                self._note_lock(aggregate, moment, event.ref)
+            elif isinstance(event, ledger.Locked):
+                self._holders.setdefault(aggregate.address, []).append((sequence, event.ref))
+            elif isinstance(event, ledger.Unlocked):
+                self._holders[aggregate.address].append((sequence, getattr(event, "to", None)))
+            elif isinstance(event, ledger.Attempted):
+                self._attempts.setdefault(event.owner.ref, []).append(sequence)
+            elif isinstance(event, ledger.Concluded) and isinstance(aggregate, LedgerEntry):
+                self._note_outcome(aggregate, event, sequence)
+
+    def _note_outcome(self, key: LedgerEntry, event: ledger.Concluded, sequence: int) -> None:
+        if key.is_open(event.attempt):  # or else it is a late result
+            self._attempts[key.attempts[-1].owner.ref].append(sequence)
+
+    def _note_lock(self, caller: Run | Conversation, moment: Moment, ref: str) -> None:
+        requests = [it for it in moment.events if isinstance(it, actions.ActionRequested) and it.ref == ref]
+        request = requests[0] if requests else caller.actions.open[ref].request
+        if (lock := lock_of(request)) is not None:
+            self._locks[ref] = lock
+
+    def breaches(self) -> Iterator[str]:
+        for ref, lock in self._locks.items():
+            for sequence in self._attempts.get(ref, ()):
+                holders = [holder for since, holder in self._holders.get(lock, ()) if since < sequence]
+                if holders[-1:] != [ref]:
+                    yield f"call {ref} did not hold {lock} all through its attempt"

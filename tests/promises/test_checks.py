@@ -36,7 +36,7 @@ from perdure_workflow.earlier import Earlier
 from perdure_workflow.generators import Generators
 from perdure_workflow.requests import ApprovalWait
 from perdure_workflow.run import Run
-from promises import test_approvals, test_prompts, test_replay, test_scopes, test_timers
+from promises import test_approvals, test_prompts, test_replaced_holders, test_replay, test_scopes, test_timers
 from tenants.office import Office
 from values.kinds import Declined, Paid
 
@@ -98,6 +98,12 @@ async def a_place_is_not_given_back(simulation, patch):
 
     patch.setattr(Leave, "perform", forget)
     return await two_under_a_limit(simulation, Limit("vendor", at_once=1)), "its limit still counts it"
+
+
+async def an_inherited_lock_is_not_claimed(simulation, patch):
+    patch.setattr(LedgerEntry, "is_claimed_by", lambda self, ref, lease: ref in self.standing)
+    sim, _ = await test_replaced_holders.two_payments_under_a_lock(simulation, patch, [], 28)
+    return sim, "all through its attempt"
 
 
 async def nobody_watches_a_rate(simulation, patch):
@@ -376,6 +382,7 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         uses_are_not_counted,
         a_place_is_not_given_back,
         nobody_watches_a_rate,
+        an_inherited_lock_is_not_claimed,
         a_child_leaves_its_tenant,
         dead_timers_run_out,
         the_input_is_not_spared,

@@ -80,7 +80,7 @@ class ReadLedger(CallEffect):
             return Findings(call.wakes, key, await read(lock) if lock and is_over else None)
         addresses = filter(None, [key_of(call.request), HOLD, lock])
         key, hold, *locks = await asyncio.gather(*map(read, addresses))
-        return Findings(call.wakes, key, locks[0] if locks else None, hold)
+        return Findings(call.wakes, key, locks[0] if locks else None, hold, job.work.lease.since)
 
 
 @dataclass
@@ -112,7 +112,7 @@ class AppendLedger(CallEffect):
 
 @dataclass
 class Lock(CallEffect):
-    """Takes the call's lock, or joins its line."""
+    """Takes the call's lock, or joins its line, or claims either for this lease."""
 
     findings: Findings
 

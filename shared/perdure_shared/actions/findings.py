@@ -63,6 +63,7 @@ class Findings:
     key: LedgerEntry
     lock: LedgerEntry | None = None  # this and the hold are read once the call has begun
     hold: LedgerEntry | None = None
+    lease: int = 0  # under which the lock was read
     may_be_anothers: bool = False  # the key, which was settled before the app had tenants
     checked: Checked | None = None
     is_checked_under_lock: bool = False

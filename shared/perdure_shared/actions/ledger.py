@@ -51,7 +51,7 @@ class LedgerEntry(Aggregate):
         self.locked_by: str | None = None
         self.line = Line()  # for the lock; `waiters` are all woken at once
         self.standing: dict[str, int] = {}  # of its holder and those in line: the commit that made them so
-        self._left_under: dict[str, int] = {}  # by call, the latest lease that gave the lock up
+        self._latest_lease: dict[str, int] = {}  # by call: of those that have written to the lock
         self.unlocked_at = NEVER
         self.settled_under: dict[str, tuple[Packed, Packed]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
@@ -70,6 +70,13 @@ class LedgerEntry(Aggregate):
 
     def is_open(self, attempt: int) -> bool:
         return self.state in ("live", "in_doubt") and attempt == len(self.attempts)
+
+    def is_claimed_by(self, ref: str, lease: int) -> bool:
+        """Whether this very lease has written that the call holds the lock, or is in its line.
+
+        Until it has, an earlier holder's write that gives them up may still be on its way.
+        """
+        return ref in self.standing and self._latest_lease.get(ref) == lease
 
     # Decisions
 
@@ -123,19 +130,25 @@ class LedgerEntry(Aggregate):
         return [] if is_full or waiter.ref in self.waiters else [events.WaiterAdded(waiter=waiter)]
 
     def withdraw(self, ref: str) -> list[Event]:
-        """Nothing, if the call has made an attempt after all."""
-        return [] if self.attempts_of(ref) else [events.Withdrawn(ref=ref)]
+        """Nothing, once the key is taken or the call has attempted it. The call may then be among its waiters."""
+        return [events.Withdrawn(ref=ref)] if self.state == "free" and not self.attempts_of(ref) else []
 
     def lock(self, waiter: Waiter, lease: int) -> list[Event]:
-        """Takes it, or joins its line. A holder that was replaced could leave it to a call that has since ended."""
+        """Takes it, or joins its line, or claims for this lease what an earlier one had."""
         ref = waiter.owner.ref
-        if lease < self._left_under.get(ref, 0):
+        self._check_is_latest(ref, lease)
+        if self.is_claimed_by(ref, lease):
+            return []
+        if self.locked_by in (None, ref):
+            return [events.Locked(ref=ref, lease=lease)]
+        return [events.LockWanted(waiter=waiter, lease=lease)] if ref in self.line or self.line.room else []
+
+    def _check_is_latest(self, ref: str, lease: int | None) -> None:
+        if lease is not None and lease < self._latest_lease.get(ref, 0):
             raise Fenced
-        if self.locked_by is None:
-            return [events.Locked(ref=ref)]
-        return [] if ref in self.standing or not self.line.room else [events.LockWanted(waiter=waiter)]
 
     def unlock(self, ref: str, lease: int | None = None, **under: Json) -> list[Event]:
+        self._check_is_latest(ref, lease)
         if self.locked_by != ref:
             return [events.Withdrawn(ref=ref, lease=lease)]
         wake = list(self.waiters.values())
@@ -180,16 +193,21 @@ class LedgerEntry(Aggregate):
     def _note_left(self, event: events.Withdrawn | events.Unlocked) -> None:
         self.line.remove(event.ref)
         self.standing.pop(event.ref, None)
-        if event.lease is not None:
-            self._left_under[event.ref] = max(event.lease, self._left_under.get(event.ref, 0))
+        self._note_lease(event.ref, event.lease)
+
+    def _note_lease(self, ref: str, lease: int | None) -> None:
+        if lease is not None:
+            self._latest_lease[ref] = max(lease, self._latest_lease.get(ref, 0))
 
     def on_lock_wanted(self, event: events.LockWanted) -> None:
         self.line.add(event.waiter)
         self.standing[event.waiter.owner.ref] = self.commits
+        self._note_lease(event.waiter.owner.ref, event.lease)
 
     def on_locked(self, event: events.Locked) -> None:
         self.locked_by = event.ref
         self.standing[event.ref] = self.commits
+        self._note_lease(event.ref, event.lease)
 
     def on_lock_passed(self, event: events.LockPassed) -> None:
         self.on_unlocked(event)

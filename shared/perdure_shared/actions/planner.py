@@ -8,6 +8,7 @@ Each plan works out where the call stands from its events and the ledger, so any
 Worker A reads the key and freezes. Worker B takes over, and the call is cancelled. B writes to the key and to the lock
 before it ends the call. A's writes are conditional on what it read, so when it wakes they fail, and it does not pay.
 For the same reason B writes to the key before it gives up the lock, whatever it gives it up for.
+And B writes to a lock that it inherits before it relies on it, since A may have been about to give it up.
 """
 
 from collections.abc import Callable, Iterable
@@ -263,10 +264,12 @@ class _BeforeAnAttempt(_Stage):
     def _take_lock(self) -> Plan | None:
         """None once the call holds it, or if it has none."""
         lock, ref = self.findings.lock, self.call.ref
-        if lock is None or lock.locked_by == ref:
+        if lock is None:
             return None
-        if ref in lock.line or not lock.line.room:
-            return self.wait("lock", None if ref in lock.line else self.now + POLL)
+        if lock.is_claimed_by(ref, self.findings.lease):
+            return None if lock.locked_by == ref else self.wait("lock")
+        if ref not in lock.standing and not lock.line.room:
+            return self.wait("lock", self.now + POLL)
         return _do(effects.Lock(self.call, self.findings))
 
     def _heed_hold(self, action: Action[..., Any]) -> Plan | None:

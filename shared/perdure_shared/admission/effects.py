@@ -78,6 +78,8 @@ class Enter(Effect[LimitedWork[Any]]):
         lease = job.work.lease
         waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
         joining = [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)]
+        if lease.aggregate.was_interrupted:
+            joining.append(limiters.Claimed(ticket=ticket.id))
         return await _tell(job, ticket.limit, lambda now: joining, ticket.id)
 
     async def _take(self, job: TicketJob, start: datetime) -> Event:

@@ -143,6 +143,8 @@ class _Decision:
                 return event.terms != room.terms
             case events.HeldBack():
                 return event.until > room.held_until
+            case events.Claimed():
+                return event.ticket in room.places
             case events.Used():
                 return event.ticket in room.places and not room.places[event.ticket].is_counted
             case events.Joined():

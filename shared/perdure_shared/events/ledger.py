@@ -94,11 +94,15 @@ class Withdrawn(Event):
 class LockWanted(Event):
     TOPIC = "lock_wanted"
     waiter: Waiter
+    lease: int | None = None
 
 
 class Locked(Event):
+    """Also by a later lease of the call that has it, as that lease's claim to it."""
+
     TOPIC = "locked"
     ref: str
+    lease: int | None = None
 
 
 class Unlocked(Waking):
