@@ -59,6 +59,10 @@ def test_silence_is_timed_for_each_stream_and_ends_with_an_answer_or_a_long_paus
     assert not long_ago.has_lasted(LOG, asked_at=60, now=65)
 
 
+def test_one_long_wait_in_vain_is_not_enough_to_move():
+    assert not Silence().has_lasted(LOG, asked_at=0, now=30)
+
+
 async def test_a_cluster_with_no_leader_is_not_taken_for_a_message_that_is_gone(rig):
     async def no_leader(message):
         await message.respond(b'{"error": {"err_code": 10008, "description": "temporarily unavailable"}}')

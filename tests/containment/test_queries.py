@@ -8,7 +8,7 @@ from perdure_shared import limits
 from perdure_shared.aio.turnstile import Turnstile
 from perdure_shared.engine import service
 from rig.services import Tampered
-from rig.waiting import until
+from rig.waiting import refused, until
 
 
 @workflow
@@ -37,6 +37,28 @@ async def test_only_a_few_queries_read_at_once_and_work_does_not_wait_for_them(r
     assert len(reading) == limits.QUERIES_READING
     may_go_on.set()
     assert {it.code for it in await flood} == {"not_found"}
+
+
+async def test_many_queries_of_one_slow_run_keep_no_other_waiting(rig, monkeypatch):
+    monkeypatch.setattr(service, "_TURN_SECONDS", 600)
+    reading, may_go_on = [], asyncio.Event()
+
+    async def last(real, subject):
+        if subject.endswith(".slow"):
+            reading.append(subject)
+            await may_go_on.wait()
+        return await real(subject)
+
+    client = await rig.serve(app=App(workflows=[job]), services=[])
+    await rig.start("workflow", lambda it: replace(it, log=Tampered(it.log, last=last)))
+    flood = asyncio.gather(*(client.get_run(job, "slow").status() for _ in range(100)), return_exceptions=True)
+    await until(lambda: reading)
+
+    await refused(client.get_run(job, "other").status(), "not_found")
+
+    may_go_on.set()
+    assert {it.code for it in await flood} == {"not_found"}
+    assert len(reading) < 100
 
 
 async def test_a_slow_reader_stops_counting_and_gives_its_turn_back_only_once():

@@ -181,8 +181,12 @@ class AggregateService(Generic[A]):
                 del self._waiting[changed]
 
     async def _refresh_in_turn(self, cached: Cached[A]) -> None:
-        async with self._reading.turn():
-            await self.repository.refresh(cached)
+        """The queries of one aggregate take one turn between them, so that a slow one keeps no other waiting."""
+        asked_at = self.world.clock.monotonic()
+        async with cached.querying:
+            if cached.confirmed_at <= asked_at:
+                async with self._reading.turn():
+                    await self.repository.refresh(cached)
 
     async def load(
         self, address: Address, caller: Caller, wait: float = 0, until: Callable[[A], bool] = lambda _: True

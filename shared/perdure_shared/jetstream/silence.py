@@ -22,7 +22,8 @@ class Silence:
         """Notes a request that got no answer. True if its like have got none for so long that it is time to move."""
         self._unanswered = {topic: it for topic, it in self._unanswered.items() if asked_at - it[1] < SECONDS}
         topic = _topic_of(subject)
-        since, _ = self._unanswered.get(topic, (asked_at, now))
+        # One long wait proves little: others may have been answered meanwhile.
+        since, _ = self._unanswered.get(topic, (max(asked_at, now - SECONDS / 2), now))
         self._unanswered[topic] = since, now
         return now - since >= SECONDS
 

@@ -34,6 +34,7 @@ class Cached(Generic[A]):
         self.confirmed_at = -math.inf  # when the last confirmation was requested: a freeze may have delayed its reply
         self.heard_at = -math.inf  # when another replica last announced a commit
         self.lock = asyncio.Lock()
+        self.querying = asyncio.Lock()  # so that one query reads the log for all that wait
         self.listeners: dict[Callable[[], None], None] = {}
         self.warm: Warm | None = None
         self.pins = 0
