@@ -29,7 +29,7 @@ async def pass_on(dispute: Dispute) -> None:
 
 
 class Hook(BaseHTTPRequestHandler):
-    def do_POST(self):
+    def do_POST(self) -> None:
         try:
             body = self.rfile.read(min(int(self.headers.get("Content-Length", 0)), 65_536))
             asyncio.run(pass_on(Dispute.model_validate_json(body)))
