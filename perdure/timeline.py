@@ -65,6 +65,9 @@ def print_summary(address: Address, status: Stored) -> None:
         print_value(status["state"])
     if status.get("unread_signals"):
         say(f"unread signals: {status['unread_signals']:,}")
+    for step in status.get("steps", ()):
+        if step["kind"] == "signal" and not step["ended_at"]:
+            say(f"waits for a signal, at the step {brief(step['id'], 200)}")
     for question in status.get("questions", ()):
         say(f"asks {brief(question['text'], 500)}: perdure answer {question['id']}")
     for approval in status.get("approvals", ()):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Reason = Annotated[str | None, typer.Option(help="Recorded in the log.")]
 Priority = Annotated[int | None, typer.Option(help="Higher goes first at every limit. Default: 0.")]
+_HOW_TO_QUOTE = """in a shell, write text as '"some text"' and an object as '{"name": "value"}'"""
 JSON_HELP = "JSON, @file.json, or - for standard input."
 
 
@@ -41,7 +42,12 @@ def read_json(argument: str | None, field: str) -> Any:
     if argument is None:
         return None
     if argument != "-" and not argument.startswith("@"):
-        return parse(argument.encode(errors="surrogateescape"), field)
+        try:
+            return parse(argument.encode(errors="surrogateescape"), field)
+        except Refusal as refusal:
+            if argument.lstrip().startswith(("{", "[", '"')):
+                raise
+            raise Refusal("invalid", f"{refusal.message}; {_HOW_TO_QUOTE}") from None
     try:
         with sys.stdin.buffer if argument in ("-", "@-") else Path(argument[1:]).expanduser().open("rb") as file:
             data = file.read(limits.VALUE_BYTES + 1)

@@ -107,11 +107,14 @@ def watch(workflow: str, id: str, as_json: AsJson = False, tenant: Tenant = None
 
     async def run(wire: "Wire") -> None:
         address = Address(await find_kind(wire, workflow, "workflow"), workflow, id)
+        shown = None
         async for status in RunHandle(wire, workflow, id, codec(Any)).watch(steps=0):
+            summary = status.model_dump(mode="json", exclude={"version", "step_count"})
             if as_json:
                 print(dumps(status).decode(), flush=True)  # a line each
-            else:
-                timeline.print_summary(address, status.model_dump(mode="json"))
+            elif summary != shown:
+                timeline.print_summary(address, summary)
+            shown = summary
 
     with_wire(run, tenant)
 

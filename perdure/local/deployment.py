@@ -76,8 +76,8 @@ class Child:
         with suppress(ProcessLookupError):
             if self.takes_its_children:
                 os.killpg(self.process.pid, number)
-            else:
-                self.process.send_signal(number)
+            elif self.process.returncode is None:  # not by `send_signal`, which may reap it behind asyncio's back
+                os.kill(self.process.pid, number)
 
     async def ended(self) -> None:
         """`Process.wait` also waits for any process of its own that has inherited its output."""

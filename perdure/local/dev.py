@@ -33,6 +33,9 @@ class Dev:
 
     async def run(self, preferred_port: int, *, in_process: bool) -> None:
         cancel_on_termination()
+        if _free(nats_port := _local_port(self._settings)) != nats_port:
+            advice = "stop the `perdure dev` or nats-server that has it, or give PERDURE_NATS_URL another port"
+            raise Unavailable(f"the port {nats_port} is in use: {advice}")
         port = _free(preferred_port)
         try:
             await self._run_with_console_at(port, in_process)

@@ -122,7 +122,21 @@ async def _archive(log_copy: LogCopy, keys: set[str], before: datetime, name: st
 async def erase(admin: Admin, root: Address, reason: str | None, progress: Progress | None = None) -> Removal:
     """A preview, without a `reason`."""
     log_copy = await _look(admin, reason is not None, progress)
-    return await _erase(admin, log_copy, await with_all_it_caused(log_copy, root.key, shared_too=False), reason)
+    namesakes = _namesakes(log_copy, root)
+    if namesakes and not log_copy.has(root.key):
+        raise Refusal("not_found", f"the log has no {root}; name its tenant, such as --tenant {namesakes[0].tenant!r}")
+    removal = await _erase(admin, log_copy, await with_all_it_caused(log_copy, root.key, shared_too=False), reason)
+    for other in namesakes:
+        removal.kept[other.key] = f"it has this id too; erase with --tenant {other.tenant!r}, if that is the one"
+    return removal
+
+
+def _namesakes(log_copy: LogCopy, address: Address) -> list[Address]:
+    """Those that may have been meant, if no tenant was named."""
+    if address.tenant is not None:
+        return []
+    others = map(Address.parse, log_copy.aggregates(f"{address.kind}.{address.name}."))
+    return [it for it in others if it.id == address.id and it.tenant is not None]
 
 
 async def erase_by_metadata(

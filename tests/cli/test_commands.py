@@ -61,6 +61,8 @@ async def test_a_run_from_start_to_end(rig, cli, tmp_path):
     run = rig.client.get_run(order, "r 1")
 
     assert await cli("start", "order", "--input", f"@{tmp_path}/in.json", "--id", "r 1") == "started order r 1\n"
+    await reaches(run, "waiting")
+    assert "waits for a signal, at the step note\n" in await cli("show", "order", "r 1")
     await cli("signal", "order", "r 1", "note", '"gift"')
     await rig.bare.sees(">", "approval_requested")
     (approval,) = json.loads(await cli("approvals", "--json"))["items"]
@@ -104,6 +106,7 @@ async def test_mistakes_get_one_line_and_queue_nothing(rig, cli):
     for args, says in [
         (("start", "ordre"), "no service has a workflow named 'ordre' (there is: order)"),
         (("start", "order", "{item: 1}"), "input is not valid JSON"),
+        (("start", "order", "a lamp"), """write text as '"some text"'"""),
         (("start", "order", "@missing.json"), "cannot read missing.json"),
         (("start", "order", '{"item": 1}'), "input.item"),
         (("show", "order", "none"), "there is no run 'none'"),
@@ -153,6 +156,8 @@ async def test_dev_runs_everything_and_keeps_its_data(tmp_path, monkeypatch):
         try:
             link = re.search(r"http://127\S+token=\S+", (await dev.stdout.readuntil(b"All ready")).decode())[0]
             assert says in (await perdure(*command)).out
+            if command == ("runs",):
+                assert "is in use: stop the `perdure dev`" in (await perdure(*argv[3:])).err
             async with httpx2.AsyncClient(follow_redirects=True, trust_env=False) as browser:
                 assert "napper / " in (await browser.get(f"{link}&next=/runs")).text
         finally:

@@ -360,6 +360,8 @@ def _try(seed):
     except Exception as error:
         print(f"seed {seed} failed: {str(error)[:600]}", flush=True)
         return Counter(failed=1)
+    finally:
+        gc.collect()
 
 
 if __name__ == "__main__":

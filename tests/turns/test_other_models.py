@@ -7,8 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from perdure import Agent, App, OpenAICompatible, PerdureError, Retry, ServerTool, TurnConfig, Usage
-from perdure.testing import Simulation
+from perdure import Agent, App, OpenAICompatible, PerdureError, PromptFailed, Retry, ServerTool, TurnConfig, Usage
+from perdure.testing import ScriptedModel, Simulation
 from rig.chat_api import parts
 from rig.messages_api import WEB_SEARCH, Error, Reply, blocks, citing_the_web, files, found, search, text, thinking, use
 from rig.waiting import Gate, refused, until
@@ -269,3 +269,14 @@ async def test_mistakes_show_at_start_up(rig, model, monkeypatch):
     await refused(rig.serve(Agent("a", model=OpenAICompatible("big"))), "invalid", "OPENAI_API_KEY")
     monkeypatch.setitem(sys.modules, "openai", None)
     await refused(rig.serve(Agent("a", model=model())), "invalid", "its openai extra")
+
+
+async def test_an_exception_in_a_model_is_logged_with_its_traceback(simulation, caplog):
+    def script(request):
+        return {}["missing"]
+
+    conversation = simulation(App(agents=[Agent("a", model=ScriptedModel(script))])).client().conversation("a")
+
+    with pytest.raises(PromptFailed, match="KeyError"):
+        await conversation.run_turn("Hello")
+    assert 'return {}["missing"]' in caplog.text

@@ -48,7 +48,9 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
         else:
             run = await service.load_at(address, caller, query.at)
         if run.start is None and run.end is None:
-            raise Refusal("not_found", f"there is no {run.address}")
+            may_be_a_tenants = service.world.access.has_tenants and caller.tenant is None
+            hint = "; if it is a tenant's, name the tenant" if may_be_a_tenants else ""
+            raise Refusal("not_found", f"there is no {run.address}{hint}")
         exact = run.end.exact if isinstance(run.end, runs.Completed) else None
         view = status_of(run, query.steps)
         return view if exact is None else _WithNote(**dict(view), exact=exact)

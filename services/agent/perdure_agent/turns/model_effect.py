@@ -36,6 +36,7 @@ from perdure_shared.errors import Failure, Refusal, Unreadable
 from perdure_shared.events import conversations as events
 from perdure_shared.events.event import Event
 from perdure_shared.events.limiters import HeldBack
+from perdure_shared.telemetry.monitor import log_failure
 from perdure_shared.values.json import digest, dumps, to_json
 from perdure_shared.wire.replies import text_of
 
@@ -214,7 +215,9 @@ class CallModel(TurnEffect):
         except (ModelError, Refusal, Unreadable):
             raise
         except Exception as error:
-            raise ModelError(str(Failure.of(error)), code="provider_error") from error
+            failure = Failure.of(error)
+            log_failure(f"the model {request.model!r}", failure)
+            raise ModelError(str(failure), code="provider_error") from error
         if not is_well_formed:
             message = "the reply has a malformed tool call"
             raise ModelError(message, code="provider_error", transient=True, usage=reply.usage)
