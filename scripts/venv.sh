@@ -2,7 +2,7 @@
 # Creates .venv from the lock file.
 set -eu
 python=""
-for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python3.14}; do
+for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python3.14 python3.15}; do
     if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
         python=$candidate
         break
