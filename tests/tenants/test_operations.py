@@ -143,15 +143,20 @@ async def test_the_command_line_and_the_audit_keep_to_the_tenant_that_is_named(r
     assert not unnamed["outcomes"] and len(unnamed["kept"]) == 2
     assert "name the tenant" in await cli("show", "claim", "r", status=1)
     assert "such as --tenant 'acme'" in await cli("audit", "erase", "--run", "claim/r", status=1)
-    await (await rig.client_of("ops")).get_run("claim", "r").cancel()  # which leaves a record of that id in no tenant
-    by_id = json.loads(await cli("audit", "erase", "--run", "claim/r", "--json"))
-    assert list(by_id["kept"]) == ["workflow.claim.acme:r", "workflow.claim.globex:r"]
     pruned = json.loads(await cli("audit", "prune", "--before", "0s", "--tenant", "acme", "--json"))
     assert list(pruned["outcomes"]) == ["workflow.claim.acme:r"]
     await cli("audit", "erase", "--tenant", "acme", "--reason", "they left", "--yes")
     stored = json.dumps(await rig.bare.commits())
     assert "of globex" in stored and "of acme" not in stored
     assert [it.tenant for it in await (await rig.client_of("ops")).runs()] == ["globex"]
+
+    of_no_tenant = await (await rig.client_of("ops")).start(
+        "claim", Claim(id="of nobody", amount=10, fund="main"), id="r"
+    )
+    await of_no_tenant.cancel()
+    await rig.bare.drained()
+    by_id = json.loads(await cli("audit", "erase", "--run", "claim/r", "--json"))
+    assert "erase with --tenant 'globex'" in by_id["kept"]["workflow.claim.globex:r"]
 
 
 async def test_recover_finds_a_tenants_timers_and_work(rig):

@@ -6,7 +6,6 @@ from typing import Any
 from perdure_shared.actions.work import Actions
 from perdure_shared.domain.identity import Caller
 from perdure_shared.engine.query_server import Reply
-from perdure_shared.errors import Refusal
 from perdure_shared.events import runs
 from perdure_shared.values.json import Note
 from perdure_shared.wire.queries import Describe, RunQuery
@@ -48,9 +47,7 @@ def _subscribe(service: WorkflowService, workflow: Workflow[Any]) -> None:
         else:
             run = await service.load_at(address, caller, query.at)
         if run.start is None and run.end is None:
-            may_be_a_tenants = service.world.access.has_tenants and caller.tenant is None
-            hint = "; if it is a tenant's, name the tenant" if may_be_a_tenants else ""
-            raise Refusal("not_found", f"there is no {run.address}{hint}")
+            raise service.not_found(address)
         exact = run.end.exact if isinstance(run.end, runs.Completed) else None
         view = status_of(run, query.steps)
         return view if exact is None else _WithNote(**dict(view), exact=exact)

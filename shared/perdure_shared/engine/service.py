@@ -237,12 +237,17 @@ class AggregateService(Generic[A]):
             raise Refusal("not_found", f"at: version {version} of {address} was pruned")
         return earlier
 
+    def not_found(self, address: Address) -> Refusal:
+        if self.world.access.has_tenants and address.tenant is None:
+            return Refusal("not_found", f"there is no {address}; if it is a tenant's, name the tenant")
+        return Refusal("not_found", f"there is no {address}")
+
     async def _verify(self, name: str, page: PageQuery, caller: Caller) -> Reply:
         """A chain that does not hold is answered as `corrupt`."""
         address = caller.address(self.kind, name, page.aggregate_id() or "")
         aggregate = await self.load(address, caller)
         if aggregate.is_blank:
-            raise Refusal("not_found", f"there is no {address}")
+            raise self.not_found(address)
         known = aggregate.commits
         if (stored := (await self.repository.read_afresh(address, keep=set())).commits) < known:
             raise Corrupt(f"{address} had {known} commits, and the log now has {stored}")
@@ -274,7 +279,7 @@ class AggregateService(Generic[A]):
         subject = self.world.subjects.log(address.key)
         tail = await self.world.log.last(subject)
         if tail is None or aggregate.is_blank:
-            raise Refusal("not_found", f"there is no {address}")
+            raise self.not_found(address)
         found: list[Json] = []
         size = 0
         after = page.after
