@@ -6,12 +6,13 @@ import pytest
 
 from limits.test_steps_and_runs import posting, start
 from limits.vendor import Vendor, results
-from perdure import ActionFailed, App, Context, Limit, Step, action, workflow
+from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step, Usage, action, workflow
 from perdure.simulation.process import Process
+from perdure.testing import ScriptedModel
 
 
 def cut_off_before(patch, topic, seconds):
-    """The first process to append this. Gives a list, which then has it."""
+    """The next process to append this. Gives a list, which then has it."""
     point, struck = Process.point, []
 
     async def cut_off(process, label):
@@ -97,4 +98,74 @@ async def test_it_cannot_give_back_a_place_that_its_successor_uses(simulation, m
 
     assert await results(runs) == ["a", "b", "c"]
     assert struck and vendor.most == 1
+    await sim.check()
+
+
+async def test_it_cannot_begin_an_attempt_in_a_place_that_its_successor_has_given_back(simulation, monkeypatch):
+    vendor, struck = Vendor(120), cut_off_before(monkeypatch, "attempted", 25)
+
+    @action(limit=Limit("bank", at_once=1), timeout=600)
+    async def pay(label: str) -> str:
+        return await vendor.call(label)
+
+    @workflow
+    async def post(step: Step, label: str) -> str:
+        return await step.act("pay", pay, label)
+
+    sim = simulation(App(workflows=[post], actions=[pay]), replicas=2)
+
+    assert await results(await start(sim, "ab")) == ["a", "b"]
+    assert struck and vendor.most == 1
+    await sim.check()
+
+
+async def test_it_cannot_try_again_behind_the_back_of_a_successor_that_waits_for_a_person(simulation, monkeypatch):
+    attempts, scopes = [], {"ana": {"pay"}, "ops": {"perdure:operate", "perdure:read"}}
+
+    @action(idempotent=True, permissions=["pay"], timeout=600)
+    async def pay() -> str:
+        attempts.append(1)
+        raise ConnectionError
+
+    @workflow
+    async def settle(step: Step) -> str:
+        return await step.act("pay", pay)
+
+    sim = simulation(App(workflows=[settle], actions=[pay], scopes=lambda name: scopes[name]), replicas=2)
+    run = await sim.client("ana").start(settle)
+    struck = cut_off_before(monkeypatch, "attempted", 25)
+    await sim.advance(2)
+    scopes["ana"] = set()  # so the successor may not try again
+    await sim.advance("1 hour")
+
+    (doubt,) = await sim.client("ops").in_doubt()
+    await sim.client("ops").settle(doubt, happened=True, result="paid")
+    assert await run.result() == "paid"
+    assert struck and len(attempts) == 1
+    await sim.check()
+
+
+async def test_it_cannot_release_what_its_successor_has_reserved_of_a_budget(simulation, monkeypatch):
+    async def slowly(request):
+        await asyncio.sleep(100)
+        return "written"
+
+    writer = Agent("writer", model=ScriptedModel(slowly, usage=Usage(input_tokens=1_000)), max_tokens=1_000)
+
+    @workflow(agent=writer, budget=900)
+    async def both(step: Step) -> list[str]:
+        async def write(name, after):
+            await step.sleep("wait", after, key=name)
+            try:
+                return await step.prompt(name, "Write")
+            except PromptFailed as error:
+                return error.code
+
+        return list(await asyncio.gather(write("first", 1), write("second", 20)))
+
+    struck = cut_off_before(monkeypatch, "reserved", 30)
+    sim = simulation(App(workflows=[both], agents=[writer]), replicas=2)
+
+    assert await (await sim.client().start(both)).result() == ["written", "budget_exceeded"]
+    assert struck
     await sim.check()

@@ -87,6 +87,7 @@ async def test_every_kind_of_fault_fires_and_leaves_its_mark():
     assert fired.keys() == RATES.keys() and not marks
 
 
+@pytest.mark.timeout(600)  # a change to the engine gives each seed another day, and then it has to search
 async def test_features_meet_in_the_fixed_seeds():
     marks = {
         "step_reopened",
@@ -98,7 +99,7 @@ async def test_features_meet_in_the_fixed_seeds():
         "approval_withdrawn",
         "undone",
     }
-    for seed in (23, 17, 2, *range(1, 41)):  # the first three have the rare marks today
+    for seed in (39, 17, 1, *range(2, 101)):  # the first three have the rare marks today
         if marks:
             trace = (await simulate(seed)).trace
             marks = {mark for mark in marks if mark not in trace}

@@ -12,7 +12,7 @@ from perdure_shared.actions.before_tenants import old_key
 from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.findings import Findings, Reconciled
 from perdure_shared.actions.gate import Gate
-from perdure_shared.actions.ledger import HOLD, Decide, LedgerEntry, key_of, lock_of
+from perdure_shared.actions.ledger import HOLD, Decide, LedgerEntry, lock_of
 from perdure_shared.actions.work import ActionWork
 from perdure_shared.admission.effects import waiter_for
 from perdure_shared.admission.work import Place
@@ -74,12 +74,12 @@ class ReadLedger(CallEffect):
         is_only_asking = call.doubt is not None and not self.may_retry  # its reconciler, perhaps for days
         lock = lock_of(call.request)
         if call.state is not CallState.BEGUN or is_only_asking:
-            key = await read(key_of(call.request))
+            key = await job.work.read_key(call)
             attempts = key.attempts_of(call.ref)
             is_over = bool(attempts) and attempts[-1].attempt in key.conclusions
             return Findings(call.wakes, key, await read(lock) if lock and is_over else None)
-        addresses = filter(None, [key_of(call.request), HOLD, lock])
-        key, hold, *locks = await asyncio.gather(*map(read, addresses))
+        others = map(read, filter(None, [HOLD, lock]))
+        key, hold, *locks = await asyncio.gather(job.work.read_key(call), *others)
         return Findings(call.wakes, key, locks[0] if locks else None, hold, job.work.lease.since)
 
 

@@ -51,7 +51,7 @@ class LedgerEntry(Aggregate):
         self.locked_by: str | None = None
         self.line = Line()  # for the lock; `waiters` are all woken at once
         self.standing: dict[str, int] = {}  # of its holder and those in line: the commit that made them so
-        self._latest_lease: dict[str, int] = {}  # by call: of those that have written to the lock
+        self._latest_lease: dict[str, int] = {}  # by call: of those that have written to the lock, or claimed the key
         self.unlocked_at = NEVER
         self.settled_under: dict[str, tuple[Packed, Packed]] = {}
         self.freed_under: set[str] = set()  # a late result may yet settle one of these
@@ -133,6 +133,11 @@ class LedgerEntry(Aggregate):
         """Nothing, once the key is taken or the call has attempted it. The call may then be among its waiters."""
         return [events.Withdrawn(ref=ref)] if self.state == "free" and not self.attempts_of(ref) else []
 
+    def claim_key(self, ref: str, lease: int, interrupted_in: int) -> list[Event]:
+        """Once after a holder was replaced, if that one could have been about to make an attempt."""
+        is_due = self.state in ("free", "in_doubt") and self._latest_lease.get(ref, 0) < interrupted_in
+        return [events.Claimed(ref=ref, lease=lease)] if is_due else []
+
     def lock(self, waiter: Waiter, lease: int) -> list[Event]:
         """Takes it, or joins its line, or claims for this lease what an earlier one had."""
         ref = waiter.owner.ref
@@ -198,6 +203,9 @@ class LedgerEntry(Aggregate):
     def _note_lease(self, ref: str, lease: int | None) -> None:
         if lease is not None:
             self._latest_lease[ref] = max(lease, self._latest_lease.get(ref, 0))
+
+    def on_claimed(self, event: events.Claimed) -> None:
+        self._note_lease(event.ref, event.lease)
 
     def on_lock_wanted(self, event: events.LockWanted) -> None:
         self.line.add(event.waiter)

@@ -8,7 +8,7 @@ Each plan works out where the call stands from its events and the ledger, so any
 Worker A reads the key and freezes. Worker B takes over, and the call is cancelled. B writes to the key and to the lock
 before it ends the call. A's writes are conditional on what it read, so when it wakes they fail, and it does not pay.
 For the same reason B writes to the key before it gives up the lock, whatever it gives it up for.
-And B writes to a lock that it inherits before it relies on it, since A may have been about to give it up.
+And B writes to a key or lock that it inherits before it relies on it, since A's last write may still be on its way.
 """
 
 from collections.abc import Callable, Iterable

@@ -8,9 +8,9 @@ from typing import Any
 
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.attempts import Attempts
-from perdure_shared.actions.call import ActionCall
+from perdure_shared.actions.call import ActionCall, CallState
 from perdure_shared.actions.calls import ActionCalls
-from perdure_shared.actions.ledger import key_of
+from perdure_shared.actions.ledger import LedgerEntry, key_of
 from perdure_shared.admission.limiters import Limiters
 from perdure_shared.admission.work import LimitedWork
 from perdure_shared.engine.lease import Lease
@@ -56,11 +56,23 @@ class ActionWork(LimitedWork[A]):
         with self._call_spans[call.ref].current():
             yield
 
+    async def read_key(self, call: ActionCall) -> LedgerEntry:
+        """As the log has it, at a point after which no earlier holder's attempt of this call can land."""
+        address = key_of(call.request)
+        interrupted_in = self.aggregate.interrupted_in
+        if not interrupted_in or call.state is not CallState.BEGUN:
+            return await self.ledger.read(address)
+        by = self.by(call.requester.principal)
+        claimed = await self.ledger.append(
+            address, by, lambda it: it.claim_key(call.ref, self.lease.since, interrupted_in)
+        )
+        return claimed.entry
+
     async def may_run_until(self, ticket: Ticket) -> datetime | None:
         """An attempt that a dead or frozen process made may be running for as long as its deadline allows."""
         if (call := self.calls.open.get(ticket.wanted.of)) is None or ticket.wanted.use not in OF_A_CALL:
             return None
-        key = await self.ledger.read(key_of(call.request))
+        key = await self.read_key(call)
         attempts = key.attempts_of(call.ref)
         return attempts[-1].deadline if attempts and key.is_open(attempts[-1].attempt) else None
 

@@ -13,7 +13,7 @@ from perdure_shared.admission.work import LimitedWork
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo, Terms, Waiter
 from perdure_shared.engine.plan import Effect, Job
-from perdure_shared.events import limiters, tickets
+from perdure_shared.events import ledger, limiters, tickets
 from perdure_shared.events.event import Event
 from perdure_shared.store.tickets import Ticket
 
@@ -78,8 +78,8 @@ class Enter(Effect[LimitedWork[Any]]):
         lease = job.work.lease
         waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
         joining = [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)]
-        if lease.aggregate.was_interrupted:
-            joining.append(limiters.Claimed(ticket=ticket.id))
+        if lease.aggregate.interrupted_in:
+            joining.append(ledger.Claimed(ref=ticket.id, lease=lease.since))
         return await _tell(job, ticket.limit, lambda now: joining, ticket.id)
 
     async def _take(self, job: TicketJob, start: datetime) -> Event:

@@ -15,6 +15,7 @@ from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import ReplyTo, Waiter
 from perdure_shared.events import limiters as events
 from perdure_shared.events.event import NEVER, Event
+from perdure_shared.events.ledger import Claimed
 from perdure_shared.store.aggregate import Aggregate
 from perdure_shared.store.line import Line
 
@@ -143,8 +144,8 @@ class _Decision:
                 return event.terms != room.terms
             case events.HeldBack():
                 return event.until > room.held_until
-            case events.Claimed():
-                return event.ticket in room.places
+            case Claimed():
+                return event.ref in room.places
             case events.Used():
                 return event.ticket in room.places and not room.places[event.ticket].is_counted
             case events.Joined():

@@ -97,6 +97,17 @@ class LockWanted(Event):
     lease: int | None = None
 
 
+class Claimed(Event):
+    """To a key, or to a limit. It changes nothing, but fails any append that a replaced holder has on its way.
+
+    `ref` is the call or the ticket, and `lease` is the one that has taken it over.
+    """
+
+    TOPIC = "claimed"
+    ref: str
+    lease: int
+
+
 class Locked(Event):
     """Also by a later lease of the call that has it, as that lease's claim to it."""
 

@@ -28,13 +28,6 @@ class Granted(Waking):
     not_before: datetime
 
 
-class Claimed(Event):
-    """It changes nothing, but fails the append of a replaced holder that was about to have this ticket leave."""
-
-    TOPIC = "claimed"
-    ticket: str
-
-
 class Used(Event):
     """What was granted has certainly begun by now, and counts against the rate for one period from here."""
 

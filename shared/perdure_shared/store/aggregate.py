@@ -74,7 +74,7 @@ class Aggregate(BaseAggregate[str]):
         self.woken_by: int | None = None
         self.holder: Holder | None = None
         self.last_idled: int | None = None
-        self.was_interrupted = False  # some holder was replaced, and its last write to the ledger may yet land
+        self.interrupted_in = 0  # the last commit to replace a holder, whose write to the ledger may yet land
         self.strikes = 0
         self.blocked: common.HandedBack | None = None  # if that is why it has all its strikes
         self.moved_on_in = 0  # the latest commit in which a command, and not its holder, made progress
@@ -273,7 +273,8 @@ class Aggregate(BaseAggregate[str]):
 
     def on_leased(self, event: common.Leased) -> None:
         self.woken_by = self.woken_by or self.commits
-        self.was_interrupted |= self.holder is not None
+        if self.holder is not None:
+            self.interrupted_in = self.commits
         self.holder = Holder(self.commits, event.message, event.delivery)
 
     def on_taken_over(self, event: common.TakenOver) -> None:

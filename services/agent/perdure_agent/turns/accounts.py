@@ -124,6 +124,8 @@ class Draw:
         changed = asyncio.Event()
 
         def change() -> Change | None:
+            if not self._lease.is_confirmed:  # or it could overwrite the reservation of its successor
+                return None
             account = entry.aggregate
             now = clock.now()
             if failure := budget.less(account.spend).objection(self._model):
