@@ -80,7 +80,8 @@ class RunLoop(BareLoop):
         with self.entered(), silence(True), Section():
             for task in list(self._tasks):
                 with suppress(BaseException):
-                    task.get_coro().close()
+                    if (coroutine := task.get_coro()) is not None:
+                        coroutine.close()
         self._tasks.clear()
         self._timers.clear()
         self._ready.clear()
