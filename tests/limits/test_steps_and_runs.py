@@ -6,6 +6,7 @@ import pytest
 
 from limits.vendor import Vendor, results, tenant_of
 from perdure import App, Limit, PerdureError, Retry, Step, workflow
+from perdure.simulation import bridge
 from perdure.testing import Simulation, crash_everywhere
 from perdure_shared import limits
 from perdure_shared.admission.effects import Leave
@@ -300,3 +301,29 @@ async def test_children_inherit_their_priority():
 def test_a_mistake_shows_when_the_limit_is_made(make, complaint):
     with pytest.raises(PerdureError, match=complaint):
         make()
+
+
+async def test_a_step_that_has_stalled_its_run_takes_one_ticket_at_a_resume_whatever_the_clock_says(monkeypatch):
+    monkeypatch.setattr(bridge, "_SLICES_AT_ONE_INSTANT", 10)
+    attempts = []
+
+    def book() -> str:
+        attempts.append(1)
+        if len(attempts) == 1:
+            raise NameError("a typo")
+        return "booked"
+
+    @workflow(stall_on=NameError)
+    async def post(step: Step) -> str:
+        return await step.do("book", book, limit=Limit("desk", at_once=1))
+
+    async with Simulation(App(workflows=[post])) as sim:
+        run = await sim.client().start(post)
+        assert (await run.status()).status == "stalled"
+        for process in sim._running:
+            process.skew = -2  # as on a replica whose clock is behind
+        await run.resume()
+
+        assert (await run.status()).output == "booked"
+        assert sim.trace.count("limit_wanted") == 2
+        await sim.check()

@@ -34,6 +34,7 @@ from perdure import (
     action,
     workflow,
 )
+from perdure.simulation import bridge
 from perdure.testing import ScriptedModel, Simulation, tool_call
 from perdure_shared import limits
 from perdure_shared.store import repository
@@ -348,7 +349,8 @@ async def _simulate(seed, day):
     return sim
 
 
-def _collect_seldom():
+def _prepare_worker():
+    bridge._SLICES_AT_ONE_INSTANT = 100  # these days are small, so a spin need not fill the memory first
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -367,7 +369,7 @@ def _try(seed):
 if __name__ == "__main__":
     first, *last = map(int, sys.argv[1:])
     if last:
-        with ProcessPoolExecutor(initializer=_collect_seldom) as pool:
+        with ProcessPoolExecutor(initializer=_prepare_worker) as pool:
             fired = sum(pool.map(_try, range(first, last[0] + 1), chunksize=10), Counter())
         failed = fired.pop("failed", 0)
         print(f"{last[0] - first + 1:,} seeds, {failed} failed; faults: {dict(fired.most_common())}")

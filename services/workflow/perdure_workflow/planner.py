@@ -96,9 +96,11 @@ class Planner:
         record = self._history.open.get(step)
         run = self._run
         execution = self._execution
-        if record is not None and not self._is_ready(record):
-            return None
-        if run.stall is not None and not (record and record.stalls and step not in self._stalling.tried):
+        if record is not None and record.stalls:  # each lease tries it once, whether or not its pause is over
+            is_due = step not in self._running and step not in self._stalling.tried
+        else:
+            is_due = run.stall is None and (record is None or self._is_ready(record))
+        if not is_due:
             return None
         call: Request | None = None
         if run.unwinding is None and step in execution.waiting:

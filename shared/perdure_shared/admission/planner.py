@@ -31,6 +31,7 @@ class Admissions:
         self._now = now
         self._lease = lease
         self._used = used
+        self._wanted: dict[tuple[Use, str], Limit] = {}  # by this plan
 
     def news(self) -> list[Event]:
         """What came of entering and leaving. These events go first."""
@@ -47,6 +48,7 @@ class Admissions:
 
     def want(self, limit: Limit, use: Use, of: str, principal: str, priority: int | None) -> list[Event]:
         """Nothing, if it is wanted already."""
+        self._wanted[use, of] = limit
         if self._usable(limit, use, of) is not None:
             return []
         return [self._add(self._tickets.want(limit, use, of, principal, priority))]
@@ -61,7 +63,7 @@ class Admissions:
         for id, ticket in self._tickets.open.items():
             if id in busy:
                 plan.rests = False
-            elif not self._tickets.is_latest(ticket) or (limit := limit_of(ticket)) is None:
+            elif not self._tickets.is_latest(ticket) or (limit := self._limit_for(ticket, limit_of)) is None:
                 plan.effects.append(Leave(ticket))
             elif ticket.wait is not None and ticket.is_asleep(self._now):  # before `_fits`, as there may be many
                 if (until := ticket.wait.until) is not None:
@@ -72,6 +74,10 @@ class Admissions:
                 plan.rests = plan.rests and ticket.wanted.use == "run"
             else:
                 plan.effects.append(Enter(ticket, limit.terms))
+
+    def _limit_for(self, ticket: Ticket, limit_of: LimitOf) -> Limit | None:
+        """What this very plan wants is needed. Otherwise its ticket would leave, and be wanted again, without end."""
+        return self._wanted.get((ticket.wanted.use, ticket.wanted.of)) or limit_of(ticket)
 
     def _add(self, event: TicketEvent) -> Event:
         if self._tickets is self._committed:
