@@ -8,6 +8,8 @@ from playwright.async_api import expect
 from apps.branch import Branch
 from console.conftest import button, filter_by, link, total
 from perdure import NonRetryable
+from perdure_shared.client.wire import Wire
+from perdure_shared.errors import Unavailable
 from rig.waiting import reaches
 
 
@@ -115,3 +117,19 @@ async def test_a_limits_queue_is_paged_and_a_tenant_sees_only_its_own_part(conso
     await filter_by(staff, Only_those="in use")
     await staff.locator("tbody a").click()
     await expect(staff.locator("h1")).to_contain_text("running")
+
+
+async def test_the_control_of_a_schedule_waits_for_a_notifier_that_is_busy(console, monkeypatch):
+    query, timeouts = Wire.query, []
+
+    async def too_busy_at_first(wire, kind, name, verb, body, *, timeout=None):
+        if verb == "has":
+            timeouts.append(timeout)
+            if len(timeouts) == 1:
+                raise Unavailable("no answer within 2 s")
+        return await query(wire, kind, name, verb, body, timeout=timeout)
+
+    monkeypatch.setattr(Wire, "query", too_busy_at_first)
+
+    assert (await console.http("ops").post("/api/schedules/leap/pause")).status_code == 200
+    assert len(timeouts) == 2

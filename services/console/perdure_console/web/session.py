@@ -3,7 +3,8 @@
 import asyncio
 import sqlite3
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from functools import partial
+from typing import Annotated, TypeVar
 from urllib.parse import unquote
 
 from fastapi import Depends, Header, Query, Request
@@ -20,6 +21,7 @@ from perdure_shared.errors import Denied, NoResponders, NotServed, Refusal, Unav
 from perdure_shared.values.json import Json, digest
 from perdure_shared.wire.commands import owner_of
 
+T = TypeVar("T")
 Fields = dict[str, Json]
 
 _PATIENCE_SECONDS = 2
@@ -49,16 +51,7 @@ class Session:
 
     async def ask(self, kind: str, name: str, verb: str, /, **body: Json) -> Fields:
         name = name if name in (ALL, RUNTIME) else check_name(name, kind)
-        try:
-            answer = await self.wire.query(kind, name, verb, body, timeout=0)
-        except NotServed as error:
-            raise Refusal("not_found", error.message) from None
-        except NoResponders:
-            answer = await self.wire.query(kind, name, verb, body, timeout=_PATIENCE_SECONDS)
-        except Denied:
-            raise
-        except Unavailable:
-            answer = await self.wire.query(kind, name, verb, body, timeout=5 * _PATIENCE_SECONDS)  # it is busy
+        answer = await _patiently(lambda timeout: self.wire.query(kind, name, verb, body, timeout=timeout))
         del answer["ok"]
         return answer
 
@@ -100,7 +93,7 @@ class Session:
         return await self.tell(owner.kind, owner.name, verb, approval=id, **body)
 
     async def control_schedule(self, name: str, verb: str, **body: Json) -> Fields:
-        subject, naming = await subject_of(self.wire, check_name(name, "schedule"), _PATIENCE_SECONDS)
+        subject, naming = await _patiently(partial(subject_of, self.wire, check_name(name, "schedule")))
         return await self.tell("schedule", subject, verb, **naming, **body)
 
     async def settle(self, id: str, **verdict: Json) -> Fields:
@@ -110,6 +103,20 @@ class Session:
     async def inbox(self) -> tuple[Fields, Fields]:
         approvals = await self.ask("agent", ALL, "approvals", decidable=True, limit=50)
         return approvals, await self.ask("agent", ALL, "in_doubt", decidable=True, limit=50)
+
+
+async def _patiently(ask: Callable[[float], Awaitable[T]]) -> T:
+    """`ask` is given a timeout. A service that is busy is waited for longer than one that is not there."""
+    try:
+        return await ask(0)
+    except NotServed as error:
+        raise Refusal("not_found", error.message) from None
+    except NoResponders:
+        return await ask(_PATIENCE_SECONDS)
+    except Denied:
+        raise
+    except Unavailable:
+        return await ask(5 * _PATIENCE_SECONDS)
 
 
 def naming(address: Address) -> dict[str, str]:
