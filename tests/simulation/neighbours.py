@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import weakref
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from unittest import mock
@@ -46,7 +47,8 @@ class Neighbours:
         self.flooded = None
 
     def parts(self):
-        neighbours = self
+        # Parcel stays in the cache of codecs, and must not keep its whole simulation there.
+        neighbours = weakref.proxy(self)
 
         class Parcel(BaseModel):
             is_bomb: bool

@@ -1,11 +1,14 @@
 """A fixed set of seeds, and proof that the simulation would notice if the machinery were broken."""
 
 import asyncio
+import gc
 import hashlib
+import logging
 import os
 import re
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -48,6 +51,16 @@ async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(
 @pytest.mark.parametrize("seed", [*range(1, 21), 428])
 async def test_a_chat_ends_as_it_is_recorded_and_code_has_its_resources(seed):
     await simulate(seed, Chats)
+
+
+def test_a_seed_leaves_no_simulation_in_memory(caplog):
+    """Or a long soak would fill it."""
+    caplog.set_level(logging.CRITICAL + 1)  # pytest keeps each record, and with it a traceback's frames
+    simulations = [weakref.ref(it) for it in asyncio.run(all_days(1))]
+
+    gc.collect()
+
+    assert [it() for it in simulations] == [None] * 4
 
 
 def no_reset_of_a_step(patch):
