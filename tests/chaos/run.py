@@ -123,7 +123,7 @@ class Chaos:
         if number % 20 == 10 and len(self.ports) > 1:
             await self._split(admin)
         leader = await self._leader(admin) if on_nats else None
-        for _ in range(0 if service == "notifier" and not on_nats else 300):
+        for _ in range(0 if service == "notifier" and not on_nats else 100 * self._seconds_of_patience()):
             if busy := [it for it in candidates if outside.busy([it.process.pid], *[["pay"]] * in_effect)]:
                 candidates = busy
                 break
@@ -141,6 +141,11 @@ class Chaos:
         victim.send(kind)
         self.mending.add(task := asyncio.create_task(self._mend(victim, kind)))
         task.add_done_callback(self.mending.discard)
+
+    def _seconds_of_patience(self):
+        """A partition halts the work, and faults that came as fast as usual would be spent on idle processes."""
+        is_split = self.partition is not None and not self.partition.done()
+        return 12 if is_split else 3
 
     async def _split(self, admin):
         """Parts a leader from one of the other servers, or from both. The other faults go on meanwhile."""
