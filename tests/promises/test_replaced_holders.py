@@ -1,4 +1,4 @@
-"""A holder loses its connection just as it writes to the ledger, and that write lands after another has taken over."""
+"""A holder is replaced while it still runs: its late writes and calls must do no harm."""
 
 import asyncio
 
@@ -7,8 +7,9 @@ import pytest
 from limits.test_steps_and_runs import posting, start
 from limits.vendor import Vendor, results
 from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step, Usage, action, workflow
+from perdure.simulation.loop import current
 from perdure.simulation.process import Process
-from perdure.testing import ScriptedModel
+from perdure.testing import ScriptedModel, tool_call
 
 
 def cut_off_before(patch, topic, seconds):
@@ -168,4 +169,64 @@ async def test_it_cannot_release_what_its_successor_has_reserved_of_a_budget(sim
 
     assert await (await sim.client().start(both)).result() == ["written", "budget_exceeded"]
     assert struck
+    await sim.check()
+
+
+def lose_heartbeats():
+    """Of the process that calls this. It goes on reading and writing, and its leases run out."""
+    process = current.get()
+    process.silent_since = process.loop.now
+    return process
+
+
+LARGE = "x" * 70_000  # such a command is no lease, and a holder never takes its own work message over
+
+
+async def test_it_stops_its_copy_of_a_tool_as_soon_as_another_takes_over(simulation):
+    began, interrupted = [], []
+    desk = Agent("desk", model=ScriptedModel([tool_call("look"), "Done."]))
+
+    @desk.tool
+    async def look() -> None:
+        began.append(sim.now)
+        if len(began) > 1:
+            return await asyncio.sleep(5)
+        await asyncio.sleep(3)
+        lose_heartbeats()
+        try:
+            await asyncio.sleep(100)
+        finally:
+            interrupted.append(sim.now)
+
+    sim = simulation(App(agents=[desk]), replicas=2)
+    await sim.client().conversation("desk", "c").run_turn(LARGE)
+    await sim.advance(100)
+
+    assert interrupted == [began[1]]
+    await sim.check()
+
+
+async def test_it_calls_no_tool_between_hearing_of_a_commit_and_reading_it(simulation, monkeypatch):
+    looked, replaced = [], []
+    desk = Agent("desk", model=ScriptedModel([tool_call("look"), "Done."]))
+    desk.tool(name="look")(lambda: looked.append(current.get()))
+
+    async def slow_once_replaced():
+        await asyncio.sleep(3 if "taken_over" in sim.trace else 0)
+
+    @desk.before_tool_call
+    async def linger(call) -> None:
+        if replaced:
+            return
+        await asyncio.sleep(1)  # so it is replaced a second after it has read the log, as it does once a lease
+        replaced.append(lose_heartbeats())
+        monkeypatch.setattr(replaced[0], "hop", slow_once_replaced)
+        while not looked:
+            await asyncio.sleep(0.3)
+
+    sim = simulation(App(agents=[desk]), replicas=2)
+    await sim.client().conversation("desk", "c").run_turn(LARGE)
+    await sim.advance(100)
+
+    assert len(looked) == 1 and looked != replaced
     await sim.check()

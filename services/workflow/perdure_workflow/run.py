@@ -150,7 +150,7 @@ class Run(LastingRun):
         return {"owner": self.owner, "metadata": self.start and self.start.metadata, "generation": self.generation}
 
     def is_news(self, event: Event) -> bool:
-        return isinstance(event, (Ended, *_WATCHED))
+        return super().is_news(event) or isinstance(event, _WATCHED)
 
     # Ways to end
 

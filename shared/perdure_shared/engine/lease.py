@@ -23,6 +23,7 @@ from perdure_shared.store.repository import A, Repository
 from perdure_shared.world import World
 
 _WATCHDOG_ACTS_WITHIN = 8  # of its units
+_READS_FOR_NEWS = 2  # more may come during a read, but a flood of signals must not keep a step from beginning
 
 
 class Fenced(Exception):
@@ -50,8 +51,12 @@ class Lease(Generic[A]):
 
     @property
     def is_confirmed(self) -> bool:
-        """The log said so recently enough that nobody can have taken it over since."""
-        return self.held and self.world.clock.monotonic() - self.cached.confirmed_at <= self.world.settings.lease / 2
+        """The log said so too recently for a lease to have run out since."""
+        return self.held and self._has_read_lately
+
+    @property
+    def _has_read_lately(self) -> bool:
+        return self.world.clock.monotonic() - self.cached.confirmed_at <= self.world.settings.lease / 2
 
     @property
     def idled(self) -> bool:
@@ -89,10 +94,12 @@ class Lease(Generic[A]):
         return await self._repository.insist(self.cached, change, confirm=False)
 
     async def confirm(self) -> None:
-        """Before user code: the process may have been frozen since it last heard from the log."""
-        while self.world.clock.monotonic() - self.cached.confirmed_at > self.world.settings.lease / 2:
+        """Before user code: the process may have been frozen since it last read the log, or told of a commit."""
+        reads = 0
+        while not self._has_read_lately or (self.cached.has_unread_news and reads < _READS_FOR_NEWS):
             try:
                 await self._repository.refresh(self.cached)
+                reads += 1
             except Unavailable:
                 await asyncio.sleep(0.25)
         if not self.held:

@@ -260,8 +260,8 @@ class Aggregate(BaseAggregate[str]):
         getattr(self, f"on_{event.TOPIC}")(event)
 
     def is_news(self, event: Event) -> bool:
-        """Whether other replicas are told at once, for the queries that wait there."""
-        return isinstance(event, Ended)
+        """Whether other replicas are told at once: for the queries that wait there, or a holder that it replaces."""
+        return isinstance(event, Ended | common.TakenOver)
 
     def note_progress(self) -> None:
         self.strikes = 0

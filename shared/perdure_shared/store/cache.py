@@ -47,6 +47,10 @@ class Cached(Generic[A]):
     def weight(self) -> int:
         return self.aggregate.weight
 
+    @property
+    def has_unread_news(self) -> bool:
+        return self.confirmed_at < self.heard_at
+
     @contextmanager
     def listening(self, listener: Callable[[], None]) -> Iterator[None]:
         self.listeners[listener] = None
