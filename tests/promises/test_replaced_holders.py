@@ -10,6 +10,7 @@ from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step
 from perdure.simulation.loop import current
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
+from perdure_shared.store.cache import Cached
 
 
 def cut_off_before(patch, topic, seconds):
@@ -229,4 +230,18 @@ async def test_it_calls_no_tool_between_hearing_of_a_commit_and_reading_it(simul
     await sim.advance(100)
 
     assert len(looked) == 1 and looked != replaced
+    await sim.check()
+
+
+async def test_a_step_begins_though_another_commit_is_announced_during_every_read(simulation, monkeypatch):
+    @workflow
+    async def busy(step: Step) -> str:
+        return await step.do("work", lambda: "done")
+
+    monkeypatch.setattr(Cached, "has_unread_news", True)
+    sim = simulation(App(workflows=[busy]))
+    run = await sim.client().start(busy)
+    await sim.advance(1)
+
+    assert (await run.status()).output == "done"
     await sim.check()
