@@ -116,10 +116,7 @@ class Chaos:
         chance, outside = self.chance, self.outside
         on_nats, in_effect = number % 10 == 5, number % 3 == 0
         service = "agent" if in_effect else chance.choice(["agent", "workflow", "workflow", "notifier"])
-        while len(self.mending) > 1 or not (
-            candidates := [it for it in self.replicas if on_nats or it.name == service]
-        ):
-            await asyncio.sleep(0.02)
+        candidates = [it for it in self.replicas if on_nats or it.name == service]
         if number % 20 == 10 and len(self.ports) > 1:
             await self._split(admin)
         leader = await self._leader(admin) if on_nats else None
@@ -183,6 +180,8 @@ class Chaos:
         settings, starts = Settings(nats_url=self.deployment.url), []
         async with bank, Client(settings.nats_url, timeout=300) as client, Admin.connect(settings) as admin:
             for number in range(faults):
+                while len(self.mending) > 1:  # first, or the new work would be over before its fault comes
+                    await asyncio.sleep(0.02)
                 starts += [self.begin(client, it) for it in range(len(starts), workflows * (number + 1) // faults)]
                 await self.strike(number, admin)
             await asyncio.gather(*self.mending, *filter(None, [self.partition]))
