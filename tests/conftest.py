@@ -41,6 +41,12 @@ def isolated_environment(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
 
 
+@pytest.fixture(autouse=True)
+def children_without_aiohttp(monkeypatch):
+    """As in a plain install. nats-py imports it wherever it finds it, which is a seventh of each process's start."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "rig" / "no_websocket"), prepend=os.pathsep)
+
+
 @contextmanager
 def running_nats(program, folder):
     (folder / "nats.conf").write_text(f"max_payload: 8MB\n{jetstream_config(program)}")

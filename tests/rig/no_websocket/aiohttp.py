@@ -1,0 +1,1 @@
+raise ImportError("the processes that tests start run without the websocket extra")
