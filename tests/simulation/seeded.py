@@ -278,11 +278,21 @@ class Shop:
         raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status not in ENDED]}")
 
     def holders_lost(self, key):
-        """How many of a run's holders were really killed, frozen or cut off."""
+        """How many of a run's holders were really killed, frozen or cut off.
+
+        One that was frozen with the work message in hand may claim as it thaws, with a lease that has run out.
+        """
         holder, lost = None, 0
+        thawed_at, claimed_on_thawing = {}, False
+        longest_wait_to_claim = self.sim._settings.lease / 2
         for it in self.sim._faults.trace:
-            if it.what == "appends" and it.subject.endswith(key) and re.search(b"leased|taken_over|idled", it.data):
+            if it.what == "thaws":
+                thawed_at[it.process] = it.time
+            elif it.what == "appends" and it.subject.endswith(key) and re.search(b"leased|taken_over|idled", it.data):
+                if holder is not None and claimed_on_thawing and b"taken_over" in it.data:
+                    lost += 1
                 holder = None if it.data.endswith(b"idled") else it.process
+                claimed_on_thawing = holder in thawed_at and it.time - thawed_at[holder] <= longest_wait_to_claim
             elif it.process == holder and it.what in ("is killed", "FAULT freeze", "FAULT outage"):
                 holder, lost = None, lost + 1
         return lost
