@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import tracemalloc
 from dataclasses import replace
 
@@ -76,6 +77,25 @@ async def test_a_probe_that_dies_after_its_command_has_left_the_queue_does_not_s
         await run.signal("other", idempotency_key="k")  # the log keeps no receipt for a duplicate
 
     assert deaths == ["signal"]
+
+
+async def test_a_copy_that_this_very_process_still_has_in_hand_is_no_strike(monkeypatch):
+    real, copies = Commands._process, []
+
+    async def slowly(self, incoming):
+        if not incoming.is_probe:
+            copies.append(incoming.delivery.count)
+            incoming.delivery.let_go()  # so it comes again, as when heartbeats are lost
+            await asyncio.sleep(100)
+        return await real(self, incoming)
+
+    monkeypatch.setattr(Commands, "_process", slowly)
+    async with Simulation(App(workflows=[listener])) as sim:
+        sim._server.store("perdure.cmd.local.workflow.listener.start", b'{"id":"r"}', {})
+        await sim.advance(60)
+
+        assert len(copies) >= 3
+        assert set(re.findall(r'"strikes":(\d+)', sim.trace)) == {"1"}
 
 
 @pytest.mark.parametrize("verb", ["resolve", "signal"])

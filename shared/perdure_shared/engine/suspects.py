@@ -8,6 +8,7 @@ which a client asks after its command share that command's mark.
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
@@ -46,6 +47,9 @@ class _Mark(BaseModel):
     at: AwareDatetime
     incident: Incident | None = None
 
+    def without_its_last_strike(self) -> "_Mark":
+        return self.model_copy(update={"strikes": self.strikes - 1})
+
 
 class Suspects:
     def __init__(self, world: World, lines: Lines) -> None:
@@ -53,6 +57,7 @@ class Suspects:
         self._lines = lines
         self._survived: Recent[str, bool] = Recent(_SURVIVORS)
         self._may_read_marks = True
+        self._in_hand: Counter[str] = Counter()  # by mark, the copies that this process is handling
 
     async def handle(self, senders: Senders, delivery: Delivery, handle: Handle) -> None:
         may_have_killed = self._may_have_killed(delivery)
@@ -61,6 +66,8 @@ class Suspects:
         mark = await self._mark_of(delivery) if may_have_killed else None
         if mark is not None and mark.strikes and mark.incident is None:
             mark = await self._second_look(delivery, mark)
+        if mark is not None and mark.strikes and mark.incident is None and self._subject(delivery) in self._in_hand:
+            mark = mark.without_its_last_strike()  # which is this process's own, and it lives
         if mark is None:
             self._note_if_it_stays(delivery, await handle(False))
         elif mark.strikes == 0:
@@ -80,7 +87,7 @@ class Suspects:
         if mark.strikes and not self._is_left_over(mark):
             return Ack()
         if mark.strikes:  # it renews that strike, since a second would count against a command that may still be queued
-            mark = mark.model_copy(update={"strikes": mark.strikes - 1})
+            mark = mark.without_its_last_strike()
         try:
             async with self._marked(delivery, mark):
                 outcome = await decide()
@@ -132,14 +139,18 @@ class Suspects:
 
     @asynccontextmanager
     async def _marked(self, delivery: Delivery, earlier: _Mark) -> AsyncIterator[None]:
-        await self._put(delivery, _Mark(strikes=earlier.strikes + 1, at=self._world.clock.now()))
+        this = Counter([self._subject(delivery)])
+        self._in_hand += this
         try:
+            await self._put(delivery, _Mark(strikes=earlier.strikes + 1, at=self._world.clock.now()))
             yield
         except asyncio.CancelledError:  # the service is stopping, which is no death
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._put(delivery, earlier)
             raise
+        finally:
+            self._in_hand -= this
 
     def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> None:
         if isinstance(outcome, Retry | Leave):
