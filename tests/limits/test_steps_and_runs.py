@@ -327,3 +327,38 @@ async def test_a_step_that_has_stalled_its_run_takes_one_ticket_at_a_resume_what
         assert (await run.status()).output == "booked"
         assert sim.trace.count("limit_wanted") == 2
         await sim.check()
+
+
+@pytest.mark.parametrize("by", ["a typo in the workflow", "a step that the code no longer has"])
+async def test_a_stalled_step_leaves_the_line_when_a_deploy_stalls_its_run_for_another_reason(by):
+    vendor, limit = Vendor(600), Limit("vendor", at_once=1)
+
+    def book() -> str:
+        raise NameError("a typo")
+
+    @workflow
+    async def post(step: Step, label: str) -> str:
+        return await step.do("post", vendor.call, label, limit=limit, timeout=3600)
+
+    def app(fault=None):
+        async def beside(step):
+            await step.sleep("renamed" if fault == "a step that the code no longer has" else "nap", 0)
+            if fault == "a typo in the workflow":
+                raise NameError("another typo")
+
+        @workflow(stall_on=NameError)
+        async def booking(step: Step) -> None:
+            await asyncio.gather(step.do("book", book, limit=limit), beside(step))
+
+        return App(workflows=[booking, post])
+
+    async with Simulation(app()) as sim:
+        run = await sim.client().start("booking")
+        runs = await start(sim, "a")
+        await run.resume()  # so its step stands in line, for one more attempt
+        await sim.restart("workflow", app(by))
+        runs += await start(sim, "b")
+        await sim.advance("1 hour")
+
+        assert [(await it.status()).status for it in (run, *runs)] == ["stalled", "completed", "completed"]
+        assert sum(it.in_use + it.waiting for it in await sim.client().limits()) == 0

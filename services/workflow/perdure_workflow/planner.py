@@ -92,15 +92,14 @@ class Planner:
         return self._start([*retries, *new, *urgent])
 
     def limit_of(self, step: str) -> Limit | None:
-        """The one under which this step is waiting for its next attempt, if it is."""
+        """The one under which this step is waiting for its next attempt, if it is.
+
+        In a stalled run none is. The one step that a plan tries again keeps its ticket because that plan wants it.
+        """
         record = self._history.open.get(step)
         run = self._run
         execution = self._execution
-        if record is not None and record.stalls:  # each lease tries it once, whether or not its pause is over
-            is_due = step not in self._running and step not in self._stalling.tried
-        else:
-            is_due = run.stall is None and (record is None or self._is_ready(record))
-        if not is_due:
+        if run.stall is not None or (record is not None and not self._is_ready(record)):
             return None
         call: Request | None = None
         if run.unwinding is None and step in execution.waiting:
