@@ -11,6 +11,7 @@ from perdure.audit.facts import Facts, facts_of
 from perdure.audit.log_copy import LogCopy, Moment
 from perdure.audit.source import Live
 from perdure.audit.verify import Verifier
+from perdure.simulation.attempters import Attempters
 from perdure.simulation.conduct import Conduct
 from perdure.simulation.faults import Happening
 from perdure.simulation.listings import disagreements
@@ -69,11 +70,14 @@ class Checks:
         replays = Replays(self._observations)
         signals = Signals(self._observations)
         locks = Locks()
+        attempters = Attempters()
         for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
             async for moment in log_copy.moments(key):
                 locks.note(moment)
-                app = self._observations.apps[self._authors[moment.stored.sequence]]
+                author = self._authors[moment.stored.sequence]
+                attempters.note(moment, author)
+                app = self._observations.apps[author]
                 problems = [*self._moment(moment, granted_to), *await conduct.of(moment, app)]
                 problems += [*faults_of_model_calls(moment), *signals.of(moment)]
                 for problem in (*problems, *await replays.approvals_kept(moment, app)):
@@ -84,6 +88,7 @@ class Checks:
             *self._observations.without_resources,
             *signals.overall(),
             *locks.breaches(),
+            *attempters.breaches(),
             *self._shown_waits(),
             *self._once(),
             *self._repeats(),

@@ -25,6 +25,7 @@ from perdure_shared.admission.effects import Leave
 from perdure_shared.admission.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
+from perdure_shared.engine.lease import Lease
 from perdure_shared.events import ledger
 from perdure_shared.events.event import NEVER
 from perdure_shared.events.tickets import LimitLeft
@@ -104,6 +105,12 @@ async def an_inherited_lock_is_not_claimed(simulation, patch):
     patch.setattr(LedgerEntry, "is_claimed_by", lambda self, ref, lease: ref in self.standing)
     sim, _ = await test_replaced_holders.two_payments_under_a_lock(simulation, patch, [], 28)
     return sim, "all through its attempt"
+
+
+async def a_recent_read_passes_for_a_lease(simulation, patch):
+    patch.setattr(Lease, "confirm", lambda *_, **__: asyncio.sleep(0))
+    sim, _ = await test_replaced_holders.two_payments_under_a_limit(simulation, patch)
+    return sim, "on what it read after it was replaced"
 
 
 async def nobody_watches_a_rate(simulation, patch):
@@ -383,6 +390,7 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         a_place_is_not_given_back,
         nobody_watches_a_rate,
         an_inherited_lock_is_not_claimed,
+        a_recent_read_passes_for_a_lease,
         a_child_leaves_its_tenant,
         dead_timers_run_out,
         the_input_is_not_spared,

@@ -10,6 +10,7 @@ from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step
 from perdure.simulation.loop import current
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
+from perdure_shared.engine.lease import Lease
 from perdure_shared.store.cache import Cached
 
 
@@ -25,6 +26,13 @@ def cut_off_before(patch, topic, seconds):
 
     patch.setattr(Process, "point", cut_off)
     return struck
+
+
+@pytest.fixture(params=["long ago", "just before it was replaced"])
+def last_read(request, monkeypatch):
+    """When a holder last read its log. Reading renews no lease, so a recent read must not let a late write through."""
+    if request.param != "long ago":
+        monkeypatch.setattr(Lease, "_has_read_lately", True)
 
 
 def paying(paid, **options):
@@ -67,6 +75,7 @@ async def two_payments_under_a_lock(simulation, patch, paid, second_after):
 
 
 @pytest.mark.parametrize("second_after", [28, 300])
+@pytest.mark.usefixtures("last_read")
 async def test_it_cannot_give_up_a_lock_that_its_successor_pays_under(simulation, monkeypatch, second_after):
     paid = []
 
@@ -76,6 +85,7 @@ async def test_it_cannot_give_up_a_lock_that_its_successor_pays_under(simulation
     await sim.check()
 
 
+@pytest.mark.usefixtures("last_read")
 async def test_it_cannot_take_its_successor_from_those_who_wait_for_a_key(simulation, monkeypatch):
     paid, struck = [], cut_off_before(monkeypatch, "withdrawn", 25)
     sim = simulation(paying(paid, once_per=lambda it: it.id), replicas=2)
@@ -87,6 +97,7 @@ async def test_it_cannot_take_its_successor_from_those_who_wait_for_a_key(simula
     await sim.check()
 
 
+@pytest.mark.usefixtures("last_read")
 async def test_it_cannot_give_back_a_place_that_its_successor_uses(simulation, monkeypatch):
     vendor = Vendor(60)
     sim = simulation(posting(vendor, Limit("vendor", at_once=1), timeout=600), replicas=2)
@@ -103,8 +114,8 @@ async def test_it_cannot_give_back_a_place_that_its_successor_uses(simulation, m
     await sim.check()
 
 
-async def test_it_cannot_begin_an_attempt_in_a_place_that_its_successor_has_given_back(simulation, monkeypatch):
-    vendor, struck = Vendor(120), cut_off_before(monkeypatch, "attempted", 25)
+async def two_payments_under_a_limit(simulation, patch):
+    vendor, struck = Vendor(120), cut_off_before(patch, "attempted", 25)
 
     @action(limit=Limit("bank", at_once=1), timeout=600)
     async def pay(label: str) -> str:
@@ -115,12 +126,77 @@ async def test_it_cannot_begin_an_attempt_in_a_place_that_its_successor_has_give
         return await step.act("pay", pay, label)
 
     sim = simulation(App(workflows=[post], actions=[pay]), replicas=2)
-
     assert await results(await start(sim, "ab")) == ["a", "b"]
-    assert struck and vendor.most == 1
+    assert struck
+    return sim, vendor
+
+
+@pytest.mark.usefixtures("last_read")
+async def test_it_cannot_begin_an_attempt_in_a_place_that_its_successor_has_given_back(simulation, monkeypatch):
+    sim, vendor = await two_payments_under_a_limit(simulation, monkeypatch)
+
+    assert vendor.most == 1
     await sim.check()
 
 
+@pytest.mark.usefixtures("last_read")
+@pytest.mark.parametrize("ending", ["check_failed", "cancelled"])
+async def test_it_cannot_pay_for_a_call_that_its_successor_has_ended(simulation, monkeypatch, ending):
+    paid, struck = [], cut_off_before(monkeypatch, "attempted", 25)
+
+    @action(lock=lambda _: "account", timeout=600)
+    async def pay(id: str) -> str:
+        paid.append(id)
+        return "paid"
+
+    @pay.check
+    async def only_one(input, ctx: Context) -> None:
+        if input.id == "a" and struck and current.get() not in struck:
+            await asyncio.sleep(5)
+            raise ConnectionError
+        if ctx.settled:
+            raise ActionFailed("over the cap")
+
+    @workflow
+    async def post(step: Step, id: str) -> str:
+        try:
+            return await step.act("pay", pay, id)
+        except ActionFailed as error:
+            return error.code
+
+    sim = simulation(App(workflows=[post], actions=[pay]), replicas=2)
+    first, second = await start(sim, "ab")
+    await sim.advance(12)
+    if ending == "cancelled":
+        await first.cancel()
+    await sim.advance("1 hour")
+
+    status = await first.status()
+    assert (status.output or status.status, await second.result(), paid) == (ending, "paid", ["b"])
+    await sim.check()
+
+
+@pytest.mark.usefixtures("last_read")
+async def test_it_cannot_put_the_attempt_of_its_successor_in_doubt(simulation, monkeypatch):
+    struck = cut_off_before(monkeypatch, "attempted", 25)
+
+    @action(timeout=600)
+    async def pay() -> str:
+        await asyncio.sleep(60)
+        return "paid"
+
+    @workflow
+    async def settle(step: Step) -> str:
+        return await step.act("pay", pay)
+
+    sim = simulation(App(workflows=[settle], actions=[pay]), replicas=2)
+
+    assert await (await sim.client().start(settle)).result() == "paid"
+    assert struck and "doubted" not in sim.trace
+    await sim.check()
+
+
+@pytest.mark.usefixtures("last_read")
 async def test_it_cannot_try_again_behind_the_back_of_a_successor_that_waits_for_a_person(simulation, monkeypatch):
     attempts, scopes = [], {"ana": {"pay"}, "ops": {"perdure:operate", "perdure:read"}}
 
@@ -147,6 +223,7 @@ async def test_it_cannot_try_again_behind_the_back_of_a_successor_that_waits_for
     await sim.check()
 
 
+@pytest.mark.usefixtures("last_read")
 async def test_it_cannot_release_what_its_successor_has_reserved_of_a_budget(simulation, monkeypatch):
     async def slowly(request):
         await asyncio.sleep(100)
@@ -165,7 +242,7 @@ async def test_it_cannot_release_what_its_successor_has_reserved_of_a_budget(sim
 
         return list(await asyncio.gather(write("first", 1), write("second", 20)))
 
-    struck = cut_off_before(monkeypatch, "reserved", 30)
+    struck = cut_off_before(monkeypatch, "reserved", 25)
     sim = simulation(App(workflows=[both], agents=[writer]), replicas=2)
 
     assert await (await sim.client().start(both)).result() == ["written", "budget_exceeded"]

@@ -103,7 +103,7 @@ class AppendLedger(CallEffect):
             return list(self.decide(entry)) if self.version in (None, entry.commits) else []
 
         if self.version is not None:
-            await job.confirm()
+            await job.confirm(afresh=self.version > 0)
         address = getattr(self.findings, self.book).address
         is_done, entry = await job.work.ledger.append(address, job.work.by(self.call.requester.principal), decide)
         changes: dict[str, Any] = {self.book: entry, **(self.if_done if is_done else {})}
@@ -207,7 +207,10 @@ class Reconcile(CallEffect):
 
 @dataclass
 class RunAction(CallEffect):
-    """Commits the attempt, if the key is still at `version`, and then runs it. `Attempts` records its outcome."""
+    """Commits the attempt, if the key is still at `version`, and then runs it. `Attempts` records its outcome.
+
+    Any commit up to `version` may be a successor's, so the lease is confirmed after those were read.
+    """
 
     findings: Findings
     action: Action[..., Any]
@@ -219,7 +222,7 @@ class RunAction(CallEffect):
         work = job.work
         key = self.findings.key
         findings = replace(self.findings, checked=None, reconciled=None)
-        await job.confirm()
+        await job.confirm(afresh=self.version > 0)
         if work.calls.open[call.ref].is_recalled and not key.attempts_of(call.ref):
             return findings
         deadline = work.world.clock.now() + timedelta(seconds=self.action.timeout)
@@ -251,7 +254,7 @@ class AwaitAttempt(CallEffect):
         if work.attempts.is_awaited(key.address):
             await _wait_for(work, key, self.attempt)
             return replace(self.findings, key=await work.ledger.read(key.address))
-        await job.confirm()
+        await job.confirm(afresh=True)  # or the attempt may be a successor's
         cut_off = Failure(code="crash", message="its process died or fell silent before it recorded an outcome")
         by = work.by(self.call.requester.principal)
         number = self.attempt.attempt

@@ -9,6 +9,7 @@ Worker A reads the key and freezes. Worker B takes over, and the call is cancell
 before it ends the call. A's writes are conditional on what it read, so when it wakes they fail, and it does not pay.
 For the same reason B writes to the key before it gives up the lock, whatever it gives it up for.
 And B writes to a key or lock that it inherits before it relies on it, since A's last write may still be on its way.
+Having lost, A may plan again on the key as it is now. But it first reads its own log, and finds that it was replaced.
 """
 
 from collections.abc import Callable, Iterable

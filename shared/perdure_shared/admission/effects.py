@@ -125,9 +125,11 @@ class Leave(Effect[LimitedWork[Any]]):
             until = await work.may_run_until(ticket)
         is_own = ticket.lease == work.lease.since and ticket.wanted.use != "run"
         unused = use is None and (is_own or not ticket.is_granted)  # nobody knows what an earlier holder began
-        await _tell(
-            job, ticket.limit, lambda now: [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None)]
-        )
+
+        def leave(now: datetime) -> list[Event]:
+            return [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None, lease=work.lease.since)]
+
+        await _tell(job, ticket.limit, leave)
         if use is not None and runs_on:
             work.limiters.keep_while_running(ticket.limit, ticket.id, use.activity)
         return tickets.LimitLeft(ticket=ticket.id)

@@ -36,6 +36,7 @@ class Limiter(Aggregate):
         self.line = Line()
         self.watcher: tuple[str, datetime] | None = None
         self.gone: OrderedDict[str, None] = OrderedDict()  # the latest to leave, which a frozen holder must not rejoin
+        self.claims: dict[str, int] = {}  # by ticket, the lease that took it over; an earlier one cannot give it up
         self._events_since_snapshot = 0
 
     @property
@@ -67,7 +68,11 @@ class Limiter(Aggregate):
             waiters=list(self.line.in_turn()),
             watcher=self.watcher,
             gone=list(self.gone),
+            claims={ticket: lease for ticket, lease in self.claims.items() if self._has(ticket)} or None,
         )
+
+    def _has(self, ticket: str) -> bool:
+        return ticket in self.line or ticket in self.room.places or ticket in self.room.lingering
 
     # Events
 
@@ -79,8 +84,12 @@ class Limiter(Aggregate):
                 self.line.add(event.waiter)
             case events.Granted():
                 self.line.remove(event.ticket, had_its_turn=True)
+            case Claimed():
+                self.claims[event.ref] = event.lease
             case events.Left():
                 self.line.remove(event.ticket)
+                if event.until is None:
+                    self.claims.pop(event.ticket, None)
                 self.gone[event.ticket] = None
                 if len(self.gone) > _GONE_KEPT:
                     self.gone.popitem(last=False)
@@ -94,6 +103,7 @@ class Limiter(Aggregate):
         self.line = Line()
         self.watcher = snapshot.watcher
         self.gone = OrderedDict.fromkeys(snapshot.gone)
+        self.claims = dict(snapshot.claims or {})
         self._events_since_snapshot = 0
         for waiter in snapshot.waiters:
             self.line.add(waiter)
@@ -113,10 +123,8 @@ class _Decision:
 
     def of(self, asked: Sequence[Event]) -> list[Event]:
         for event in asked:
-            if isinstance(event, events.Left):
-                self._add(self._with_its_wake(event))
-            elif self._is_news(event):
-                self._add(event)
+            if self._is_news(event):
+                self._add(self._with_its_wake(event) if isinstance(event, events.Left) else event)
         self._grant()
         self._post_a_watcher()
         return self._events
@@ -130,10 +138,7 @@ class _Decision:
             self._out_of_line.add(event.ticket)
 
     def _with_its_wake(self, left: events.Left) -> events.Left:
-        """A `left` is always written: it must fail the append of a frozen holder that was about to join.
-
-        Its holder may die before its run records it, and the next one would sleep in a line that it is not in.
-        """
+        """Its holder may die before its run records it, and the next one would sleep in a line that it is not in."""
         waiter = self._limiter.line.get(left.ticket)
         return left if waiter is None else left.model_copy(update={"wake": [waiter.owner]})
 
@@ -145,7 +150,10 @@ class _Decision:
             case events.HeldBack():
                 return event.until > room.held_until
             case Claimed():
-                return event.ref in room.places
+                is_here = event.ref in room.places or event.ref in limiter.line or event.ref in self._joining
+                return is_here and event.lease > limiter.claims.get(event.ref, 0)
+            case events.Left():  # even of a ticket that is not here: it fails the append of one that was about to join
+                return event.lease is None or event.lease >= limiter.claims.get(event.ticket, 0)
             case events.Used():
                 return event.ticket in room.places and not room.places[event.ticket].is_counted
             case events.Joined():

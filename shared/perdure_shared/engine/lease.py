@@ -51,7 +51,7 @@ class Lease(Generic[A]):
 
     @property
     def is_confirmed(self) -> bool:
-        """The log said so too recently for a lease to have run out since."""
+        """The log said so lately. It may still have been replaced since, as reading renews no lease."""
         return self.held and self._has_read_lately
 
     @property
@@ -93,8 +93,13 @@ class Lease(Generic[A]):
 
         return await self._repository.insist(self.cached, change, confirm=False)
 
-    async def confirm(self) -> None:
-        """Before user code: the process may have been frozen since it last read the log, or told of a commit."""
+    async def confirm(self, *, afresh: bool = False) -> None:
+        """Before user code: the process may have been frozen since it last read the log, or told of a commit.
+
+        With `afresh` it reads in any case. That proves that nothing it has seen so far was written by a successor.
+        """
+        if afresh:
+            await self._repository.insist_on_reading(self.cached)
         reads = 0
         while not self._has_read_lately or (self.cached.has_unread_news and reads < _READS_FOR_NEWS):
             try:

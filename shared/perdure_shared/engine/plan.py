@@ -130,9 +130,9 @@ class Job(Generic[W]):
         self.work = work
         self._effect = effect
 
-    async def confirm(self) -> None:
+    async def confirm(self, *, afresh: bool = False) -> None:
         """The process may have been frozen, and have missed a cancel or a takeover."""
-        await self.work.lease.confirm()
+        await self.work.lease.confirm(afresh=afresh)
         if not self._effect.is_wanted(self.work):
             raise Unwanted
 

@@ -98,7 +98,7 @@ class LockWanted(Event):
 
 
 class Claimed(Event):
-    """To a key, or to a limit. It changes nothing, but fails any append that a replaced holder has on its way.
+    """To a key, or to a limit. It fails any append that a replaced holder has on its way.
 
     `ref` is the call or the ticket, and `lease` is the one that has taken it over.
     """

@@ -41,7 +41,7 @@ class Left(Waking):
 
     With `unused`, nothing was begun in it for certain, so it does not count against the rate.
 
-    It wakes one who was in line, who may not know that it has left.
+    It wakes one who was in line, who may not know that it has left. `lease` is that of the holder who gives it up.
     """
 
     TOPIC = "left"
@@ -49,6 +49,7 @@ class Left(Waking):
     at: datetime
     until: datetime | None = None
     unused: bool | None = None
+    lease: int | None = None
 
 
 class HeldBack(Event):
@@ -87,3 +88,4 @@ class Snapshot(Event):
     waiters: list[Waiter]  # each party's in order, and the parties in turn
     watcher: tuple[str, datetime] | None = None
     gone: list[str]
+    claims: dict[str, int] | None = None

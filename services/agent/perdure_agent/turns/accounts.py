@@ -18,7 +18,7 @@ from perdure_shared.domain import usage
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.shapes import Allowance
 from perdure_shared.domain.usage import Budget, Usage
-from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.lease import Fenced, Lease
 from perdure_shared.errors import Failure, Unavailable
 from perdure_shared.events import ledger as events
 from perdure_shared.store.aggregate import Aggregate
@@ -124,9 +124,10 @@ class Draw:
         changed = asyncio.Event()
 
         def change() -> Change | None:
-            if not self._lease.is_confirmed:  # or it could overwrite the reservation of its successor
-                return None
             account = entry.aggregate
+            standing = account.reserved.get(self._ref)
+            if standing is not None and standing.lease > self._lease.since:  # that is its successor's
+                raise Fenced
             now = clock.now()
             if failure := budget.less(account.spend).objection(self._model):
                 raise Exhausted(failure)
