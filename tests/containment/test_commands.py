@@ -98,6 +98,18 @@ async def test_a_copy_that_this_very_process_still_has_in_hand_is_no_strike(monk
         assert set(re.findall(r'"strikes":(\d+)', sim.trace)) == {"1"}
 
 
+@pytest.mark.parametrize("copies", [2, 5])
+async def test_a_killer_that_is_queued_several_times_kills_no_more_often(copies):
+    neighbours = Neighbours(None)
+    body = b'{"request_id":"same","input":{"is_bomb":true}}'
+    async with Simulation(App(workflows=neighbours.parts()[1])) as sim:
+        for _ in range(copies):
+            sim._server.store("perdure.cmd.local.workflow.sorting.start", body, {})
+        await sim.advance("10 min")
+
+        assert neighbours.deaths == 4
+
+
 @pytest.mark.parametrize("verb", ["resolve", "signal"])
 async def test_a_killer_that_cannot_be_refused_is_kept_and_tried_ever_less_often(monkeypatch, verb):
     """Nobody would hear that an answer was refused. The signal kills even on the way to its refusal."""

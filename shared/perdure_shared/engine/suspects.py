@@ -8,7 +8,6 @@ which a client asks after its command share that command's mark.
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime, timedelta
@@ -57,7 +56,7 @@ class Suspects:
         self._lines = lines
         self._survived: Recent[str, bool] = Recent(_SURVIVORS)
         self._may_read_marks = True
-        self._in_hand: Counter[str] = Counter()  # by mark, the copies that this process is handling
+        self._in_hand: list[tuple[str, _Mark]] = []  # the marks of what this process is handling, with their subjects
 
     async def handle(self, senders: Senders, delivery: Delivery, handle: Handle) -> None:
         may_have_killed = self._may_have_killed(delivery)
@@ -66,7 +65,7 @@ class Suspects:
         mark = await self._mark_of(delivery) if may_have_killed else None
         if mark is not None and mark.strikes and mark.incident is None:
             mark = await self._second_look(delivery, mark)
-        if mark is not None and mark.strikes and mark.incident is None and self._subject(delivery) in self._in_hand:
+        if mark is not None and (self._subject(delivery), mark) in self._in_hand:
             mark = mark.without_its_last_strike()  # which is this process's own, and it lives
         if mark is None:
             self._note_if_it_stays(delivery, await handle(False))
@@ -139,10 +138,11 @@ class Suspects:
 
     @asynccontextmanager
     async def _marked(self, delivery: Delivery, earlier: _Mark) -> AsyncIterator[None]:
-        this = Counter([self._subject(delivery)])
-        self._in_hand += this
+        mark = _Mark(strikes=earlier.strikes + 1, at=self._world.clock.now())
+        in_hand = self._subject(delivery), mark
+        self._in_hand.append(in_hand)
         try:
-            await self._put(delivery, _Mark(strikes=earlier.strikes + 1, at=self._world.clock.now()))
+            await self._put(delivery, mark)
             yield
         except asyncio.CancelledError:  # the service is stopping, which is no death
             with suppress(TimeoutError):
@@ -150,7 +150,7 @@ class Suspects:
                     await self._put(delivery, earlier)
             raise
         finally:
-            self._in_hand -= this
+            self._in_hand.remove(in_hand)
 
     def _note_if_it_stays(self, delivery: Delivery, outcome: Outcome) -> None:
         if isinstance(outcome, Retry | Leave):
