@@ -26,6 +26,7 @@ _MACHINERY = {
     "admitted",
     "limit_waits",
     "limit_woken",
+    "limit_counted",
     "limit_left",
     "signal_taken",
     "waits_told",

@@ -17,7 +17,7 @@ from perdure.simulation.faults import Happening
 from perdure.simulation.listings import disagreements
 from perdure.simulation.model_calls import faults_of_model_calls
 from perdure.simulation.observations import Observations
-from perdure.simulation.places import Locks, leaks
+from perdure.simulation.places import Locks, Rates, leaks
 from perdure.simulation.replays import Replays
 from perdure.simulation.server import Server
 from perdure.simulation.signals import Signals
@@ -70,11 +70,13 @@ class Checks:
         replays = Replays(self._observations)
         signals = Signals(self._observations)
         locks = Locks()
+        rates = Rates()
         attempters = Attempters()
         for key in log_copy.aggregates():
             granted_to: dict[int, str] = {}
             async for moment in log_copy.moments(key):
                 locks.note(moment)
+                rates.note(moment)
                 author = self._authors[moment.stored.sequence]
                 attempters.note(moment, author)
                 app = self._observations.apps[author]
@@ -88,6 +90,7 @@ class Checks:
             *self._observations.without_resources,
             *signals.overall(),
             *locks.breaches(),
+            *rates.breaches(),
             *attempters.breaches(),
             *self._shown_waits(),
             *self._once(),

@@ -9,7 +9,8 @@ from perdure_agent.conversation.conversation import Conversation
 from perdure_shared.actions.ledger import LedgerEntry, lock_of
 from perdure_shared.admission.limiter import Limiter
 from perdure_shared.domain.address import Address
-from perdure_shared.events import actions, ledger
+from perdure_shared.events import actions, ledger, limiters
+from perdure_shared.events.tickets import LimitGranted
 from perdure_shared.store.tickets import Ticket
 from perdure_shared.usercode.limit import describe
 from perdure_workflow.run import Run
@@ -47,6 +48,26 @@ def _of_a_limit(limiter: Limiter, tickets: Mapping[str, Ticket], now: datetime) 
     is_watched = limiter.watcher is not None and comes_back(limiter.watcher[0])
     if limiter.line and limiter.room.next_grant(now) is not None and not is_watched:
         yield "has room, now or soon, and wakes nobody"
+
+
+class Rates:
+    """A rate's period for a place begins only after its owner has taken the place up."""
+
+    def __init__(self) -> None:
+        self._taken_up: dict[str, int] = {}  # by ticket, the sequence
+        self._used: dict[str, int] = {}
+
+    def note(self, moment: Moment) -> None:
+        for event in moment.events:
+            if isinstance(event, LimitGranted):
+                self._taken_up[event.ticket] = moment.stored.sequence
+            elif isinstance(event, limiters.Used):
+                self._used[event.ticket] = moment.stored.sequence
+
+    def breaches(self) -> Iterator[str]:
+        for ticket, sequence in self._used.items():
+            if sequence < self._taken_up.get(ticket, 0):
+                yield f"ticket {ticket} was counted against a rate before anything could begin in its place"
 
 
 class Locks:

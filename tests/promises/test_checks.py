@@ -21,7 +21,7 @@ from perdure_shared.actions.findings import ScopesUnknown, Stop
 from perdure_shared.actions.gate import Gate
 from perdure_shared.actions.ledger import LedgerEntry
 from perdure_shared.admission import limiter
-from perdure_shared.admission.effects import Leave
+from perdure_shared.admission.effects import Count, Enter, Leave
 from perdure_shared.admission.room import Room
 from perdure_shared.domain.address import Address
 from perdure_shared.domain.identity import Caller
@@ -111,6 +111,17 @@ async def a_recent_read_passes_for_a_lease(simulation, patch):
     patch.setattr(Lease, "confirm", lambda *_, **__: asyncio.sleep(0))
     sim, _ = await test_replaced_holders.two_payments_under_a_limit(simulation, patch)
     return sim, "on what it read after it was replaced"
+
+
+async def a_place_is_counted_before_it_is_taken_up(simulation, patch):
+    real = Enter._take
+
+    async def take(self, job, start):
+        await Count(self.ticket).perform(job)
+        return await real(self, job, start)
+
+    patch.setattr(Enter, "_take", take)
+    return await two_under_a_limit(simulation, Limit("vendor", rate="1/min")), "before anything could begin"
 
 
 async def nobody_watches_a_rate(simulation, patch):
@@ -388,6 +399,7 @@ async def a_key_is_undone_by_all_who_got_its_result(simulation, patch):
         places_are_not_counted,
         uses_are_not_counted,
         a_place_is_not_given_back,
+        a_place_is_counted_before_it_is_taken_up,
         nobody_watches_a_rate,
         an_inherited_lock_is_not_claimed,
         a_recent_read_passes_for_a_lease,

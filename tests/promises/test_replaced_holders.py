@@ -1,6 +1,7 @@
 """A holder is replaced while it still runs: its late writes and calls must do no harm."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step
 from perdure.simulation.loop import current
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
+from perdure_shared.admission import limiter
 from perdure_shared.engine.lease import Lease
 from perdure_shared.store.cache import Cached
 
@@ -19,7 +21,7 @@ def cut_off_before(patch, topic, seconds):
     point, struck = Process.point, []
 
     async def cut_off(process, label):
-        if label.startswith(f"before appending {topic}") and not struck:
+        if re.match(f"before appending ({topic})", label) and not struck:
             struck.append(process)
             process.cut_off(seconds)
         await point(process, label)
@@ -111,6 +113,23 @@ async def test_it_cannot_give_back_a_place_that_its_successor_uses(simulation, m
 
     assert await results(runs) == ["a", "b", "c"]
     assert struck and vendor.most == 1
+    await sim.check()
+
+
+@pytest.mark.usefixtures("last_read")
+@pytest.mark.parametrize("earlier", ["", "xyz"], ids=["a new limit", "one that has forgotten tickets before"])
+async def test_it_cannot_join_with_a_ticket_that_the_limit_has_forgotten(simulation, monkeypatch, earlier):
+    monkeypatch.setattr(limiter, "_GONE_KEPT", 2)
+    sim = simulation(posting(Vendor(1), Limit("vendor", at_once=1)), replicas=2)
+    await results(await start(sim, earlier))
+    struck = cut_off_before(monkeypatch, "joined" if earlier else "terms_set", 25)
+    runs = await start(sim, "a")
+    await sim.advance(12)
+    runs += await start(sim, "bcd")
+    await sim.advance("1 hour")
+
+    assert struck and await results(runs) == list("abcd")
+    assert sum(it.in_use + it.waiting for it in await sim.client().limits()) == 0
     await sim.check()
 
 
@@ -247,6 +266,23 @@ async def test_it_cannot_release_what_its_successor_has_reserved_of_a_budget(sim
 
     assert await (await sim.client().start(both)).result() == ["written", "budget_exceeded"]
     assert struck
+    await sim.check()
+
+
+@pytest.mark.parametrize("at_once", [None, 5])
+@pytest.mark.parametrize("before", ["limit_granted", ".*step_started", "used|left"])
+async def test_runs_begin_at_their_rate_though_one_is_cut_off_as_it_begins(simulation, monkeypatch, before, at_once):
+    @workflow(limit=Limit("imports", rate="1/min", at_once=at_once))
+    async def post(step: Step, label: str) -> str:
+        await step.sleep("work", "1 hour")
+        return label
+
+    struck = cut_off_before(monkeypatch, before, 25)
+    sim = simulation(App(workflows=[post]), replicas=2)
+
+    assert await results(await start(sim, "ab")) == ["a", "b"]
+    first, second = map(float, re.findall(r"^ *([\d.]+) .* appends .*limit_granted", sim.trace, re.MULTILINE))
+    assert struck and 60 <= second - first < 90
     await sim.check()
 
 

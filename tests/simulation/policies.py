@@ -55,7 +55,7 @@ class Policies:
             if self.has_a_typo:
                 raise NameError("totl")
 
-        @workflow(stall_on=NameError, limit=Limit("policies", at_once=2))
+        @workflow(stall_on=NameError, limit=Limit("policies", at_once=2, rate="2/s"))
         async def policy(step: Step, count: int) -> None:
             for _ in range(2):
                 await step.wait_for_signal("premium", output=int)

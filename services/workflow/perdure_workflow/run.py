@@ -253,7 +253,8 @@ class Run(LastingRun):
         is_its_own = (ticket.wanted.use, ticket.wanted.of) == ("run", self.place_name)
         self.is_admitted |= is_its_own and isinstance(event, tickets.LimitGranted)
 
-    on_limit_wanted = on_limit_waits = on_limit_woken = on_limit_granted = on_limit_left = _move_ticket
+    on_limit_wanted = on_limit_waits = on_limit_woken = _move_ticket
+    on_limit_granted = on_limit_counted = on_limit_left = _move_ticket
 
     def on_step_started(self, event: runs.StepStarted) -> None:
         record = self._record_of(event)

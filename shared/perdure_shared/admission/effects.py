@@ -1,13 +1,12 @@
 """Entering a limit, and leaving it. The result of each is the event that records it."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from perdure_shared.admission.limiter import Limiter
-from perdure_shared.admission.limiters import LINGER, Say
+from perdure_shared.admission.limiters import LINGER
 from perdure_shared.admission.room import AHEAD
 from perdure_shared.admission.work import LimitedWork
 from perdure_shared.domain.address import Address
@@ -33,32 +32,20 @@ def waiter_for(owner: Address, ref: str, limit: Address, principal: str, priorit
     return Waiter(owner=ReplyTo(**owner._asdict(), ref=ref), party=party, priority=priority or 0)
 
 
-async def _tell(job: TicketJob, limit: Address, say: Say, awake: str | None = None) -> Limiter:
-    """Says nothing after a freeze, during which a successor may have given this ticket up, or used it."""
-    has_said = False
-
-    def say_if_confirmed(now: datetime) -> Sequence[Event]:
-        nonlocal has_said
-        has_said = job.work.lease.is_confirmed
-        return say(now) if has_said else []
-
-    while True:
-        await job.confirm()
-        limiter = await job.work.limiters.tell(limit, say_if_confirmed, awake)
-        if has_said:
-            return limiter
-
-
 @dataclass
-class Enter(Effect[LimitedWork[Any]]):
-    """Joins the line if it is not in it, and sees where it stands."""
-
+class TicketEffect(Effect[LimitedWork[Any]]):
     ticket: Ticket
-    terms: Terms
 
     @property
     def slot(self) -> str:
         return slot_of(self.ticket)
+
+
+@dataclass
+class Enter(TicketEffect):
+    """Joins the line if it is not in it, and sees where it stands."""
+
+    terms: Terms
 
     async def perform(self, job: TicketJob) -> Event:
         id = self.ticket.id
@@ -77,10 +64,32 @@ class Enter(Effect[LimitedWork[Any]]):
         wanted = ticket.wanted
         lease = job.work.lease
         waiter = waiter_for(lease.aggregate.address, ticket.id, ticket.limit, wanted.principal, wanted.priority)
-        joining = [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)]
+        joining: list[Event] = [limiters.TermsSet(terms=self.terms), limiters.Joined(waiter=waiter)]
         if lease.aggregate.interrupted_in:
             joining.append(ledger.Claimed(ref=ticket.id, lease=lease.since))
-        return await _tell(job, ticket.limit, lambda now: joining, ticket.id)
+        limiter = None
+        while limiter is None:
+            limiter = await self._try_to_join(job, joining)
+        return limiter
+
+    async def _try_to_join(self, job: TicketJob, joining: list[Event]) -> Limiter | None:
+        """A successor may have had this ticket leave, and the limit refuses it only for as long as it remembers that.
+
+        So nothing is said, and None returned, if it has forgotten any that left since the lease was confirmed.
+        """
+        work = job.work
+        limit = self.ticket.limit
+        bookmark = work.limiters.last_seen(limit).bookmark
+        has_said = False
+
+        def join(now: datetime) -> list[Event]:
+            nonlocal has_said
+            has_said = work.limiters.last_seen(limit).remembers_all_since(bookmark)
+            return joining if has_said else []
+
+        await job.confirm(afresh=bookmark is not None)
+        limiter = await work.limiters.tell(limit, join, self.ticket.id)
+        return limiter if has_said else None
 
     async def _take(self, job: TicketJob, start: datetime) -> Event:
         ticket, work = self.ticket, job.work
@@ -89,8 +98,6 @@ class Enter(Effect[LimitedWork[Any]]):
             return self._waits(job, start)
         if left > timedelta(0):
             await asyncio.sleep(left.total_seconds())
-        if ticket.wanted.use == "run" and self.terms.count is not None:  # which begins as this is recorded
-            await work.limiters.tell(ticket.limit, lambda now: [limiters.Used(ticket=ticket.id, at=now)])
         return tickets.LimitGranted(ticket=ticket.id, lease=work.lease.since)
 
     def _waits(self, job: TicketJob, until: datetime | None) -> Event:
@@ -101,14 +108,20 @@ class Enter(Effect[LimitedWork[Any]]):
 
 
 @dataclass
-class Leave(Effect[LimitedWork[Any]]):
-    ticket: Ticket
+class Count(TicketEffect):
+    """Tells a rate that a run has begun, which keeps its place. Until then the rate takes it to be beginning now."""
 
     may_start_at_shutdown = True
 
-    @property
-    def slot(self) -> str:
-        return slot_of(self.ticket)
+    async def perform(self, job: TicketJob) -> Event:
+        id = self.ticket.id
+        await job.work.limiters.tell(self.ticket.limit, lambda now: [limiters.Used(ticket=id, at=now)])
+        return tickets.LimitCounted(ticket=id)
+
+
+@dataclass
+class Leave(TicketEffect):
+    may_start_at_shutdown = True
 
     async def perform(self, job: TicketJob) -> Event:
         ticket, work = self.ticket, job.work
@@ -129,7 +142,8 @@ class Leave(Effect[LimitedWork[Any]]):
         def leave(now: datetime) -> list[Event]:
             return [limiters.Left(ticket=ticket.id, at=now, until=until, unused=unused or None, lease=work.lease.since)]
 
-        await _tell(job, ticket.limit, leave)
+        await job.confirm()
+        await work.limiters.tell(ticket.limit, leave)
         if use is not None and runs_on:
             work.limiters.keep_while_running(ticket.limit, ticket.id, use.activity)
         return tickets.LimitLeft(ticket=ticket.id)

@@ -51,6 +51,14 @@ class Limiter(Aggregate):
     def weight(self) -> int:
         return _BYTES_EACH * (self._size + len(self.gone))
 
+    @property
+    def bookmark(self) -> str | None:
+        """The latest ticket to leave, once the limit has begun to forget them."""
+        return next(reversed(self.gone)) if len(self.gone) >= _GONE_KEPT else None
+
+    def remembers_all_since(self, bookmark: str | None) -> bool:
+        return self.bookmark is None or bookmark in self.gone
+
     def decide(self, asked: Sequence[Event], now: datetime, awake: Container[object] = ()) -> list[Event]:
         """The `asked` events that are news, and the grants that follow. Tickets in `awake` are asking now."""
         return _Decision(self, now, awake).of(asked)

@@ -67,6 +67,10 @@ class Limiters:
         self._requests[address].append(request)
         return await request.answer
 
+    def last_seen(self, address: Address) -> Limiter:
+        cached = self._repository.cache.entries.get(address)
+        return Limiter.blank(address) if cached is None else cached.aggregate
+
     def count_soon(self, address: Address, ticket: str, seconds: float) -> asyncio.Task[None]:
         async def count() -> None:
             await asyncio.sleep(seconds)

@@ -9,7 +9,7 @@ every ticket leave that is spent or no longer needed, whether by a result, a tim
 from collections.abc import Callable, Container
 from datetime import datetime
 
-from perdure_shared.admission.effects import Enter, Leave, slot_of
+from perdure_shared.admission.effects import Count, Enter, Leave, TicketEffect, slot_of
 from perdure_shared.admission.work import Place
 from perdure_shared.engine.plan import Plan, Results
 from perdure_shared.events.event import Event
@@ -19,6 +19,12 @@ from perdure_shared.usercode.limit import Limit
 
 # The limit under which what a ticket is for would now go, or None if that needs no place any more.
 LimitOf = Callable[[Ticket], Limit | None]
+
+
+def _is_yet_to_be_counted(ticket: Ticket, limit: Limit) -> bool:
+    """Under a rate alone, a run leaves as soon as it has begun, and that counts it."""
+    keeps_its_place = ticket.wanted.use == "run" and ticket.is_granted and limit.terms.at_once is not None
+    return keeps_its_place and limit.terms.count is not None and not ticket.is_counted
 
 
 class Admissions:
@@ -35,7 +41,7 @@ class Admissions:
 
     def news(self) -> list[Event]:
         """What came of entering and leaving. These events go first."""
-        slots = [slot for slot, it in self._results.finished.items() if isinstance(it.effect, Enter | Leave)]
+        slots = [slot for slot, it in self._results.finished.items() if isinstance(it.effect, TicketEffect)]
         return [self._add(self._results.take(slot)) for slot in slots]
 
     def queued(self, use: Use) -> set[str]:
@@ -59,7 +65,7 @@ class Admissions:
             return
         effects = [*self._results.running.values(), *plan.effects]
         busy = {place.ticket.id for it in effects if (place := getattr(it, "place", None)) is not None}
-        busy |= {it.ticket.id for it in effects if isinstance(it, Enter | Leave)}
+        busy |= {it.ticket.id for it in effects if isinstance(it, TicketEffect)}
         for id, ticket in self._tickets.open.items():
             if id in busy:
                 plan.rests = False
@@ -70,6 +76,8 @@ class Admissions:
                     plan.due = min(plan.due or until, until)
             elif not self._fits(ticket, limit):
                 plan.effects.append(Leave(ticket))
+            elif _is_yet_to_be_counted(ticket, limit):
+                plan.effects.append(Count(ticket))
             elif ticket.is_granted:
                 plan.rests = plan.rests and ticket.wanted.use == "run"
             else:

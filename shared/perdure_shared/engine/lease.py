@@ -50,12 +50,8 @@ class Lease(Generic[A]):
         return self.cached.aggregate is self.aggregate and holder is not None and holder.since == self.since
 
     @property
-    def is_confirmed(self) -> bool:
-        """The log said so lately. It may still have been replaced since, as reading renews no lease."""
-        return self.held and self._has_read_lately
-
-    @property
     def _has_read_lately(self) -> bool:
+        """It may still have been replaced since, as reading renews no lease."""
         return self.world.clock.monotonic() - self.cached.confirmed_at <= self.world.settings.lease / 2
 
     @property

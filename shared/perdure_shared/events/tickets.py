@@ -47,6 +47,12 @@ class LimitGranted(TicketEvent):
     lease: int
 
 
+class LimitCounted(TicketEvent):
+    """The limit knows that this run has begun, so its rate's period for the run is under way."""
+
+    TOPIC = "limit_counted"
+
+
 class LimitLeft(TicketEvent):
     """The limit has its place back, or has it out of its queue."""
 

@@ -25,6 +25,7 @@ class Ticket:
     wait: events.LimitWaits | None = None
     wakes: int = 0
     lease: int | None = None  # under which it was granted
+    is_counted: bool = False
 
     @property
     def id(self) -> str:
@@ -123,6 +124,8 @@ class Tickets:
                 self.open[ticket.id] = replace(ticket, wakes=ticket.wakes + 1)
             case events.LimitGranted():
                 self.open[ticket.id] = replace(ticket, lease=event.lease)
+            case events.LimitCounted():
+                self.open[ticket.id] = replace(ticket, is_counted=True)
             case events.LimitLeft():
                 del self.open[ticket.id]
                 if self._latest.get(purpose := (ticket.wanted.use, ticket.wanted.of)) == ticket.id:
