@@ -139,7 +139,7 @@ class _Chat:
         calls = {it.call_id: it for step in turn.steps[-1:] for it in step.parts if isinstance(it, Call)}
         for part in message.parts:
             try:
-                if (call := calls.get(part.toolCallId or "")) is not None and part.responds_to in _asks_of(call):
+                if (call := calls.get(part.toolCallId or "")) is not None and part.responds_to in call.asks:
                     await self._respond(part)
             except Refusal as refusal:
                 refusals.append(refusal)
@@ -162,7 +162,7 @@ class _Chat:
         """A turn hears only a moment later that its sub-agent no longer waits."""
         for parts in (step.parts for step in turn.steps):
             for index, call in enumerate(parts):
-                if isinstance(call, Call) and not self._dealt_with.isdisjoint(_asks_of(call)):
+                if isinstance(call, Call) and not self._dealt_with.isdisjoint(call.asks):
                     parts[index] = Call(call_id=call.call_id, name=call.name, input=call.input)
                     turn = turn.model_copy(update={"needs_people": False})
         return turn
@@ -190,10 +190,6 @@ class _Chat:
 
 def _is_to_be_kept(turn: Turn) -> bool:
     return turn.ended_at is None or turn.may_have_acted
-
-
-def _asks_of(call: Call) -> list[str]:
-    return [it.id for it in (call.approval, call.question) if it is not None and not call.has_ended]
 
 
 def _ending_of(turn: Turn) -> Event:

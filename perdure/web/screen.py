@@ -26,7 +26,7 @@ class Screen:
             if part.type == "step-start":
                 self._next_step()
             elif part.toolCallId is not None:
-                self._parts.append(part.model_dump(include={"type", "toolCallId", "state"}) | {"asks": part.asks})
+                self._parts.append(part.model_dump(include={"type", "toolCallId", "state", "approval", "toolMetadata"}))
             elif part.state == "streaming":
                 self._parts.append({"type": "cut off"})  # it can be neither added to nor ended, only replaced
             elif part.type in ("text", "reasoning"):
@@ -81,9 +81,10 @@ class Screen:
         for index, part in enumerate(wanted):
             if index == len(self._parts):
                 yield from self._begin(part)
-            shown, self._parts[index] = self._parts[index], part
-            if shown.get("asks") is not None and shown["asks"] == Part.model_validate(part).asks:
-                continue  # the user may have responded since this request was sent, which must not be overwritten
+            shown = self._parts[index]
+            if _still_asks(shown, parts[index]):
+                continue  # the user may be responding, or have responded already, which must not be overwritten
+            self._parts[index] = part
             if "toolCallId" in part and part != shown:
                 yield from _events_of(part)
             elif added := part.get("text", "")[len(shown.get("text", "")) :]:
@@ -127,6 +128,10 @@ class Screen:
 
 def _is_open(part: Words | Call) -> bool:
     return isinstance(part, Call) and not part.has_ended
+
+
+def _still_asks(shown: UIPart, part: Words | Call) -> bool:
+    return isinstance(part, Call) and Part.model_validate(shown).asks in part.asks
 
 
 def _events_of(call: UIPart) -> Iterator[Event]:

@@ -119,12 +119,14 @@ class TurnView:
             return Call(**about, has_ended=True, output=_shown(use.result.output), error=use.result.error)
         waits = self._waits(use)
         caller = self._caller
-        questions = (it for it in waits.questions if it.asked_of == caller.principal or caller.has(OPERATE))
+        approvals = list(filter(self._may_decide, waits.approvals))
+        questions = [it for it in waits.questions if it.asked_of == caller.principal or caller.has(OPERATE)]
         return Call(
             **about,
             waiting_for=self._conversation.agenda.waits_for(use) if waits else None,
-            approval=next(filter(self._may_decide, waits.approvals), None),
-            question=next(questions, None),
+            approval=next(iter(approvals), None),
+            question=next(iter(questions), None),
+            asks=[it.id for it in approvals] + [it.id for it in questions],
         )
 
     def _waits(self, use: ToolUse) -> Waits:

@@ -25,7 +25,8 @@ from perdure_agent.turns.tool_effect import Cleared, RunTool
 from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
 from perdure_shared.actions.action import Action
-from perdure_shared.actions.effects import slot_of
+from perdure_shared.actions.call import CallState
+from perdure_shared.actions.effects import CallEffect, slot_of
 from perdure_shared.actions.planner import plan_calls, put_off
 from perdure_shared.admission.planner import Admissions
 from perdure_shared.admission.work import Place
@@ -53,13 +54,16 @@ class ConversationWork(TurnWork):
             results.taken.clear()
             return Plan(effects=[effects.FlushStreams()])
         if any(waits.parent_of(it.reply_to) for it in self.aggregate.agenda.begun):
-            waits.add_news(plan, self._news_of_waits)
+            waits.add_news(plan, lambda: self._news_of_waits([*results.running.values(), *plan.effects]))
         return plan
 
-    def _news_of_waits(self) -> list[Event]:
+    def _news_of_waits(self, under_way: list[Effect[Any]]) -> list[Event]:
+        """A turn tells nothing while a call may be about to ask too, since a chat ends at the first that it hears."""
         conversation, news = self.aggregate, []
+        calls = [it.call for it in under_way if isinstance(it, CallEffect)]
+        being_checked = {it.request.submission_id for it in calls if it.state is CallState.REQUESTED}
         for it in conversation.agenda.begun:
-            if (parent := waits.parent_of(it.reply_to)) is not None:
+            if (parent := waits.parent_of(it.reply_to)) is not None and it.id not in being_checked:
                 news += waits.news_for(parent, conversation.waits_of(it), it.waits_told, conversation.commits, it.id)
         return news
 
