@@ -2,18 +2,13 @@
 
 import asyncio
 import base64
-import ipaddress
 import json
 import os
 import time
-from datetime import UTC, datetime, timedelta
 
 import nats
 import nkeys
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from perdure import App, Client, Step, workflow
 from perdure.audit.source import Live
@@ -22,6 +17,7 @@ from perdure.hosting.serving import build_service
 from perdure.local.deployment import LocalDeployment
 from perdure_shared.jetstream.host import Host
 from perdure_shared.settings import Settings
+from rig.certificates import write_certificate
 from rig.processes import nats_server
 from rig.waiting import reaches, refused, until
 
@@ -206,21 +202,6 @@ def jwt(issuer, subject, type, **more):
     parts = {"typ": "JWT", "alg": "ed25519-nkey"}, claims | {"nats": {"type": type, "version": 2, **more}}
     signed = b".".join(encoded(json.dumps(it).encode()) for it in parts)
     return (signed + b"." + encoded(issuer.sign(signed))).decode()
-
-
-def write_certificate(folder):
-    key, name, now = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string("CN=test"),
-        datetime.now(UTC),
-    )
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    builder = builder.add_extension(
-        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-    )
-    (folder / "cert").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))
-    pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    (folder / "key").write_bytes(key.private_bytes(*pem))
 
 
 async def test_services_and_clients_log_in_by_a_creds_file_over_mutual_tls(tmp_path, monkeypatch, nats_url):

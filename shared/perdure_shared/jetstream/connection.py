@@ -129,6 +129,8 @@ class Connection:
             if self.nats._reconnection_task is not None:
                 await _stop_trying(self.nats._reconnection_task)
         finally:
+            if not self.nats.is_connected:  # nats-py would write what is unsent to a link that is not there
+                self._abort()
             with suppress(*LINK_ERRORS):
                 await self.nats.close()
             impatience.cancel()
@@ -151,7 +153,8 @@ class Connection:
         link: Any = self.nats._transport
         writer = getattr(link, "_io_writer", None) or getattr(getattr(link, "_ws", None), "_writer", None)
         if writer is not None:
-            writer.transport.abort()
+            with suppress(AttributeError):  # early Python 3.11 raises it if a TLS link is closed already
+                writer.transport.abort()
 
     @property
     def is_up(self) -> bool:
