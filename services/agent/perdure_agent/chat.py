@@ -126,7 +126,7 @@ class TurnView:
             waiting_for=self._conversation.agenda.waits_for(use) if waits else None,
             approval=next(iter(approvals), None),
             question=next(iter(questions), None),
-            asks=[it.id for it in approvals] + [it.id for it in questions],
+            asks=(*(it.id for it in approvals), *(it.id for it in questions)),
         )
 
     def _waits(self, use: ToolUse) -> Waits:

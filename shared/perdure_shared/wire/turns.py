@@ -29,7 +29,7 @@ class Call(View):
     waiting_for: str | None = None
     approval: Approval | None = None
     question: Question | None = None
-    asks: list[str] = []  # the ids of all that the caller can deal with: a sub-agent may need several
+    asks: tuple[str, ...] = ()  # the ids of all that the caller can deal with: a sub-agent may need several
 
 
 class Reply(View):
