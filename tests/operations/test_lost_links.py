@@ -1,14 +1,19 @@
-"""A connection whose server goes away, on asyncio's own loop, which heartbeats and most users' clients run on."""
+"""A connection whose server goes away. Heartbeats and most clients use asyncio's own loop, and services uvloop."""
 
+import asyncio
 import json
+import socket
+import struct
 
 import pytest
 
+from perdure.hosting.loops import run_loop
 from perdure.local.deployment import LocalDeployment
+from perdure_shared.jetstream import link
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.settings import Settings
 from rig.certificates import write_certificate
-from rig.processes import nats_server
+from rig.processes import free_ports, nats_server
 from rig.waiting import until
 
 
@@ -71,3 +76,81 @@ async def test_it_closes_whole_with_something_unsent(server):
     await connection.close()
 
     assert connection.closed.is_set()
+
+
+async def reset_after_greeting(port, times):
+    """As a load balancer may, while the server behind it restarts."""
+    greeted = []
+
+    async def greet(reader, writer):
+        await asyncio.sleep(0.05)  # so that the reset finds it reading, and not still connecting
+        writer.write(b'INFO {"version": "2.12.0", "max_payload": 1000}\r\n')
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        writer.transport.abort()
+        greeted.append(writer)
+
+    async with await asyncio.start_server(greet, "127.0.0.1", port):
+        await until(lambda: len(greeted) >= times)
+
+
+def test_on_a_services_loop_it_outlasts_resets_in_the_handshake(tmp_path):
+    async def twice(server):
+        (server.port,) = free_ports(1)
+        connection = Connection(Settings(nats_url=f"nats://127.0.0.1:{server.port}"), "ana")
+        opening = asyncio.create_task(connection.open(60))
+        try:
+            await reset_after_greeting(server.port, 3)
+            await server.start()
+            await opening
+
+            await server.die_under(connection)
+            await reset_after_greeting(server.port, 3)
+            await server.start()
+            await connection.wait_until_up(30)
+            assert (await connection.api("INFO"))["streams"] == 0
+            await connection.close()
+        finally:
+            await server.deployment.stop(grace=0)
+
+    run_loop(twice(Server(tmp_path, "in the clear")))
+
+
+async def test_it_goes_on_trying_after_an_error_that_nats_py_does_not_expect(tmp_path, monkeypatch):
+    server, errors, real = Server(tmp_path, "in the clear"), [PermissionError()], link.Link._process_connect_init
+
+    async def handshake(it):
+        if errors:
+            raise errors.pop()
+        await real(it)
+
+    try:
+        await server.start()
+        connection = await server.connect()
+        monkeypatch.setattr(link.Link, "_process_connect_init", handshake)
+        await server.die_under(connection)
+        await server.start()
+
+        await connection.wait_until_up(30)
+        await connection.close()
+        assert not errors
+    finally:
+        await server.deployment.stop(grace=0)
+
+
+async def test_a_websocket_that_never_answers_is_left_for_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "_DIAL_SECONDS", 0.5)
+    options = Connection.options
+    monkeypatch.setattr(Connection, "options", lambda it: options(it) | {"dont_randomize": True})
+    server, (port,) = Server(tmp_path, "in the clear"), free_ports(1)
+    server.config = f'websocket {{listen: "127.0.0.1:{port}", no_tls: true}}'
+    try:
+        await server.start()
+        with socket.create_server(("127.0.0.1", 0)) as frozen:
+            urls = f"ws://127.0.0.1:{frozen.getsockname()[1]},ws://127.0.0.1:{port}"
+            connection = Connection(Settings(nats_url=urls), "ana")
+            await connection.open(30)
+
+        assert (await connection.api("INFO"))["streams"] == 0
+        await connection.close()
+    finally:
+        await server.deployment.stop(grace=0)

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from operations.test_authentication import write_certificate
 from perdure import Agent, App, Step, workflow
 from perdure.local.deployment import LocalDeployment
 from perdure.operations import doctor
@@ -17,6 +16,7 @@ from perdure_shared.jetstream.admin import Admin
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.limits import MIB
 from perdure_shared.settings import Settings
+from rig.certificates import write_certificate
 from rig.ports import free_ports
 from rig.processes import nats_server, needs_batches
 from rig.services import Rig

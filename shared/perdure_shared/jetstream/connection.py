@@ -12,12 +12,12 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from pydantic_core import from_json
 
 from perdure_shared import limits
 from perdure_shared.errors import Declined, Denied, NoResponders, Refusal, StoreFull, Unavailable
+from perdure_shared.jetstream.link import Link, dial
 from perdure_shared.jetstream.security import security_options
 from perdure_shared.jetstream.silence import ANYTHING, Silence
 from perdure_shared.jetstream.writes import Writes
@@ -88,18 +88,17 @@ class Connection:
             "closed_cb": self._on_closed,
         }
 
-    async def open(self, wait: float, connect: Callable[[], Awaitable[Client]] | None = None) -> None:
-        trying = asyncio.ensure_future(connect() if connect else nats.connect(**self.options(), **self.security))
+    async def open(self, wait: float, connect: Callable[[], Awaitable[Any]] | None = None) -> None:
+        trying = asyncio.ensure_future(connect() if connect else dial(**self.options(), **self.security))
         try:
             async with asyncio.timeout(max(wait, 0.5)) as self._patience:
-                self.nats = await asyncio.shield(trying)
+                self.nats: Link = await asyncio.shield(trying)
         except (OSError, ValueError, nats.errors.Error) as error:
             raise Unavailable(self._why_unreachable(self._last_error or error)) from None
         finally:
             self._patience = None
             if not hasattr(self, "nats"):
                 await _abandon(trying)
-        self._abort_when_lost()
         self.nats.options["dont_randomize"] = True  # it has shuffled the servers once, and now goes on to the next
         self._inbox = self.nats.new_inbox()
         await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
@@ -124,37 +123,14 @@ class Connection:
             await self._hang_up()
 
     async def _hang_up(self) -> None:
-        impatience = asyncio.get_running_loop().call_later(2, self._abort)
+        impatience = asyncio.get_running_loop().call_later(2, self.nats.abort)
         try:
             if self.nats._reconnection_task is not None:
                 await _stop_trying(self.nats._reconnection_task)
         finally:
-            if not self.nats.is_connected:  # nats-py would write what is unsent to a link that is not there
-                self._abort()
             with suppress(*LINK_ERRORS):
                 await self.nats.close()
             impatience.cancel()
-
-    def _abort_when_lost(self) -> None:
-        """nats-py closes a lost link politely, and so waits for its unsent bytes to go: on a dead link, for ever."""
-        transport: Any = self.nats._transport
-        close_politely = transport.close
-
-        def close() -> None:
-            if self.nats.is_reconnecting:
-                self._abort()
-            close_politely()
-
-        transport.close = close
-
-    def _abort(self) -> None:
-        """What is unsent is dropped, and not sent to the next server: a late ack can hit another's delivery."""
-        self.nats._pending, self.nats._pending_data_size = [], 0
-        link: Any = self.nats._transport
-        writer = getattr(link, "_io_writer", None) or getattr(getattr(link, "_ws", None), "_writer", None)
-        if writer is not None:
-            with suppress(AttributeError):  # early Python 3.11 raises it if a TLS link is closed already
-                writer.transport.abort()
 
     @property
     def is_up(self) -> bool:
@@ -335,7 +311,6 @@ class Connection:
 
     async def _on_reconnected(self) -> None:
         logger.info("connected to NATS again")
-        self._abort_when_lost()
         self._silence.forget()
         self.reconnected_at = time.monotonic()
         self._up.set()
@@ -356,7 +331,7 @@ async def _stop_trying(attempts: asyncio.Future[Any]) -> None:
     await asyncio.wait([attempts])
 
 
-async def _abandon(connecting: asyncio.Future[Client]) -> None:
+async def _abandon(connecting: asyncio.Future[Link]) -> None:
     await _stop_trying(connecting)
     if not connecting.cancelled() and connecting.exception() is None:  # it got through at the last moment
         with suppress(*LINK_ERRORS):

@@ -19,6 +19,7 @@ from perdure_shared.errors import Unavailable
 from perdure_shared.jetstream.bus import NatsBus
 from perdure_shared.jetstream.connection import Connection
 from perdure_shared.jetstream.leftovers import remove_leftovers_for_ever, remove_lone_parts_for_ever
+from perdure_shared.jetstream.link import Link, dial
 from perdure_shared.jetstream.log import NatsLog
 from perdure_shared.jetstream.payloads import NatsPayloads
 from perdure_shared.jetstream.streams import HOW_TO_UPGRADE, OUTDATED, provision, tune_in_place
@@ -49,6 +50,13 @@ def _security(options: dict[str, Any]) -> security.NatsSecurity:
     return security.NatsSecurity(**tls)
 
 
+class _Broker(NatsBroker):
+    async def _connect(self) -> Link:
+        link = await dial(**self._connection_kwargs)
+        self.config.connect(link)
+        return link
+
+
 class Host:
     """FastStream owns the lifespan, the signals and the query handlers.
 
@@ -70,7 +78,7 @@ class Host:
         self._answering = Tasks()
         self._must_restart: str | None = None  # and why
         try:
-            self._broker = NatsBroker(
+            self._broker = _Broker(
                 **self.connection.options(),
                 security=_security(self.connection.security),
                 logger=None,
