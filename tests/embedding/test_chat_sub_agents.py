@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from perdure import Agent, App, Approvers, Confirm, action
+from perdure import Agent, App, Approvers, AskUser, Confirm, action
 from perdure.testing import ScriptedModel, tool_call
 from perdure.web import ai_sdk_response
 from simulation.chats import Page
@@ -30,8 +30,8 @@ def clerk(paid):
         return "paid"
 
     @refund.check
-    async def is_slow_for_ten(it):
-        await asyncio.sleep(5 if it.amount == 10 else 0)
+    async def takes_a_while(it):
+        await asyncio.sleep({10: 3, 11: 25}.get(it.amount, 0))
 
     return lambda name, *amounts: agent(name, *(tool_call("refund", amount=it) for it in amounts), tools=[refund])
 
@@ -72,6 +72,30 @@ async def test_the_first_call_is_offered_first_though_its_check_ends_last(simula
     await chat.post(SAID)
 
     assert chat.asked == [10]
+
+
+async def test_a_long_check_holds_back_neither_anothers_offer_nor_its_end(simulation, clerk):
+    back = clerk("back", 11, 20)
+    sim = simulation(App(agents=[above("desk", back), back]))
+    chat = Chat(sim)
+
+    await chat.post(SAID)
+    assert chat.asked == [20]
+    await sim.client("ana").reject((await chat.conversation.status()).approvals[0])
+    await sim.advance(1)
+
+    assert (await chat.conversation.status()).approvals == []
+
+
+async def test_an_approval_and_a_question_are_offered_one_after_the_other(simulation, clerk, paid):
+    calls = tool_call("refund", amount=20), tool_call("ask_user", question="Why?")
+    back = agent("back", *calls, tools=[*clerk("clerk").tools.values(), AskUser()])
+    chat = Chat(simulation(App(agents=[above("desk", back), back])))
+
+    await chat.post(SAID)
+    assert list(chat.page.parts[-1]["toolMetadata"]) == ["waiting_for", "approval"]
+    await chat.approve()
+    assert (list(chat.page.parts[-1]["toolMetadata"]), paid) == (["waiting_for", "question"], [20])
 
 
 async def think() -> str:

@@ -125,7 +125,7 @@ class TurnView:
             **about,
             waiting_for=self._conversation.agenda.waits_for(use) if waits else None,
             approval=next(iter(approvals), None),
-            question=next(iter(questions), None),
+            question=None if approvals else next(iter(questions), None),  # a part carries one response
             asks=(*(it.id for it in approvals), *(it.id for it in questions)),
         )
 

@@ -6,7 +6,7 @@ in between.
 """
 
 from collections.abc import Container, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import takewhile
 from typing import Any
 
@@ -26,10 +26,11 @@ from perdure_agent.turns.work import TurnWork
 from perdure_shared import limits
 from perdure_shared.actions.action import Action
 from perdure_shared.actions.call import CallState
-from perdure_shared.actions.effects import CallEffect, slot_of
+from perdure_shared.actions.effects import slot_of
 from perdure_shared.actions.planner import plan_calls, put_off
 from perdure_shared.admission.planner import Admissions
 from perdure_shared.admission.work import Place
+from perdure_shared.domain.people import Waits
 from perdure_shared.domain.shapes import SettledAction
 from perdure_shared.engine import waits
 from perdure_shared.engine.plan import Effect, Plan, Results
@@ -43,6 +44,7 @@ from perdure_shared.usercode.limit import Limit
 from perdure_shared.usercode.tool import OUTPUT_TOOL, Tool
 
 _ROUNDS = 16  # in one commit; the rest goes into the next
+_GATHER_APPROVALS = timedelta(seconds=5)
 
 
 class ConversationWork(TurnWork):
@@ -54,18 +56,33 @@ class ConversationWork(TurnWork):
             results.taken.clear()
             return Plan(effects=[effects.FlushStreams()])
         if any(waits.parent_of(it.reply_to) for it in self.aggregate.agenda.begun):
-            waits.add_news(plan, lambda: self._news_of_waits([*results.running.values(), *plan.effects]))
+            waits.add_news(plan, lambda: self._news_of_waits(plan, now))
         return plan
 
-    def _news_of_waits(self, under_way: list[Effect[Any]]) -> list[Event]:
-        """A turn tells nothing while a call may be about to ask too, since a chat ends at the first that it hears."""
+    def _news_of_waits(self, plan: Plan, now: datetime) -> list[Event]:
         conversation, news = self.aggregate, []
-        calls = [it.call for it in under_way if isinstance(it, CallEffect)]
-        being_checked = {it.request.submission_id for it in calls if it.state is CallState.REQUESTED}
         for it in conversation.agenda.begun:
-            if (parent := waits.parent_of(it.reply_to)) is not None and it.id not in being_checked:
-                news += waits.news_for(parent, conversation.waits_of(it), it.waits_told, conversation.commits, it.id)
+            if (parent := waits.parent_of(it.reply_to)) is None:
+                continue
+            needs = conversation.waits_of(it)
+            if (until := self._gathers_approvals_until(it, needs)) is not None and until > now:
+                plan.due = min(plan.due or until, until)
+            else:
+                news += waits.news_for(parent, needs, it.waits_told, conversation.commits, it.id)
         return news
+
+    def _gathers_approvals_until(self, submission: Submission, needs: Waits) -> datetime | None:
+        """A chat's stream ends at the first approval that it hears of, so those of one reply are told together."""
+        told = {it.id for it in submission.waits_told.approvals}
+        untold = [it.requested_at for it in needs.approvals if it.id not in told]
+        if untold and any(map(self._may_yet_ask, submission.open_calls)):
+            return min(untold) + _GATHER_APPROVALS
+        return None
+
+    def _may_yet_ask(self, use: ToolUse) -> bool:
+        if (call := self.aggregate.actions.open.get(use.ref)) is not None:
+            return call.state is CallState.REQUESTED
+        return use.action is None and use.name in self.connected.actions
 
     def give_up(self, failure: Failure, now: datetime) -> Plan:
         """One suspect at a time, since each commit gives the others a fresh start."""
