@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from datetime import timedelta
-from types import FrameType
 from typing import NamedTuple, NoReturn
 
+from perdure.hosting.stacks import Line
 from perdure_shared import limits
 from perdure_shared.engine.lease import current_lease, current_slot
 from perdure_shared.errors import Failure, PerdureError, Spinning
@@ -34,12 +34,12 @@ class Blocked(NamedTuple):
     seconds: float
 
     @classmethod
-    def at(cls, frame: FrameType, seconds: float) -> "Blocked":
+    def at(cls, stack: list[Line], seconds: float) -> "Blocked":
         """Its place is the innermost line of the app's own code, if there is one."""
-        frames = list(traceback.walk_stack(frame))
-        inner, line = next((it for it in frames if _is_the_apps(it[0])), frames[0])
-        stack = "".join(traceback.StackSummary.extract(reversed(frames[:_FRAMES])).format())
-        return cls(f"{inner.f_code.co_filename}:{line}, in {inner.f_code.co_name}", stack.rstrip(), seconds)
+        inner = next(filter(_is_the_apps, stack), stack[0])
+        shown = [traceback.FrameSummary(it.file, it.number, it.function) for it in reversed(stack[:_FRAMES])]
+        written = "".join(traceback.format_list(shown))
+        return cls(f"{inner.file}:{inner.number}, in {inner.function}", written.rstrip(), seconds)
 
     @property
     def message(self) -> str:
@@ -50,9 +50,8 @@ class Blocked(NamedTuple):
         return "move what blocks into a step or tool that is a plain `def`, which gets a thread"
 
 
-def _is_the_apps(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__package__") or ""
-    return not (frame.f_code.co_filename.startswith((*_LIBRARIES, "<")) or package.startswith("perdure"))
+def _is_the_apps(line: Line) -> bool:
+    return not (line.file.startswith((*_LIBRARIES, "<")) or line.package.startswith("perdure"))
 
 
 class Voice:

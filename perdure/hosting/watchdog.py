@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 from perdure.hosting.blocked import Blocked, Voice
+from perdure.hosting.stacks import stacks_of
 from perdure_shared import limits
 from perdure_shared.aio import allowance
 from perdure_shared.aio.allowance import Allowance, Interrupted
@@ -106,13 +107,14 @@ class Watchdog:
         self._look_at_threads()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if is_blocked := self._is_blocked:  # first, since a signal that asks and one that condemns may come as one
+            self._seen_by_a_signal = contextvars.copy_context()
         condemned, self._condemned = self._condemned, None
         if condemned is not None and condemned[0] is allowance.running_here():
             culprit, message = condemned
             culprit.overrun = culprit.overrun or Spinning(message)
             raise Interrupted(message)
-        if self._is_blocked:
-            self._seen_by_a_signal = contextvars.copy_context()
+        if is_blocked:
             time.sleep(0.002)  # the other threads' turn
 
     def _look_at_threads(self) -> None:
@@ -151,10 +153,12 @@ class Watchdog:
         faulthandler.dump_traceback_later(_EXIT_WITHOUT_PYTHON_AFTER * self._unit, exit=True, file=2)
 
     def _look(self, elapsed: float) -> None:
-        frame = sys._current_frames()[self._loop_thread]
         if self._stretch is not None and self._stretch.beat != self._beat_at:
             self._note_that_it_runs_again()
-        if not (self._is_blocked and self._host.has_started) or _is_in_a_debugger(frame):
+        if not (self._is_blocked and self._host.has_started):
+            return
+        (stack,) = stacks_of(self._loop_thread)
+        if any(it.module in ("bdb", "pdb") for it in stack):
             return
         of_a_task = allowance.context_on(self._loop)
         context = self._context_of_a_callback() if of_a_task is None else of_a_task
@@ -165,7 +169,7 @@ class Watchdog:
         stretch.seconds += elapsed
         self._blocked_seconds += elapsed
         log_fields.set({} if context is None else context.get(log_fields, {}))
-        blocked = Blocked.at(frame, stretch.seconds)
+        blocked = Blocked.at(stack, stretch.seconds)
         self._say(blocked)
         if self._is_hopeless(stretch):
             self._voice.hand_back_and_exit(blocked, of_a_task)  # a callback's may be of whoever opened its socket
@@ -219,9 +223,3 @@ def _trouble_with_threads(seconds_since_last_look: float) -> Trouble | None:
         message = f"{max(burnt, key=burnt.__getitem__)} keeps the processor busy, though nothing waits for it any more"
         return Trouble("threads", message, "have that function end by its `Context.deadline`")
     return None
-
-
-def _is_in_a_debugger(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__") not in ("bdb", "pdb"):
-        frame = frame.f_back
-    return frame is not None

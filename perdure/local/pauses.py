@@ -4,8 +4,9 @@ import asyncio
 import sys
 import threading
 import time
-import traceback
 from typing import NamedTuple
+
+from perdure.hosting.stacks import stacks_of
 
 _TICK_SECONDS = 0.05
 _LONGEST_TICK = 0.5  # more means that every thread was stopped, as an editor's debugger does
@@ -36,9 +37,8 @@ class PausingLoop(asyncio.SelectorEventLoop):
 
 
 def _is_at_a_prompt() -> bool:
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    codes = (frame.f_code for stack in stacks for frame, _ in stack)
-    return any(it.co_name in _PROMPTS and ("db" in it.co_filename or "pydevd" in it.co_filename) for it in codes)
+    lines = (line for stack in stacks_of() for line in stack)
+    return any(it.function in _PROMPTS and ("db" in it.file or "pydevd" in it.file) for it in lines)
 
 
 def advise(*args: object, **kwargs: object) -> None:
