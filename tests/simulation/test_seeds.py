@@ -112,7 +112,7 @@ async def test_features_meet_in_the_fixed_seeds():
         "approval_withdrawn",
         "undone",
     }
-    for seed in (39, 17, 8, *range(1, 101)):  # the first three have the rare marks today
+    for seed in (39, 5, 11, *range(1, 101)):  # the first three have the rare marks today
         if marks:
             trace = (await simulate(seed)).trace
             marks = {mark for mark in marks if mark not in trace}
