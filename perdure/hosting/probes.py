@@ -27,6 +27,7 @@ from perdure_shared.telemetry.monitor import Trouble
 from perdure_shared.values.json import dumps
 
 _ANSWERS_AT_ONCE = 20
+_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, or one may send on it just as it is closed
 
 
 def routes(host: Host, app: App) -> list[Route]:
@@ -141,6 +142,7 @@ async def listening(application: ASGIApp, address: str, port: int) -> AsyncItera
         log_config=None,
         access_log=False,
         limit_concurrency=1_000,
+        timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=1,
     )
     server = _Server(config)
