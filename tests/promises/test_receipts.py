@@ -1,11 +1,13 @@
 """A receipt is final: what got one never acts later, and one that is lost can be had again. On a real server."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
-from perdure import Agent, App, Schedule, Step, workflow
+from people.claims import Desk
+from perdure import Agent, App, ApprovalRejected, Schedule, Step, workflow
 from perdure.testing import ScriptedModel
 from perdure_shared import limits
 from rig.processes import perdure
@@ -118,6 +120,58 @@ async def test_a_command_that_was_forbidden_does_not_act_once_its_sender_has_the
     assert first["error"]["code"] == "forbidden"
     assert await rig.bare.command("workflow.listener.cancel", {"id": "r"}, "eve", "one") == first
     assert (await run.status()).status == "waiting"
+
+
+async def first_approval(handle):
+    async def pending():
+        return (await handle.status()).approvals
+
+    return (await until(pending))[0].id
+
+
+@pytest.mark.parametrize("owner", ["workflow.claim", "agent.clerk"])
+@pytest.mark.parametrize(
+    ("verb", "more"),
+    [("approve", {}), ("reject", {}), ("approve", {"changes": {"amount": 4000}})],
+    ids=["approves", "rejects", "edits"],
+)
+async def test_a_repeated_approval_keeps_its_receipt_whatever_the_next_person_does(rig, owner, verb, more):
+    await rig.serve(app=Desk().app())
+    ana = await rig.client_of("ana")
+    if owner == "workflow.claim":
+        asking = await ana.start("claim", 5000)
+    else:
+        asking = await ana.conversation("clerk").run_turn("Pay", "submit")
+    body = {"approval": await first_approval(asking)}
+    await rig.bare.command(f"{owner}.approve", body, "max")
+    repeated = await rig.bare.command(f"{owner}.approve", body, "max", "again")
+
+    assert (await rig.bare.command(f"{owner}.{verb}", body | more, "eve"))["ok"]
+
+    assert (repeated["duplicate"], repeated["needs"]) == (True, 1)
+    assert await rig.bare.command(f"{owner}.approve", body, "max", "again") == repeated
+
+
+@pytest.mark.parametrize("verb", ["approve", "reject"])
+async def test_a_repeated_decision_keeps_its_receipt_when_the_run_continues(rig, verb):
+    @workflow
+    async def reviewing(step: Step, is_first: bool) -> None:
+        if is_first:
+            with suppress(ApprovalRejected):
+                await step.wait_for_approval("review", about="it")
+            await step.wait_for_signal("go")
+            await step.continue_as_new(False)
+
+    run = await (await rig.serve(reviewing)).start(reviewing, True)
+    target, body = f"workflow.reviewing.{verb}", {"approval": await first_approval(run)}
+    await rig.bare.command(target, body, "max")
+    repeated = await rig.bare.command(target, body, "max", "again")
+
+    await run.signal("go")
+    await run.result()
+
+    assert repeated["duplicate"]
+    assert await rig.bare.command(target, body, "max", "again") == repeated
 
 
 async def test_a_stranger_cannot_fill_anothers_history(rig):

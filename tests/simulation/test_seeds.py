@@ -43,7 +43,7 @@ async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
     await simulate(seed, Claims)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 9), 64, 65])  # in 64 a probe dies, and its command is long gone
+@pytest.mark.parametrize("seed", [*range(1, 9), 64, 65, 2082])  # in 64 a probe dies, and its command is long gone
 async def test_every_signal_is_read_once_or_accounted_for_and_people_count_once(seed):
     await simulate(seed, Policies)
 

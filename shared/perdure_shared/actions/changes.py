@@ -24,7 +24,7 @@ from perdure_shared.wire.commands import Approve, Receipt
 
 
 def approve_verb(known: Actions) -> Verb[Any]:
-    return Verb(Approve, partial(_approve, known), scope=None)
+    return Verb(Approve, partial(_approve, known), scope=None, keeps_duplicates=True)
 
 
 def _approve(known: Actions, owner: Any, command: Approve, caller: Caller) -> Verdict:

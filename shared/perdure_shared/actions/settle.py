@@ -85,4 +85,4 @@ def _check_agrees(earlier: events.Concluded, command: Settle) -> None:
 
 def settle_verb(settling: Callable[[Settle, Caller], Awaitable[Verdict]]) -> Verb[Any]:
     """It has its verdict before the run or conversation is asked, which only keeps the receipt."""
-    return Verb(Settle, lambda _, verdict, caller: verdict, prepare=settling, prepare_acts=True)
+    return Verb(Settle, lambda _, verdict, caller: verdict, prepare=settling, prepare_acts=True, keeps_duplicates=True)

@@ -376,7 +376,7 @@ class Commands(Generic[A]):
             return Verdict(aggregate.leave_unchanged(word, refusal.code, now), refusal_body(refusal))
         if verdict is None or verdict.events:
             return None if incoming.is_probe else verdict
-        stays_a_duplicate = verdict.receipt.get("duplicate") and not self.verbs[word].prepare_acts
+        stays_a_duplicate = verdict.receipt.get("duplicate") and not self.verbs[word].keeps_duplicates
         if stays_a_duplicate or not incoming.gets_receipt:
             return verdict
         return Verdict(aggregate.leave_unchanged(word, None, now), verdict.receipt)

@@ -81,7 +81,7 @@ class AggregateService(Generic[A]):
         """Without `work`, commands do all that there is to do."""
         common: dict[str, Verb[A]] = {"wake": Verb(Wake, Aggregate.wake, internal=True)}
         if self.kind in APP_KINDS:
-            common["reject"] = Verb(Decide, Aggregate.reject, scope=None)
+            common["reject"] = _reject_verb(Decide)
             page = RunPage if self.kind == "workflow" else ConversationPage
             queries = {
                 "commits": Query(page, partial(self._commits, name)),
@@ -95,7 +95,7 @@ class AggregateService(Generic[A]):
 
     def serve_removed(self, cancel: Verb[A]) -> None:
         """Rejecting and cancelling need none of the app's code, so any replica can do them for any name."""
-        self._take_commands(REMOVED, {"reject": Verb(RejectRemoved, Aggregate.reject, scope=None), "cancel": cancel})
+        self._take_commands(REMOVED, {"reject": _reject_verb(RejectRemoved), "cancel": cancel})
 
     def _take_commands(
         self,
@@ -315,3 +315,7 @@ class AggregateService(Generic[A]):
             return {"names": self.names_for(caller), "troubles": [it._asdict() for it in troubles]}
 
         return {"names": Query(Describe, names)}
+
+
+def _reject_verb(command: type[Decide]) -> Verb[Any]:
+    return Verb(command, Aggregate.reject, scope=None, keeps_duplicates=True)

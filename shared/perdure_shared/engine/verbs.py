@@ -23,6 +23,7 @@ class Verb(Generic[A]):
     scope: str | None = OPERATE  # what anyone but the owner needs; None leaves that to the decision
     prepare: Callable[[Any, Caller], Awaitable[Any]] | None = None  # I/O before the decision; gives it its command
     prepare_acts: bool = False  # on another aggregate, so a probe or a repeat must not get that far
+    keeps_duplicates: bool = False  # their receipts, since a later copy might be answered otherwise
     senders_need: str | None = None  # a scope, even as its owner; what the app's own code asks for needs none
     locate: Locate | None = None  # if a sender's command may be for another aggregate than it names
 
