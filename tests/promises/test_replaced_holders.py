@@ -8,6 +8,7 @@ import pytest
 from limits.test_steps_and_runs import posting, start
 from limits.vendor import Vendor, results
 from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step, Usage, action, workflow
+from perdure.simulation.faults import Faults
 from perdure.simulation.loop import current
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
@@ -357,4 +358,34 @@ async def test_a_step_begins_though_another_commit_is_announced_during_every_rea
     await sim.advance(1)
 
     assert (await run.status()).output == "done"
+    await sim.check()
+
+
+async def test_it_begins_no_step_after_a_failed_read_though_another_read_got_through(simulation, monkeypatch):
+    began_offline = []
+    point = Process.point
+
+    async def freeze_once_both_have_started(process, label):
+        if label.startswith("after appending step_started"):
+            monkeypatch.setattr(Process, "point", point)
+            process.freeze(6)  # over half a lease, so each step reads the log first
+        await point(process, label)
+
+    async def work() -> None:
+        process = current.get()
+        began_offline.append(process.offline)
+        if len(began_offline) == 1:
+            process.cut_off(25)
+
+    @workflow
+    async def both(step: Step) -> None:
+        await asyncio.gather(step.do("first", work), step.do("second", work))
+
+    sim = simulation(App(workflows=[both]), replicas=2)
+    monkeypatch.setattr(Faults, "latency", lambda *_: 0.01)
+    monkeypatch.setattr(Process, "point", freeze_once_both_have_started)
+    await (await sim.client().start(both)).result()
+    await sim.advance(100)
+
+    assert began_offline == [False] * 3
     await sim.check()

@@ -13,7 +13,7 @@ from typing import Any, Generic
 
 from perdure_shared import limits
 from perdure_shared.aio.tasks import wait_for_event
-from perdure_shared.errors import Failure, Unavailable
+from perdure_shared.errors import Failure
 from perdure_shared.events.common import HandedBack
 from perdure_shared.events.event import Event
 from perdure_shared.ports import Delivery
@@ -98,11 +98,9 @@ class Lease(Generic[A]):
             await self._repository.insist_on_reading(self.cached)
         reads = 0
         while not self._has_read_lately or (self.cached.has_unread_news and reads < _READS_FOR_NEWS):
-            try:
-                await self._repository.refresh(self.cached)
-                reads += 1
-            except Unavailable:
-                await asyncio.sleep(0.25)
+            # Another effect's read does not make up for one that failed: this process may have been cut off since.
+            await self._repository.insist_on_reading(self.cached)
+            reads += 1
         if not self.held:
             raise Fenced
 
