@@ -12,7 +12,7 @@ from perdure.testing import ScriptedModel
 from perdure_shared import limits
 from rig.processes import perdure
 from rig.services import Tampered
-from rig.waiting import reaches, refused, until
+from rig.waiting import approval_of, reaches, refused, until
 
 helper = Agent("helper", model=ScriptedModel(["Hello."]))
 
@@ -122,13 +122,6 @@ async def test_a_command_that_was_forbidden_does_not_act_once_its_sender_has_the
     assert (await run.status()).status == "waiting"
 
 
-async def first_approval(handle):
-    async def pending():
-        return (await handle.status()).approvals
-
-    return (await until(pending))[0].id
-
-
 @pytest.mark.parametrize("owner", ["workflow.claim", "agent.clerk"])
 @pytest.mark.parametrize(
     ("verb", "more"),
@@ -142,7 +135,7 @@ async def test_a_repeated_approval_keeps_its_receipt_whatever_the_next_person_do
         asking = await ana.start("claim", 5000)
     else:
         asking = await ana.conversation("clerk").run_turn("Pay", "submit")
-    body = {"approval": await first_approval(asking)}
+    body = {"approval": (await approval_of(asking)).id}
     await rig.bare.command(f"{owner}.approve", body, "max")
     repeated = await rig.bare.command(f"{owner}.approve", body, "max", "again")
 
@@ -163,7 +156,7 @@ async def test_a_repeated_decision_keeps_its_receipt_when_the_run_continues(rig,
             await step.continue_as_new(False)
 
     run = await (await rig.serve(reviewing)).start(reviewing, True)
-    target, body = f"workflow.reviewing.{verb}", {"approval": await first_approval(run)}
+    target, body = f"workflow.reviewing.{verb}", {"approval": (await approval_of(run)).id}
     await rig.bare.command(target, body, "max")
     repeated = await rig.bare.command(target, body, "max", "again")
 

@@ -34,6 +34,13 @@ async def reaches(handle, state):
     return await until(in_that_state)
 
 
+async def approval_of(handle):
+    async def pending():
+        return (await handle.status()).approvals
+
+    return (await until(pending))[0]
+
+
 async def refused(call, code, match=""):
     with pytest.raises(PerdureError, match=match or None) as caught:
         await call

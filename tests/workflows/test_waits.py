@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from perdure import Agent, ApprovalRejected, Retry, RunFailed, Step, StepFailed, WaitTimeout, workflow
 from perdure.testing import ScriptedModel
 from perdure_shared import limits
-from rig.waiting import Gate, reaches, refused, until
+from rig.waiting import Gate, approval_of, reaches, refused
 
 
 class Payment(BaseModel):
@@ -19,13 +19,6 @@ class Payment(BaseModel):
 
 async def started(rig, flow, *others):
     return await (await rig.serve(flow, *others)).start(flow, id="r")
-
-
-async def approval_of(run):
-    async def pending():
-        return (await run.status()).approvals
-
-    return (await until(pending))[0]
 
 
 async def test_sleeps_last_as_long_as_asked_and_now_and_uuid_are_fixed(rig):
