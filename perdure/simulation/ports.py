@@ -130,12 +130,21 @@ class MemoryDelivery:
         self.process = process
         self._consumer, self._pending = consumer, pending
         self._until = -math.inf
+        self._had_lapsed = False
         pending.deliveries.append(self)
 
     def last_beat(self) -> float:
         return min(self.process.loop.now, self._until, self.process.silent_since)
 
+    @property
+    def has_lapsed(self) -> bool:
+        process = self.process
+        since_last_beat = process.loop.now - max(self.last_beat(), self.requested_at)
+        longest_gap = max(since_last_beat, process.longest_silence(after=self.requested_at))
+        return self._had_lapsed or longest_gap >= process.server.lease
+
     def keep_alive(self, until: float) -> None:
+        self._had_lapsed = self.has_lapsed
         self._until = until
 
     def let_go(self) -> None:

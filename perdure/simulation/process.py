@@ -31,6 +31,7 @@ class Process(Runner, Clock):
         self.dead = False
         self.offline = False
         self.silent_since = math.inf  # its heartbeats have stopped
+        self._silences: list[tuple[float, float]] = []  # those that have ended
         self.thawed_at: float | None = None
         self.reconnected_at: float | None = None
         self.skew = faults.random.uniform(-3, 3) if faults.strikes("clock skew", name) else 0
@@ -68,13 +69,21 @@ class Process(Runner, Clock):
             self.loop.resume(self)
             self.thawed_at = self.loop.now
             if not self.offline:
-                self.silent_since = math.inf
+                self._end_silence()
 
     def _reconnect(self) -> None:
         self.faults.note(self.name, "reconnects")
         self.offline, self.reconnected_at = False, self.loop.now
         if not self.stopped:
-            self.silent_since = math.inf
+            self._end_silence()
+
+    def _end_silence(self) -> None:
+        self._silences.append((self.silent_since, self.loop.now))
+        self.silent_since = math.inf
+
+    def longest_silence(self, after: float) -> float:
+        """Of those that have ended, in seconds."""
+        return max((ended - max(began, after) for began, ended in self._silences), default=0)
 
     async def point(self, label: str) -> None:
         """A place where a service may crash, freeze or be cut off."""

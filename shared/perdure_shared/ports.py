@@ -54,6 +54,10 @@ class Delivery(Protocol):
     @property
     def stored_at(self) -> datetime: ...
 
+    @property
+    def has_lapsed(self) -> bool:
+        """It has gone a lease without a heartbeat, so another replica may have the message. Later ones do not help."""
+
     async def ack(self) -> None: ...
 
     async def ack_for_certain(self) -> None:

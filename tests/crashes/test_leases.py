@@ -50,6 +50,28 @@ async def test_a_frozen_holder_is_fenced_and_does_not_end_its_successors_lease(c
     assert await run.result() == [successor.process.pid, frozen.process.pid]
 
 
+async def test_a_replica_that_was_frozen_with_the_work_message_in_hand_waits_for_its_next_delivery(cluster):
+    js, stream = cluster.bare.js, cluster.bare.stream("WORK")
+    cluster.hold("x")
+    await cluster.serve("hazards", ["workflow"])
+    too_large_for_a_lease = b'{"id": "r", "input": "x"}'.ljust(70_000)
+    await js.publish("perdure.cmd.ana.workflow.slow.start", too_large_for_a_lease)
+    await (await cluster.reached("x")).stop(grace=0)
+    (message,) = await (await js.pull_subscribe_bind("workflow_slow", stream)).fetch(timeout=30)
+    await message.nak(600)
+
+    frozen = await cluster.start("workflow")
+    frozen.send(signal.SIGSTOP)
+    await cluster.bare.nats.publish(message.reply, b"-NAK")  # into the pull that it has open
+    await asyncio.sleep(2)  # over a lease
+    deliveries = (await js.consumer_info(stream, "workflow_slow")).delivered.consumer_seq
+    frozen.send(signal.SIGCONT)
+    await cluster.reached("x", 2)
+
+    (takeover,) = await cluster.bare.events("workflow.slow.r", "taken_over")
+    assert takeover["delivery"] > deliveries
+
+
 async def test_a_step_that_blocks_the_event_loop_keeps_its_lease(cluster):
     cluster.hold("block")
     await cluster.serve("hazards", TWO)

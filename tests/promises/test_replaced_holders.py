@@ -1,6 +1,7 @@
 """A holder is replaced while it still runs: its late writes and calls must do no harm."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -14,6 +15,7 @@ from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.admission import limiter
 from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.store.cache import Cached
 
 
@@ -388,4 +390,34 @@ async def test_it_begins_no_step_after_a_failed_read_though_another_read_got_thr
     await sim.advance(100)
 
     assert began_offline == [False] * 3
+    await sim.check()
+
+
+@pytest.mark.parametrize("fault", ["freeze", "cut_off"])
+async def test_a_replica_whose_delivery_lapsed_before_it_claimed_is_not_one_more_crash(simulation, monkeypatch, fault):
+    began = []
+    wait_if_suspect = WorkQueue._wait_if_suspect
+
+    async def fall_silent_once(queue, *args):
+        monkeypatch.setattr(WorkQueue, "_wait_if_suspect", wait_if_suspect)
+        getattr(current.get(), fault)(25)
+        await asyncio.sleep(25)
+        return False
+
+    async def work() -> None:
+        began.append(sim.now)
+        await asyncio.sleep(100)
+
+    @workflow
+    async def once(step: Step, text: str) -> None:
+        await step.do("work", work)
+
+    sim = simulation(App(workflows=[once]))
+    monkeypatch.setattr(WorkQueue, "_wait_if_suspect", fall_silent_once)
+    await (await sim.client().start(once, LARGE)).result()
+
+    commits = [json.loads(it.data) for it, _ in sim._server.log.records.values()]
+    claims = [it for commit in commits for it in commit["events"] if it["type"] in ("leased", "taken_over")]
+    assert [(it["type"], it["delivery"]) for it in claims] == [("leased", 2)]
+    assert len(began) == 1
     await sim.check()

@@ -15,6 +15,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
+from datetime import datetime
 from unittest import mock
 
 from pydantic import BaseModel
@@ -278,24 +279,25 @@ class Shop:
         raise AssertionError(f"these never ended: {[(it.id, it.status) for it in statuses if it.status not in ENDED]}")
 
     def holders_lost(self, key):
-        """How many of a run's holders were really killed, frozen or cut off.
-
-        One that was frozen with the work message in hand may claim as it thaws, with a lease that has run out.
-        """
-        holder, lost = None, 0
-        thawed_at, claimed_on_thawing = {}, False
-        longest_wait_to_claim = self.sim._settings.lease / 2
+        """How many of a run's holders were really killed, frozen or cut off, even as they claimed it."""
+        holder, lost, thawed_at = None, 0, {}
         for it in self.sim._faults.trace:
             if it.what == "thaws":
                 thawed_at[it.process] = it.time
             elif it.what == "appends" and it.subject.endswith(key) and re.search(b"leased|taken_over|idled", it.data):
-                if holder is not None and claimed_on_thawing and b"taken_over" in it.data:
-                    lost += 1
                 holder = None if it.data.endswith(b"idled") else it.process
-                claimed_on_thawing = holder in thawed_at and it.time - thawed_at[holder] <= longest_wait_to_claim
+                if holder in thawed_at and self.was_decided_before_freeze(it, thawed_at[holder]):
+                    holder, lost = None, lost + 1
             elif it.process == holder and it.what in ("is killed", "FAULT freeze", "FAULT outage"):
                 holder, lost = None, lost + 1
         return lost
+
+    def was_decided_before_freeze(self, append, thawed_at):
+        """A commit has the time of its decision. A freeze lasts over a lease, and no clock is wrong by half of one."""
+        record, _ = self.sim._server.log.records[int(append.data.split()[0])]
+        age = self.sim.now - datetime.fromisoformat(json.loads(record.data)["at"])
+        decided_at = self.sim._server.loop.now - age.total_seconds()
+        return decided_at < thawed_at - self.sim._settings.lease / 2
 
     async def judge(self, statuses):
         await self.sim.check()

@@ -164,6 +164,19 @@ async def test_heartbeats_keep_a_lease_until_they_are_let_go(one, other):
 
 
 @contract
+async def test_a_delivery_lapses_for_good_after_a_lease_without_a_heartbeat(one, other):
+    queue = await queue_with(one, b"kept", b"neglected")
+    kept, neglected = await take(one, queue, 2)
+    kept.keep_alive(math.inf)
+    await take_again(other, queue, neglected)
+
+    neglected.keep_alive(math.inf)
+    await asyncio.sleep(LEASE / 2)
+
+    assert (kept.has_lapsed, neglected.has_lapsed) == (False, True)
+
+
+@contract
 async def test_a_delayed_nak_outlasts_the_lease_and_holds_its_place_among_the_unacknowledged(one, other):
     queue = await queue_with(one, b"first", b"second", max_unacknowledged=1)
     (first,) = await take(one, queue)

@@ -30,7 +30,7 @@ from simulation.claims import Claims
 from simulation.policies import Policies
 from simulation.seeded import all_days, simulate
 
-ONCE_FAILED = [93, 433, 612, 939, 1926, 2866, 3416]
+ONCE_FAILED = [93, 433, 612, 939, 1926, 2866, 3145, 3416]
 
 
 @pytest.mark.parametrize("seed", [*range(1, 13), *ONCE_FAILED])

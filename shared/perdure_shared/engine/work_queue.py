@@ -135,7 +135,11 @@ class WorkQueue(Generic[A]):
                 self._waiting_for_memory[delivery.id] = cached.weight
                 raise Unavailable("too many large aggregates are being worked on")
             events = aggregate.claim(delivery.id, delivery.count, after_outage=self._after_outage())
-            return Change(events, aggregate.by_service, Cause(message=delivery.id)) if events else None
+            if not events:
+                return None
+            if delivery.has_lapsed:  # the next delivery would take it over at once, and that counts as a crash
+                raise Unavailable("its lease ran out before it was claimed")
+            return Change(events, aggregate.by_service, Cause(message=delivery.id))
 
         alone = await self._wait_if_suspect(cached, message, delivery)
         try:

@@ -14,7 +14,7 @@ from perdure_shared.errors import Declined, NoResponders, Unavailable
 from perdure_shared.jetstream.accounts import create_consumer, what_is_needed
 from perdure_shared.jetstream.connection import LINK_ERRORS, ApiError, Connection
 from perdure_shared.jetstream.grouping import Grouping
-from perdure_shared.jetstream.heartbeats import Heartbeats
+from perdure_shared.jetstream.heartbeats import Heartbeats, Pulse
 from perdure_shared.jetstream.pulls import delivery_numbers, pull
 from perdure_shared.jetstream.streams import SECOND, STREAM_NOT_FOUND, provision, provision_outbox
 from perdure_shared.jetstream.sweeping import Sweeper, command_queue
@@ -40,6 +40,7 @@ class NatsDelivery:
         self._stored_at = stored_at
         self.requested_at = requested_at
         self._ack_subject = message.reply
+        self._pulse = Pulse(message.reply, connection.settings.lease, renewed_at=requested_at)
         self._connection = connection
         self._heartbeats = heartbeats
         self._sweeper = sweeper
@@ -47,6 +48,10 @@ class NatsDelivery:
     @property
     def stored_at(self) -> datetime:
         return datetime.fromtimestamp(int(self._stored_at) / SECOND, UTC)
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self._pulse.has_lapsed
 
     async def ack(self) -> None:
         await self._answer(b"+ACK")
@@ -63,10 +68,10 @@ class NatsDelivery:
         await self._answer(b'-NAK {"delay":%d}' % (delay * SECOND) if delay else b"-NAK")
 
     def keep_alive(self, until: float) -> None:
-        self._heartbeats.keep(self._ack_subject, until)
+        self._heartbeats.keep(self._pulse, until)
 
     def let_go(self) -> None:
-        self._heartbeats.drop(self._ack_subject)
+        self._heartbeats.drop(self._pulse)
 
     async def _answer(self, word: bytes) -> None:
         self.let_go()
