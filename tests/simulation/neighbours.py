@@ -1,9 +1,7 @@
 """Bad neighbours for the seeded simulation: a command that kills its process, a flood, and a very long chat."""
 
 import asyncio
-import json
 import weakref
-from collections import Counter, defaultdict
 from contextlib import nullcontext
 from unittest import mock
 
@@ -15,7 +13,7 @@ from perdure.testing import ScriptedModel
 from perdure_agent.service import AgentService
 from perdure_shared import limits
 from perdure_shared.engine import suspects
-from perdure_shared.errors import Refusal
+from simulation.blame import refused_as_killers
 from simulation.office import refusal_of
 
 SIGNALS = 12
@@ -33,10 +31,6 @@ def with_little_memory(seed):
     """In every other seed, an aggregate forgets whatever it can, and a line of commands is short."""
     little = {"SUBMISSIONS_IN_MEMORY": 1, "RECEIPTS_IN_MEMORY": 2, "COMMANDS_IN_LINE": 3}
     return mock.patch.multiple(limits, **little) if seed % 2 else nullcontext()
-
-
-def _is_a_mark(entry):
-    return entry.what == "stores" and ".aside._command." in entry.subject
 
 
 class Neighbours:
@@ -77,16 +71,7 @@ class Neighbours:
 
     async def _flood(self):
         run = await self.shop.sim.client("ana").start("sorting", {"is_bomb": False})
-
-        async def send(number):
-            try:
-                await run.signal("next", number)
-            except Refusal as refusal:  # `judge` asks whether it deserved that
-                if refusal.code != "crash_loop":
-                    raise
-                await run.signal("next", number)
-
-        await asyncio.gather(*map(send, range(SIGNALS)))
+        await asyncio.gather(*(run.signal("next", number) for number in range(SIGNALS)))
         self.flooded = run
 
     async def _chat(self):
@@ -106,27 +91,8 @@ class Neighbours:
         if self.flooded is not None and (await self.flooded.status()).status != "errored":
             assert sorted(await self.flooded.result()) == list(range(SIGNALS)), "a signal was lost, or came twice"
 
-    def _holders_lost(self):
-        """For each command, how often a process died, froze or was cut off while it had that command marked."""
-        marked, lost = defaultdict(set), Counter()
-        for it in self.shop.sim._faults.trace:
-            if _is_a_mark(it) and not json.loads(it.data)["incident"]:
-                marked[it.process].add(it.subject)
-            elif it.what == "purges":
-                marked[it.process].discard(it.subject)
-            elif it.what in ("is killed", "FAULT freeze", "FAULT outage"):
-                lost.update(marked.pop(it.process, ()))
-        return lost
-
-    def judge(self, commits):
-        refused = Counter(
-            event.get("code") for commit in commits for event in commit["events"] if event["type"] == "unchanged"
-        )
-        killers = {mark for mark, count in self._holders_lost().items() if count >= suspects.STRIKES}
-        marks = filter(_is_a_mark, self.shop.sim._faults.trace)
-        blamed = {it.subject for it in marks if json.loads(it.data)["incident"]}
-        assert self.has_bomb <= refused["crash_loop"] <= len(killers), "an innocent command was refused as a killer"
-        assert blamed <= killers, "an innocent command was taken for a killer"
+    def judge(self):
+        assert self.has_bomb <= refused_as_killers(self.shop.sim), "the bomb's refusal is not in the log"
         for service in self.shop.sim._services:
             for cached in service.repository.cache.entries.values() if isinstance(service, AgentService) else ():
                 if cached.aggregate.id == "long":

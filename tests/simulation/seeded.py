@@ -41,6 +41,7 @@ from perdure_shared import limits
 from perdure_shared.store import repository
 from perdure_shared.telemetry.monitor import log_fields
 from perdure_shared.wire.replies import ENDED
+from simulation.blame import judge_blame, unlucky_senders_try_again
 from simulation.chats import Chats
 from simulation.claims import Claims
 from simulation.days import within_a_day
@@ -313,7 +314,7 @@ class Shop:
         commits = [json.loads(it.data) for it in records]
         assert not attempts_without_the_lock(records), "a refund was attempted while its call did not hold the lock"
         await self.office.judge(commits)
-        self.neighbours.judge(commits)
+        self.neighbours.judge()
         for status in statuses:
             expected = ["rejected", "cancelled", "overloaded", "aborted"]
             failed_children = [it.asked for it in status.steps if it.kind == "child" and it.status == "failed"]
@@ -339,7 +340,7 @@ def attempts_without_the_lock(records):
 async def simulate(seed, day=Shop):
     """The simulation, once it has passed. A failure has the seed and the end of the trace."""
     skips_always = mock.patch.object(repository, "_WORTH_SKIPPING", 0)  # these histories are short
-    with with_little_memory(seed), skips_always if day is Policies else nullcontext():
+    with with_little_memory(seed), unlucky_senders_try_again(), skips_always if day is Policies else nullcontext():
         return await _simulate(seed, day)
 
 
@@ -353,6 +354,7 @@ async def _simulate(seed, day):
         shop.sim = sim
         try:
             await shop.judge(await sim.run(shop.day()))
+            judge_blame(sim)
             assert sim._faults.fired.total() >= 5
         except Exception as error:
             error.trace = sim.trace

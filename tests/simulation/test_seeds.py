@@ -38,7 +38,7 @@ async def test_the_promises_hold(seed):
     await simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [*range(1, 13), 387, 401, 637])
+@pytest.mark.parametrize("seed", [*range(1, 13), 387, 401, 637, 3935])
 async def test_no_limit_is_exceeded_or_leaked_and_nothing_crosses_tenants(seed):
     await simulate(seed, Claims)
 
