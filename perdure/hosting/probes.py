@@ -36,7 +36,8 @@ def routes(host: Host, app: App) -> list[Route]:
     access = Access(app.scopes, app.tenant)
 
     def verdict(problems: list[str]) -> Response:
-        return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200)
+        headers = {"Connection": "close"}  # only a new connection is answered while the event loop is blocked
+        return JSONResponse({"ok": not problems, "problems": problems}, 503 if problems else 200, headers)
 
     async def live(request: Request) -> Response:
         """An outage of NATS is no reason to restart."""

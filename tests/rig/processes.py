@@ -144,6 +144,7 @@ async def probe(service, path="readyz"):
     address = re.search(r"http://[\d.:]+", "\n".join(service.lines))[0]
     async with httpx2.AsyncClient(trust_env=False, timeout=30) as http:
         answer = await http.get(f"{address}/{path}")
+    assert answer.headers["Connection"] == "close"  # on one that is reused, a blocked service could not say why
     return answer.status_code, " ".join(answer.json()["problems"])
 
 
