@@ -56,7 +56,7 @@ class Delivery(Protocol):
 
     @property
     def has_lapsed(self) -> bool:
-        """It has gone a lease without a heartbeat, so another replica may have the message. Later ones do not help."""
+        """Whether a lease has passed, since `requested_at`, in which no heartbeat was sent. Later ones do not help."""
 
     async def ack(self) -> None: ...
 

@@ -11,6 +11,7 @@ from limits.vendor import Vendor, results
 from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step, Usage, action, workflow
 from perdure.simulation.faults import Faults
 from perdure.simulation.loop import current
+from perdure.simulation.ports import MemoryDelivery
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.admission import limiter
@@ -349,12 +350,17 @@ async def test_it_calls_no_tool_between_hearing_of_a_commit_and_reading_it(simul
     await sim.check()
 
 
-async def test_a_step_begins_though_another_commit_is_announced_during_every_read(simulation, monkeypatch):
+@pytest.mark.parametrize(
+    "every_read",
+    [(Cached, "has_unread_news", True), (Lease, "_has_read_lately", False)],
+    ids=["is overtaken by a commit", "takes half a lease"],
+)
+async def test_a_step_begins_though_no_read_of_the_log_is_fresh(simulation, monkeypatch, every_read):
     @workflow
     async def busy(step: Step) -> str:
         return await step.do("work", lambda: "done")
 
-    monkeypatch.setattr(Cached, "has_unread_news", True)
+    monkeypatch.setattr(*every_read)
     sim = simulation(App(workflows=[busy]))
     run = await sim.client().start(busy)
     await sim.advance(1)
@@ -420,4 +426,18 @@ async def test_a_replica_whose_delivery_lapsed_before_it_claimed_is_not_one_more
     claims = [it for commit in commits for it in commit["events"] if it["type"] in ("leased", "taken_over")]
     assert [(it["type"], it["delivery"]) for it in claims] == [("leased", 2)]
     assert len(began) == 1
+    await sim.check()
+
+
+async def test_work_is_claimed_though_every_delivery_lapses(simulation, monkeypatch):
+    @workflow
+    async def once(step: Step, text: str) -> str:
+        return "done"
+
+    monkeypatch.setattr(MemoryDelivery, "has_lapsed", True)
+    sim = simulation(App(workflows=[once]))
+    run = await sim.client().start(once, LARGE)
+    await sim.advance(15)
+
+    assert (await run.status()).output == "done"
     await sim.check()

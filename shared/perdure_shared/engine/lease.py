@@ -23,7 +23,7 @@ from perdure_shared.store.repository import A, Repository
 from perdure_shared.world import World
 
 _WATCHDOG_ACTS_WITHIN = 8  # of its units
-_READS_FOR_NEWS = 2  # more may come during a read, but a flood of signals must not keep a step from beginning
+_MOST_READS = 3  # before user code. Neither a flood of signals nor a slow event loop may keep a step from beginning
 
 
 class Fenced(Exception):
@@ -96,11 +96,11 @@ class Lease(Generic[A]):
         """
         if afresh:
             await self._repository.insist_on_reading(self.cached)
-        reads = 0
-        while not self._has_read_lately or (self.cached.has_unread_news and reads < _READS_FOR_NEWS):
+        for _ in range(_MOST_READS):
+            if self._has_read_lately and not self.cached.has_unread_news:
+                break
             # Another effect's read does not make up for one that failed: this process may have been cut off since.
             await self._repository.insist_on_reading(self.cached)
-            reads += 1
         if not self.held:
             raise Fenced
 

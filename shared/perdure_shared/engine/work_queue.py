@@ -34,7 +34,7 @@ logger = logging.getLogger("perdure")
 
 CORRUPT_RETRY_SECONDS = 60
 _SUSPECT_STRIKES = 2
-_WEIGHTS_KNOWN = 10_000
+_MESSAGES_KNOWN = 10_000
 
 
 class WorkMessage(BaseModel):
@@ -65,7 +65,8 @@ class WorkQueue(Generic[A]):
         self._work = work
         self._suspects = suspects
         self._leases: dict[str, Lease[A]] = {}
-        self._waiting_for_memory: Recent[str, int] = Recent(_WEIGHTS_KNOWN)  # by message, so as not to load it again
+        self._waiting_for_memory: Recent[str, int] = Recent(_MESSAGES_KNOWN)  # by message, so as not to load it again
+        self._gave_way: Recent[str, bool] = Recent(_MESSAGES_KNOWN)
         self._stopping = False
         queue = Queue(world.subjects.stream("WORK"), f"{kind}_{name}", world.subjects.work(kind, name))
         self.consumer = Consumer(world, queue, world.settings.concurrency, self._take)
@@ -137,7 +138,7 @@ class WorkQueue(Generic[A]):
             events = aggregate.claim(delivery.id, delivery.count, after_outage=self._after_outage())
             if not events:
                 return None
-            if delivery.has_lapsed:  # the next delivery would take it over at once, and that counts as a crash
+            if self._gives_way(delivery):
                 raise Unavailable("its lease ran out before it was claimed")
             return Change(events, aggregate.by_service, Cause(message=delivery.id))
 
@@ -155,6 +156,16 @@ class WorkQueue(Generic[A]):
             self._suspects.release()
         if holder is None or holder.message != delivery.id:
             await delivery.ack()  # stale, or a twin of the message that is the lease
+
+    def _gives_way(self, delivery: Delivery) -> bool:
+        """If it has lapsed, the next delivery would take the work over at once, and that counts as a crash.
+
+        Only once for a message: on an event loop that is blocked again and again, every delivery may lapse.
+        """
+        if not delivery.has_lapsed or self._gave_way.get(delivery.id):
+            return False
+        self._gave_way[delivery.id] = True
+        return True
 
     async def _wait_if_suspect(self, cached: Cached[A], message: WorkMessage, delivery: Delivery) -> bool:
         """What was taken over with its neighbours is retried apart from them, so only the killer is blamed."""
