@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections import Counter
 
 import pytest
 
@@ -11,11 +12,11 @@ from limits.vendor import Vendor, results
 from perdure import ActionFailed, Agent, App, Context, Limit, PromptFailed, Step, Usage, action, workflow
 from perdure.simulation.faults import Faults
 from perdure.simulation.loop import current
-from perdure.simulation.ports import MemoryDelivery
+from perdure.simulation.ports import MemoryDelivery, MemoryLog
 from perdure.simulation.process import Process
 from perdure.testing import ScriptedModel, tool_call
 from perdure_shared.admission import limiter
-from perdure_shared.engine.lease import Lease
+from perdure_shared.engine.lease import Lease, current_slot
 from perdure_shared.engine.work_queue import WorkQueue
 from perdure_shared.store.cache import Cached
 
@@ -366,6 +367,50 @@ async def test_a_step_begins_though_no_read_of_the_log_is_fresh(simulation, monk
     await sim.advance(1)
 
     assert (await run.status()).output == "done"
+    await sim.check()
+
+
+@pytest.mark.parametrize("kind", ["step", "action"])
+async def test_a_freeze_in_any_one_read_of_a_busy_run_hides_no_cancel(simulation, monkeypatch, kind):
+    began, reads = [], Counter()
+    last = MemoryLog.last
+
+    async def freeze_before_the_reply(log, subject):
+        """Run 3 is frozen in the third read that its step makes."""
+        found = await last(log, subject)
+        name, id = subject.split(".")[-2:]
+        if name == "busy" and (current_slot.get() or "").startswith(kind):
+            reads[id] += 1
+            if reads[id] == int(id):
+                current.get().freeze(6)
+                await asyncio.sleep(0.001)
+        return found
+
+    @action
+    async def pay(id: str) -> None:
+        began.append(id)
+
+    @workflow
+    async def busy(step: Step, id: str) -> None:
+        if kind == "step":
+            await step.do("work", lambda: began.append(id))
+        else:
+            await step.act("pay", pay, id)
+
+    monkeypatch.setattr(Cached, "has_unread_news", True)
+    monkeypatch.setattr(MemoryLog, "last", freeze_before_the_reply)
+    sim = simulation(App(workflows=[busy], actions=[pay]), replicas=2)
+    frozen = []
+    for id in map(str, range(1, 9)):
+        run = await sim.client().start(busy, id, id=id)
+        await sim.advance(1)
+        if reads[id] == int(id) and id not in began:
+            frozen.append(id)
+            await run.cancel()
+        await sim.advance(30)
+
+    assert frozen and began, "it must be frozen in every read up to the last"
+    assert not set(frozen) & set(began)
     await sim.check()
 
 

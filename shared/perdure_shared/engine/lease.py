@@ -23,7 +23,8 @@ from perdure_shared.store.repository import A, Repository
 from perdure_shared.world import World
 
 _WATCHDOG_ACTS_WITHIN = 8  # of its units
-_MOST_READS = 3  # before user code. Neither a flood of signals nor a slow event loop may keep a step from beginning
+_READS_FOR_NEWS = 2  # more may come during a read, but a flood of signals must not keep a step from beginning
+_SLOW_READS = 3  # in a row. Nor must an event loop that is blocked again and again
 
 
 class Fenced(Exception):
@@ -94,15 +95,21 @@ class Lease(Generic[A]):
 
         With `afresh` it reads in any case. That proves that nothing it has seen so far was written by a successor.
         """
-        if afresh:
-            await self._repository.insist_on_reading(self.cached)
-        for _ in range(_MOST_READS):
-            if self._has_read_lately and not self.cached.has_unread_news:
-                break
-            # Another effect's read does not make up for one that failed: this process may have been cut off since.
-            await self._repository.insist_on_reading(self.cached)
+        if afresh or not self._has_read_lately:
+            await self._read()
+        for _ in range(_READS_FOR_NEWS):
+            if self.cached.has_unread_news:
+                await self._read()
         if not self.held:
             raise Fenced
+
+    async def _read(self) -> None:
+        """Again if it was slow: the process may have been frozen while the reply was on its way."""
+        for _ in range(_SLOW_READS):
+            # Another effect's read does not make up for one that failed: this process may have been cut off since.
+            await self._repository.insist_on_reading(self.cached)
+            if self._has_read_lately:
+                return
 
     async def wait(self, until: datetime | None = None) -> None:
         """For a commit, for a task that sets `changed`, or for this time."""
