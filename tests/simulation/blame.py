@@ -28,16 +28,22 @@ def _is_a_mark(entry):
     return entry.what == "stores" and ".aside._command." in entry.subject
 
 
-def _holders_lost(trace):
-    """For each command, how often a process died, froze or was cut off while it had that command marked."""
-    marked, lost = defaultdict(set), Counter()
+def _holders_lost(trace, lease):
+    """For each command, how often a process died, froze or was cut off while it had that command marked.
+
+    A delay that holds it up for over half a lease is as good as an outage: no other waits longer for its mark to go.
+    """
+    marked, delayed_at, lost = defaultdict(dict), defaultdict(float), Counter()
     for it in trace:
         if _is_a_mark(it) and not json.loads(it.data)["incident"]:
-            marked[it.process].add(it.subject)
-        elif it.what == "purges":
-            marked[it.process].discard(it.subject)
+            marked[it.process][it.subject] = it.time
+        elif it.what == "FAULT delay":
+            delayed_at[it.process] = it.time
+        elif it.what == "purges" and it.subject in marked[it.process]:
+            since = marked[it.process].pop(it.subject)
+            lost[it.subject] += delayed_at[it.process] >= since and it.time - since > lease / 2
         elif it.what in ("is killed", "FAULT freeze", "FAULT outage"):
-            lost.update(marked.pop(it.process, ()))
+            lost.update(marked.pop(it.process, {}).keys())
     return lost
 
 
@@ -49,7 +55,8 @@ def refused_as_killers(sim):
 
 def judge_blame(sim):
     trace = sim._faults.trace
-    killers = {mark for mark, count in _holders_lost(trace).items() if count >= suspects.STRIKES}
+    lost = _holders_lost(trace, sim._settings.lease)
+    killers = {mark for mark, count in lost.items() if count >= suspects.STRIKES}
     blamed = {it.subject for it in filter(_is_a_mark, trace) if json.loads(it.data)["incident"]}
     assert refused_as_killers(sim) <= len(killers), "an innocent command was refused as a killer"
     assert blamed <= killers, "an innocent command was taken for a killer"

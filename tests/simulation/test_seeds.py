@@ -30,7 +30,7 @@ from simulation.claims import Claims
 from simulation.policies import Policies
 from simulation.seeded import all_days, simulate
 
-ONCE_FAILED = [93, 433, 612, 939, 1926, 2866, 3145, 3416]
+ONCE_FAILED = [93, 433, 612, 939, 1926, 2866, 3145, 3416, 8166]
 
 
 @pytest.mark.parametrize("seed", [*range(1, 13), *ONCE_FAILED])
@@ -187,6 +187,10 @@ def no_marks_on_commands(patch):
     patch.setattr(Suspects, "_may_have_killed", lambda *_: False)
 
 
+def no_mark_taken_back(patch):
+    patch.setattr(Suspects, "_take_back", lambda *_: asyncio.sleep(0))
+
+
 def no_trace_of_what_is_forgotten(patch):
     patch.setattr(Table, "check", lambda *_: None)
 
@@ -200,6 +204,7 @@ def no_trace_of_what_is_forgotten(patch):
         (no_record_of_an_early_cancel, "though its cancel had been dealt with"),
         (acknowledging_before_relaying, "never reached|has no timer"),
         (no_marks_on_commands, "it killed|no receipt"),
+        (no_mark_taken_back, "an innocent command"),
         (no_trace_of_what_is_forgotten, "taken for a new one|has no submission|waits for ever"),
     ],
 )
